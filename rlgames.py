@@ -1,0 +1,1843 @@
+"""Deep reinforcement learning in one file: agents that learn to play games on a laptop.
+
+    python rlgames.py train --algo dqn
+
+The file is also a book. A chapter uses only what stands above it, so read from the top and
+stop where you like. To find a chapter, search for its name after "# == ".
+
+    I.   Lessons     Playing, Returns and networks, Replay, Double DQN
+    II.  Games       Preparing games
+    III. Machinery   Agents, Settings, Files, Policies, Pictures, Logs, Runs, Extracting,
+                     Command line
+
+Notation: at time t an agent sees the observation s[t], takes the action a[t] and is paid the
+reward r[t]; s' is the observation after s. A comment such as (batch, actions) gives a shape.
+"""
+
+import argparse
+import ast
+import copy
+import csv
+import dataclasses
+import functools
+import gc
+import importlib.util
+import io
+import itertools
+import json
+import math
+import os
+import random
+import re
+import shlex
+import signal
+import sys
+import threading
+import time
+import uuid
+import zipfile
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, NamedTuple, NoReturn, get_args
+
+import filelock
+import gymnasium as gym
+import numpy as np
+import psutil
+import torch
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.wrappers import RecordEpisodeStatistics
+from torch import Tensor, nn
+from torch.optim.adam import adam
+from tqdm import tqdm
+
+__version__ = "0.1.0"
+__all__ = ["UserError", "load", "make_env", "train"]
+
+
+# ######################################## PART I. LESSONS ########################################
+
+# == Playing ======================================================================================
+#
+# A game, or "environment", shows an observation, takes an action and pays a reward, until the
+# episode ends. A policy is any rule that turns observations into actions. Reinforcement learning
+# searches, by playing, for the policy whose rewards add up to the highest score.
+#
+# An episode can end in two ways. It is *terminated* when the game is really over, so that no more
+# reward can come. It is *truncated* when we only ran out of time, and play could have gone on.
+
+
+class Step(NamedTuple):
+    """What one action did in each of several copies of a game."""
+
+    reward: np.ndarray
+    outcome: np.ndarray  # s', the observation that the action led to
+    terminated: np.ndarray
+    ended: np.ndarray  # terminated or truncated
+    obs: np.ndarray  # what to act on next: s', or a new episode's start where one has ended
+    scores: list[float]  # of the episodes that have ended
+
+
+def side_by_side(make_game: Callable[[], gym.Env], copies: int) -> VectorEnv:
+    """Several copies of a game as one, since a network answers many as quickly as one."""
+    games = [lambda: RecordEpisodeStatistics(make_game())] * copies
+    return SyncVectorEnv(games, autoreset_mode=AutoresetMode.SAME_STEP)
+
+
+def fresh_seed() -> int:
+    """A seed for a game, drawn from torch so that one `torch.manual_seed` fixes everything."""
+    return int(torch.randint(2**31, ()))
+
+
+def take(games: VectorEnv, actions: Tensor) -> Step:
+    """Take one action in every copy. A copy whose episode ends starts a new one at once."""
+    obs, reward, terminated, truncated, info = games.step(actions.cpu().numpy())
+    ended, outcome, scores = terminated | truncated, obs.copy(), []
+    for i in np.flatnonzero(ended):
+        outcome[i] = info["final_obs"][i]
+        scores.append(float(info["final_info"]["episode"]["r"][i]))
+    return Step(reward, outcome, terminated, ended, obs, scores)
+
+
+def play(
+    game: gym.Env, policy: Callable[[Any], Any], seed: int
+) -> Iterator[tuple[np.ndarray, float]]:
+    """One episode of one game: the loop that all of reinforcement learning is built around."""
+    obs, _ = game.reset(seed=seed)
+    ended = False
+    while not ended:
+        obs, reward, terminated, truncated, _ = game.step(policy(obs))
+        ended = terminated or truncated
+        yield obs, float(reward)
+
+
+class Decision(NamedTuple):
+    """A policy's answer to a batch of observations."""
+
+    action: Tensor
+    reasons: Tensor  # (batch, choices): how much it liked each action
+    value: Tensor | None = None  # (batch,): the return that it expects
+
+
+class Report(NamedTuple):
+    """Every agent is a generator that plays a little, learns a little and yields one of these."""
+
+    scores: list[float]  # of the episodes that ended since the last report
+    stats: dict[str, Tensor | float]  # whatever is worth a curve
+
+
+# Try: python -c "import rlgames as r; print(*r.play(r.make_env('CartPole-v1'), lambda s: 1, 0))"
+# always pushes right. Does `lambda s: int(s[3] > 0)`, which follows the pole, last longer?
+
+
+# == Returns and networks =========================================================================
+#
+# An action is judged by all that follows it. Its *return* is the sum of the later rewards, each
+# shrunk by a discount γ for every step of delay:
+#
+#     G[t] = r[t] + γ·r[t+1] + γ²·r[t+2] + ...  =  r[t] + γ·G[t+1]
+
+
+def discounted_returns(rewards: Tensor, discounts: Tensor, last_value: Tensor) -> Tensor:
+    """G[t] for a batch of trajectories. `last_value` is a guess at the return after the last step.
+
+    The discount is γ, or 0 where the game was over, so that nothing leaks back across an end.
+    """
+    returns = [last_value]  # (batch,)
+    for reward, discount in zip(reversed(rewards), reversed(discounts)):  # (time, batch)
+        returns.append(reward + discount * returns[-1])
+    return torch.stack(returns[:0:-1])  # (time, batch)
+
+
+def small_encoder(shape: Sequence[int], width: int) -> nn.Module:
+    """Turns observations into `width` features. LayerNorm keeps them in scale as targets move."""
+    return nn.Sequential(
+        nn.Flatten(),
+        *(nn.Linear(math.prod(shape), width), nn.LayerNorm(width), nn.ReLU()),
+        *(nn.Linear(width, width), nn.LayerNorm(width), nn.ReLU()),
+    )
+
+
+# == Replay =======================================================================================
+#
+# Steps that follow each other look alike, and a network that trains on them in order forgets all
+# the others. So we keep the recent past and learn from random batches of it (Lin, 1992). That also
+# lets each step teach us many times.
+#
+# A row holds one observation, what the agent did there, and a link to the row that came next.
+# Following n links gives n rewards, so news of a reward travels back n steps in one update.
+
+
+class Batch(NamedTuple):
+    """Stretches of n steps, from `obs` to `later_obs`."""
+
+    rows: np.ndarray
+    obs: Tensor  # (batch, ...)
+    actions: Tensor  # (batch,)
+    rewards: Tensor  # (n, batch)
+    discounts: Tensor  # (n, batch)
+    later_obs: Tensor  # (batch, ...)
+    weights: Tensor  # (batch,): how much each one counts in the loss
+
+
+class Replay:
+    """A ring of rows, in which the newest overwrites the oldest."""
+
+    def __init__(self, size: int, space: gym.Space) -> None:
+        self.size, self.written = size, 0
+        self.obs = np.zeros((size, *(space.shape or ())), space.dtype)
+        self.action, self.next = np.zeros((2, size), np.int64)
+        self.reward, self.discount = np.zeros((2, size), np.float32)
+
+    def begin(self, obs: np.ndarray) -> np.ndarray:
+        """Give each observation a row, and return the rows' numbers."""
+        rows = np.arange(self.written, self.written + len(obs)) % self.size
+        # Until an action is taken there, a row links to itself, pays nothing and discounts nothing.
+        # So a walk that comes to an episode's last observation simply stays there.
+        self.next[rows], self.reward[rows], self.discount[rows] = rows, 0, 1
+        self.obs[rows] = obs
+        self.written += len(obs)
+        return rows
+
+    def add(self, rows: np.ndarray, actions: Tensor, step: Step, gamma: float) -> np.ndarray:
+        """Record the step that was taken from `rows`, and return the rows to act from next."""
+        following = self.begin(step.outcome)
+        self.action[rows], self.reward[rows] = actions.numpy(), step.reward
+        self.discount[rows] = gamma * ~step.terminated  # a time-out still has a future
+        self.next[rows] = following
+        following[step.ended] = self.begin(step.obs[step.ended])
+        return following
+
+    def sample(self, count: int, n: int, device: torch.device) -> Batch:
+        """Stretches of n steps that start at random rows, among those where an action was taken."""
+        rows = np.empty(0, np.int64)
+        while len(rows) < count:
+            drawn = torch.randint(min(self.written, self.size), (2 * count,)).numpy()
+            rows = np.append(rows, drawn[self.next[drawn] != drawn])[:count]
+        walk = [rows]
+        for _ in range(n):
+            walk.append(self.next[walk[-1]])
+        path, weights = np.array(walk[:-1]), np.ones(count, np.float32)  # (n, batch), (batch,)
+        parts = self.obs[rows], self.action[rows], self.reward[path], self.discount[path]
+        tensors = map(torch.from_numpy, (*parts, self.obs[walk[-1]], weights))
+        return Batch(rows, *(tensor.to(device) for tensor in tensors))
+
+    def learned(self, rows: np.ndarray, errors: Tensor) -> None:
+        """Hear how wrong the network was about these rows. A plain replay treats all alike."""
+
+    def state_dict(self) -> dict[str, Any]:
+        columns = {name: a for name, a in vars(self).items() if isinstance(a, np.ndarray)}
+        used = {name: torch.from_numpy(a[: self.written]) for name, a in columns.items()}
+        return {"written": self.written, "columns": used}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.written = saved["written"]
+        for name, column in saved["columns"].items():
+            getattr(self, name)[: self.written] = column.numpy()
+
+
+# Try: python rlgames.py train --algo dqn --replay-size 128
+# leaves the agent with no more past than one batch. How much longer does it take?
+
+
+# == Double DQN ===================================================================================
+#
+# Let Q(s, a) be the return that we get by taking a in s and playing well from then on. If we knew
+# Q, the best policy would be to take the action with the highest Q. Q-learning (Watkins, 1989)
+# keeps a table of guesses, and after each step moves one of them towards a better-informed guess:
+#
+#     Q(s, a)  ←  Q(s, a) + α·(r + γ·max Q(s', ·) − Q(s, a))
+#
+# Most games have too many observations for a table, so DQN (Mnih et al., 2015) makes Q a network
+# and the move a gradient step on a replayed batch. Two things then go wrong. The target shifts with
+# every update, so we take it from a slow copy, the *target network*. And the max of noisy guesses
+# is too high, so in double DQN (van Hasselt et al., 2016) one network picks the action and the
+# other values it. With n real rewards before the guess, the target is
+#
+#     r[t] + ... + γⁿ⁻¹·r[t+n−1] + γⁿ·Q_target(s[t+n], argmax Q(s[t+n], ·))
+
+Schedule = tuple[tuple[int, float], ...]
+
+
+@dataclass(frozen=True)
+class DQNConfig:
+    gamma: float = 0.99  # the discount γ: what a reward is worth one step earlier
+    lr: float = 1e-3  # the learning rate of Adam
+    hidden: int = 128  # the width of the network's hidden layers
+    copies: int = 8  # copies of the game played side by side
+    batch_size: int = 128  # replayed steps in one update
+    replay_size: int = 100_000  # observations that the replay keeps
+    warmup: int = 500  # decisions before the first update
+    update_every: int = 8  # decisions for each update
+    n_step: int = 5  # real rewards in a target before the guess takes over
+    double: bool = True  # let one network pick the next action and the other value it
+    dueling: bool = False  # learn Q as a state's value plus each action's advantage
+    tau: float = 0.02  # soft target: the share of its gap to the network closed at each update
+    target_every: int = 0  # if not 0, a hard target instead: a full copy every N decisions
+    epsilon: Schedule = ((0, 1.0), (5000, 0.03))  # the chance of a random action, as step:ε points
+    epsilon_decay: int = 0  # if not 0, ε falls from its first value to its last as e^(−step/N)
+
+
+class QNetwork(nn.Module):
+    """Observations in, a Q-value for each action out."""
+
+    def __init__(self, config: DQNConfig, encoder: nn.Module, width: int, actions: int) -> None:
+        super().__init__()
+        self.encoder, self.dueling = encoder, config.dueling
+        self.head = nn.Linear(width, actions + self.dueling)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        out = self.head(self.encoder(obs.float()))
+        if not self.dueling:
+            return out  # (batch, actions)
+        # Dueling (Wang et al., 2016): what any action teaches about the state, all actions share.
+        value, advantages = out[:, :1], out[:, 1:]
+        return value + advantages - advantages.mean(1, keepdim=True)
+
+    @torch.inference_mode()
+    def decide(self, obs: Tensor) -> Decision:
+        """The greedy policy: take the action that looks best."""
+        q = self(obs)
+        value, action = q.max(1)
+        return Decision(action, q, value)
+
+
+def dqn_loss(
+    network: nn.Module, target: nn.Module, batch: Batch, double: bool
+) -> tuple[Tensor, Tensor]:
+    """How far Q(s, a) is from its target: the loss, and the error of each row."""
+    with torch.no_grad():  # the guess moves towards the target, never the target towards the guess
+        later_q = target(batch.later_obs)  # (batch, actions)
+        best = (network(batch.later_obs) if double else later_q).argmax(1, keepdim=True)
+        later_value = later_q.gather(1, best).squeeze(1)  # (batch,)
+        wanted = discounted_returns(batch.rewards, batch.discounts, later_value)[0]
+    q = network(batch.obs).gather(1, batch.actions.unsqueeze(1)).squeeze(1)  # (batch,)
+    # The Huber loss is a square near 0 and a line further out, so no surprise can dominate.
+    losses = nn.functional.huber_loss(q, wanted, reduction="none")
+    return (batch.weights * losses).mean(), wanted - q.detach()
+
+
+def exploration(config: DQNConfig, step: int) -> float:
+    """ε. An agent that only takes what looks best never finds out about the other actions."""
+    steps, values = zip(*config.epsilon)
+    if config.epsilon_decay:
+        return values[-1] + (values[0] - values[-1]) * math.exp(-step / config.epsilon_decay)
+    return float(np.interp(step, steps, values))
+
+
+@torch.no_grad()
+def blend(target: Iterable[Tensor], source: Iterable[Tensor], share: float) -> None:
+    """Move the target's weights a share of the way to the source's."""
+    for old, new in zip(target, source):
+        old.lerp_(new, share)
+
+
+@dataclass
+class DQNState:
+    """All that changes as the agent learns."""
+
+    network: QNetwork
+    target: QNetwork
+    optimiser: torch.optim.Optimizer
+    replay: Replay
+    steps: int = 0  # decisions so far, over all copies of the game
+
+
+def dqn(
+    config: DQNConfig, state: DQNState, make_games: Callable[[int], VectorEnv]
+) -> Generator[Report, None, None]:
+    """Act, remember, learn from the replay, and again."""
+    network, target, replay = state.network, state.target, state.replay
+    weights, target_weights = list(network.parameters()), list(target.parameters())
+    device = weights[0].device
+    with closing(make_games(config.copies)) as games:
+        obs, _ = games.reset(seed=fresh_seed())
+        rows = replay.begin(obs)
+        while True:
+            epsilon = exploration(config, state.steps)
+            stats: dict[str, Tensor | float] = {"epsilon": epsilon}
+            greedy = network.decide(torch.as_tensor(obs, device=device))
+            dice = torch.randint(greedy.reasons.shape[1], (config.copies,))
+            actions = torch.where(torch.rand(config.copies) < epsilon, dice, greedy.action.cpu())
+
+            step = take(games, actions)
+            obs, rows = step.obs, replay.add(rows, actions, step, config.gamma)
+
+            for _ in range(config.copies):  # intervals count decisions, however many copies play
+                state.steps += 1
+                if state.steps > config.warmup and state.steps % config.update_every == 0:
+                    batch = replay.sample(config.batch_size, config.n_step, device)
+                    loss, errors = dqn_loss(network, target, batch, config.double)
+                    state.optimiser.zero_grad()
+                    loss.backward()
+                    state.optimiser.step()
+                    replay.learned(batch.rows, errors)
+                    stats["loss"] = loss.detach()
+                    if not config.target_every:
+                        blend(target_weights, weights, config.tau)
+                if config.target_every and state.steps % config.target_every == 0:
+                    blend(target_weights, weights, 1.0)
+            yield Report(step.scores, stats)
+
+
+def demo_dqn(seed: int, game: str = "CartPole-v1", steps: int = 30_000) -> list[float]:
+    """Put the parts together, train, and return the score of every training episode."""
+    torch.manual_seed(seed)
+    config, make_game = DQNConfig(), functools.partial(gym.make, game)
+    sample: Any = make_game()
+    encoder = small_encoder(sample.observation_space.shape, config.hidden)
+    network = QNetwork(config, encoder, config.hidden, sample.action_space.n)
+    optimiser = torch.optim.Adam(network.parameters(), config.lr, fused=True)
+    replay = Replay(config.replay_size, sample.observation_space)
+    state = DQNState(network, copy.deepcopy(network), optimiser, replay)
+    scores: list[float] = []
+    with closing(dqn(config, state, functools.partial(side_by_side, make_game))) as reports:
+        while state.steps < steps:
+            scores += next(reports).scores
+    return scores
+
+
+# Try: python rlgames.py train --algo dqn --no-double --n-step 1 --stop-at inf --steps 50000
+# and compare the predicted value in curves.png with the return that the agent really got.
+
+
+# ######################################### PART II. GAMES #########################################
+
+# == Preparing games ==============================================================================
+#
+# The lessons assume a tidy game: an observation is one array, actions count from 0, and every
+# episode ends. This chapter makes such a game out of whatever the user names.
+
+Game = str | Callable[[], gym.Env]
+EPISODE_CAP = 5000  # for games that declare no time limit
+
+
+class UserError(ValueError):
+    """Something that the user can put right. The message names the cause and the way out."""
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split()).rstrip(".") or type(error).__name__
+
+
+class Tidy(gym.Wrapper):
+    """Fresh float32 (or uint8) observations, plain numbers, actions from 0, and never a NaN."""
+
+    def __init__(self, game: gym.Env, name: str, keep_info: bool) -> None:
+        super().__init__(game)
+        self.name, self.keep_info = name, keep_info
+        seen, actions = game.observation_space, game.action_space
+        if isinstance(actions, gym.spaces.Discrete):
+            self.action_space = gym.spaces.Discrete(int(actions.n))
+        elif isinstance(actions, gym.spaces.MultiDiscrete):
+            self.action_space = gym.spaces.MultiDiscrete(actions.nvec.ravel())
+        elif isinstance(actions, gym.spaces.Box):
+            raise UserError(
+                f"{name} has continuous actions, and these agents choose among discrete ones. "
+                "Wrap it in gymnasium.wrappers.DiscretizeAction."
+            )
+        else:
+            raise UserError(f"{name} has {actions} actions. Make them Discrete or MultiDiscrete.")
+        if not seen.is_np_flattenable:
+            raise UserError(f"{name} has observations with no fixed size. Make them a Box.")
+        self.first, self.is_box = actions.start, isinstance(seen, gym.spaces.Box)
+        box: Any = seen if self.is_box else gym.spaces.flatten_space(seen)  # choices go one-hot
+        self.dtype: Any = np.uint8 if box.dtype == np.uint8 else np.float32
+        with np.errstate(over="ignore"):  # float64's largest number is float32's infinity
+            bounds: Any = [np.array(bound, self.dtype, ndmin=1) for bound in (box.low, box.high)]
+        self.observation_space = gym.spaces.Box(bounds[0], bounds[1], dtype=self.dtype)
+        self.seen, self.shape = seen, bounds[0].shape
+
+    def tidy(self, obs: Any, reward: float = 0.0) -> np.ndarray:
+        # A copy, because many games write every observation into the same array.
+        obs = np.array(obs if self.is_box else gym.spaces.flatten(self.seen, obs), self.dtype)
+        if not math.isfinite(reward + obs.sum()):
+            part = "an observation" if math.isfinite(reward) else "a reward"
+            raise UserError(f"{self.name} gave {part} that is NaN or infinite. Mend the game.")
+        if obs.size != math.prod(self.shape):
+            raise UserError(
+                f"{self.name} gave an observation of shape {obs.shape}, but declares {self.shape}. "
+                "Correct its observation_space."
+            )
+        return obs.reshape(self.shape)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        obs, info = self.env.reset(seed=seed, **({"options": options} if options else {}))
+        return self.tidy(obs), info if self.keep_info else {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
+        shape = self.first.shape
+        action = self.first + np.reshape(action, shape) if shape else int(self.first) + int(action)
+        obs, paid, terminated, truncated, info = self.env.step(action)
+        reward = float(np.asarray(paid).item())
+        info = info if self.keep_info else {}
+        return self.tidy(obs, reward), reward, bool(terminated), bool(truncated), info
+
+
+@functools.cache
+def run_file(path: Path, version: int) -> Any:
+    """Import a user's file, once for each version of it. It may import the files beside it."""
+    sys.path.append(str(path.parent))
+    spec: Any = importlib.util.spec_from_file_location(f"rlgames_game_{path.stem}", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def game_name(env: Game) -> str:
+    return env if isinstance(env, str) else getattr(env, "__name__", "game").strip("<>")
+
+
+def open_game(env: Game) -> gym.Env:
+    """The game just as its author wrote it."""
+    if isinstance(env, gym.Env):
+        raise UserError("env is one game, and we play many copies. Pass a function that makes it.")
+    name = game_name(env)
+    file, _, factory = name.rpartition(":")
+    if name.endswith(".py"):
+        raise UserError(f"{name} needs the name of the game in it. Use {name}:YourClass.")
+    try:
+        if callable(env):
+            game = env()
+        elif file.endswith(".py"):
+            path = Path(file).expanduser().resolve()
+            game = getattr(run_file(path, path.stat().st_mtime_ns), factory)()
+        else:
+            game = gym.make(name, disable_env_checker=True)
+    except Exception as error:
+        raise UserError(
+            f"cannot make {name}: {one_line(error)}. A game is a Gymnasium id, or "
+            "file.py:Factory for a class or function that takes no argument."
+        ) from error
+    if not (isinstance(game, gym.Env) and hasattr(game, "action_space")) or not hasattr(
+        game, "observation_space"
+    ):
+        raise UserError(
+            f"{name} is not a game. Make it a gymnasium.Env with an observation_space and an "
+            "action_space."
+        )
+    return game
+
+
+def make_env(
+    env: Game = "CartPole-v1", *, training: bool = False, episode_cap: int | None = None
+) -> gym.Env:
+    """The prepared game that a policy from `load` plays: its own rewards, and whole episodes.
+
+    `env` is a Gymnasium id, "file.py:Factory" or a function that makes the game. `training` gives
+    the game as a learner gets it, which is without the `info` dictionaries.
+    """
+    game = open_game(env)
+    if not game.render_mode and "rgb_array" in game.metadata.get("render_modes", ()):
+        game.unwrapped.render_mode = "rgb_array"  # costs nothing until a frame is asked for
+    layer: Any = game
+    while isinstance(layer, gym.Wrapper) and not isinstance(layer, gym.wrappers.TimeLimit):
+        layer = layer.env
+    game = Tidy(game, game_name(env), keep_info=not training)
+    if episode_cap or not isinstance(layer, gym.wrappers.TimeLimit):
+        game = gym.wrappers.TimeLimit(game, episode_cap or EPISODE_CAP)
+    return game
+
+
+def spaces_of(game: Any) -> dict[str, Any]:
+    """A prepared game's observation shape, and its count of actions (a list, if MultiDiscrete)."""
+    actions = game.action_space
+    sizes = actions.nvec if actions.shape else actions.n
+    return {"observation": list(game.observation_space.shape), "action": sizes.tolist()}
+
+
+def combine_actions(game: gym.Env) -> gym.Env:
+    """Number every combination of a MultiDiscrete action, so that each can have a Q-value."""
+    if not isinstance(game.action_space, gym.spaces.MultiDiscrete):
+        return game
+    sizes = game.action_space.nvec.tolist()
+    space = gym.spaces.Discrete(math.prod(sizes))
+    return gym.wrappers.TransformAction(game, lambda a: np.unravel_index(a, sizes), space)
+
+
+class Rescale(nn.Module):
+    """Brings every input to about ±1. A speed of 0.01 may matter as much as a height of 500."""
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        super().__init__()
+        self.centre, self.spread = nn.Buffer(torch.zeros(*shape)), nn.Buffer(torch.ones(*shape))
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return (obs - self.centre) / self.spread
+
+
+def random_play(game: gym.Env) -> tuple[float, dict[str, Tensor]]:
+    """The score to beat, and the numbers for Rescale. Declared bounds are often far too wide."""
+    game.action_space.seed(fresh_seed())
+    count, episodes, score = 0, 0, 0.0
+    total, low, high = (np.full(game.observation_space.shape or (), x) for x in (0.0, 1e38, -1e38))
+    while count < 2000:
+        episodes += 1
+        for obs, reward in play(game, lambda _: game.action_space.sample(), fresh_seed()):
+            count, score, total = count + 1, score + reward, total + obs
+            low, high = np.minimum(low, obs), np.maximum(high, obs)
+    centre = total / count
+    spread = np.where(high > low, np.maximum(high - centre, centre - low), 1)
+    return score / episodes, {"centre": torch.tensor(centre), "spread": torch.tensor(spread)}
+
+
+# Try: python rlgames.py train --algo dqn --env FrozenLake-v1
+# Its observation is the number of a square, which reaches the network as a one-hot vector.
+
+
+# ###################################### PART III. MACHINERY ######################################
+#
+# The learning is all above. What follows makes it a tool: one harness that evaluates, saves and
+# draws for any agent.
+
+# == Agents =======================================================================================
+#
+# What the harness knows about each agent: how to build its parts, and which loop to run.
+
+
+class Adam(nn.Module):
+    """torch's own Adam step without `torch.optim.Adam`, which takes seconds to import a compiler.
+
+    Being a Module gives it `state_dict` and `load_state_dict`.
+    """
+
+    def __init__(self, weights: Iterable[Tensor], lr: float) -> None:
+        super().__init__()
+        self.weights, self.lr = list(weights), lr
+        for i, weight in enumerate(self.weights):
+            self.register_buffer(f"mean{i}", torch.zeros_like(weight))
+            self.register_buffer(f"square{i}", torch.zeros_like(weight))
+            self.register_buffer(f"count{i}", weight.new_zeros(()))
+        buffers = list(self.buffers())
+        self.moments = [buffers[i : i + 3] for i in range(0, len(buffers), 3)]
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for weight in self.weights:
+            weight.grad = None
+
+    @torch.no_grad()
+    def step(self) -> None:
+        used = [(w, w.grad, *m) for w, m in zip(self.weights, self.moments) if w.grad is not None]
+        weights, grads, means, squares, counts = map(list, zip(*used))
+        usual: Any = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0}
+        usual |= {"amsgrad": False, "maximize": False}
+        adam(weights, grads, means, squares, [], counts, fused=True, lr=self.lr, **usual)
+
+
+def dqn_state(config: DQNConfig, network: QNetwork, optimiser: Any, space: Any) -> DQNState:
+    if config.replay_size < 4 * config.copies:  # or a row could be overwritten while in use
+        raise UserError(
+            f"--replay-size {config.replay_size} is too small for {config.copies} copies of the "
+            f"game. Make it {4 * config.copies} or more, or lower --copies."
+        )
+    row = sum(column.nbytes for column in vars(Replay(1, space)).values() if np.ndim(column))
+    memory = psutil.virtual_memory().total
+    if config.replay_size * row > memory:
+        raise UserError(
+            f"--replay-size {config.replay_size} needs {config.replay_size * row / 1e9:,.1f} GB, "
+            f"and this computer has {memory / 1e9:.1f}. Try {memory // row // 2} or less."
+        )
+    return DQNState(network, copy.deepcopy(network), optimiser, Replay(config.replay_size, space))
+
+
+class Agent(NamedTuple):
+    config: Any
+    network: Callable[..., nn.Module]  # from (config, encoder, its width, actions)
+    state: Callable[..., Any]  # from (config, network, optimiser, observation space)
+    loop: Callable[..., Generator[Report, None, None]]
+    steps: int  # the default budget
+    eval_every: int
+
+
+AGENTS = {"dqn": Agent(DQNConfig, QNetwork, dqn_state, dqn, steps=200_000, eval_every=1000)}
+
+
+# == Settings =====================================================================================
+#
+# A run is described by one flat dictionary, its config.json. Values come from flags, keywords or
+# that file, and all pass through the same checks.
+
+Config = dict[str, Any]
+LOGS = ("tensorboard", "wandb", "notebook")
+Logs = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    steps: int | None = None  # budget in decisions, over all copies of the game
+    minutes: float | None = None  # budget in time for this command; alone, it is the only budget
+    stop_at: float | None = None  # goal score (default: the game's own threshold); inf trains on
+    seed: int = 0  # the same seed gives the same scores on a CPU
+    device: str = "auto"  # auto, cpu, cuda, cuda:N or mps
+    log: Logs = ()  # also log to tensorboard, wandb or notebook
+    render: bool = False  # play an episode in a window after each evaluation
+    eval_every: int | None = None  # decisions between evaluations (default: grows with the run)
+    snapshot_every: int = 0  # if not 0, also keep the policy every N decisions, in RUN/snapshots
+    episode_cap: int | None = None  # cut episodes at N decisions (default: the game's, or 5000)
+
+
+# The lowest and the highest value that make sense. Any other number only has to be 0 or more.
+RANGES: dict[str, tuple[float, ...]] = {
+    **dict.fromkeys(("steps", "eval_every", "episode_cap", "replay_size", "update_every"), (1,)),
+    **dict.fromkeys(("hidden", "copies", "batch_size", "n_step"), (1, 16_384)),
+    **{"minutes": (1e-9,), "stop_at": (-math.inf,), "seed": (0, 2**32 - 1)},
+    **{"gamma": (0, 1), "lr": (1e-9,), "tau": (1e-9, 1)},
+}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def read_number(name: str, value: Any, whole: bool, low: float, high: float = math.inf) -> Any:
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        number = math.nan
+    endless = math.isinf(number) and low > -math.inf
+    if endless or not low <= number <= high or (whole and not number.is_integer()):
+        limits = f" from {low} to {high}" if high < math.inf else f" of at least {low}"
+        kind = "a whole number" if whole else "a number"
+        raise UserError(f"{name} must be {kind}{limits * (low > -math.inf)}, not {value}.")
+    return int(number) if whole else number
+
+
+def read_schedule(name: str, value: Any) -> Schedule:
+    """From "0:1,5000:0.05", a list of such pairs, or a lone number that holds throughout."""
+    points = value if isinstance(value, list | tuple) else re.split(r"[,\s]+", str(value).strip())
+    try:
+        pairs = [p.split(":") if isinstance(p, str) else p for p in points]
+        pairs = [[0, *p] if len(p) == 1 else p for p in pairs]
+        schedule = tuple((read_number(name, t, True, 0), float(chance)) for t, chance in pairs)
+    except (TypeError, ValueError):
+        schedule = ()
+    rising = all(a[0] < b[0] for a, b in itertools.pairwise(schedule))
+    if not (schedule and rising and all(0 <= chance <= 1 for _, chance in schedule)):
+        raise UserError(
+            f"{name} must be points such as 0:1,5000:0.05, with rising steps and values from "
+            f"0 to 1, not {value}."
+        )
+    return schedule
+
+
+def read_setting(spec: dataclasses.Field, value: Any) -> Any:
+    """One value, converted to its field's type and checked against its range."""
+    name, kinds = flag(spec.name), (spec.type, *get_args(spec.type))
+    if value is None:
+        return spec.default
+    if spec.type is Schedule:
+        return read_schedule(name, value)
+    if spec.type is Logs:
+        logs = value if isinstance(value, list | tuple) else [value]
+        if any(log not in LOGS for log in logs):
+            raise UserError(f"{name} takes {', '.join(LOGS)}, not {' '.join(map(str, logs))}.")
+        return tuple(dict.fromkeys(logs))
+    if spec.type is bool:
+        if value not in (True, False):
+            raise UserError(f"{name} must be True or False, not {value}.")
+        return bool(value)
+    if spec.type is str:
+        return str(value)
+    return read_number(name, value, int in kinds, *RANGES.get(spec.name, (0,)))
+
+
+def read_settings(algo: Any, given: Config) -> Config:
+    """Every setting of a run with this agent: the given ones, checked, or else the defaults."""
+    if algo not in AGENTS:
+        raise UserError(f"choose an agent with --algo: {', '.join(AGENTS)}.")
+    specs = dataclasses.fields(RunConfig) + dataclasses.fields(AGENTS[algo].config)
+    return {spec.name: read_setting(spec, given.get(spec.name)) for spec in specs}
+
+
+def agent_config(config: Config) -> Any:
+    kind = AGENTS[config["algo"]].config
+    return kind(**{spec.name: config[spec.name] for spec in dataclasses.fields(kind)})
+
+
+def pick_device(name: str, small: bool) -> torch.device:
+    found = ["cpu"] + ["mps"] * torch.backends.mps.is_available()
+    if name == "auto" and small:  # handing work to a GPU takes longer than a small network's sums
+        return torch.device("cpu")
+    if torch.cuda.is_available():
+        found += [f"cuda:{i}" for i in range(torch.cuda.device_count())] + ["cuda"]
+    if name not in ("auto", *found):
+        raise UserError(f"torch finds no device {name} here. Use --device {' or '.join(found)}.")
+    return torch.device(found[-1] if name == "auto" else name)
+
+
+# == Files ========================================================================================
+#
+# A run's folder must survive a crash at any instant, and may have come from a stranger.
+
+FORMAT = 1  # the version of a run's files
+RUN_FILES = ("config.json", "metrics.csv", "best.pt", "last.pt", "curves.png", "best.gif")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Write beside the file, then rename: a reader finds the old file or the new, never half."""
+    draft = path.with_name(f".{path.name}.part")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with open(draft, "wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(draft, path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError
+        reason = one_line(error.__context__ or error)
+        raise UserError(
+            f"cannot write {path}: {reason}. What was saved before is intact. Check the path and "
+            "the free space."
+        ) from error
+
+
+def write(path: Path, data: bytes) -> None:
+    with replacing(path) as file:
+        file.write(data)
+
+
+@contextmanager
+def reading(path: Path, way_out: str = "Restore it from a copy, or train again.") -> Iterator[None]:
+    """Whatever goes wrong in making sense of this file, say so in one line."""
+    if not path.is_file():
+        raise UserError(f"{path} does not exist. Name the folder of a run that has started.")
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{path} is damaged, or is not from this run. {way_out}") from error
+
+
+def check_config(config: Config, path: Path) -> Config:
+    if config["format"] > FORMAT or config["algo"] not in AGENTS:
+        raise UserError(f"{path} comes from a newer rlgames. Upgrade to open it.")
+    known = {key: config[key] for key in ("id", "env", "own_network", "spaces", "random_score")}
+    return config | known | read_settings(config["algo"], config)
+
+
+def read_config(run: Path) -> Config:
+    path = run / "config.json"
+    with reading(path):
+        return check_config(json.loads(path.read_bytes()), path)
+
+
+def write_config(run: Path, config: Config) -> None:
+    plain = {k: str(v) if v in (math.inf, -math.inf) else v for k, v in config.items()}
+    write(run / "config.json", json.dumps(plain, indent=2).encode() + b"\n")  # JSON has no inf
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    with zipfile.ZipFile(path) as archive:
+        if archive.testzip():  # torch stores checksums, but does not look at them
+            raise ValueError("wrong checksum")
+    saved = torch.load(path, map_location="cpu", weights_only=True)  # data only, never code
+    return saved | {"config": check_config(saved["config"], path)}
+
+
+def write_checkpoint(path: Path, saved: dict[str, Any]) -> None:
+    with replacing(path) as file:
+        torch.save(saved, file)
+
+
+def read_metrics(run: Path) -> list[dict[str, float]]:
+    with reading(run / "metrics.csv"), open(run / "metrics.csv", encoding="utf-8-sig") as file:
+        rows = [{k: float(v) for k, v in row.items() if v} for row in csv.DictReader(file)]
+        return sorted(rows, key=lambda row: row["step"])
+
+
+def write_metrics(run: Path, rows: list[dict[str, float]]) -> None:
+    names = dict.fromkeys(itertools.chain(("step", "seconds", "score", "eval_score"), *rows))
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(names), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    write(run / "metrics.csv", text.getvalue().encode())
+
+
+@contextmanager
+def claim(folder: Path) -> Iterator[None]:
+    """Be the only process that writes here. The system lifts the lock if we are killed."""
+    lock = filelock.FileLock(folder / ".lock")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise UserError(f"another process is training in {folder}. Stop it, or wait.") from None
+    except OSError as error:
+        raise UserError(f"cannot write in {folder}: {error.strerror}. Try another --out.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def new_folder(config: Config) -> Path:
+    """A folder under runs/ that is ours alone, even if other runs start at the same moment."""
+    game = re.sub(r"[^\w-]+", "-", config["env"].rpartition(":")[2])
+    for number in itertools.count(1):
+        folder = Path("runs", f"{game}-{config['algo']}-{number}")
+        try:
+            folder.mkdir(parents=True)
+            break
+        except OSError as error:
+            if not folder.exists():
+                raise UserError(f"cannot make {folder}: {error.strerror}. Use --out.") from None
+    return folder
+
+
+# == Policies =====================================================================================
+#
+# A trained network, with no optimiser and no exploration: building it, loading it, scoring it.
+
+Encoder = Callable[[tuple[int, ...]], nn.Module]
+
+
+def build_network(config: Config, own: Encoder | None, scale: Any = None) -> Any:
+    shape, actions = tuple(config["spaces"]["observation"]), config["spaces"]["action"]
+    if config["own_network"] != bool(own):
+        way_out = "Leave network= out." if own else "From Python, pass the same network= again."
+        whose = "the built-in" if own else "your own"
+        raise UserError(f"this run was trained with {whose} network. {way_out}")
+    if own:
+        encoder = own(shape)
+    else:
+        rescale = Rescale(shape)
+        rescale.load_state_dict(scale or {}, strict=False)
+        encoder = nn.Sequential(rescale, small_encoder(shape, config["hidden"]))
+    features = encoder.eval()(torch.zeros(1, *shape)).shape
+    if len(features) != 2:
+        raise UserError(f"network= must give (batch, features), not {tuple(features)}. Flatten it.")
+    choices = int(np.prod(actions))
+    if choices > 10_000:
+        raise UserError(f"the game has {choices:,} actions, too many to value each. Offer fewer.")
+    return AGENTS[config["algo"]].network(agent_config(config), encoder, features[1], choices)
+
+
+class Policy:
+    """Call it with an observation of the prepared game, and it gives the action."""
+
+    decision: Decision | None = None  # the last one, for the pictures
+
+    def __init__(self, network: Any, config: Config) -> None:
+        self.network, self.config = network.eval(), config
+        self.device, self.sizes = next(network.parameters()).device, config["spaces"]["action"]
+
+    def reset(self) -> None:
+        """Forget the episode so far. Call it before each new one."""
+        self.decision = None
+
+    def act(self, obs: np.ndarray) -> list[Any]:
+        """The actions for a batch of observations."""
+        self.decision = decision = self.network.decide(torch.as_tensor(obs, device=self.device))
+        actions = decision.action.cpu().numpy()
+        if isinstance(self.sizes, int):
+            return actions.tolist()
+        return list(np.stack(np.unravel_index(actions, self.sizes), axis=1))
+
+    def __call__(self, obs: Any) -> Any:
+        shape = self.config["spaces"]["observation"]
+        if np.size(obs) != math.prod(shape):
+            raise UserError(f"the policy needs one observation of shape {shape}. Use make_env.")
+        return self.act(np.array(obs, np.float32).reshape(1, *shape))[0]
+
+
+def load(run: str | Path, *, network: Encoder | None = None) -> Policy:
+    """The best policy of a run, or the one in a snapshot's file. Nothing in the run is executed.
+
+    `network` is the factory that `train` was given, if any.
+    """
+    path = Path(run) if Path(run).is_file() else Path(run, "best.pt")
+    with reading(path, "Name a run's folder, or one of its snapshots."):
+        saved = read_checkpoint(path)
+        built = build_network(saved["config"], network)
+        built.load_state_dict(saved["weights"])
+    return Policy(built, saved["config"])
+
+
+def game_of(config: Config, env: Game | None) -> Callable[..., gym.Env]:
+    """Makes a run's game. Only a registered id is taken on trust: any other name can run code."""
+    if env is None and not (config["registered"] and config["env"] in gym.registry):
+        raise UserError(
+            f"this run played {config['env']!r}, and a run may not make us execute code. "
+            "If you trust that game, name it again with --env."
+        )
+    make = functools.partial(make_env, env or config["env"], episode_cap=config["episode_cap"])
+    with closing(make()) as game:
+        if spaces_of(game) != config["spaces"]:
+            raise UserError(
+                f"this run needs a game with {config['spaces']}, not {spaces_of(game)}. "
+                f"Use --env {config['env']}."
+            )
+    return make
+
+
+class Episode(NamedTuple):
+    score: float
+    length: int
+    real_return: float  # the discounted return from the first observation...
+    value: float  # ...and what the network expected it to be
+
+
+def play_together(policy: Policy, games: Sequence[gym.Env]) -> list[Episode]:
+    """One whole episode in each game. Taking the first few to end would favour the short ones."""
+    obs = np.array([game.reset(seed=fresh_seed())[0] for game in games])
+    rewards: list[list[float]] = [[] for _ in games]
+    playing, values = list(range(len(games))), [math.nan] * len(games)
+    policy.reset()
+    while playing:
+        actions = policy.act(obs)
+        if not rewards[0] and policy.decision and policy.decision.value is not None:
+            values = policy.decision.value.tolist()
+        for i in playing.copy():
+            obs[i], reward, terminated, truncated, _ = games[i].step(actions[i])
+            rewards[i].append(float(reward))
+            if terminated or truncated:
+                playing.remove(i)
+    gamma = policy.config["gamma"]
+    return [
+        Episode(math.fsum(paid), len(paid), float(paid @ gamma ** np.arange(len(paid))), value)
+        for paid, value in zip(rewards, values)
+    ]
+
+
+def evaluate(policy: Policy, games: Sequence[gym.Env], count: int, steps: int = 0) -> list[Episode]:
+    """At least `count` episodes. Short ones are noisy but cheap, so go on to `steps` decisions."""
+    episodes: list[Episode] = []
+    while len(episodes) < count:
+        episodes += play_together(policy, games[: count - len(episodes)])
+    while sum(episode.length for episode in episodes) < steps and len(episodes) < 50 * count:
+        episodes += play_together(policy, games[:count])
+    return episodes
+
+
+def mean_score(episodes: Sequence[Episode], errors: float = 0) -> float:
+    """The mean, moved by so many standard errors: -3 gives a score that we can be sure of."""
+    scores = [episode.score for episode in episodes]
+    return float(np.mean(scores) + errors * np.std(scores) / math.sqrt(len(scores)))
+
+
+# == Pictures =====================================================================================
+#
+# Curves and recordings. Their libraries are slow to import, so that waits until they are needed.
+
+Rows = list[dict[str, float]]
+
+
+def curve(rows: Rows, name: str) -> tuple[list[float], list[float]]:
+    return [row["step"] for row in rows if name in row], [row[name] for row in rows if name in row]
+
+
+@contextmanager
+def chart(path: Path, title: str, shape: tuple[int, int]) -> Iterator[Any]:
+    """Panels to draw on, which are then labelled and saved."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 1.5 + 2.5 * shape[0]))
+    kind = path.suffix[1:].lower()
+    if kind not in figure.canvas.get_supported_filetypes():
+        raise UserError(f"cannot draw into {path}. End its name in .png, .svg or .pdf.")
+    margins = {"left": 0.07, "right": 0.98, "top": 0.88, "bottom": 0.13 - 0.025 * shape[0]}
+    panels = figure.subplots(*shape, sharex=True, squeeze=False, gridspec_kw=margins)
+    yield panels.ravel()
+    figure.suptitle(title, parse_math=False)
+    for panel in panels.ravel():
+        panel.locator_params(nbins=5)
+        panel.grid(alpha=0.3)
+        if panel.get_legend_handles_labels()[0]:
+            panel.legend(fontsize="small")
+    for panel in panels[-1]:
+        panel.set_xlabel("decisions")
+    with replacing(path) as file:
+        figure.savefig(file, format=kind)
+
+
+def draw_curves(path: Path, config: Config, rows: Rows) -> None:
+    lines: dict[str, dict[str, Any]] = {
+        "score": {"score": "training", "eval_score": "evaluation"},
+        "loss": {"loss": None},
+        "exploration": {"epsilon": "ε"},
+        "return from the first step": {"value": "predicted", "real_return": "obtained"},
+    }
+    title = f"{config['algo']} on {config['env']}, seed {config['seed']}"
+    with chart(path, title, (2, 2)) as panels:
+        for panel, (heading, names) in zip(panels, lines.items()):
+            panel.set_title(heading, y=1)
+            for name, label in names.items():
+                steps, values = curve(rows, name)
+                if steps:
+                    panel.plot(steps, values, ".-" if len(steps) < 30 else "-", label=label)
+        panels[0].axhline(config["random_score"], color="grey", ls=":", label="random play")
+
+
+def group_runs(runs: Sequence[Path]) -> dict[str, list[Rows]]:
+    """Runs that learn alike but for the seed, under a label that says what sets them apart."""
+    configs = [read_config(run) for run in runs]
+    settings = [{"env": c["env"], "episode_cap": c["episode_cap"]} for c in configs]
+    settings = [s | vars(agent_config(c)) for s, c in zip(settings, configs)]
+    groups: dict[str, list[Rows]] = {}
+    for run, config, own in zip(runs, configs, settings):
+        rivals = [s for s, c in zip(settings, configs) if c["algo"] == config["algo"]]
+        apart = [
+            k for k in own if any(s[k] != own[k] for s in (settings if k == "env" else rivals))
+        ]
+        label = [config["algo"], *(f"{k}={own[k]}" for k in apart)]
+        label += ["own network"] * config["own_network"]
+        groups.setdefault(" ".join(label), []).append(read_metrics(run))
+    return groups
+
+
+def plot(runs: Sequence[Path], path: Path) -> None:
+    """Several runs on one chart. A seed that stopped early counts on with its last score."""
+    groups, games = group_runs(runs), dict.fromkeys(read_config(run)["env"] for run in runs)
+    with chart(path, ", ".join(games), (1, 2)) as panels:
+        panels[0].set_title("training score")
+        panels[1].set_title("evaluation score")
+        for colour, (label, seeds) in enumerate(groups.items()):
+            for panel, name in zip(panels, ("score", "eval_score")):
+                curves = [c for rows in seeds if (c := curve(rows, name))[0]]
+                if not curves:
+                    continue
+                steps = np.unique(np.concatenate([c[0] for c in curves]))
+                scores = np.array([np.interp(steps, *c) for c in curves])  # (seeds, steps)
+                text = label + f" (mean and range of {len(curves)})" * (len(curves) > 1)
+                panel.plot(steps, scores.mean(0), f"C{colour}", label=text)
+                panel.fill_between(steps, scores.min(0), scores.max(0), fc=f"C{colour}", alpha=0.2)
+
+
+def has_screen() -> bool:
+    return sys.platform != "linux" or any(map(os.getenv, ("DISPLAY", "WAYLAND_DISPLAY")))
+
+
+class WithBars(gym.Wrapper):
+    """Draws a bar for each action under the game's picture, and lights the one that was taken."""
+
+    def __init__(self, game: gym.Env, policy: Policy, width: int) -> None:
+        if game.render_mode != "rgb_array":
+            raise UserError("this game draws no picture. Give it the render mode rgb_array.")
+        if not has_screen():  # pygame then complains on stderr, though it draws well without one
+            os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+        super().__init__(game)
+        self.policy, self.width, self.low, self.high = policy, width, 0.0, 1e-6
+        self.metadata = {"render_modes": ["rgb_array"]}
+        self.metadata["render_fps"] = game.metadata.get("render_fps") or 30
+
+    def render(self) -> Any:
+        import cv2
+
+        frame: Any = self.env.render()
+        if np.ndim(frame) not in (2, 3):
+            raise UserError("this game's render() gave no picture. Make it return an RGB array.")
+        frame = np.atleast_3d(frame).astype(np.uint8, copy=False)[..., :3]
+        size = self.width, max(1, frame.shape[0] * self.width // frame.shape[1])
+        picture = np.full((size[1] + 70, self.width, 3), 30, np.uint8)
+        picture[:-70] = np.atleast_3d(cv2.resize(frame, size, interpolation=cv2.INTER_AREA))
+        if decision := self.policy.decision:
+            bars, taken = decision.reasons[0].tolist(), [int(decision.action[0])]
+            self.low, self.high = min(self.low, *bars), max(self.high, *bars)
+            zero, *tops = np.interp([0, *bars], (self.low, self.high), (66, 22)).astype(int)
+            panel, room = picture[-70:], self.width / len(bars)
+            for i, (bar, top) in enumerate(zip(bars, tops)):
+                left, right = int(room * (i + 0.1)), int(room * (i + 0.9))
+                colour = (255, 170, 40) if i in taken else (110, 120, 140)
+                cv2.rectangle(panel, (left, zero), (right, top), colour, cv2.FILLED)
+                if room > 50:
+                    cv2.putText(panel, f"{bar:.2f}", (left, 15), 0, 0.45, (255, 255, 255))
+        return picture
+
+
+def record(policy: Policy, game: gym.Env, path: Path, seed: int, frames: int, length: int) -> float:
+    """Save an episode of about `length` steps as about `frames` pictures, and return its score."""
+    from PIL import Image
+
+    if path.suffix.lower() not in (".gif", ".webp"):
+        raise UserError(f"cannot record into {path}. End its name in .gif or .webp.")
+    game, skip = WithBars(game, policy, width=360), math.ceil(length / frames)
+    pictures, score = [], 0.0
+    policy.reset()
+    for t, (_, reward) in enumerate(play(game, policy, seed)):
+        score += reward
+        if t % skip == 0:
+            picture = Image.fromarray(game.render())
+            pictures.append(picture.quantize(method=Image.Quantize.FASTOCTREE))
+        if len(pictures) > 2 * frames:  # a longer episode than we thought
+            pictures, skip = pictures[::2], 2 * skip
+    pause = round(np.clip(1000 * skip / game.metadata["render_fps"], 20, 250))
+    options: Any = {"save_all": True, "append_images": pictures[1:], "duration": pause, "loop": 0}
+    with replacing(path) as file:
+        pictures[0].save(file, path.suffix[1:], **options)
+    return score
+
+
+def open_window(policy: Policy, game: gym.Env) -> gym.Env:
+    if not has_screen() and not os.getenv("SDL_VIDEODRIVER"):
+        raise UserError("there is no screen for a window. Use watch RUN --record FILE.gif.")
+    return gym.wrappers.HumanRendering(WithBars(game, policy, width=600))
+
+
+def show(policy: Policy, window: gym.Env, seed: int) -> float:
+    """Play an episode in the window, and return its score. Closing the window is like Ctrl-C."""
+    import pygame
+
+    score = 0.0
+    policy.reset()
+    for _, reward in play(window, policy, seed):
+        score += reward
+        if pygame.event.get(pygame.QUIT):
+            raise KeyboardInterrupt
+    return score
+
+
+# == Logs =========================================================================================
+#
+# metrics.csv is always written. Each of these takes the same rows somewhere else as they come.
+
+Log = Callable[[dict[str, float]], Any]
+
+
+def check_logs(logs: Logs) -> None:
+    for log in logs:
+        module, install = ("IPython", "ipython") if log == "notebook" else (log, f'".[{log}]"')
+        if not importlib.util.find_spec(module):
+            raise UserError(f"--log {log} needs {module}. In the clone, run: pip install {install}")
+
+
+@contextmanager
+def tensorboard_log(folder: Path, steps: int) -> Iterator[Log]:
+    from torch.utils.tensorboard import SummaryWriter
+
+    # purge_step hides whatever a killed run logged after its last checkpoint.
+    with SummaryWriter(str(folder / "tensorboard"), purge_step=steps + 1, flush_secs=5) as writer:
+        yield lambda row: [writer.add_scalar(k, row[k], row["step"]) for k in row if k != "step"]
+
+
+@contextmanager
+def wandb_log(folder: Path, config: Config) -> Iterator[Log]:
+    import wandb
+
+    try:
+        run = wandb.init(
+            project=os.getenv("WANDB_PROJECT", "rlgames"),
+            name=folder.name,
+            group=config["id"],  # a resumed run joins its earlier parts
+            dir=folder,
+            config=config,
+        )
+    except wandb.Error as error:
+        raise UserError(
+            f"wandb did not start: {one_line(error)}. Run wandb login, or set WANDB_MODE=offline."
+        ) from error
+    with run:
+        yield lambda row: run.log(row, step=int(row["step"]))
+
+
+def notebook_view(path: Path) -> Callable[[], None]:
+    """A function that shows the picture anew, always at the same place in the cell."""
+    from IPython.display import DisplayHandle, Image
+
+    handle = DisplayHandle()
+    handle.display({"text/plain": "The curves will appear here."}, raw=True)
+    return lambda: handle.update(Image(path.read_bytes()))
+
+
+# == Runs =========================================================================================
+#
+# The harness. It draws reports from an agent's loop, and between them it evaluates, logs and saves.
+
+PROGRESS = ("rows", "scores", "seconds", "next_evaluation")  # what the harness itself saves
+
+
+class Diverged(UserError):
+    """The weights can no longer be trusted, so they must not be saved."""
+
+
+class Signals:
+    """Notes Ctrl-C and SIGTERM, so that the run can stop at a moment when it is whole."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self.caught: list[int] = []
+        self.limit = math.inf
+        if threading.current_thread() is threading.main_thread():  # no other thread gets signals
+            for number in (signal.SIGINT, signal.SIGTERM):
+                stack.callback(signal.signal, number, signal.signal(number, self.note))
+
+    def note(self, number: int, _: Any) -> None:
+        self.caught.append(number)
+        if len(self.caught) > self.limit:
+            raise KeyboardInterrupt
+
+    @contextmanager
+    def patience(self, limit: int) -> Iterator[None]:
+        """In here, wait through only so many signals. A second Ctrl-C frees us from a hung game."""
+        self.limit = limit
+        try:
+            yield
+        finally:
+            self.limit = math.inf
+
+
+class Run:
+    """An agent in training, and the folder that it is kept in."""
+
+    folder: Path
+
+    def __init__(self, config: Config, make: Callable[..., gym.Env], network: Any) -> None:
+        self.config, self.make, self.agent = config, make, AGENTS[config["algo"]]
+        self.small = sum(weight.numel() for weight in network.parameters()) < 500_000
+        network.to(pick_device(config["device"], self.small)).train()
+        self.policy = Policy(copy.deepcopy(network), config)  # holds still while the agent learns
+        self.games = [make()]  # for evaluation
+        optimiser, space = Adam(network.parameters(), config["lr"]), self.games[0].observation_space
+        self.state = self.agent.state(agent_config(config), network, optimiser, space)
+        self.window = open_window(self.policy, make()) if config["render"] else None
+        self.budget = config["steps"] or (math.inf if config["minutes"] else self.agent.steps)
+        if config.get("warmup", 0) >= self.budget:
+            raise UserError(
+                f"--warmup {config['warmup']} leaves none of the {self.budget} steps for learning. "
+                "Lower it, or raise --steps."
+            )
+        self.rows: Rows = []
+        self.scores: list[float] = []  # of the latest training episodes
+        self.stats: dict[str, list[Any]] = {}  # reported since the last row
+        self.best: dict[str, Any] = {"score": -math.inf, "step": 0, "episodes": 0, "length": 1}
+        self.seconds, self.solved, self.logs = 0.0, False, list[Log]()
+        self.next_evaluation = config["eval_every"] or self.agent.eval_every
+
+    def freeze(self) -> dict[str, Any]:
+        """Copy the learner's weights to the policy, and return what `load` needs."""
+        self.policy.network.load_state_dict(self.state.network.state_dict())
+        weights = self.policy.network.state_dict()
+        losses = map(float, self.stats.get("loss", []))
+        if not all(map(math.isfinite, losses)) or not all(
+            w.isfinite().all() for w in weights.values()
+        ):
+            raise Diverged(
+                f"the loss became NaN or infinite by step {self.state.steps:,}. The last good "
+                "checkpoint is kept. Start again with a lower --lr, or with smaller rewards."
+            )
+        return {"config": self.config, "weights": weights}
+
+    def save(self) -> None:
+        saved = self.freeze()
+        parts = vars(self.state).items()
+        saved["state"] = {k: v if isinstance(v, int) else v.state_dict() for k, v in parts}
+        saved["progress"] = {k: getattr(self, k) for k in PROGRESS}
+        write_checkpoint(self.folder / "last.pt", saved | {"random": torch.get_rng_state()})
+        write_metrics(self.folder, self.rows)
+
+    def restore(self) -> None:
+        with reading(self.folder / "last.pt"):
+            saved = read_checkpoint(self.folder / "last.pt")
+            if saved["config"]["id"] != self.config["id"]:
+                raise ValueError("another run's checkpoint")
+            for name, part in vars(self.state).items():
+                if isinstance(part, int):
+                    setattr(self.state, name, saved["state"][name])
+                else:
+                    part.load_state_dict(saved["state"][name])
+            vars(self).update({k: saved["progress"][k] for k in PROGRESS})
+            torch.set_rng_state(saved["random"])
+        if (self.folder / "best.pt").exists():  # which may be newer than last.pt
+            with reading(self.folder / "best.pt", "Delete it, and resume again."):
+                self.best = read_checkpoint(self.folder / "best.pt")["best"]
+
+    def test(self, count: int, steps: int) -> list[Episode]:
+        self.games += [self.make() for _ in range(count - len(self.games))]
+        return evaluate(self.policy, self.games, count, steps)
+
+    def judge(self) -> dict[str, float]:
+        """Evaluate the policy, keep it if it is the best, and decide whether the game is solved.
+
+        Of many quick looks some are bound to be lucky. So one that reaches the goal, or narrowly
+        beats the best, only earns a longer test on fresh episodes, and that is the one that counts.
+        """
+        saved, goal = self.freeze(), self.config["stop_at"]
+        episodes = self.test(5, 1000)
+        cost = sum(episode.length for episode in episodes)
+        if mean_score(episodes) >= goal:
+            episodes = self.test(40, 15_000)
+            self.solved = mean_score(episodes, errors=-3) >= goal
+        elif mean_score(episodes, errors=-1) <= self.best["score"] <= mean_score(episodes):
+            episodes = self.test(10, 3000)
+        score, length, real_return, value = np.mean(episodes, axis=0).tolist()
+        if self.solved or score >= self.best["score"]:
+            best = {"score": score, "step": self.state.steps, "episodes": len(episodes)}
+            best["length"] = math.ceil(length)
+            write_checkpoint(self.folder / "best.pt", saved | {"best": best})
+            self.best = best
+        if self.window:
+            with torch.random.fork_rng([]):  # looking must not change what is learned
+                show(self.policy, self.window, fresh_seed())
+        # The wait is counted in decisions, not seconds, so that a seed repeats on any computer.
+        wait = max(self.agent.eval_every, cost // 4, self.state.steps // 25)
+        self.next_evaluation = self.state.steps + (self.config["eval_every"] or wait)
+        return {"eval_score": score, "value": value, "real_return": real_return}
+
+    def add_row(self, evaluation: dict[str, float]) -> None:
+        means = {name: sum(map(float, seen)) / len(seen) for name, seen in self.stats.items()}
+        if not math.isfinite(means.get("loss", 0)):
+            self.freeze()
+        score = sum(self.scores) / len(self.scores) if self.scores else math.nan
+        numbers = {"seconds": self.seconds, "score": score} | evaluation | means
+        row = {k: float(f"{v:.7g}") for k, v in numbers.items() if not math.isnan(v)}
+        self.rows.append({"step": self.state.steps} | row)
+        self.stats = {}
+        for log in self.logs:
+            log(self.rows[-1])
+
+    def learn(self, signals: Signals, bar: tqdm, draw: Callable[[], None]) -> None:
+        """Run the agent's loop until the game is solved, a budget is spent or a signal comes."""
+        config, state, began = self.config, self.state, time.monotonic()
+        first_step, earlier, next_row, next_save = state.steps, self.seconds, 0, began + 5
+        time_budget, every = 60 * (config["minutes"] or math.inf), config["snapshot_every"]
+        games = functools.partial(side_by_side, lambda: combine_actions(self.make(training=True)))
+        with closing(self.agent.loop(agent_config(config), state, games)) as reports:
+            done = state.steps / self.budget
+            while done < 1 and not self.solved and not signals.caught:
+                before = state.steps
+                with signals.patience(1):
+                    report = next(reports)
+                self.scores = (self.scores + report.scores)[-20:]
+                for name, value in report.stats.items():
+                    self.stats.setdefault(name, []).append(value)
+                elapsed = time.monotonic() - began
+                self.seconds = earlier + elapsed
+                done = max(state.steps / self.budget, elapsed / time_budget)
+
+                if every and state.steps // every > before // every:
+                    path = self.folder / "snapshots" / f"{state.steps // every * every}.pt"
+                    write_checkpoint(path, self.freeze())
+                due = done >= 1 or state.steps >= self.next_evaluation
+                if due or state.steps >= next_row:
+                    with signals.patience(0):  # an evaluation can be dropped at any point
+                        self.add_row(self.judge() if due else {})
+                    next_row = state.steps + max(250, state.steps // 100)
+                    speed = (state.steps - first_step) / (time.monotonic() - began)
+                    bar.set_postfix_str(self.status(speed), refresh=False)
+                bar.update(min(done, 1) - bar.n)
+                if (now := time.monotonic()) >= next_save and done < 1 and not self.solved:
+                    self.save()
+                    draw()
+                    next_save = now + max(5, 25 * (time.monotonic() - now))  # 4% of the time
+
+    def close(self) -> None:
+        for game in filter(None, (*self.games, self.window)):
+            game.close()
+
+    def status(self, speed: float) -> str:
+        score = f", score {self.rows[-1]['score']:.4g}" if self.scores else ""
+        best = f", best {self.best['score']:.4g}" if self.best["episodes"] else ""
+        return f"step {self.state.steps:,}{score}{best}, {speed:,.0f} steps/s"
+
+
+def command(*words: Any) -> str:
+    """A command line, the way that this user starts the program."""
+    program = ["python", sys.argv[0]] if __name__ == "__main__" else ["rlgames"]
+    return shlex.join([*program, *(w.as_posix() if isinstance(w, Path) else w for w in words)])
+
+
+def next_steps(run: Run, env: Game | None, finished: bool) -> str:
+    """What to type next."""
+    folder, config = run.folder, run.config
+    more = {"stop_at": "inf"} if run.solved else {}
+    if finished and config["steps"] or run.state.steps >= run.budget:
+        more["steps"] = str(max(2 * run.state.steps, int(run.budget)))
+    if callable(env) or config["own_network"]:  # these cannot be named on a command line
+        network = ", network=..." * config["own_network"]
+        again = ", env=..." * (not config["registered"]) + network
+        again += "".join(f", {k}={v!r}" for k, v in more.items())
+        return (
+            f"  play:     rlgames.load({folder.as_posix()!r}{network})\n"
+            f"  train on: rlgames.train(resume={folder.as_posix()!r}{again})"
+        )
+    game = [] if config["registered"] else ["--env", config["env"]]
+    flags = [word for name, value in more.items() for word in (flag(name), value)]
+    lines = {"watch": ["watch", folder]} if run.games[0].render_mode == "rgb_array" else {}
+    lines |= {"score": ["eval", folder], "train on": ["train", "--resume", folder, *flags]}
+    return "\n".join(f"  {label + ':':9} {command(*line, *game)}" for label, line in lines.items())
+
+
+def conduct(run: Run, env: Game | None, stack: ExitStack) -> None:
+    """Train with a bar and the logs. However it ends, save first, then say what was reached."""
+    config, folder = run.config, run.folder
+    if "tensorboard" in config["log"]:
+        run.logs.append(stack.enter_context(tensorboard_log(folder, run.state.steps)))
+    if "wandb" in config["log"]:
+        run.logs.append(stack.enter_context(wandb_log(folder, config)))
+    view = notebook_view(folder / "curves.png") if "notebook" in config["log"] else lambda: None
+
+    def draw() -> None:
+        draw_curves(folder / "curves.png", config, run.rows)
+        view()
+
+    signals = Signals(stack)
+    write_config(folder, config)
+    if not (folder / "best.pt").exists():
+        write_checkpoint(folder / "best.pt", run.freeze() | {"best": run.best})
+    run.save()
+    print(f"Training {config['algo']} on {config['env']} in {folder}", file=sys.stderr)
+    layout = "{percentage:3.0f}%|{bar}| {elapsed}, at most {remaining} left{postfix}"
+    pause, done = 0.2 if sys.stderr.isatty() else 2, min(1, run.state.steps / run.budget)
+    try:
+        with tqdm(total=1, initial=done, bar_format=layout, mininterval=pause, miniters=0) as bar:
+            run.learn(signals, bar, draw)
+    except Diverged:
+        raise
+    except BaseException as error:
+        if not signals.caught:
+            run.save()
+            if not isinstance(error, UserError):
+                print(f"Saved at step {run.state.steps:,}.\n{next_steps(run, env, False)}")
+            raise
+    if run.stats and run.state.steps > (run.rows[-1]["step"] if run.rows else 0):
+        run.add_row({})
+    run.save()
+    draw()
+    if signals.caught:
+        print(f"Stopped and saved at step {run.state.steps:,}.\n{next_steps(run, env, False)}")
+        number = signals.caught[0]
+        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+
+def conclude(run: Run, env: Game | None) -> None:
+    """Record the best policy, and tell the user where things stand."""
+    folder, best, pictures = run.folder, run.best, [run.folder / "curves.png"]
+    if run.games[0].render_mode == "rgb_array":
+        run.policy.network.load_state_dict(read_checkpoint(folder / "best.pt")["weights"])
+        try:
+            record(run.policy, run.games[0], folder / "best.gif", fresh_seed(), 80, best["length"])
+            pictures.append(folder / "best.gif")
+        except Exception as error:  # a game that cannot draw has still been learned
+            print(f"No recording: {one_line(error)}.", file=sys.stderr)
+    print(
+        f"{'Solved' if run.solved else 'Budget spent'} after {run.state.steps:,} decisions and "
+        f"{run.seconds:.1f} s. The best policy scored {best['score']:.5g} over {best['episodes']} "
+        f"episodes; random play scores {run.config['random_score']:.4g}.\n"
+        f"  look at:  {' and '.join(map(str, pictures))}\n{next_steps(run, env, True)}"
+    )
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)  # the agents use torch's generator alone, but a user's game may use any
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def name_game(env: Game) -> Config:
+    registered = isinstance(env, str) and env in gym.registry
+    return {"env": game_name(env), "registered": registered}
+
+
+def new_run(algo: Any, env: Game, network: Encoder | None, given: Config) -> Run:
+    """Check all that can be checked, and build the agent. Nothing is written yet."""
+    settings = read_settings(algo, given)
+    seed_everything(settings["seed"])
+    make = functools.partial(make_env, env, episode_cap=settings["episode_cap"])
+    with closing(make()) as game, closing(make()) as twin:
+        if game.unwrapped is twin.unwrapped:
+            raise UserError(f"{game_name(env)} returns one game every time. Make a new one in it.")
+        try:
+            next(play(game, lambda _: game.action_space.sample() * 0, settings["seed"]))
+        except (TypeError, ValueError) as error:
+            raise UserError(
+                f"cannot play {game_name(env)}: {one_line(error)}. Gymnasium's reset(seed=...) "
+                "returns (obs, info), and its step returns five values."
+            ) from error
+        random_score, scale = random_play(game)
+    if settings["stop_at"] is None:
+        threshold = game.unwrapped.spec.reward_threshold if game.unwrapped.spec else None
+        settings["stop_at"] = math.inf if threshold is None else float(threshold)
+    versions = {"rlgames": __version__, "python": sys.version.split()[0]}
+    versions |= {library.__name__: str(library.__version__) for library in (torch, gym, np)}
+    config = {"format": FORMAT, "id": uuid.uuid4().hex, "algo": algo, **name_game(env), **settings}
+    config |= {"own_network": bool(network), "spaces": spaces_of(game)}
+    config |= {"random_score": random_score, "versions": versions}
+    return Run(config, make, build_network(config, network, scale))
+
+
+def resumed_run(folder: Path, env: Game | None, network: Encoder | None, given: Config) -> Run:
+    config = read_config(folder)
+    changed = config | read_settings(config["algo"], config | given)
+    free = {spec.name for spec in dataclasses.fields(RunConfig)} - {"seed", "episode_cap"}
+    for name in given.keys() - free:
+        if changed[name] != config[name] or (name == "algo" and given[name] != config[name]):
+            raise UserError(f"a resumed run keeps its {flag(name)}. Leave it out, or start anew.")
+    seed_everything(config["seed"])
+    make = game_of(config, env)
+    with closing(make()) as game:
+        scale = None if (folder / "last.pt").exists() else random_play(game)[1]
+    config = changed | (name_game(env) if env else {})
+    run = Run(config, make, build_network(config, network, scale))
+    run.folder = folder
+    if (folder / "last.pt").exists() or (folder / "metrics.csv").exists():
+        run.restore()  # with neither, the run was killed before its first step
+    return run
+
+
+def train(
+    algo: str | None = None,
+    env: Game | None = None,
+    *,
+    out: str | Path | None = None,
+    resume: str | Path | None = None,
+    network: Encoder | None = None,
+    **settings: Any,
+) -> Path:
+    """Train an agent, and return the folder of its run. Every flag of `train` is a keyword.
+
+    `env` is a Gymnasium id (CartPole-v1 by default), "file.py:Factory" or a function that makes the
+    game. `network` takes an observation's shape and returns your own encoder: a torch Module from
+    a float batch of observations to (batch, features).
+    """
+    algo = algo or (read_config(Path(resume))["algo"] if resume else None)
+    known = read_settings(algo, settings)
+    for name in settings.keys() - known.keys():
+        raise UserError(f"{algo} has no setting {flag(name)}. See {command('train', '--help')}.")
+    check_logs(known["log"])
+    given = {name: value for name, value in settings.items() if value is not None}
+    with ExitStack() as stack:
+        if resume:
+            if out and Path(out).resolve() != Path(resume).resolve():
+                raise UserError("a resumed run stays in its folder. Leave --out out.")
+            read_config(Path(resume))  # or we would leave a lock in a folder that is no run
+            stack.enter_context(claim(Path(resume)))
+            run = resumed_run(Path(resume), env, network, given | {"algo": algo})
+            check_logs(run.config["log"])
+        else:
+            run = new_run(algo, env or "CartPole-v1", network, given)
+            run.folder = Path(out) if out else new_folder(run.config)
+            stack.enter_context(claim(run.folder))
+            if any((run.folder / name).exists() for name in RUN_FILES):
+                raise UserError(f"{out} already holds a run. Use another --out, or --resume {out}.")
+        stack.callback(run.close)
+        if run.small:  # threads spend longer sharing out a small network's work than doing it
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+        with ExitStack() as while_learning:
+            conduct(run, env, while_learning)
+        conclude(run, env)
+    return run.folder
+
+
+# == Extracting ===================================================================================
+#
+# A script for coursework is cut from this very file, so no algorithm is written twice.
+
+SCRIPT_HEAD = """\
+# {algo}, as a stand-alone script from rlgames. Run it with: python {name} [SEED]
+#
+# MIT License. Copyright (c) 2026 The rlgames authors. Permission is hereby granted, free of charge,
+# to any person obtaining a copy of this software and associated documentation files (the
+# "Software"), to deal in the Software without restriction, including without limitation the rights
+# to use, copy, modify, merge, publish, distribute, sublicense, and/or sell copies of the Software,
+# and to permit persons to whom the Software is furnished to do so, subject to the following
+# conditions: The above copyright notice and this permission notice shall be included in all copies
+# or substantial portions of the Software. THE SOFTWARE IS PROVIDED "AS IS", WITHOUT WARRANTY OF ANY
+# KIND, EXPRESS OR IMPLIED, INCLUDING BUT NOT LIMITED TO THE WARRANTIES OF MERCHANTABILITY, FITNESS
+# FOR A PARTICULAR PURPOSE AND NONINFRINGEMENT. IN NO EVENT SHALL THE AUTHORS OR COPYRIGHT HOLDERS
+# BE LIABLE FOR ANY CLAIM, DAMAGES OR OTHER LIABILITY, WHETHER IN AN ACTION OF CONTRACT, TORT OR
+# OTHERWISE, ARISING FROM, OUT OF OR IN CONNECTION WITH THE SOFTWARE OR THE USE OR OTHER DEALINGS IN
+# THE SOFTWARE.
+
+"""
+SCRIPT_MAIN = """
+def main() -> None:
+    torch.set_num_threads(1)  # the quickest, for a network this small
+    scores = demo_{algo}(seed=int(sys.argv[-1]) if sys.argv[1:] else 0)
+    print("episode,score", *(f"{{i}},{{score}}" for i, score in enumerate(scores, 1)), sep="\\n")
+
+
+if __name__ == "__main__":
+    main()
+"""
+
+
+@functools.cache
+def own_source() -> str:
+    return Path(__file__).read_text("utf-8")
+
+
+def defined_name(node: ast.stmt) -> str | None:
+    if isinstance(node, ast.Assign):
+        return ast.unparse(node.targets[0])
+    return getattr(node, "name", None)
+
+
+def names_in(node: ast.AST) -> set[str]:
+    return {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)}
+
+
+def extract(algo: str, name: str) -> str:
+    """The text of a script: the agent's demo and all that it names, in order and with comments."""
+    source, ending = own_source(), SCRIPT_MAIN.format(algo=algo)
+    lines, nodes = source.splitlines(), ast.parse(source).body
+    needed = names_in(ast.parse(ending)) - {"main"}
+    for node in reversed(nodes):  # a definition names only those above it, so one pass finds all
+        if defined_name(node) in needed:
+            needed |= names_in(node)
+    imports, body, group = "", "", True
+    for above, node in itertools.pairwise(nodes):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            group |= node.lineno > (above.end_lineno or 0) + 1
+            node.names = [a for a in node.names if (a.asname or a.name) in needed]
+            if node.names:
+                imports += "\n" * (group and bool(imports)) + ast.unparse(node) + "\n"
+                group = False
+        elif defined_name(node) in needed:
+            text = "\n".join(lines[above.end_lineno : node.end_lineno]) + "\n"
+            body += re.sub(r"(?s).*\n(?=# == )", "\n\n", text)  # drop the last chapter's "Try"
+    gap = "\n" * (not body.startswith("\n\n#"))
+    return SCRIPT_HEAD.format(algo=algo, name=name) + imports + gap + body[1:] + "\n" + ending
+
+
+# == Command line =================================================================================
+
+
+def load_with_game(run: Path, env: str | None, seed: Any) -> tuple[Policy, Callable[..., gym.Env]]:
+    seed = read_number("--seed", seed, True, *RANGES["seed"])
+    policy = load(run)
+    make = game_of(policy.config, env)
+    # Training starts from the same seed, so mix it: these episodes must be new to the policy.
+    seed_everything(random.Random(seed).getrandbits(32))
+    return policy, make
+
+
+def eval_command(run: Path, env: str | None, episodes: Any, seed: Any, as_json: bool) -> None:
+    count = read_number("--episodes", episodes, True, 1)
+    policy, make = load_with_game(run, env, seed)
+    with ExitStack() as stack:
+        games = [stack.enter_context(make()) for _ in range(min(count, 25))]
+        played = evaluate(policy, games, count)
+    scores, lengths = [e.score for e in played], [e.length for e in played]
+    mean, std = float(np.mean(scores)), float(np.std(scores))
+    if as_json:
+        print(json.dumps({"mean": mean, "std": std, "returns": scores, "lengths": lengths}))
+    else:
+        span = f"from {min(scores):.5g} to {max(scores):.5g}"
+        print(f"Score {mean:.5g} ± {std:.3g} (standard deviation) over {count} episodes, {span}.")
+
+
+def watch_command(run: Path, env: str | None, seed: Any, file: Path | None) -> None:
+    policy, make = load_with_game(run, env, seed)
+    with closing(make()) as game:
+        if file:
+            score = record(policy, game, file, fresh_seed(), frames=500, length=1)
+            print(f"Recorded an episode with score {score:.5g} in {file}.")
+            return
+        with closing(open_window(policy, game)) as window:
+            print(f"Score {show(policy, window, fresh_seed()):.5g}.")
+
+
+def plot_command(runs: list[Path], out: Path) -> None:
+    plot(runs, out)
+    print(f"Drew {out}.")
+
+
+def extract_command(algo: str, out: Path | None) -> None:
+    path = out or Path(f"{algo}.py")
+    if path.exists():
+        raise UserError(f"{path} exists, and may hold your work. Choose another name with --out.")
+    write(path, extract(algo, path.name).encode())
+    print(f"Wrote {path}. Run it with: python {shlex.quote(path.as_posix())} 0")
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See --help.")
+
+
+def as_typed(value: Any) -> str:
+    return ",".join(f"{t}:{x:g}" for t, x in value) if isinstance(value, tuple) else str(value)
+
+
+def meaning(name: str) -> str:
+    """The comment beside a config's field, so that the lessons and --help cannot disagree."""
+    comment = re.search(rf"\n    {name}: .* = .*  # (.*)", own_source())
+    return comment[1].replace("%", "%%") if comment else ""
+
+
+def add_settings(parser: argparse.ArgumentParser) -> None:
+    """A flag for every field of every config, grouped by the agents that have it."""
+    owners: dict[str, dict[str, dataclasses.Field]] = {}
+    for owner, kind in {"any run": RunConfig, **{k: a.config for k, a in AGENTS.items()}}.items():
+        for spec in dataclasses.fields(kind):
+            owners.setdefault(spec.name, {})[owner] = spec
+    group = functools.cache(parser.add_argument_group)
+    for name, specs in owners.items():
+        spec, defaults = next(iter(specs.values())), [as_typed(s.default) for s in specs.values()]
+        shown = defaults[:1] if len(set(defaults)) == 1 else map(" ".join, zip(specs, defaults))
+        note = "" if spec.default in (None, ()) else f" (default: {', '.join(shown)})"
+        options: dict[str, Any] = {"metavar": "X" if spec.type is not int else "N"}
+        if spec.type is bool:
+            options = {"action": argparse.BooleanOptionalAction}
+        elif spec.type is Logs:
+            options |= {"action": "extend", "nargs": "*"}
+        title = f"settings of {', '.join(specs)}"
+        group(title).add_argument(flag(name), help=meaning(name) + note, **options)
+
+
+def make_parser() -> Parser:
+    parser = Parser(description="Teach an agent to play a game. Start with: train --algo dqn")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, call: Callable[..., Any], job: str, **options: Any) -> Parser:
+        sub = commands.add_parser(name, help=job, description=job, **options)
+        sub.set_defaults(call=call)
+        sub.allow_abbrev = False
+        return sub
+
+    sub = add("train", train, "train an agent", argument_default=argparse.SUPPRESS)
+    sub.usage = "%(prog)s (--algo ALGO | --resume RUN) [--env NAME] [settings]"
+    budgets = ", ".join(f"{name} {agent.steps:,}" for name, agent in AGENTS.items())
+    sub.add_argument("--algo", choices=AGENTS, help=f"the agent (default steps: {budgets})")
+    sub.add_argument(
+        "--env", metavar="NAME", help="a Gymnasium id or file.py:Factory (default: CartPole-v1)"
+    )
+    sub.add_argument("--out", metavar="DIR", help="the run's folder (default: a new one in runs/)")
+    sub.add_argument("--resume", metavar="RUN", help="carry on a run; --steps is the new total")
+    add_settings(sub)
+
+    scoring = add("eval", eval_command, "score a run's best policy on fresh episodes")
+    watching = add("watch", watch_command, "see a run's best policy play an episode")
+    for sub in (scoring, watching):
+        sub.add_argument("run", type=Path, help="a run's folder, or one of its snapshots")
+        sub.add_argument("--env", metavar="NAME", help="the game, unless it is a registered id")
+        sub.add_argument("--seed", default=0, help="picks the episodes (default: 0)")
+    scoring.add_argument("--episodes", default=100, metavar="N", help="how many (default: 100)")
+    scoring.add_argument("--json", dest="as_json", action="store_true", help="print one object")
+    watching.add_argument(
+        "--record", dest="file", type=Path, help="write a .gif or .webp and open no window"
+    )
+
+    sub = add("plot", plot_command, "draw runs on one chart, with seeds as a mean and a band")
+    sub.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="the folders of the runs")
+    sub.add_argument("--out", type=Path, default="plot.png", help="the chart (default: plot.png)")
+
+    sub = add("extract", extract_command, "write one agent as a stand-alone script")
+    sub.add_argument("algo", choices=AGENTS, help="the agent")
+    sub.add_argument("--out", type=Path, help="the script (default: the agent's name, as a .py)")
+    return parser
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit code."""
+    gc.freeze()  # the collector would spend a second re-reading torch's objects, mostly at exit
+    try:
+        options = vars(make_parser().parse_args(words))
+        options.pop("call")(**options)
+    except UserError as error:
+        print(f"rlgames: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,985 @@
+"""Every test, in the order of the module's chapters."""
+
+import ast
+import contextlib
+import copy
+import csv
+import dataclasses
+import functools
+import json
+import math
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from gymnasium.utils.env_checker import data_equivalence
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+from pytest import approx
+from torch import nn, tensor
+
+import rlgames as rl
+
+HERE = Path(__file__).resolve()
+CPU = torch.device("cpu")
+PROGRAM = [sys.executable, rl.__file__]
+QUICK = {"steps": 320, "warmup": 64, "hidden": 16, "batch_size": 16}
+posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
+
+
+@pytest.fixture(autouse=True)
+def sandbox(tmp_path, monkeypatch):
+    """Each test is seeded, works in an empty folder, and reaches no screen and no server."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    out = tmp_path_factory.mktemp("finished") / "run"
+    return rl.train("dqn", out=out, snapshot_every=100, **QUICK)
+
+
+@pytest.fixture
+def run(finished):
+    """A short CartPole run that a test may spoil."""
+    return Path(shutil.copytree(finished, "run"))
+
+
+def cli(line):
+    return rl.main(shlex.split(line))
+
+
+def mine(name):
+    """One of this file's games, as the command line names it."""
+    return f"{HERE.as_posix()}:{name}"
+
+
+def last(run):
+    return torch.load(Path(run, "last.pt"), weights_only=True)
+
+
+def column(run, name):
+    with open(Path(run, "metrics.csv")) as file:
+        return [float(row[name]) for row in csv.DictReader(file) if row[name]]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("[!.]*") if path.is_file()}
+
+
+def refusal(capsys, line):
+    """The one line with which a command is turned down."""
+    capsys.readouterr()
+    assert cli(line) == 2
+    (message,) = capsys.readouterr().err.splitlines()
+    assert message.startswith("rlgames: ")
+    return message
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+@contextlib.contextmanager
+def running(line):
+    """The real program, in a process group of its own as a terminal would start it."""
+    process = subprocess.Popen(
+        PROGRAM + shlex.split(line),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+    with process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+class OneRoom(gym.Env):
+    """Action 1 pays 1 and action 0 nothing. The third step ends the episode, as `ending` says."""
+
+    observation_space = spaces.Box(0, 1, (1,))
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, ending="truncated", length=3):
+        self.ending, self.length = ending, length
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        self.t += 1
+        ends = [self.t == self.length and self.ending == e for e in ("terminated", "truncated")]
+        return np.ones(1, np.float32), float(action), *ends, {}
+
+
+class Counter(OneRoom):
+    """Shows the time."""
+
+    observation_space = spaces.Box(0, 100, (1,))
+
+    def reset(self, **how):
+        return super().reset(**how)[0] * 0, {}
+
+    def step(self, action):
+        obs, *rest = super().step(action)
+        return obs * self.t, *rest
+
+
+class Match(gym.Env):
+    """One step, which pays 1 for the action that goes with what is shown."""
+
+    def __init__(self, seen, actions):
+        self.observation_space, self.action_space = copy.deepcopy(seen), copy.deepcopy(actions)
+        self.observation_space.seed(1)
+        self.cues = [self.observation_space.sample()]
+        while len(self.cues) < 2:
+            cue = self.observation_space.sample()
+            self.cues += [cue] * (not data_equivalence(cue, self.cues[0]))
+        sizes = actions.nvec if actions.shape else actions.n
+        self.answers = [actions.start, actions.start + sizes - 1]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.which = self.np_random.integers(2)
+        return self.cues[self.which], {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        right = np.array_equal(action, self.answers[self.which])
+        return self.cues[self.which], float(right), True, False, {}
+
+
+class Untidy(gym.Env):
+    """Walk to the end of a corridor. Breaks every rule of good manners that it can."""
+
+    observation_space = spaces.Box(-1e300, 1e300, (2,), np.float64)
+    action_space = spaces.Discrete(2, start=-1)
+
+    def __init__(self):
+        self.obs = np.zeros(2)
+
+    def reset(self, seed=None):
+        self.obs[:] = 5000, np.random.rand()
+        return self.obs, {"note": 1}
+
+    def step(self, action):
+        self.obs[0] = max(5000, self.obs[0] + (100 if action == -1 else -100))
+        info = {"episode": "mine", "note": [1, "two"][np.random.randint(2)]}
+        return self.obs, np.array([-1], np.int8), np.bool_(self.obs[0] >= 5400), 0, info
+
+
+class Continuous(OneRoom):
+    action_space = spaces.Box(0, 1)
+
+
+class OldStyle(OneRoom):
+    def step(self, action):
+        return np.ones(1), 0.0, False, {}
+
+
+class WrongShape(OneRoom):
+    observation_space = spaces.Box(0, 1, (3,))
+
+
+def breaking(how, after=100):
+    """A game that misbehaves once a training copy has been played for a while."""
+
+    class Breaking(OneRoom):
+        def __init__(self):
+            super().__init__()
+            self.played = 0
+
+        def step(self, action):
+            obs, reward, *rest = super().step(action)
+            self.played += Path("run/last.pt").exists()  # spare the look before training
+            return (*how(obs, reward), *rest) if self.played > after else (obs, reward, *rest)
+
+    return Breaking
+
+
+# == Playing ==
+
+
+def test_a_step_that_ends_an_episode_gives_its_last_observation_and_the_next_ones_first():
+    games = rl.side_by_side(Counter, 2)
+    games.reset(seed=0)
+    steps = [rl.take(games, tensor([1, 0])) for _ in range(4)]
+    assert [step.outcome[0, 0] for step in steps] == [1, 2, 3, 1]
+    assert [step.obs[0, 0] for step in steps] == [1, 2, 0, 1]
+    assert [step.scores for step in steps] == [[], [], [3, 0], []]
+    assert steps[2].ended.all() and not steps[2].terminated.any()
+
+
+# == Returns and networks ==
+
+
+def test_returns_have_their_worked_values():
+    returns = rl.discounted_returns(tensor([1.0, 2, 3]), tensor([0.5] * 3), tensor(0.0))
+    assert returns.tolist() == [2.75, 3.5, 3]
+
+
+def test_nothing_leaks_back_across_a_true_end():
+    discounts = tensor([[0.5, 0.5], [0, 0.5], [0.5, 0.5]])
+    returns = rl.discounted_returns(torch.ones(3, 2), discounts, tensor([8.0, 8]))
+    assert returns.T.tolist() == [[1.5, 1, 5], [2.75, 3.5, 5]]
+
+
+# == Replay ==
+
+
+@settings(deadline=None, derandomize=True, database=None, max_examples=150)
+@given(copies=st.integers(1, 3), spare=st.integers(0, 20), n=st.integers(1, 6), data=st.data())
+def test_the_replay_agrees_with_plain_lists_of_episodes(copies, spare, n, data):
+    """Observations are numbered in the order of arrival, so each one names its place."""
+    size, gamma, arrived = 4 * copies + spare, 0.5, []
+
+    def show(count):
+        arrived.extend(range(len(arrived), len(arrived) + count))
+        return np.array(arrived[len(arrived) - count :], np.float32).reshape(count, 1)
+
+    replay, after = rl.Replay(size, spaces.Box(0, np.inf, (1,))), {}
+    obs = show(copies)
+    rows = replay.begin(obs)
+    moment = st.lists(st.sampled_from("....TX"), min_size=copies, max_size=copies)
+    for events in data.draw(st.lists(moment, min_size=1, max_size=40)):
+        terminated, ended = np.array(events) == "X", np.array(events) != "."
+        actions, rewards, outcome = (
+            torch.randint(9, (copies,)),
+            np.random.rand(copies),
+            show(copies),
+        )
+        for i in range(copies):
+            after[obs[i, 0]] = actions[i], rewards[i], terminated[i], outcome[i, 0]
+        obs = outcome.copy()
+        obs[ended] = show(ended.sum())
+        step = rl.Step(rewards, outcome, terminated, ended, obs, [])
+        rows = replay.add(rows, actions, step, gamma)
+
+    batch = replay.sample(1000, n, CPU)
+    assert set(batch.obs[:, 0].tolist()) == set(arrived[-size:]) & set(after)
+    targets = rl.discounted_returns(batch.rewards, batch.discounts, batch.later_obs[:, 0])[0]
+    for here, action, target in list(zip(batch.obs[:, 0].tolist(), batch.actions, targets))[:60]:
+        assert action == after[here][0]
+        total, weight = 0, 1
+        for _ in range(n):
+            if here in after:
+                _, reward, over, here = after[here]
+                total, weight = total + weight * reward, 0 if over else weight * gamma
+        assert float(target) == approx(total + weight * here, rel=1e-5)
+
+
+# == Double DQN ==
+
+
+def one_row(reward=1.0, discount=0.9, weight=1.0):
+    parts = [[0.0]], [0], [[reward]], [[discount]], [[1.0]], [weight]
+    return rl.Batch(np.zeros(1), *map(tensor, parts))
+
+
+def table(*later_q):
+    """A network whose Q is 0 at observation 0, and `later_q` at observation 1."""
+    network = nn.Linear(1, len(later_q), bias=False)
+    network.weight.data = tensor(later_q).unsqueeze(1)
+    return network
+
+
+@pytest.mark.parametrize("double, target", [(True, 2.8), (False, 10)])
+def test_the_double_and_the_plain_target_have_their_worked_values(double, target):
+    loss, errors = rl.dqn_loss(table(1.0, 5.0), table(10.0, 2.0), one_row(), double)
+    assert errors.item() == approx(target)
+    assert loss.item() == approx(target - 0.5)  # Huber's straight part
+
+
+def test_a_small_error_is_squared_and_weighted():
+    loss, _ = rl.dqn_loss(table(1.0), table(1.0), one_row(0.5, 0.0, weight=3.0), True)
+    assert loss.item() == approx(3 * 0.5 * 0.5**2)
+
+
+def test_no_gradient_flows_through_the_target():
+    network = table(1.0, 5.0)
+    rl.dqn_loss(network, network, one_row(), True)[0].backward()
+    assert not network.weight.grad.any()  # only the later observation touches these weights
+
+
+def test_dueling_is_the_value_plus_the_centred_advantages():
+    network = rl.QNetwork(rl.DQNConfig(dueling=True), nn.Identity(), 1, 2)
+    network.head = table(10.0, 1.0, 5.0)
+    assert network(torch.ones(1, 1)).tolist() == [[8, 12]]
+
+
+def test_both_epsilon_schedules_pass_through_their_points():
+    lines = rl.DQNConfig(epsilon=((0, 1.0), (100, 0.5), (300, 0.1)))
+    assert [rl.exploration(lines, t) for t in (0, 50, 200, 999)] == approx([1, 0.75, 0.3, 0.1])
+    curve = rl.DQNConfig(epsilon=((0, 1.0), (1, 0.01)), epsilon_decay=100_000)
+    assert rl.exploration(curve, 100_000) == approx(0.01 + 0.99 / math.e)
+
+
+def run_dqn(make_game, steps, **changes):
+    config = rl.DQNConfig(**{"warmup": 0, "hidden": 16, "batch_size": 32} | changes)
+    network = rl.QNetwork(config, rl.small_encoder((1,), config.hidden), config.hidden, 2)
+    optimiser = rl.Adam(network.parameters(), config.lr)
+    state = rl.dqn_state(config, network, optimiser, make_game().observation_space)
+    for _ in rl.dqn(config, state, functools.partial(rl.side_by_side, make_game)):
+        assert torch.is_grad_enabled()
+        if state.steps >= steps:
+            return state
+
+
+@pytest.mark.parametrize("switches", [{}, {"double": False, "dueling": False, "target_every": 50}])
+@pytest.mark.parametrize("ending, q", [("truncated", [1, 2]), ("terminated", [0, 1])])
+def test_a_time_out_bootstraps_but_a_death_does_not(ending, q, switches):
+    game = functools.partial(OneRoom, ending, length=1)
+    state = run_dqn(game, 2000, gamma=0.5, lr=3e-3, copies=4, update_every=4, **switches)
+    assert state.network(torch.ones(1, 1))[0].tolist() == approx(q, abs=0.05)
+
+
+def test_q_learns_the_greedy_policys_values_from_random_play():
+    game = functools.partial(Counter, "terminated")
+    state = run_dqn(game, 4000, gamma=0.5, n_step=1, epsilon=((0, 1.0),), copies=4, update_every=4)
+    q = state.network(tensor([[0.0], [1], [2]]))
+    assert q.flatten().tolist() == approx([0.75, 1.75, 0.5, 1.5, 0, 1], abs=0.07)
+
+
+@pytest.mark.parametrize("copies", [1, 3, 24])
+def test_intervals_count_decisions_whatever_the_copies(copies):
+    state = run_dqn(OneRoom, 120, copies=copies, warmup=20, update_every=5)
+    assert state.optimiser.count0 == (120 - 20) / 5
+
+
+@pytest.mark.parametrize("steps, equal", [(64, True), (80, False)])
+def test_a_hard_target_is_copied_only_at_its_interval(steps, equal):
+    state = run_dqn(OneRoom, steps, target_every=32)
+    assert torch.equal(state.target.head.weight, state.network.head.weight) == equal
+
+
+def test_a_soft_target_closes_its_share_of_the_gap():
+    target = [tensor([0.0, 10])]
+    rl.blend(target, [tensor([4.0, 2])], 0.25)
+    assert target[0].tolist() == [1, 8]
+
+
+def test_the_dqn_loss_and_its_batch_stay_on_the_device():
+    state, meta = run_dqn(OneRoom, 32), torch.device("meta")
+    batch = state.replay.sample(4, 3, meta)
+    loss, errors = rl.dqn_loss(state.network.to(meta), state.target.to(meta), batch, True)
+    loss.backward()
+    assert {loss.device, errors.device, *(part.device for part in batch[1:])} == {meta}
+
+
+# == Preparing games ==
+
+BOX, TWO = spaces.Box(-1, 1, (3,)), spaces.Discrete(2)
+SPACES = [
+    (spaces.Box(-9, 9, (), np.float64), TWO),
+    (spaces.Box(0, 255, (4, 5, 3), np.uint8), TWO),
+    (spaces.Discrete(5, start=-2), spaces.Discrete(3, start=7)),
+    (spaces.MultiDiscrete([3, 4]), spaces.MultiDiscrete([3, 2], start=[-1, 0])),
+    (spaces.MultiBinary([2, 3]), spaces.MultiDiscrete([[2, 1], [1, 2]])),
+    (spaces.Tuple([TWO, BOX]), TWO),
+    (spaces.Dict(a=BOX, b=spaces.Tuple([spaces.MultiBinary(2), TWO])), TWO),
+]
+
+
+@pytest.mark.parametrize("algo", rl.AGENTS)
+@pytest.mark.parametrize("seen, actions", SPACES)
+def test_every_kind_of_space_is_learned_and_played(algo, seen, actions):
+    game = functools.partial(Match, seen, actions)
+    policy = rl.load(rl.train(algo, game, stop_at=0.9, eval_every=1000, steps=20_000))
+    env = rl.make_env(game)
+    assert env.observation_space.contains(env.reset()[0])
+    assert sum(reward for seed in range(40) for _, reward in rl.play(env, policy, seed)) >= 32
+
+
+def test_an_untidy_game_is_learned_and_repeats():
+    runs = [rl.train("dqn", mine("Untidy"), stop_at=-4, episode_cap=50) for _ in range(2)]
+    assert column(runs[0], "eval_score")[-1] == -4
+    assert column(runs[0], "score") == column(runs[1], "score")
+    assert not (runs[0] / "best.gif").exists()
+
+
+def test_a_reused_array_is_copied():
+    env = rl.make_env(Untidy)
+    first, second = env.reset()[0], env.step(0)[0]
+    assert (first[0], second[0], first.dtype) == (5000, 5100, np.float32)
+
+
+def test_only_a_game_with_no_time_limit_is_given_one():
+    def length(game, **how):
+        return len(list(rl.play(rl.make_env(game, **how), lambda _: 1, 0)))
+
+    assert length(Untidy) == 5000
+    assert length(Untidy, episode_cap=7) == 7
+    assert length(lambda: gym.wrappers.TimeLimit(OneRoom("never"), 6000)) == 6000
+
+
+def test_a_game_file_may_use_dataclasses_and_the_files_beside_it():
+    Path("my games").mkdir()
+    Path("my games/rules_beside.py").write_text("NAME = 'Acrobot-v1'")
+    Path("my games/game.py").write_text(
+        "from __future__ import annotations\nimport dataclasses, gymnasium, rules_beside\n"
+        "@dataclasses.dataclass\nclass Rules:\n    name: str = rules_beside.NAME\n"
+        "def make():\n    return gymnasium.make(Rules().name)\n"
+    )
+    assert rl.make_env("my games/game.py:make").action_space == spaces.Discrete(3)
+
+
+def test_random_play_gives_its_score_and_the_scale_of_the_observations():
+    score, scale = rl.random_play(rl.make_env(Counter))
+    assert score == approx(1.5, abs=0.1)
+    assert (scale["centre"].item(), scale["spread"].item()) == (2, 1)  # of 1, 2, 3
+
+
+# == Agents ==
+
+
+def test_our_adam_takes_the_steps_of_torchs_also_after_loading():
+    ours = nn.Linear(3, 2)
+    ours.bias.requires_grad_(False)
+    theirs = copy.deepcopy(ours)
+    optimisers = [rl.Adam(ours.parameters(), 0.1), torch.optim.Adam(theirs.parameters(), 0.1)]
+    for obs in torch.randn(6, 4, 3):
+        for network, optimiser in zip((ours, theirs), optimisers):
+            optimiser.zero_grad()
+            network(obs).square().sum().backward()
+            optimiser.step()
+        saved, optimisers[0] = optimisers[0].state_dict(), rl.Adam(ours.parameters(), 0.1)
+        optimisers[0].load_state_dict(saved)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+# == Settings ==
+
+
+@pytest.mark.parametrize(
+    "flags, advice",
+    [
+        ("--env CartPol-v1", "Did you mean: `CartPole`"),
+        ("--env Pendulum-v1", "DiscretizeAction"),
+        ("--env nowhere.py:Game", "No such file"),
+        ("--env game.py", "game.py:YourClass"),
+        (f"--env '{mine('Absent')}'", "no attribute 'Absent'"),
+        (f"--env '{mine('Path')}'", "not a game"),
+        (f"--env '{mine('OldStyle')}'", "five values"),
+        (f"--env '{mine('WrongShape')}'", "Correct its observation_space"),
+        ("--gamma 1.5", "--gamma must be a number from 0 to 1, not 1.5"),
+        ("--lr 0", "--lr must be"),
+        ("--lr nan", "--lr must be"),
+        ("--steps inf", "--steps must be a whole number"),
+        ("--steps 1000.5", "--steps must be a whole number"),
+        ("--copies few", "--copies must be a whole number"),
+        ("--seed -1", "--seed must be"),
+        ("--epsilon 0:2", "--epsilon must be points"),
+        ("--epsilon 9:1,3:0", "--epsilon must be points"),
+        ("--log paper", "tensorboard, wandb, notebook"),
+        ("--actors 2", "--actors"),
+        ("--steps 100 --warmup 200", "raise --steps"),
+        ("--replay-size 1e13", "GB"),
+        ("--replay-size 5", "lower --copies"),
+        ("--device cuda:99", "Use --device cpu"),
+        ("--algo ppo", "invalid choice"),
+        (f"--out '{HERE.as_posix()}'", "another --out"),
+    ],
+)
+def test_bad_input_gets_one_line_and_leaves_nothing_behind(capsys, flags, advice):
+    assert advice in refusal(capsys, f"train --algo dqn {flags}")
+    assert not os.listdir()
+
+
+@pytest.mark.parametrize("extra", ["tensorboard", "wandb"])
+def test_a_missing_extra_is_answered_with_its_install_command(capsys, monkeypatch, extra):
+    monkeypatch.setitem(sys.modules, extra, None)
+    assert f'pip install ".[{extra}]"' in refusal(capsys, f"train --algo dqn --log {extra}")
+
+
+def test_python_callers_get_the_same_checks():
+    one = OneRoom()
+    for how, advice in [
+        ({"gama": 0.9}, "no setting --gama"),
+        ({"double": "no"}, "True or False"),
+        ({"env": one}, "Pass a function"),
+        ({"env": lambda: one}, "one game every time"),
+        ({"network": lambda shape: nn.Unflatten(1, (2, 2))}, "Flatten it"),
+    ]:
+        with pytest.raises(rl.UserError, match=advice):
+            rl.train("dqn", **how)
+
+
+@pytest.mark.parametrize("typed", ["0:1,1e3:0.1", "0:1 1_000:.1", [[0, 1], (1000, 0.1)]])
+def test_a_schedule_can_be_typed_or_listed(typed):
+    assert rl.read_schedule("", typed) == ((0, 1), (1000, 0.1))
+
+
+# == Files ==
+
+
+def test_a_run_holds_its_files_and_every_setting(run):
+    assert all((run / name).stat().st_size for name in rl.RUN_FILES)
+    config = json.loads((run / "config.json").read_text())
+    assert config.items() >= {"format": 1, "env": "CartPole-v1", "stop_at": 475, **QUICK}.items()
+    assert config.keys() >= vars(rl.DQNConfig()).keys() and "torch" in config["versions"]
+    assert column(run, "step")[-1] == 320 and column(run, "eval_score")
+
+
+def test_no_run_overwrites_another(run, capsys):
+    before = contents(run)
+    assert "--resume run" in refusal(capsys, "train --algo dqn --out run")
+    assert contents(run) == before
+    assert rl.train("dqn", OneRoom, **QUICK) != rl.train("dqn", OneRoom, **QUICK)
+
+
+class Trap:
+    def __reduce__(self):
+        return os.mkdir, ("sprung",)
+
+
+def flip_a_weight(path):
+    data = bytearray(path.read_bytes())
+    data[data.index(torch.load(path)["weights"]["head.weight"].numpy().tobytes())] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda path: path.write_bytes(path.read_bytes()[:999]),
+        lambda path: path.write_bytes(b""),
+        lambda path: path.unlink(),
+        lambda path: torch.save(nn.Linear(1, 1).state_dict(), path),
+        lambda path: torch.save(Trap(), path),
+        flip_a_weight,
+    ],
+)
+@pytest.mark.parametrize("name, line", [("best.pt", "eval run"), ("last.pt", "train --resume run")])
+def test_a_damaged_or_foreign_checkpoint_is_refused_untouched(run, capsys, spoil, name, line):
+    spoil(run / name)
+    before = contents(run)
+    assert name in refusal(capsys, line)
+    assert contents(run) == before and not Path("sprung").exists()
+
+
+def test_another_runs_checkpoint_is_refused(run, capsys):
+    shutil.copy(rl.train("dqn", seed=1, **QUICK) / "last.pt", run)
+    assert "not from this run" in refusal(capsys, "train --resume run")
+
+
+def test_a_newer_format_asks_for_an_upgrade(run, capsys):
+    rl.write_config(run, rl.read_config(run) | {"format": rl.FORMAT + 1})
+    assert "Upgrade" in refusal(capsys, "train --resume run")
+
+
+@posix
+def test_a_full_disk_leaves_the_last_checkpoint(run, capsys):
+    import resource
+
+    before, limits = (run / "last.pt").read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) + 2000, limits[1]))
+    try:
+        assert cli("train --resume run --steps 1600") == 2
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "cannot write run/last.pt" in capsys.readouterr().err.splitlines()[-1]
+    assert last(run)["state"]["steps"] == 320 and not list(run.glob("*.part"))
+    assert cli("eval run --episodes 1") == cli("train --resume run --steps 640") == 0
+
+
+# == Policies ==
+
+
+def test_a_loaded_policy_plays_the_plain_game_as_the_saved_network_would(run):
+    policy, game = rl.load(run), gym.make("CartPole-v1")
+    policy.reset()
+    torch.testing.assert_close(policy.network.state_dict(), torch.load(run / "best.pt")["weights"])
+    for obs, _ in rl.play(game, policy, 0):
+        assert policy(obs) == policy.network(tensor(obs)[None]).argmax()
+
+
+def test_eval_prints_one_object_of_whole_episodes(run, capsys):
+    def scores(flags):
+        assert cli(f"eval run --episodes 30 --json {flags}") == 0
+        return json.loads(capsys.readouterr().out)
+
+    first = scores("")
+    assert len(first["returns"]) == 30 and first["returns"] == first["lengths"]  # CartPole pays 1
+    assert (first["mean"], first["std"]) == (np.mean(first["returns"]), np.std(first["returns"]))
+    assert first == scores("--seed 0") != scores("--seed 1")
+
+
+def test_snapshots_are_kept_and_can_be_played(run):
+    assert sorted(os.listdir(run / "snapshots")) == ["100.pt", "200.pt", "300.pt"]
+    assert cli("eval run/snapshots/200.pt --episodes 1") == 0
+
+
+def test_evaluation_sets_the_discounted_return_beside_the_prediction():
+    policy = rl.load(rl.train("dqn", OneRoom, gamma=0.5, steps=1600))
+    (episode,) = rl.evaluate(policy, [rl.make_env(OneRoom)], 1)
+    assert episode == approx((3, 3, 1.75, policy.network(torch.ones(1, 1)).max().item()))
+
+
+@pytest.mark.parametrize("name", ["trap.py:Game", "trap:CartPole-v1"])
+def test_a_run_never_makes_us_execute_its_game(run, capsys, monkeypatch, name):
+    monkeypatch.syspath_prepend(Path.cwd())
+    Path("trap.py").write_text("import os; os.mkdir('sprung')")
+    rl.write_config(run, rl.read_config(run) | {"env": name})
+    best = torch.load(run / "best.pt")
+    torch.save(best | {"config": best["config"] | {"env": name}}, run / "best.pt")
+    for line in ("eval run", "watch run --record a.gif", "train --resume run"):
+        assert "--env" in refusal(capsys, line)
+    assert rl.load(run) and not Path("sprung").exists()
+
+
+def test_a_game_of_another_shape_is_refused(run, capsys):
+    assert "--env CartPole-v1" in refusal(capsys, "eval run --env Acrobot-v1")
+
+
+@pytest.mark.parametrize("algo", rl.AGENTS)
+def test_a_students_own_encoder_trains_resumes_and_loads(algo):
+    def network(shape):
+        return nn.Sequential(nn.Linear(shape[0], 7), nn.Tanh())
+
+    run = rl.train(algo, OneRoom, network=network, steps=1000)
+    rl.train(resume=run, env=OneRoom, network=network, steps=3000)
+    assert rl.load(run, network=network).network.encoder[0].out_features == 7
+    with pytest.raises(rl.UserError, match="network="):
+        rl.load(run)
+
+
+# == Pictures ==
+
+
+def test_seeds_of_the_same_settings_become_a_mean_and_a_band(run, monkeypatch):
+    import matplotlib.figure
+
+    for name, changes, scores in [
+        ("a", {}, [0, 10]),
+        ("b", {"seed": 1, "steps": 9}, [4, 30, 50]),
+        ("c", {"n_step": 1}, [7, 7]),
+    ]:
+        rl.write_config(Path(name), rl.read_config(run) | changes)
+        rl.write_metrics(Path(name), [{"step": t, "score": s} for t, s in enumerate(scores)])
+    drawn = []
+    monkeypatch.setattr(matplotlib.figure.Figure, "savefig", lambda f, *_, **__: drawn.append(f))
+    assert cli("plot a b c") == 0
+    panel = drawn[0].axes[0]
+    assert [line.get_ydata().tolist() for line in panel.lines] == [[2, 20, 30], [7, 7]]
+    assert panel.lines[1].get_label() == "dqn n_step=1"
+    assert set(panel.collections[0].get_paths()[0].vertices[:, 1]) == {0, 4, 10, 30, 50}
+
+
+@pytest.mark.parametrize("name", ["a.gif", "new/a.webp"])
+def test_a_recording_moves_and_lights_the_action_taken(run, name):
+    assert cli(f"watch run --record {name}") == 0
+    with Image.open(name) as film:
+        assert film.n_frames > 3
+        bars = np.array(film.convert("RGB"), int)[-70:]
+    lit = np.flatnonzero((abs(bars - (255, 170, 40)).max(2) < 30).any(0))
+    assert len(lit) > 100 and (lit.max() < 180 or lit.min() > 180)
+
+
+def test_watch_and_render_draw_in_a_window(run, monkeypatch):
+    import pygame
+
+    shown = []
+    monkeypatch.setattr(pygame.display, "flip", lambda: shown.append(pygame.display.get_surface()))
+    assert cli("watch run") == 0 and len(shown) > 5
+    shown.clear()
+    assert cli("train --resume run --steps 336 --render") == 0 and len(shown) > 5
+
+
+def test_pictures_that_cannot_be_made_are_refused(run, capsys, monkeypatch):
+    assert ".gif" in refusal(capsys, "watch run --record a.txt")
+    assert ".png" in refusal(capsys, "plot run --out a.txt")
+    assert "config.json" in refusal(capsys, "plot run nowhere")
+    monkeypatch.setattr(rl, "has_screen", lambda: False)
+    monkeypatch.delenv("SDL_VIDEODRIVER")
+    assert "--record" in refusal(capsys, "watch run")
+
+
+# == Logs ==
+
+
+def test_tensorboard_reads_back_the_rows_also_across_a_resume():
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    run = rl.train("dqn", OneRoom, log="tensorboard", **QUICK)
+    rl.train(resume=run, env=OneRoom, steps=640)
+    events = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("loss")
+    assert [event.value for event in events] == approx(column(run, "loss"))
+    assert events[-1].step == 640
+
+
+def test_wandb_gets_the_rows_offline():
+    run = rl.train("dqn", OneRoom, log=["wandb"], **QUICK)
+    (log,) = run.glob("wandb/offline-run-*/*.wandb")
+    assert b"eval_score" in log.read_bytes()
+    assert str(column(run, "loss")[-1]).encode() in log.read_bytes()
+
+
+@pytest.mark.parametrize("algo", rl.AGENTS)
+def test_a_notebook_trains_its_own_game_and_shows_one_picture(algo, monkeypatch):
+    import nbclient
+    import nbformat
+
+    monkeypatch.setenv("PYTHONPATH", str(Path(rl.__file__).parent))
+    code = f"""
+import gymnasium, rlgames
+class Mine(gymnasium.Wrapper): pass
+game = lambda: Mine(gymnasium.make("CartPole-v1"))
+run = rlgames.train("{algo}", game, steps=1000, log="notebook")
+"""
+    book = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)])
+    nbclient.NotebookClient(book).execute()
+    (picture,) = [out for out in book.cells[0].outputs if out.output_type == "display_data"]
+    assert "image/png" in picture.data
+
+
+# == Runs ==
+
+
+def test_the_main_job_solves_cartpole_and_its_advice_works(capsys):
+    assert cli("train --algo dqn --seed 3") == 0
+    out, err = capsys.readouterr()
+    assert out.startswith("Solved") and all(word in err for word in ("score", "steps/s", "left"))
+    assert cli(re.search(r"rlgames (eval .*)", out)[1] + " --json") == 0
+    assert json.loads(capsys.readouterr().out)["mean"] >= 475
+
+
+def test_the_printed_commands_name_a_game_from_a_file_again(capsys):
+    rl.train("dqn", mine("OneRoom"), out="my run", **QUICK)
+    lines = re.findall(r": +rlgames (.*)", capsys.readouterr().out)
+    assert [cli(line) for line in lines] == [0, 0]
+    assert last("my run")["state"]["steps"] == 640
+
+
+def test_the_same_seed_gives_the_same_scores_and_another_does_not():
+    runs = [rl.train("dqn", "Blackjack-v1", seed=seed, **QUICK) for seed in (0, 0, 1)]
+    for name in ("score", "eval_score", "loss"):
+        assert column(runs[0], name) == column(runs[1], name) != column(runs[2], name)
+
+
+def test_a_lucky_evaluation_does_not_stop_a_run():
+    class Lottery(OneRoom):
+        def step(self, action):
+            return np.ones(1), self.np_random.normal(), True, False, {}
+
+    run = rl.train("dqn", Lottery, stop_at=0.02, eval_every=32, **QUICK | {"steps": 640})
+    assert max(column(run, "eval_score")) > 0.02  # luck came...
+    assert column(run, "step")[-1] == 640  # ...and was not believed
+
+
+def test_the_best_policy_outlives_worse_ones():
+    run = rl.train("dqn", eval_every=64, **QUICK | {"steps": 640, "lr": 0.5})
+    scores = column(run, "eval_score")
+    assert torch.load(run / "best.pt")["best"]["score"] == approx(max(scores)) != scores[-1]
+
+
+def test_minutes_alone_lift_the_step_budget():
+    def budget(**flags):
+        return rl.new_run("dqn", OneRoom, None, flags).budget
+
+    assert (budget(), budget(minutes=1), budget(minutes=1, steps=999)) == (200_000, math.inf, 999)
+    assert column(rl.train("dqn", OneRoom, minutes=1e-4), "eval_score")  # and it does end
+
+
+@pytest.mark.parametrize("algo", rl.AGENTS)
+def test_a_resume_brings_back_every_part_of_the_state(algo):
+    run = rl.train(algo, OneRoom, steps=1000)
+    before = last(run)
+    rl.train(resume=run, env=OneRoom, steps=before["state"]["steps"])  # so nothing is left to do
+    torch.testing.assert_close(last(run)["state"], before["state"], rtol=0, atol=0)
+    assert last(run)["progress"] == before["progress"]
+
+
+def test_a_resume_carries_on_the_curves_and_drops_rows_past_its_checkpoint(run):
+    earlier = column(run, "step")
+    with open(run / "metrics.csv", "a") as file:
+        file.write("9999,1,1\n99")
+    assert cli("train --resume run --steps 640") == 0
+    steps, epsilons, state = column(run, "step"), column(run, "epsilon"), last(run)["state"]
+    assert steps[: len(earlier)] == earlier and steps == sorted(set(steps)) and steps[-1] == 640
+    assert epsilons == sorted(set(epsilons), reverse=True)
+    assert state["optimiser"]["count0"] == (640 - 64) / rl.DQNConfig.update_every
+    assert state["replay"]["written"] > 640 and rl.read_config(run)["hidden"] == 16
+
+
+def test_a_resume_refuses_to_change_how_the_agent_learns(run, capsys):
+    assert "keeps its --gamma" in refusal(capsys, "train --resume run --gamma 0.5")
+
+
+def test_a_run_killed_before_its_first_checkpoint_resumes_from_the_start(run):
+    for name in set(rl.RUN_FILES) - {"config.json"}:
+        (run / name).unlink()
+    assert cli("train --resume run") == 0 and last(run)["state"]["steps"] == 320
+
+
+def test_an_exception_in_the_game_saves_first():
+    with pytest.raises(ZeroDivisionError):
+        rl.train("dqn", breaking(lambda *_: 1 / 0, after=20), out="run", **QUICK | {"steps": 999})
+    assert last("run")["state"]["steps"] == 20 * rl.DQNConfig.copies
+    assert column(rl.train(resume="run", env=OneRoom), "step")[-1] >= 999
+
+
+@pytest.mark.parametrize(
+    "how, cause",
+    [
+        (lambda obs, reward: (obs * np.nan, reward), "an observation that is NaN"),
+        (lambda obs, reward: (obs, np.inf), "a reward that is NaN or infinite"),
+        (lambda obs, reward: (obs, 3e38), "the loss became NaN"),
+    ],
+)
+def test_a_nan_stops_the_run_with_its_cause_and_leaves_a_good_checkpoint(how, cause):
+    with pytest.raises(rl.UserError, match=cause):
+        rl.train("dqn", breaking(how, after=20), out="run", **QUICK | {"steps": 999})
+    assert all(weight.isfinite().all() for weight in last("run")["weights"].values())
+    assert rl.load("run")(np.ones(1)) in (0, 1)
+
+
+def has_learned(run):
+    """Whether a running job has got as far as its first snapshot."""
+    return lambda: any(Path(run).glob("snapshots/*.pt"))
+
+
+@posix
+@pytest.mark.parametrize("algo", rl.AGENTS)
+@pytest.mark.parametrize("number, code", [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_signal_saves_and_prints_how_to_resume(algo, number, code):
+    with running(f"train --algo {algo} --out run --stop-at inf --snapshot-every 900") as process:
+        wait_for(has_learned("run"))
+        os.killpg(process.pid, number)
+        out, err = process.communicate(timeout=60)
+    assert process.returncode == code and "Traceback" not in err
+    steps = last("run")["state"]["steps"]
+    assert steps >= 900 and f"{steps:,}" in out and "train --resume run" in out
+
+
+def test_a_second_ctrl_c_frees_a_run_from_a_hung_game():
+    def hang(*_):
+        while True:
+            signal.raise_signal(signal.SIGINT)
+
+    handler = signal.getsignal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        rl.train("dqn", breaking(hang, after=5), out="run", **QUICK)
+    assert last("run")["state"]["steps"] == 5 * rl.DQNConfig.copies
+    assert signal.getsignal(signal.SIGINT) is handler
+
+
+@posix
+@pytest.mark.parametrize("algo", rl.AGENTS)
+def test_a_live_run_is_locked_and_redrawn_and_survives_kill_9(algo, capsys):
+    with running(f"train --algo {algo} --out run --stop-at inf --minutes 5"):
+        wait_for(Path("run/curves.png").exists)
+        assert "another process" in refusal(capsys, "train --resume run")
+        assert "another process" in refusal(capsys, "train --algo dqn --out run")
+    steps = last("run")["state"]["steps"]
+    assert steps > 0 and cli("eval run --episodes 1") == 0
+    assert cli(f"train --resume run --steps {steps + 1000}") == 0
+    assert column("run", "step") == sorted(column("run", "step"))
+    assert last("run")["state"]["steps"] >= steps + 1000
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("algo", rl.AGENTS)
+def test_a_run_learns_on_cuda_and_moves_to_the_cpu_and_back(algo):
+    run = rl.train(algo, OneRoom, device="cuda", steps=10_000)
+    rl.train(resume=run, env=OneRoom, device="cpu", steps=12_000)
+    rl.train(resume=run, env=OneRoom, device="cuda", steps=14_000)
+    assert column(run, "eval_score")[-1] > 2.5 and rl.load(run).device == CPU
+
+
+# == Extracting ==
+
+
+@pytest.mark.parametrize("algo, most_lines", [("dqn", 360)])
+def test_an_extracted_script_is_short_clean_and_learns_on_its_own(algo, most_lines):
+    assert cli(f"extract {algo}") == 0
+    script = Path(f"{algo}.py").read_text("utf-8")
+    assert len(script.splitlines()) <= most_lines
+    imported = set(re.findall(r"^ *(?:import|from) (\w+)", script, re.MULTILINE))
+    assert imported - sys.stdlib_module_names <= {"torch", "numpy", "gymnasium"}
+    ruff = [sys.executable, "-m", "ruff", "--isolated"]
+    subprocess.run([*ruff, "check", f"{algo}.py"], check=True)
+    subprocess.run([*ruff, "format", "--check", "--line-length=100", f"{algo}.py"], check=True)
+    table = subprocess.check_output([sys.executable, "-I", f"{algo}.py", "1"], text=True)
+    scores = [float(row["score"]) for row in csv.DictReader(table.splitlines())]
+    assert np.mean(scores[:10]) < 50 and np.mean(scores[-10:]) > 200
+
+
+def test_an_extract_carries_the_licence_and_the_lessons_comments():
+    script = rl.extract("dqn", "dqn.py")
+    licence = re.findall(r"\w+", (HERE.parent / "LICENSE").read_text())
+    assert " ".join(licence) in " ".join(re.findall(r"\w+", script))
+    assert "van Hasselt" in script and "a time-out still has a future" in script
+    assert "rlgames.py" not in script
+
+
+def test_extract_never_overwrites_coursework(capsys):
+    Path("dqn.py").write_text("my work")
+    assert "--out" in refusal(capsys, "extract dqn")
+    assert Path("dqn.py").read_text() == "my work"
+
+
+def test_a_definition_names_only_what_stands_above_it():
+    nodes = ast.parse(rl.own_source()).body
+    for i, node in enumerate(nodes):
+        below = {rl.defined_name(later) for later in nodes[i + 1 :]}
+        local = {n.arg for n in ast.walk(node) if isinstance(n, ast.arg)}
+        local |= {
+            n.id
+            for n in ast.walk(node)
+            if isinstance(getattr(n, "ctx", 0), ast.Store) and isinstance(n, ast.Name)
+        }
+        assert not (rl.names_in(node) - local) & below, rl.defined_name(node)
+
+
+# == Command line ==
+
+
+def test_help_explains_every_setting(capsys):
+    with pytest.raises(SystemExit):
+        cli("train --help")
+    text = " ".join(capsys.readouterr().out.split())
+    assert "what a reward is worth one step earlier (default: 0.99)" in text
+    for kind in (rl.RunConfig, *(agent.config for agent in rl.AGENTS.values())):
+        for spec in dataclasses.fields(kind):
+            assert rl.flag(spec.name) in text and rl.meaning(spec.name)
+
+
+def test_importing_loads_nothing_heavy_and_changes_nothing():
+    code = """
+import os, signal, sys, torch
+def state():
+    handler = signal.getsignal(signal.SIGINT)
+    return torch.get_num_threads(), torch.get_rng_state().tolist(), handler, os.listdir()
+before = state()
+import rlgames
+assert state() == before
+print(*sys.modules)
+"""
+    env = os.environ | {"PYTHONPATH": str(Path(rl.__file__).parent)}
+    loaded = subprocess.check_output([sys.executable, "-c", code], env=env, text=True).split()
+    assert not {"matplotlib", "cv2", "pygame", "wandb", "torch._dynamo"} & set(loaded)
