@@ -264,8 +264,9 @@ Schedule = tuple[tuple[int, float], ...]
 @dataclass(frozen=True)
 class DQNConfig:
     gamma: float = 0.99  # the discount γ: what a reward is worth one step earlier
-    lr: float = 1e-3  # the learning rate of Adam
-    hidden: int = 128  # the width of the network's hidden layers
+    lr: float = 5e-3  # the learning rate of Adam
+    lr_decay: int = 4000  # if not 0, after N decisions the rate falls as 1/step, to a twentieth
+    hidden: int = 64  # the width of the network's hidden layers
     copies: int = 8  # copies of the game played side by side
     batch_size: int = 128  # replayed steps in one update
     replay_size: int = 100_000  # observations that the replay keeps
@@ -273,10 +274,10 @@ class DQNConfig:
     update_every: int = 8  # decisions for each update
     n_step: int = 5  # real rewards in a target before the guess takes over
     double: bool = True  # let one network pick the next action and the other value it
-    dueling: bool = False  # learn Q as a state's value plus each action's advantage
-    tau: float = 0.02  # soft target: the share of its gap to the network closed at each update
+    dueling: bool = True  # learn Q as a state's value plus each action's advantage
+    tau: float = 0.05  # soft target: the share of its gap to the network closed at each update
     target_every: int = 0  # if not 0, a hard target instead: a full copy every N decisions
-    epsilon: Schedule = ((0, 1.0), (5000, 0.03))  # the chance of a random action, as step:ε points
+    epsilon: Schedule = ((0, 1.0), (8000, 0.03))  # the chance of a random action, as step:ε points
     epsilon_decay: int = 0  # if not 0, ε falls from its first value to its last as e^(−step/N)
 
 
@@ -327,6 +328,11 @@ def exploration(config: DQNConfig, step: int) -> float:
     return float(np.interp(step, steps, values))
 
 
+def learning_rate(config: DQNConfig, step: int) -> float:
+    """Big steps find the rough shape of Q quickly. Only small ones can tell close actions apart."""
+    return config.lr * min(1, max(0.05, (config.lr_decay or step) / step))
+
+
 @torch.no_grad()
 def blend(target: Iterable[Tensor], source: Iterable[Tensor], share: float) -> None:
     """Move the target's weights a share of the way to the source's."""
@@ -370,6 +376,7 @@ def dqn(
                 if state.steps > config.warmup and state.steps % config.update_every == 0:
                     batch = replay.sample(config.batch_size, config.n_step, device)
                     loss, errors = dqn_loss(network, target, batch, config.double)
+                    state.optimiser.param_groups[0]["lr"] = learning_rate(config, state.steps)
                     state.optimiser.zero_grad()
                     loss.backward()
                     state.optimiser.step()
@@ -382,7 +389,7 @@ def dqn(
             yield Report(step.scores, stats)
 
 
-def demo_dqn(seed: int, game: str = "CartPole-v1", steps: int = 30_000) -> list[float]:
+def demo_dqn(seed: int, game: str = "CartPole-v1", steps: int = 20_000) -> list[float]:
     """Put the parts together, train, and return the score of every training episode."""
     torch.manual_seed(seed)
     config, make_game = DQNConfig(), functools.partial(gym.make, game)
@@ -605,7 +612,7 @@ class Adam(nn.Module):
 
     def __init__(self, weights: Iterable[Tensor], lr: float) -> None:
         super().__init__()
-        self.weights, self.lr = list(weights), lr
+        self.weights, self.param_groups = list(weights), [{"lr": lr}]
         for i, weight in enumerate(self.weights):
             self.register_buffer(f"mean{i}", torch.zeros_like(weight))
             self.register_buffer(f"square{i}", torch.zeros_like(weight))
@@ -622,8 +629,8 @@ class Adam(nn.Module):
         used = [(w, w.grad, *m) for w, m in zip(self.weights, self.moments) if w.grad is not None]
         weights, grads, means, squares, counts = map(list, zip(*used))
         usual: Any = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0}
-        usual |= {"amsgrad": False, "maximize": False}
-        adam(weights, grads, means, squares, [], counts, fused=True, lr=self.lr, **usual)
+        usual |= {"amsgrad": False, "maximize": False, **self.param_groups[0]}
+        adam(weights, grads, means, squares, [], counts, fused=True, **usual)
 
 
 def dqn_state(config: DQNConfig, network: QNetwork, optimiser: Any, space: Any) -> DQNState:
@@ -1359,7 +1366,6 @@ class Run:
         """
         saved, goal = self.freeze(), self.config["stop_at"]
         episodes = self.test(5, 1000)
-        cost = sum(episode.length for episode in episodes)
         if mean_score(episodes) >= goal:
             episodes = self.test(40, 15_000)
             self.solved = mean_score(episodes, errors=-3) >= goal
@@ -1375,7 +1381,8 @@ class Run:
             with torch.random.fork_rng([]):  # looking must not change what is learned
                 show(self.policy, self.window, fresh_seed())
         # The wait is counted in decisions, not seconds, so that a seed repeats on any computer.
-        wait = max(self.agent.eval_every, cost // 4, self.state.steps // 25)
+        cost = sum(episode.length for episode in episodes)
+        wait = max(self.agent.eval_every, cost // 8, self.state.steps // 25)
         self.next_evaluation = self.state.steps + (self.config["eval_every"] or wait)
         return {"eval_score": score, "value": value, "real_return": real_return}
 

@@ -339,8 +339,14 @@ def test_both_epsilon_schedules_pass_through_their_points():
     assert rl.exploration(curve, 100_000) == approx(0.01 + 0.99 / math.e)
 
 
+def test_the_learning_rate_holds_then_falls_to_a_floor_unless_that_is_switched_off():
+    falling, steady = rl.DQNConfig(lr=1, lr_decay=100), rl.DQNConfig(lr=1, lr_decay=0)
+    assert [rl.learning_rate(falling, t) for t in (1, 100, 400, 10**6)] == [1, 1, 0.25, 0.05]
+    assert rl.learning_rate(steady, 10**6) == 1
+
+
 def run_dqn(make_game, steps, **changes):
-    config = rl.DQNConfig(**{"warmup": 0, "hidden": 16, "batch_size": 32} | changes)
+    config = rl.DQNConfig(**{"warmup": 0, "lr_decay": 400, "hidden": 16, "batch_size": 32} | changes)
     network = rl.QNetwork(config, rl.small_encoder((1,), config.hidden), config.hidden, 2)
     optimiser = rl.Adam(network.parameters(), config.lr)
     state = rl.dqn_state(config, network, optimiser, make_game().observation_space)
