@@ -5,7 +5,7 @@
 The file is also a book. A chapter uses only what stands above it, so read from the top and
 stop where you like. To find a chapter, search for its name after "# == ".
 
-    I.   Lessons     Playing, Returns and networks, Replay, Double DQN
+    I.   Lessons     Playing, Returns and networks, REINFORCE, Workers, A3C, Replay, Double DQN
     II.  Games       Preparing games
     III. Machinery   Agents, Settings, Files, Policies, Pictures, Logs, Runs, Extracting,
                      Command line
@@ -26,6 +26,7 @@ import io
 import itertools
 import json
 import math
+import multiprocessing
 import os
 import random
 import re
@@ -34,11 +35,15 @@ import signal
 import sys
 import threading
 import time
+import traceback
+import types
 import uuid
 import zipfile
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
+from multiprocessing import resource_tracker
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import IO, Any, NamedTuple, NoReturn, get_args
 
@@ -48,8 +53,9 @@ import numpy as np
 import psutil
 import torch
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
-from gymnasium.wrappers import RecordEpisodeStatistics
+from gymnasium.vector.utils import CloudpickleWrapper
 from torch import Tensor, nn
+from torch.distributions import Categorical, Independent
 from torch.optim.adam import adam
 from tqdm import tqdm
 
@@ -64,46 +70,9 @@ __all__ = ["UserError", "load", "make_env", "train"]
 # A game, or "environment", shows an observation, takes an action and pays a reward, until the
 # episode ends. A policy is any rule that turns observations into actions. Reinforcement learning
 # searches, by playing, for the policy whose rewards add up to the highest score.
-#
-# An episode can end in two ways. It is *terminated* when the game is really over, so that no more
-# reward can come. It is *truncated* when we only ran out of time, and play could have gone on.
 
 
-class Step(NamedTuple):
-    """What one action did in each of several copies of a game."""
-
-    reward: np.ndarray
-    outcome: np.ndarray  # s', the observation that the action led to
-    terminated: np.ndarray
-    ended: np.ndarray  # terminated or truncated
-    obs: np.ndarray  # what to act on next: s', or a new episode's start where one has ended
-    scores: list[float]  # of the episodes that have ended
-
-
-def side_by_side(make_game: Callable[[], gym.Env], copies: int) -> VectorEnv:
-    """Several copies of a game as one, since a network answers many as quickly as one."""
-    games = [lambda: RecordEpisodeStatistics(make_game())] * copies
-    return SyncVectorEnv(games, autoreset_mode=AutoresetMode.SAME_STEP)
-
-
-def fresh_seed() -> int:
-    """A seed for a game, drawn from torch so that one `torch.manual_seed` fixes everything."""
-    return int(torch.randint(2**31, ()))
-
-
-def take(games: VectorEnv, actions: Tensor) -> Step:
-    """Take one action in every copy. A copy whose episode ends starts a new one at once."""
-    obs, reward, terminated, truncated, info = games.step(actions.cpu().numpy())
-    ended, outcome, scores = terminated | truncated, obs.copy(), []
-    for i in np.flatnonzero(ended):
-        outcome[i] = info["final_obs"][i]
-        scores.append(float(info["final_info"]["episode"]["r"][i]))
-    return Step(reward, outcome, terminated, ended, obs, scores)
-
-
-def play(
-    game: gym.Env, policy: Callable[[Any], Any], seed: int
-) -> Iterator[tuple[np.ndarray, float]]:
+def play(game: gym.Env, policy: Callable[[Any], Any], seed: int) -> Iterator[tuple[Any, float]]:
     """One episode of one game: the loop that all of reinforcement learning is built around."""
     obs, _ = game.reset(seed=seed)
     ended = False
@@ -113,19 +82,49 @@ def play(
         yield obs, float(reward)
 
 
-class Decision(NamedTuple):
-    """A policy's answer to a batch of observations."""
-
-    action: Tensor
-    reasons: Tensor  # (batch, choices): how much it liked each action
-    value: Tensor | None = None  # (batch,): the return that it expects
+def side_by_side(make_game: Callable[[], gym.Env], copies: int) -> VectorEnv:
+    """Several copies of a game as one, since a network answers many as quickly as one."""
+    games = [lambda: gym.wrappers.RecordEpisodeStatistics(make_game())] * copies
+    return SyncVectorEnv(games, autoreset_mode=AutoresetMode.SAME_STEP)
 
 
-class Report(NamedTuple):
-    """Every agent is a generator that plays a little, learns a little and yields one of these."""
+def fresh_seed() -> int:
+    return int(torch.randint(2**31, ()))  # from torch, so one torch.manual_seed fixes everything
 
-    scores: list[float]  # of the episodes that ended since the last report
-    stats: dict[str, Tensor | float]  # whatever is worth a curve
+
+class Step(NamedTuple):
+    reward: np.ndarray  # (copies,), like the others
+    outcome: np.ndarray  # s', the observation that the action led to
+    terminated: np.ndarray  # the game is really over: no more reward can come
+    ended: np.ndarray  # that, or it was *truncated*: time ran out, though play could have gone on
+    obs: np.ndarray  # what to act on next: s', or a new episode's start where one has ended
+    scores: list[float]  # of the episodes that have ended
+
+
+def take(games: VectorEnv, actions: Tensor) -> Step:
+    """Take one action in every copy. A copy whose episode ends starts a new one at once."""
+    shaped = actions.numpy().reshape(games.action_space.shape or ())
+    obs, reward, terminated, truncated, info = games.step(shaped)
+    ended, outcome, scores = terminated | truncated, obs.copy(), []
+    for i in np.flatnonzero(ended):
+        outcome[i] = info["final_obs"][i]
+        scores.append(float(info["final_info"]["episode"]["r"][i]))
+    return Step(reward, outcome, terminated, ended, obs, scores)
+
+
+# Every agent is a generator that plays a little, learns a little and yields a report: the scores
+# of the episodes that have ended, and any numbers that are worth a curve.
+Reports = Generator[tuple[list[float], dict[str, Any]], None, None]
+MakeGames = Callable[[int], VectorEnv]
+
+
+def scores_of(agent: Callable, config: Any, state: Any, game: Callable, steps: int) -> list[float]:
+    """Let an agent learn for so many decisions, and return the scores of its episodes."""
+    scores: list[float] = []
+    with closing(agent(config, state, functools.partial(side_by_side, game))) as reports:
+        while state.steps < steps:
+            scores += next(reports)[0]
+    return scores
 
 
 # Try: python -c "import rlgames as r; print(*r.play(r.make_env('CartPole-v1'), lambda s: 1, 0))"
@@ -158,6 +157,300 @@ def small_encoder(shape: Sequence[int], width: int) -> nn.Module:
         *(nn.Linear(math.prod(shape), width), nn.LayerNorm(width), nn.ReLU()),
         *(nn.Linear(width, width), nn.LayerNorm(width), nn.ReLU()),
     )
+
+
+# == REINFORCE ====================================================================================
+#
+# Let the policy be a network π(a|s) that gives each action a probability. We want the gradient of
+# the expected return J, but cannot differentiate the game. So write J as a sum over all episodes τ,
+# each with its probability p(τ), and use ∇p = p·∇log p:
+#
+#     ∇J  =  Σ ∇p(τ)·G(τ)  =  Σ p(τ)·∇log p(τ)·G(τ)  =  E[ Σ ∇log π(a[t]|s[t])·G[t] ]
+#
+# In the last step, log p(τ) is a sum of the policy's terms and the game's, and the game's have no
+# gradient. An action cannot change the rewards before it, so G(τ) becomes G[t]. What is left is an
+# average, which we estimate by playing (Williams, 1992): make each action likelier in proportion
+# to the return that followed it.
+
+
+@dataclass(frozen=True)
+class ReinforceConfig:
+    gamma: float = 0.99  # the discount γ: what a reward is worth one step earlier
+    lr: float = 3e-3  # the learning rate of Adam
+    hidden: int = 64  # the width of the network's hidden layers
+    copies: int = 8  # copies of the game played side by side
+    batch_episodes: int = 8  # whole episodes in one update
+    normalise: bool = True  # give the batch's returns a mean of 0 and a standard deviation of 1
+    entropy: float = 0.0  # the bonus for staying undecided, which keeps the agent exploring
+
+
+class Heads(nn.Module):
+    """Features in, π out. Each part of an action, such as direction and jump, has its softmax."""
+
+    def __init__(self, width: int, sizes: list[int]) -> None:
+        super().__init__()
+        self.layer = nn.Linear(width, len(sizes) * max(sizes))
+        self.unused = nn.Buffer(torch.arange(max(sizes)) >= torch.tensor(sizes)[:, None])
+
+    def forward(self, features: Tensor) -> Independent:
+        logits = self.layer(features).unflatten(-1, self.unused.shape)  # (..., parts, choices)
+        parts = Categorical(logits=logits.masked_fill(self.unused, -1e9), validate_args=False)
+        return Independent(parts, 1, validate_args=False)  # log π is the sum of the parts' logs
+
+
+def reinforce_loss(
+    config: ReinforceConfig, pi: Independent, actions: Tensor, rewards: Sequence[Tensor]
+) -> Tensor:
+    """`rewards` has a tensor for each episode. `pi` and `actions` have all their steps in a row."""
+    padded = nn.utils.rnn.pad_sequence(list(rewards))  # (time, episodes), zero after each end
+    # We have no guess at what would have followed a time-out, so it has to count as an end.
+    table = discounted_returns(padded, torch.full_like(padded, config.gamma), 0 * padded[0])
+    returns = torch.cat([row[: len(paid)] for row, paid in zip(table.T, rewards)])  # (steps,)
+    if config.normalise:  # or, where all returns are positive, every action is made likelier
+        returns = (returns - returns.mean()) / (returns.std() + 1e-8)
+    return -(pi.log_prob(actions) * returns + config.entropy * pi.entropy()).mean()
+
+
+@dataclass
+class State:
+    network: nn.Module
+    optimiser: torch.optim.Optimizer
+    steps: int = 0  # decisions so far, over all copies of the game
+
+
+def reinforce(config: ReinforceConfig, state: State, make_games: MakeGames) -> Reports:
+    """Play some whole episodes, take one gradient step, forget them, and again."""
+    tensor = functools.partial(torch.as_tensor, device=next(state.network.parameters()).device)
+    playing: list[list] = [[] for _ in range(config.copies)]  # each copy's episode so far
+    finished: list[list] = []
+    with closing(make_games(config.copies)) as games:
+        obs, _ = games.reset(seed=fresh_seed())
+        while True:
+            with torch.no_grad():
+                actions = state.network(tensor(obs).float()).sample().cpu()
+            step = take(games, actions)
+            for i, moment in enumerate(zip(obs, actions.numpy(), step.reward.astype("float32"))):
+                playing[i].append(moment)
+                if step.ended[i]:
+                    finished.append(playing[i])
+                    playing[i] = []
+            obs, stats = step.obs, {}
+            state.steps += config.copies
+
+            if len(finished) >= config.batch_episodes:
+                seen, taken, paid = (tensor(np.array(x)) for x in zip(*itertools.chain(*finished)))
+                pi = state.network(seen.float())
+                loss = reinforce_loss(config, pi, taken, paid.split(list(map(len, finished))))
+                state.optimiser.zero_grad()
+                loss.backward()
+                state.optimiser.step()
+                stats = {"loss": loss.detach(), "entropy": pi.entropy().mean().detach()}
+                finished = []
+            yield step.scores, stats
+
+
+def demo_reinforce(seed: int, game: str = "CartPole-v1", steps: int = 150_000) -> list[float]:
+    """Put the parts together, train, and return the score of every training episode."""
+    torch.manual_seed(seed)
+    config, make_game = ReinforceConfig(), functools.partial(gym.make, game)
+    sample: Any = make_game()
+    encoder = small_encoder(sample.observation_space.shape, config.hidden)
+    network = nn.Sequential(encoder, Heads(config.hidden, [sample.action_space.n]))
+    state = State(network, torch.optim.Adam(network.parameters(), config.lr))
+    return scores_of(reinforce, config, state, make_game, steps)
+
+
+# Try: python rlgames.py train --algo reinforce --no-normalise
+# The gradient is as true on average as before. See what its noise costs.
+
+
+# == Workers ======================================================================================
+#
+# One Python process uses one core. To use more, we run a generator in each of several processes and
+# gather what they yield. Tensors in `shared` stay the same memory in all; `copied` is copied.
+
+
+def work(pipe: Any, job: Callable[..., Generator], shared: tuple) -> None:
+    """The life of a worker. It ends when the pipe closes, as it does if the parent dies."""
+
+    def follow_parent() -> None:  # in case the job hangs, and never comes back to the pipe
+        wait([multiprocessing.parent_process().sentinel])  # type: ignore[union-attr]
+        time.sleep(2)
+        os._exit(1)
+
+    threading.Thread(target=follow_parent, daemon=True).start()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches all, but is the parent's business
+    torch.set_num_threads(1)
+    try:
+        seed, copied = pipe.recv()
+        torch.manual_seed(seed)
+        with closing(job(*shared, *copied.fn)) as results:
+            for result in results:
+                pipe.send(result)
+                pipe.recv()  # do not run on while nobody listens
+    except Exception:
+        with suppress(OSError):
+            pipe.send(ChildProcessError(f"a worker failed:\n{traceback.format_exc()}"))
+
+
+def workers(count: int, job: Callable[..., Generator], shared: tuple, copied: tuple) -> Generator:
+    """Run `job(*shared, *copied)` in `count` processes, and yield lists of their newest results."""
+    spawn, processes = torch.multiprocessing.get_context("spawn"), {}
+    try:
+        for _ in range(count):
+            pipe, far_end = spawn.Pipe()
+            process = spawn.Process(target=work, args=(far_end, job, shared))
+            process.start()
+            processes[pipe] = process
+            far_end.close()
+        for pipe in processes:  # cloudpickle also carries lambdas, and a notebook's classes
+            pipe.send((fresh_seed(), CloudpickleWrapper(copied)))  # type: ignore[arg-type]
+        while True:
+            ready: list[Any] = wait(list(processes), timeout=0.5)
+            results = [pipe.recv() for pipe in ready]
+            for pipe, result in zip(ready, results):
+                if isinstance(result, ChildProcessError):
+                    raise result
+                pipe.send("go on")
+            if not all(process.is_alive() or pipe.poll() for pipe, process in processes.items()):
+                raise EOFError  # a child of the dead worker still holds its pipe open
+            yield results
+    except (EOFError, ConnectionError):
+        raise ChildProcessError("a worker was killed, perhaps for lack of memory") from None
+    finally:
+        for pipe in processes:
+            pipe.close()
+        for process in processes.values():
+            process.join(timeout=3)
+            process.kill()
+
+
+# Try: python rlgames.py train --algo a3c --actors 1
+# and then with as many actors as you have cores. Watch the steps/s.
+
+
+# == A3C ==========================================================================================
+#
+# REINFORCE waits for whole episodes, and blames each action for all the luck that came after it.
+# So let a *critic* V(s) learn the return to expect from s, and judge an action by its *advantage*:
+# how much better than expected things went. One step's surprise is δ[t] = r[t] + γ·V(s') − V(s[t]).
+# Generalised advantage estimation (GAE: Schulman et al., 2016) adds up the surprises that follow:
+#
+#     A[t] = δ[t] + γ·λ·A[t+1]      λ = 0 trusts the critic; λ = 1 trusts the real rewards
+#
+# Now a short rollout is enough to learn from. In A3C (Mnih et al., 2016) several workers play such
+# rollouts, and each applies its gradient to shared weights when it is ready, waiting for no other.
+
+
+@dataclass(frozen=True)
+class A3CConfig:
+    gamma: float = 0.99  # the discount γ: what a reward is worth one step earlier
+    lr: float = 2e-3  # the learning rate of Adam
+    hidden: int = 64  # the width of the network's hidden layers
+    copies: int = 8  # copies of the game played side by side
+    actors: int = 2  # worker processes, each with its own copies of the game
+    rollout: int = 16  # steps that a worker plays for each update
+    gae_lambda: float = 0.95  # λ: how far real rewards are trusted over the critic
+    entropy: float = 0.01  # the bonus for staying undecided, which keeps the agent exploring
+    value_weight: float = 0.25  # how much the critic's squared error counts in the loss
+    max_grad_norm: float = 40.0  # a longer gradient is shortened to this
+    lstm: bool = False  # give the agent a memory, for games that do not show everything at once
+
+
+class ActorCritic(nn.Module):
+    """A stretch of observations (time, batch, ...) in; π, V and the memory after it out."""
+
+    def __init__(self, config: A3CConfig, encoder: nn.Module, width: int, sizes: list[int]) -> None:
+        super().__init__()
+        self.encoder, self.actor, self.critic = encoder, Heads(width, sizes), nn.Linear(width, 1)
+        self.lstm = nn.LSTMCell(width, width) if config.lstm else None
+
+    def forward(self, obs: Tensor, memory: tuple, fresh: Tensor) -> tuple:
+        features = self.encoder(obs.flatten(0, 1).float()).unflatten(0, obs.shape[:2])
+        if self.lstm:
+            recalled = []
+            for feature, keep in zip(features, ~fresh[..., None]):  # a fresh episode has no past
+                memory = self.lstm(feature, [part * keep for part in memory] or None)
+                recalled.append(memory[0])
+            features = features + torch.stack(recalled)
+        return self.actor(features), self.critic(features).squeeze(-1), memory
+
+
+def gae(rewards: Tensor, discounts: Tensor, values: Tensor, later: Tensor, lam: float) -> Tensor:
+    """The advantages, (time, batch). `later` is V(s') after the last step."""
+    surprises = rewards + discounts * torch.cat([values[1:], later]) - values
+    return discounted_returns(surprises, lam * discounts, torch.zeros_like(later[0]))
+
+
+def a3c_loss(
+    config: A3CConfig, pi: Independent, values: Tensor, actions: Tensor, advantages: Tensor
+) -> Tensor:
+    """REINFORCE's loss with advantages for returns, plus the critic's own error."""
+    critic_error = (values.detach() + advantages - values).square()
+    gain = pi.log_prob(actions) * advantages + config.entropy * pi.entropy()
+    return (config.value_weight * critic_error - gain).mean()
+
+
+def a3c_worker(config: A3CConfig, optimiser: Any, network: Any, make_games: MakeGames) -> Reports:
+    """`network` is this worker's own. The optimiser, and the weights in it, are everybody's."""
+    pairs = list(zip(network.parameters(), optimiser.param_groups[0]["params"]))
+    look = torch.no_grad()(lambda obs, *past: network(torch.as_tensor(obs)[None], *past))
+    memory, fresh = (), torch.ones(1, config.copies, dtype=torch.bool)
+    with closing(make_games(config.copies)) as games:
+        obs, _ = games.reset(seed=fresh_seed())
+        while True:
+            for own, shared in pairs:
+                own.detach().copy_(shared.detach())
+            first_memory, moments, scores = memory, [], list[float]()
+            for _ in range(config.rollout):
+                pi, _, memory = look(obs, memory, fresh)
+                step = take(games, action := pi.sample()[0])
+                reward = step.reward.astype("float32")
+                if (timed_out := step.ended & ~step.terminated).any():  # pay for the lost future
+                    future = look(step.outcome, memory, torch.zeros_like(fresh))[1][0]
+                    reward += config.gamma * future.numpy() * timed_out
+                moments.append((obs, fresh[0], action, reward, step.ended))
+                obs, fresh, scores = step.obs, torch.tensor(step.ended)[None], scores + step.scores
+
+            seen, starts, taken, paid, ends = (torch.tensor(np.stack(x)) for x in zip(*moments))
+            pi, values, _ = network(seen, first_memory, starts)
+            discounts, later = config.gamma * ~ends, look(obs, memory, fresh)[1]
+            advantages = gae(paid, discounts, values.detach(), later, config.gae_lambda)
+            loss = a3c_loss(config, pi, values, taken, advantages)
+            network.zero_grad()
+            loss.backward()
+            nn.utils.clip_grad_norm_(network.parameters(), config.max_grad_norm)
+            for own, shared in pairs:
+                shared.grad = own.grad
+            optimiser.step()  # with no lock: two updates seldom collide, and little is lost if so
+            yield scores, {"loss": loss.item(), "entropy": pi.entropy().mean().item()}
+
+
+def a3c(config: A3CConfig, state: State, make_games: MakeGames) -> Reports:
+    """Start the workers, and pass on what they report."""
+    for weight in state.network.parameters():  # Adam's moments must exist now, to be shared too
+        moments = {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight)}
+        state.optimiser.state.setdefault(weight, {"step": torch.zeros(()), **moments})
+    shared, copied = (config, state.optimiser), (state.network, make_games)
+    with closing(workers(config.actors, a3c_worker, shared, copied)) as news:
+        for reports in news:
+            state.steps += len(reports) * config.rollout * config.copies
+            yield from reports or [([], {})]  # even with no news, our caller gets its turn
+
+
+def demo_a3c(seed: int, game: str = "CartPole-v1", steps: int = 150_000) -> list[float]:
+    """Put the parts together, train, and return the score of every training episode."""
+    torch.manual_seed(seed)
+    config, make_game = A3CConfig(), functools.partial(gym.make, game)
+    sample: Any = make_game()
+    encoder = small_encoder(sample.observation_space.shape, config.hidden)
+    network = ActorCritic(config, encoder, config.hidden, [sample.action_space.n])
+    state = State(network, torch.optim.Adam(network.parameters(), config.lr, fused=True))
+    return scores_of(a3c, config, state, make_game, steps)
+
+
+# Try: python rlgames.py train --algo a3c --gae-lambda 0
+# Every advantage now rests on the critic. In curves.png, see how far off it is at first.
 
 
 # == Replay =======================================================================================
@@ -297,13 +590,6 @@ class QNetwork(nn.Module):
         value, advantages = out[:, :1], out[:, 1:]
         return value + advantages - advantages.mean(1, keepdim=True)
 
-    @torch.inference_mode()
-    def decide(self, obs: Tensor) -> Decision:
-        """The greedy policy: take the action that looks best."""
-        q = self(obs)
-        value, action = q.max(1)
-        return Decision(action, q, value)
-
 
 def dqn_loss(
     network: nn.Module, target: nn.Module, batch: Batch, double: bool
@@ -342,8 +628,6 @@ def blend(target: Iterable[Tensor], source: Iterable[Tensor], share: float) -> N
 
 @dataclass
 class DQNState:
-    """All that changes as the agent learns."""
-
     network: QNetwork
     target: QNetwork
     optimiser: torch.optim.Optimizer
@@ -351,9 +635,7 @@ class DQNState:
     steps: int = 0  # decisions so far, over all copies of the game
 
 
-def dqn(
-    config: DQNConfig, state: DQNState, make_games: Callable[[int], VectorEnv]
-) -> Generator[Report, None, None]:
+def dqn(config: DQNConfig, state: DQNState, make_games: MakeGames) -> Reports:
     """Act, remember, learn from the replay, and again."""
     network, target, replay = state.network, state.target, state.replay
     weights, target_weights = list(network.parameters()), list(target.parameters())
@@ -363,10 +645,11 @@ def dqn(
         rows = replay.begin(obs)
         while True:
             epsilon = exploration(config, state.steps)
-            stats: dict[str, Tensor | float] = {"epsilon": epsilon}
-            greedy = network.decide(torch.as_tensor(obs, device=device))
-            dice = torch.randint(greedy.reasons.shape[1], (config.copies,))
-            actions = torch.where(torch.rand(config.copies) < epsilon, dice, greedy.action.cpu())
+            stats: dict[str, Any] = {"epsilon": epsilon}
+            with torch.no_grad():
+                q = network(torch.as_tensor(obs, device=device))  # (copies, actions)
+            dice = torch.randint(q.shape[1], (config.copies,))
+            actions = torch.where(torch.rand(config.copies) < epsilon, dice, q.argmax(1).cpu())
 
             step = take(games, actions)
             obs, rows = step.obs, replay.add(rows, actions, step, config.gamma)
@@ -386,7 +669,7 @@ def dqn(
                         blend(target_weights, weights, config.tau)
                 if config.target_every and state.steps % config.target_every == 0:
                     blend(target_weights, weights, 1.0)
-            yield Report(step.scores, stats)
+            yield step.scores, stats
 
 
 def demo_dqn(seed: int, game: str = "CartPole-v1", steps: int = 20_000) -> list[float]:
@@ -399,11 +682,7 @@ def demo_dqn(seed: int, game: str = "CartPole-v1", steps: int = 20_000) -> list[
     optimiser = torch.optim.Adam(network.parameters(), config.lr, fused=True)
     replay = Replay(config.replay_size, sample.observation_space)
     state = DQNState(network, copy.deepcopy(network), optimiser, replay)
-    scores: list[float] = []
-    with closing(dqn(config, state, functools.partial(side_by_side, make_game))) as reports:
-        while state.steps < steps:
-            scores += next(reports).scores
-    return scores
+    return scores_of(dqn, config, state, make_game, steps)
 
 
 # Try: python rlgames.py train --algo dqn --no-double --n-step 1 --stop-at inf --steps 50000
@@ -548,6 +827,18 @@ def make_env(
     return game
 
 
+def game_maker(env: Game, episode_cap: int | None) -> Callable[..., gym.Env]:
+    """`make_env` for one game, also in a worker, which lacks the ids that the user registered."""
+    if isinstance(env, str) and env in gym.registry:
+        open_game(env).close()  # says what is wrong, if it needs a package that is missing
+        spec: Any = copy.copy(gym.spec(env))
+        if isinstance(spec.entry_point, str):
+            spec.entry_point = gym.envs.registration.load_env_creator(spec.entry_point)
+        env = functools.partial(gym.make, spec, disable_env_checker=True)
+        vars(env)["__name__"] = spec.id
+    return functools.partial(make_env, env, episode_cap=episode_cap)
+
+
 def spaces_of(game: Any) -> dict[str, Any]:
     """A prepared game's observation shape, and its count of actions (a list, if MultiDiscrete)."""
     actions = game.action_space
@@ -555,9 +846,10 @@ def spaces_of(game: Any) -> dict[str, Any]:
     return {"observation": list(game.observation_space.shape), "action": sizes.tolist()}
 
 
-def combine_actions(game: gym.Env) -> gym.Env:
-    """Number every combination of a MultiDiscrete action, so that each can have a Q-value."""
-    if not isinstance(game.action_space, gym.spaces.MultiDiscrete):
+def training_game(make: Callable[..., gym.Env], has_heads: bool) -> gym.Env:
+    """For an agent with no heads, we number every combination of a MultiDiscrete action."""
+    game = make(training=True)
+    if has_heads or not isinstance(game.action_space, gym.spaces.MultiDiscrete):
         return game
     sizes = game.action_space.nvec.tolist()
     space = gym.spaces.Discrete(math.prod(sizes))
@@ -604,33 +896,41 @@ def random_play(game: gym.Env) -> tuple[float, dict[str, Tensor]]:
 # What the harness knows about each agent: how to build its parts, and which loop to run.
 
 
-class Adam(nn.Module):
-    """torch's own Adam step without `torch.optim.Adam`, which takes seconds to import a compiler.
-
-    Being a Module gives it `state_dict` and `load_state_dict`.
-    """
+class Adam:
+    """`torch.optim.Adam` spends seconds importing a compiler. This takes the same step without."""
 
     def __init__(self, weights: Iterable[Tensor], lr: float) -> None:
-        super().__init__()
-        self.weights, self.param_groups = list(weights), [{"lr": lr}]
-        for i, weight in enumerate(self.weights):
-            self.register_buffer(f"mean{i}", torch.zeros_like(weight))
-            self.register_buffer(f"square{i}", torch.zeros_like(weight))
-            self.register_buffer(f"count{i}", weight.new_zeros(()))
-        buffers = list(self.buffers())
-        self.moments = [buffers[i : i + 3] for i in range(0, len(buffers), 3)]
+        self.weights = list(weights)
+        self.param_groups = [{"params": self.weights, "lr": lr}]
+        self.state = {
+            w: [torch.zeros_like(w), torch.zeros_like(w), w.new_zeros(())] for w in self.weights
+        }  # the mean gradient, the mean of its square, and the count of steps
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
+    def zero_grad(self) -> None:
         for weight in self.weights:
             weight.grad = None
 
     @torch.no_grad()
     def step(self) -> None:
-        used = [(w, w.grad, *m) for w, m in zip(self.weights, self.moments) if w.grad is not None]
+        used = [(w, w.grad, *moments) for w, moments in self.state.items() if w.grad is not None]
         weights, grads, means, squares, counts = map(list, zip(*used))
         usual: Any = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0}
-        usual |= {"amsgrad": False, "maximize": False, **self.param_groups[0]}
+        usual |= {"amsgrad": False, "maximize": False, "lr": self.param_groups[0]["lr"]}
         adam(weights, grads, means, squares, [], counts, fused=True, **usual)
+
+    def state_dict(self) -> dict[str, Any]:
+        # Copies, since workers may change the moments while they are being written.
+        return {"moments": [[m.clone() for m in moments] for moments in self.state.values()]}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        for moment, value in zip(
+            *(itertools.chain(*m) for m in (self.state.values(), saved["moments"])), strict=True
+        ):
+            moment.copy_(value)
+
+
+def policy_network(_: Any, encoder: nn.Module, width: int, sizes: list[int]) -> nn.Module:
+    return nn.Sequential(encoder, Heads(width, sizes))
 
 
 def dqn_state(config: DQNConfig, network: QNetwork, optimiser: Any, space: Any) -> DQNState:
@@ -651,14 +951,19 @@ def dqn_state(config: DQNConfig, network: QNetwork, optimiser: Any, space: Any) 
 
 class Agent(NamedTuple):
     config: Any
-    network: Callable[..., nn.Module]  # from (config, encoder, its width, actions)
-    state: Callable[..., Any]  # from (config, network, optimiser, observation space)
-    loop: Callable[..., Generator[Report, None, None]]
+    loop: Callable[..., Reports]
+    network: Callable[..., nn.Module]  # from (config, encoder, its width, the heads' sizes)
     steps: int  # the default budget
     eval_every: int
+    state: Callable[..., Any] = lambda config, network, optimiser, space: State(network, optimiser)
+    has_heads: bool = True  # if not, it chooses among all the combinations of an action's parts
 
 
-AGENTS = {"dqn": Agent(DQNConfig, QNetwork, dqn_state, dqn, steps=200_000, eval_every=1000)}
+AGENTS = {
+    "reinforce": Agent(ReinforceConfig, reinforce, policy_network, 1_000_000, 10_000),
+    "a3c": Agent(A3CConfig, a3c, ActorCritic, 2_000_000, 10_000),
+    "dqn": Agent(DQNConfig, dqn, QNetwork, 200_000, 1000, dqn_state, has_heads=False),
+}
 
 
 # == Settings =====================================================================================
@@ -688,7 +993,8 @@ class RunConfig:
 # The lowest and the highest value that make sense. Any other number only has to be 0 or more.
 RANGES: dict[str, tuple[float, ...]] = {
     **dict.fromkeys(("steps", "eval_every", "episode_cap", "replay_size", "update_every"), (1,)),
-    **dict.fromkeys(("hidden", "copies", "batch_size", "n_step"), (1, 16_384)),
+    **dict.fromkeys(("hidden", "copies", "batch_size", "n_step", "rollout"), (1, 16_384)),
+    **{"batch_episodes": (2,), "actors": (1, 256), "gae_lambda": (0, 1), "max_grad_norm": (1e-9,)},
     **{"minutes": (1e-9,), "stop_at": (-math.inf,), "seed": (0, 2**32 - 1)},
     **{"gamma": (0, 1), "lr": (1e-9,), "tau": (1e-9, 1)},
 }
@@ -921,32 +1227,58 @@ def build_network(config: Config, own: Encoder | None, scale: Any = None) -> Any
     features = encoder.eval()(torch.zeros(1, *shape)).shape
     if len(features) != 2:
         raise UserError(f"network= must give (batch, features), not {tuple(features)}. Flatten it.")
-    choices = int(np.prod(actions))
-    if choices > 10_000:
-        raise UserError(f"the game has {choices:,} actions, too many to value each. Offer fewer.")
-    return AGENTS[config["algo"]].network(agent_config(config), encoder, features[1], choices)
+    agent, sizes = AGENTS[config["algo"]], np.ravel(actions).tolist()
+    if not agent.has_heads and (sizes := math.prod(sizes)) > 10_000:
+        raise UserError(f"the game has {sizes:,} actions, too many to value each. Use --algo a3c.")
+    return agent.network(agent_config(config), encoder, features[1], sizes)
 
 
 class Policy:
-    """Call it with an observation of the prepared game, and it gives the action."""
+    """Call it with an observation of the prepared game, and it gives the action.
 
-    decision: Decision | None = None  # the last one, for the pictures
+    DQN takes the action with the highest Q. REINFORCE and A3C draw theirs from π.
+    """
 
     def __init__(self, network: Any, config: Config) -> None:
         self.network, self.config = network.eval(), config
         self.device, self.sizes = next(network.parameters()).device, config["spaces"]["action"]
+        self.reset()
 
     def reset(self) -> None:
         """Forget the episode so far. Call it before each new one."""
-        self.decision = None
+        self.memory = ()
+        self.opinion: Any = None  # behind the last actions: the Q-values, or π
+        self.actions: Any = None
+        self.value: Any = None  # the return that it expected, if it has a view on that
 
-    def act(self, obs: np.ndarray) -> list[Any]:
+    @torch.inference_mode()
+    def act(self, batch: np.ndarray) -> list[Any]:
         """The actions for a batch of observations."""
-        self.decision = decision = self.network.decide(torch.as_tensor(obs, device=self.device))
-        actions = decision.action.cpu().numpy()
-        if isinstance(self.sizes, int):
-            return actions.tolist()
-        return list(np.stack(np.unravel_index(actions, self.sizes), axis=1))
+        obs = torch.as_tensor(batch, dtype=torch.float32, device=self.device)
+        if isinstance(self.network, ActorCritic):
+            fresh = torch.zeros(1, len(obs), dtype=torch.bool)
+            self.opinion, self.value, self.memory = self.network(obs[None], self.memory, fresh)
+        else:
+            self.opinion = self.network(obs)
+        if isinstance(self.opinion, Tensor):
+            self.value, self.actions = self.opinion.max(1)
+            parts = np.array(np.unravel_index(self.actions.cpu().numpy(), self.sizes)).T
+        else:
+            self.actions = self.opinion.sample().cpu()
+            parts = self.actions.numpy().reshape(len(obs), -1)
+        return parts[:, 0].tolist() if isinstance(self.sizes, int) else list(parts)
+
+    def bars(self) -> list[tuple[float, bool]]:
+        """The Q-value or probability of each choice in the last action, and if it was taken."""
+        if self.opinion is None:
+            return []
+        if isinstance(self.opinion, Tensor):
+            heads = self.opinion.tolist()
+        else:
+            chances = self.opinion.base_dist.probs.flatten(0, -2).tolist()
+            heads = [head[:size] for head, size in zip(chances, np.ravel(self.sizes))]
+        chosen = self.actions.ravel().tolist()
+        return [(bar, i == a) for head, a in zip(heads, chosen) for i, bar in enumerate(head)]
 
     def __call__(self, obs: Any) -> Any:
         shape = self.config["spaces"]["observation"]
@@ -975,7 +1307,7 @@ def game_of(config: Config, env: Game | None) -> Callable[..., gym.Env]:
             f"this run played {config['env']!r}, and a run may not make us execute code. "
             "If you trust that game, name it again with --env."
         )
-    make = functools.partial(make_env, env or config["env"], episode_cap=config["episode_cap"])
+    make = game_maker(env or config["env"], config["episode_cap"])
     with closing(make()) as game:
         if spaces_of(game) != config["spaces"]:
             raise UserError(
@@ -1000,8 +1332,8 @@ def play_together(policy: Policy, games: Sequence[gym.Env]) -> list[Episode]:
     policy.reset()
     while playing:
         actions = policy.act(obs)
-        if not rewards[0] and policy.decision and policy.decision.value is not None:
-            values = policy.decision.value.tolist()
+        if not rewards[0] and policy.value is not None:
+            values = policy.value.ravel().tolist()
         for i in playing.copy():
             obs[i], reward, terminated, truncated, _ = games[i].step(actions[i])
             rewards[i].append(float(reward))
@@ -1069,7 +1401,7 @@ def draw_curves(path: Path, config: Config, rows: Rows) -> None:
     lines: dict[str, dict[str, Any]] = {
         "score": {"score": "training", "eval_score": "evaluation"},
         "loss": {"loss": None},
-        "exploration": {"epsilon": "ε"},
+        "exploration": {"epsilon": "ε", "entropy": "entropy"},
         "return from the first step": {"value": "predicted", "real_return": "obtained"},
     }
     title = f"{config['algo']} on {config['env']}, seed {config['seed']}"
@@ -1145,14 +1477,14 @@ class WithBars(gym.Wrapper):
         size = self.width, max(1, frame.shape[0] * self.width // frame.shape[1])
         picture = np.full((size[1] + 70, self.width, 3), 30, np.uint8)
         picture[:-70] = np.atleast_3d(cv2.resize(frame, size, interpolation=cv2.INTER_AREA))
-        if decision := self.policy.decision:
-            bars, taken = decision.reasons[0].tolist(), [int(decision.action[0])]
+        if choices := self.policy.bars():
+            bars, taken = zip(*choices)
             self.low, self.high = min(self.low, *bars), max(self.high, *bars)
             zero, *tops = np.interp([0, *bars], (self.low, self.high), (66, 22)).astype(int)
             panel, room = picture[-70:], self.width / len(bars)
             for i, (bar, top) in enumerate(zip(bars, tops)):
                 left, right = int(room * (i + 0.1)), int(room * (i + 0.9))
-                colour = (255, 170, 40) if i in taken else (110, 120, 140)
+                colour = (255, 170, 40) if taken[i] else (110, 120, 140)
                 cv2.rectangle(panel, (left, zero), (right, top), colour, cv2.FILLED)
                 if room > 50:
                     cv2.putText(panel, f"{bar:.2f}", (left, 15), 0, 0.45, (255, 255, 255))
@@ -1289,6 +1621,24 @@ class Signals:
             self.limit = math.inf
 
 
+@contextmanager
+def starting_workers() -> Iterator[None]:
+    """Spare the user two surprises of new processes.
+
+    Each would run the user's script again, unless it is hidden. And each would die noisily of a
+    Ctrl-C that comes before it is ready to ignore one, unless it is born with the signal blocked.
+    """
+    with ExitStack() as stack:
+        if __name__ != "__main__":
+            stack.callback(sys.modules.update, __main__=sys.modules["__main__"])
+            sys.modules["__main__"] = types.ModuleType("__main__")
+        if sys.platform != "win32":
+            resource_tracker.ensure_running()  # or its start would lift the block
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
+        yield
+
+
 class Run:
     """An agent in training, and the folder that it is kept in."""
 
@@ -1297,7 +1647,13 @@ class Run:
     def __init__(self, config: Config, make: Callable[..., gym.Env], network: Any) -> None:
         self.config, self.make, self.agent = config, make, AGENTS[config["algo"]]
         self.small = sum(weight.numel() for weight in network.parameters()) < 500_000
-        network.to(pick_device(config["device"], self.small)).train()
+        device = pick_device(config["device"], self.small)
+        if "actors" in config and device.type != "cpu":
+            print(
+                "A3C's workers share weights in main memory, so it uses the CPU.", file=sys.stderr
+            )
+            device = torch.device("cpu")
+        network.to(device).train()
         self.policy = Policy(copy.deepcopy(network), config)  # holds still while the agent learns
         self.games = [make()]  # for evaluation
         optimiser, space = Adam(network.parameters(), config["lr"]), self.games[0].observation_space
@@ -1334,6 +1690,7 @@ class Run:
         saved = self.freeze()
         parts = vars(self.state).items()
         saved["state"] = {k: v if isinstance(v, int) else v.state_dict() for k, v in parts}
+        saved["state"]["network"] = saved["weights"]  # the copy that holds still
         saved["progress"] = {k: getattr(self, k) for k in PROGRESS}
         write_checkpoint(self.folder / "last.pt", saved | {"random": torch.get_rng_state()})
         write_metrics(self.folder, self.rows)
@@ -1403,15 +1760,17 @@ class Run:
         config, state, began = self.config, self.state, time.monotonic()
         first_step, earlier, next_row, next_save = state.steps, self.seconds, 0, began + 5
         time_budget, every = 60 * (config["minutes"] or math.inf), config["snapshot_every"]
-        games = functools.partial(side_by_side, lambda: combine_actions(self.make(training=True)))
+        game = functools.partial(training_game, self.make, self.agent.has_heads)
+        games = functools.partial(side_by_side, game)
         with closing(self.agent.loop(agent_config(config), state, games)) as reports:
             done = state.steps / self.budget
+            first = starting_workers if "actors" in config else ExitStack
             while done < 1 and not self.solved and not signals.caught:
                 before = state.steps
-                with signals.patience(1):
-                    report = next(reports)
-                self.scores = (self.scores + report.scores)[-20:]
-                for name, value in report.stats.items():
+                with signals.patience(1), first():
+                    (scores, stats), first = next(reports), ExitStack
+                self.scores = (self.scores + scores)[-20:]
+                for name, value in stats.items():
                     self.stats.setdefault(name, []).append(value)
                 elapsed = time.monotonic() - began
                 self.seconds = earlier + elapsed
@@ -1499,6 +1858,8 @@ def conduct(run: Run, env: Game | None, stack: ExitStack) -> None:
     except BaseException as error:
         if not signals.caught:
             run.save()
+            if mistake := re.search(r"\bUserError: (.*)\n$", str(error)):  # a worker's traceback
+                raise UserError(mistake[1]) from error
             if not isinstance(error, UserError):
                 print(f"Saved at step {run.state.steps:,}.\n{next_steps(run, env, False)}")
             raise
@@ -1545,7 +1906,7 @@ def new_run(algo: Any, env: Game, network: Encoder | None, given: Config) -> Run
     """Check all that can be checked, and build the agent. Nothing is written yet."""
     settings = read_settings(algo, given)
     seed_everything(settings["seed"])
-    make = functools.partial(make_env, env, episode_cap=settings["episode_cap"])
+    make = game_maker(env, settings["episode_cap"])
     with closing(make()) as game, closing(make()) as twin:
         if game.unwrapped is twin.unwrapped:
             raise UserError(f"{game_name(env)} returns one game every time. Make a new one in it.")
@@ -1841,6 +2202,9 @@ def main(words: Sequence[str] | None = None) -> int:
     except UserError as error:
         print(f"rlgames: {error}", file=sys.stderr)
         return 2
+    except ChildProcessError as error:  # it holds the only traceback that matters
+        print(f"rlgames: {error}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 130
     return 0

@@ -6,6 +6,7 @@ import copy
 import csv
 import dataclasses
 import functools
+import itertools
 import json
 import math
 import os
@@ -20,6 +21,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import psutil
 import pytest
 import torch
 from gymnasium import spaces
@@ -73,6 +75,10 @@ def mine(name):
 
 def last(run):
     return torch.load(Path(run, "last.pt"), weights_only=True)
+
+
+def updates(state):
+    return state["optimiser"]["moments"][0][2].item()
 
 
 def column(run, name):
@@ -193,6 +199,23 @@ class Untidy(gym.Env):
         return self.obs, np.array([-1], np.int8), np.bool_(self.obs[0] >= 5400), 0, info
 
 
+class Recall(gym.Env):
+    """Shows one of two cues, then nothing for three steps, then asks which cue it was."""
+
+    observation_space = spaces.Discrete(4)
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue, self.t = self.np_random.integers(2), 0
+        return self.cue, {}
+
+    def step(self, action):
+        self.t += 1
+        over = self.t == 5
+        return 3 if self.t == 4 else 2, float(over and action == self.cue), over, False, {}
+
+
 class Continuous(OneRoom):
     action_space = spaces.Box(0, 1)
 
@@ -247,6 +270,250 @@ def test_nothing_leaks_back_across_a_true_end():
     discounts = tensor([[0.5, 0.5], [0, 0.5], [0.5, 0.5]])
     returns = rl.discounted_returns(torch.ones(3, 2), discounts, tensor([8.0, 8]))
     assert returns.T.tolist() == [[1.5, 1, 5], [2.75, 3.5, 5]]
+
+
+# == REINFORCE ==
+
+
+def policy_of(*logits):
+    """π with these logits for each head at every step, and the weights that they come from."""
+    heads = rl.Heads(1, [len(head) for head in logits])
+    heads.layer.weight.data.zero_()
+    heads.layer.bias.data = nn.utils.rnn.pad_sequence(list(map(tensor, logits)), True).flatten()
+    return heads
+
+
+def test_the_heads_logs_and_entropies_add_up_and_no_missing_choice_is_drawn():
+    pi = policy_of([0.0, 0, math.log(2)], [0.0, math.log(3)])(torch.ones(4000, 1))
+    assert pi.log_prob(tensor([2, 0]))[0].item() == approx(math.log(1 / 2 * 1 / 4))
+    entropy = -sum(p * math.log(p) for p in (1 / 4, 1 / 4, 1 / 2, 1 / 4, 3 / 4))
+    assert pi.entropy()[0].item() == approx(entropy)
+    assert (pi.sample()[:, 1].bincount() / 4000).tolist() == approx([0.25, 0.75], abs=0.03)
+
+
+def weights_of_steps(rewards, **changes):
+    """The number by which the loss multiplies each step's log π."""
+    rewards = [tensor(episode) for episode in rewards]
+    count = sum(map(len, rewards))
+    logits = torch.zeros(count, 1, 2, requires_grad=True)
+    pi = torch.distributions.Independent(torch.distributions.Categorical(logits=logits), 1)
+    config = rl.ReinforceConfig(gamma=0.5, **changes)
+    rl.reinforce_loss(config, pi, torch.zeros(count, 1, dtype=int), rewards).backward()
+    return (-2 * count * logits.grad[:, 0, 0]).tolist()  # d log π / d logit is 1/2
+
+
+def test_each_step_is_weighted_by_its_own_episodes_return():
+    assert weights_of_steps([[1.0, 2, 3], [8.0]], normalise=False) == approx([2.75, 3.5, 3, 8])
+
+
+def test_normalising_keeps_the_signal_of_one_step_episodes_and_makes_no_nan():
+    assert weights_of_steps([[5.0], [6.0], [7.0]]) == approx([-1, 0, 1], abs=1e-6)
+    assert weights_of_steps([[5.0], [5.0]]) == [0, 0]
+
+
+def test_the_entropy_bonus_lowers_the_loss_by_its_share_of_the_entropy():
+    pi, config = policy_of([0.0, 0])(torch.ones(2, 1)), rl.ReinforceConfig(entropy=0.1)
+    loss = rl.reinforce_loss(config, pi, tensor([[0], [1]]), [torch.zeros(2)])
+    assert loss.item() == approx(-0.1 * math.log(2))
+
+
+def test_reinforce_learns_a_one_step_game_from_one_copy():
+    game = functools.partial(OneRoom, "terminated", 1)
+    assert column(rl.train("reinforce", game, copies=1, steps=300), "eval_score")[-1] > 0.9
+
+
+# == Workers ==
+
+
+def alive(processes):
+    def runs(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    return list(filter(runs, processes))
+
+
+def add_and_tell(total, amount):
+    import multiprocessing
+
+    with multiprocessing.get_context("spawn").Manager():  # a process of its own
+        total += amount()
+    while True:
+        yield os.getpid(), torch.get_num_threads(), torch.initial_seed()
+
+
+def test_workers_share_tensors_differ_in_seed_may_have_children_and_end_with_us():
+    total, seen = torch.zeros(1), set()
+    with contextlib.closing(rl.workers(2, add_and_tell, (total,), (lambda: 5,))) as news:
+        while len(seen) < 2:
+            seen.update(next(news))
+        pids, threads, seeds = zip(*seen)
+        processes = list(map(psutil.Process, pids))
+    assert total in (5, 10) and threads == (1, 1) and seeds[0] != seeds[1]
+    assert not alive(processes)
+
+
+def leave_a_child_on_the_pipe():
+    if (child := os.fork()) == 0:
+        time.sleep(60)
+        os._exit(0)
+    while True:
+        yield os.getpid(), child
+
+
+@posix
+def test_a_killed_worker_is_noticed_even_if_its_child_lives_on():
+    news = rl.workers(1, leave_a_child_on_the_pipe, (), ())
+    [(worker, child)] = next(filter(None, news))
+    os.kill(worker, signal.SIGKILL)
+    try:
+        with pytest.raises(ChildProcessError, match="killed"):
+            list(itertools.islice(news, 10))
+    finally:
+        os.kill(child, signal.SIGKILL)
+
+
+def test_a_workers_exception_arrives_with_its_traceback_after_a_save(capsys):
+    Path("game.py").write_text(
+        f"import runpy\nbreaking = runpy.run_path({str(HERE)!r})['breaking']\n"
+        "def stumble(*_):\n    raise KeyError('oops')\nGame = breaking(stumble)"
+    )
+    assert cli("train --algo a3c --env game.py:Game --actors 1 --out run") == 1
+    out, err = capsys.readouterr()
+    assert "in stumble" in err and "KeyError: 'oops'" in err and "--resume run" in out
+    assert last("run")["state"]["steps"] > 0
+
+
+def test_a_nan_in_a_worker_is_told_in_one_line():
+    with pytest.raises(rl.UserError, match="^Breaking gave a reward that is NaN[^\n]*$"):
+        rl.train("a3c", breaking(lambda obs, _: (obs, np.nan)), actors=1, out="run")
+
+
+class Hanging(OneRoom):
+    def step(self, action):
+        if Path("run/last.pt").exists():
+            Path(f"hung-{os.getpid()}").touch()
+            time.sleep(1000)
+        return super().step(action)
+
+
+@posix
+def test_no_worker_outlives_a_killed_parent_even_in_a_hung_game():
+    with running(f"train --algo a3c --out run --env '{mine('Hanging')}'") as process:
+        wait_for(lambda: len(list(Path().glob("hung-*"))) == 2)
+        family = psutil.Process(process.pid).children(recursive=True)
+    assert len(family) >= 2
+    wait_for(lambda: not alive(family))
+
+
+@posix
+def test_ctrl_c_while_the_workers_start_is_quiet():
+    with running("train --algo a3c --out run") as process:
+        wait_for(lambda: len(psutil.Process(process.pid).children()) >= 2)
+        os.killpg(process.pid, signal.SIGINT)
+        _, err = process.communicate(timeout=60)
+    assert process.returncode == 130 and "Traceback" not in err
+
+
+def test_a_script_needs_no_guard_and_may_register_its_own_game():
+    Path("script.py").write_text(
+        f"import sys; sys.path.append({str(Path(rl.__file__).parent)!r})\n"
+        "import gymnasium, rlgames\n"
+        "from gymnasium.envs.classic_control import CartPoleEnv\n"
+        "class Mine(CartPoleEnv): pass\n"
+        "gymnasium.register('Mine-v0', '__main__:Mine', max_episode_steps=20)\n"
+        "rlgames.train('a3c', 'Mine-v0', steps=500, actors=1)\n"
+    )
+    subprocess.run([sys.executable, "script.py"], check=True)
+    (run,) = Path("runs").iterdir()
+    assert last(run)["state"]["steps"] >= 500
+
+
+# == A3C ==
+
+
+def test_gae_is_the_td_error_at_lambda_zero_and_the_return_minus_the_value_at_one():
+    rewards, values = tensor([[1.0], [2], [3]]), tensor([[1.0], [4], [2]])
+    discounts, later = tensor([[0.5], [0], [0.5]]), tensor([[10.0]])
+
+    def advantages(lam):
+        return rl.gae(rewards, discounts, values, later, lam).flatten().tolist()
+
+    assert advantages(0) == [1 + 2 - 1, 2 - 4, 3 + 5 - 2]
+    assert advantages(1) == [2 - 1, 2 - 4, 8 - 2]
+    assert advantages(0.5) == [2 + 0.25 * -2, -2, 6]
+
+
+def test_the_a3c_loss_has_its_three_terms_and_only_the_error_trains_the_critic():
+    pi, values = policy_of([0.0, 0])(torch.ones(1, 1)), tensor([7.0], requires_grad=True)
+    config = rl.A3CConfig(value_weight=0.25, entropy=0.01)
+    loss = rl.a3c_loss(config, pi, values, tensor([[0]]), advantages=tensor([3.0]))
+    loss.backward()
+    assert loss.item() == approx(3 * math.log(2) + 0.25 * 9 - 0.01 * math.log(2))
+    assert values.grad.item() == approx(-0.25 * 2 * 3)
+
+
+def actor_critic(config, inputs=1):
+    return rl.ActorCritic(config, rl.small_encoder((inputs,), config.hidden), config.hidden, [2])
+
+
+def test_the_memory_carries_over_but_clears_at_a_fresh_episode():
+    network, obs = actor_critic(rl.A3CConfig(lstm=True)), torch.randn(4, 1, 1).repeat(1, 2, 1)
+    fresh = tensor([[True, True], [False, False], [False, True], [False, False]])
+    whole = network(obs, (), fresh)[1]
+    carried = network(obs[2:], network(obs[:2], (), fresh[:2])[2], fresh[2:])[1]
+    blank = network(obs[2:], (), fresh[2:])[1]
+    torch.testing.assert_close(carried, whole[2:])
+    torch.testing.assert_close(blank[:, 1], whole[2:, 1])
+    assert not torch.allclose(blank[:, 0], whole[2:, 0])
+
+
+@pytest.mark.parametrize("ending, value", [("truncated", 2), ("terminated", 1)])
+def test_the_critic_bootstraps_at_a_time_out_but_not_at_a_death(ending, value):
+    config = rl.A3CConfig(gamma=0.5, rollout=4, copies=4, entropy=0)
+    shared = actor_critic(config)
+    games = functools.partial(rl.side_by_side, functools.partial(OneRoom, ending, 1))
+    optimiser = rl.Adam(shared.parameters(), config.lr)
+    for _ in itertools.islice(rl.a3c_worker(config, optimiser, actor_critic(config), games), 300):
+        assert torch.is_grad_enabled()
+    learned = shared(torch.ones(1, 1, 1), (), tensor([[True]]))[1]
+    assert learned.item() == approx(value, abs=0.15)
+
+
+def test_workers_share_adams_moments_also_after_a_resume():
+    run, config = rl.train("a3c", OneRoom, steps=2000), rl.A3CConfig()
+    first = updates(last(run)["state"])
+    state = last(rl.train(resume=run, env=OneRoom, steps=6000))["state"]
+    reported = state["steps"] / config.rollout / config.copies
+    assert 0 < first < updates(state) == approx(reported, abs=6)  # some were still on their way
+    assert all(moment.any() for moments in state["optimiser"]["moments"] for moment in moments)
+
+
+@pytest.mark.parametrize("lstm, low, high", [(True, 0.9, 1), (False, 0.4, 0.6)])
+def test_a_cue_is_recalled_with_the_lstm_and_not_without(lstm, low, high, capsys):
+    run = rl.train("a3c", Recall, lstm=lstm, stop_at=0.95, steps=100_000 if lstm else 30_000)
+    policy, game, scores = rl.load(run), rl.make_env(Recall), []
+    for seed in range(400):
+        policy.reset()
+        scores.append(sum(reward for _, reward in rl.play(game, policy, seed)))
+    assert low <= np.mean(scores) <= high
+
+
+def test_the_policy_gradient_losses_stay_on_the_device():
+    config, meta = rl.A3CConfig(lstm=True), torch.device("meta")
+    obs, actions = torch.zeros(3, 2, 1, device=meta), torch.zeros(3, 2, 1, dtype=int, device=meta)
+    network = actor_critic(config).to(meta)
+    pi, values, _ = network(obs, (), torch.zeros(3, 2, dtype=bool, device=meta))
+    advantages = rl.gae(obs[..., 0], obs[..., 0], values.detach(), values[:1].detach(), 0.9)
+    assert rl.a3c_loss(config, pi, values, actions, advantages).device == meta
+    pi, rewards = rl.Heads(1, [2]).to(meta)(obs[:, 0]), obs[:, 0, 0].split([2, 1])
+    assert rl.reinforce_loss(rl.ReinforceConfig(), pi, actions[:, 0], rewards).device == meta
+
+
+def test_a3c_says_that_it_stays_on_the_cpu(monkeypatch, capsys):
+    monkeypatch.setattr(rl, "pick_device", lambda *_: torch.device("meta"))
+    assert rl.new_run("a3c", OneRoom, None, {}).policy.device == CPU
+    assert "uses the CPU" in capsys.readouterr().err
 
 
 # == Replay ==
@@ -346,7 +613,9 @@ def test_the_learning_rate_holds_then_falls_to_a_floor_unless_that_is_switched_o
 
 
 def run_dqn(make_game, steps, **changes):
-    config = rl.DQNConfig(**{"warmup": 0, "lr_decay": 400, "hidden": 16, "batch_size": 32} | changes)
+    config = rl.DQNConfig(
+        **{"warmup": 0, "lr_decay": 400, "hidden": 16, "batch_size": 32} | changes
+    )
     network = rl.QNetwork(config, rl.small_encoder((1,), config.hidden), config.hidden, 2)
     optimiser = rl.Adam(network.parameters(), config.lr)
     state = rl.dqn_state(config, network, optimiser, make_game().observation_space)
@@ -374,7 +643,7 @@ def test_q_learns_the_greedy_policys_values_from_random_play():
 @pytest.mark.parametrize("copies", [1, 3, 24])
 def test_intervals_count_decisions_whatever_the_copies(copies):
     state = run_dqn(OneRoom, 120, copies=copies, warmup=20, update_every=5)
-    assert state.optimiser.count0 == (120 - 20) / 5
+    assert updates({"optimiser": state.optimiser.state_dict()}) == (120 - 20) / 5
 
 
 @pytest.mark.parametrize("steps, equal", [(64, True), (80, False)])
@@ -411,9 +680,14 @@ SPACES = [
 ]
 
 
-@pytest.mark.parametrize("algo", rl.AGENTS)
-@pytest.mark.parametrize("seen, actions", SPACES)
-def test_every_kind_of_space_is_learned_and_played(algo, seen, actions):
+@pytest.mark.parametrize(
+    "algo, seen, actions",
+    [(algo, *pair) for algo in ("reinforce", "dqn") for pair in SPACES]
+    + [("a3c", *pair) for pair in SPACES[1:4]],
+)
+def test_every_kind_of_space_is_learned_also_where_two_heads_must_both_be_right(
+    algo, seen, actions
+):
     game = functools.partial(Match, seen, actions)
     policy = rl.load(rl.train(algo, game, stop_at=0.9, eval_every=1000, steps=20_000))
     env = rl.make_env(game)
@@ -502,7 +776,10 @@ def test_our_adam_takes_the_steps_of_torchs_also_after_loading():
         ("--epsilon 0:2", "--epsilon must be points"),
         ("--epsilon 9:1,3:0", "--epsilon must be points"),
         ("--log paper", "tensorboard, wandb, notebook"),
-        ("--actors 2", "--actors"),
+        ("--actors 2", "dqn has no setting --actors"),
+        ("--algo reinforce --lstm", "reinforce has no setting --lstm"),
+        ("--algo a3c --actors 0", "--actors must be"),
+        ("--speed 9", "unrecognized arguments: --speed"),
         ("--steps 100 --warmup 200", "raise --steps"),
         ("--replay-size 1e13", "GB"),
         ("--replay-size 5", "lower --copies"),
@@ -669,7 +946,7 @@ def test_a_students_own_encoder_trains_resumes_and_loads(algo):
 
     run = rl.train(algo, OneRoom, network=network, steps=1000)
     rl.train(resume=run, env=OneRoom, network=network, steps=3000)
-    assert rl.load(run, network=network).network.encoder[0].out_features == 7
+    assert next(rl.load(run, network=network).network.parameters()).shape == (7, 1)
     with pytest.raises(rl.UserError, match="network="):
         rl.load(run)
 
@@ -704,6 +981,15 @@ def test_a_recording_moves_and_lights_the_action_taken(run, name):
         bars = np.array(film.convert("RGB"), int)[-70:]
     lit = np.flatnonzero((abs(bars - (255, 170, 40)).max(2) < 30).any(0))
     assert len(lit) > 100 and (lit.max() < 180 or lit.min() > 180)
+
+
+def test_the_bars_of_a_policy_agent_are_each_heads_probabilities():
+    game = functools.partial(Match, TWO, spaces.MultiDiscrete([2, 3]))
+    policy = rl.load(rl.train("reinforce", game, steps=64))
+    first, second = policy(rl.make_env(game).reset()[0])
+    bars, taken = zip(*policy.bars())
+    assert (sum(bars[:2]), sum(bars[2:])) == approx((1, 1))
+    assert np.flatnonzero(taken).tolist() == [first, 2 + second]
 
 
 def test_watch_and_render_draw_in_a_window(run, monkeypatch):
@@ -828,7 +1114,7 @@ def test_a_resume_carries_on_the_curves_and_drops_rows_past_its_checkpoint(run):
     steps, epsilons, state = column(run, "step"), column(run, "epsilon"), last(run)["state"]
     assert steps[: len(earlier)] == earlier and steps == sorted(set(steps)) and steps[-1] == 640
     assert epsilons == sorted(set(epsilons), reverse=True)
-    assert state["optimiser"]["count0"] == (640 - 64) / rl.DQNConfig.update_every
+    assert updates(state) == (640 - 64) / rl.DQNConfig.update_every
     assert state["replay"]["written"] > 640 and rl.read_config(run)["hidden"] == 16
 
 
@@ -920,7 +1206,7 @@ def test_a_run_learns_on_cuda_and_moves_to_the_cpu_and_back(algo):
 # == Extracting ==
 
 
-@pytest.mark.parametrize("algo, most_lines", [("dqn", 360)])
+@pytest.mark.parametrize("algo, most_lines", [("reinforce", 220), ("a3c", 325), ("dqn", 350)])
 def test_an_extracted_script_is_short_clean_and_learns_on_its_own(algo, most_lines):
     assert cli(f"extract {algo}") == 0
     script = Path(f"{algo}.py").read_text("utf-8")
