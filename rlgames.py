@@ -178,7 +178,7 @@ class ReinforceConfig:
     gamma: float = 0.99  # the discount γ: what a reward is worth one step earlier
     lr: float = 3e-3  # the learning rate of Adam
     hidden: int = 64  # the width of the network's hidden layers
-    copies: int = 8  # copies of the game played side by side
+    copies: int = 16  # copies of the game played side by side
     batch_episodes: int = 8  # whole episodes in one update
     normalise: bool = True  # give the batch's returns a mean of 0 and a standard deviation of 1
     entropy: float = 0.0  # the bonus for staying undecided, which keeps the agent exploring
@@ -249,7 +249,7 @@ def reinforce(config: ReinforceConfig, state: State, make_games: MakeGames) -> R
             yield step.scores, stats
 
 
-def demo_reinforce(seed: int, game: str = "CartPole-v1", steps: int = 150_000) -> list[float]:
+def demo_reinforce(seed: int, game: str = "CartPole-v1", steps: int = 100_000) -> list[float]:
     """Put the parts together, train, and return the score of every training episode."""
     torch.manual_seed(seed)
     config, make_game = ReinforceConfig(), functools.partial(gym.make, game)
@@ -288,7 +288,7 @@ def work(pipe: Any, job: Callable[..., Generator], shared: tuple) -> None:
             for result in results:
                 pipe.send(result)
                 pipe.recv()  # do not run on while nobody listens
-    except Exception:
+    except Exception:  # noqa: BLE001 (whatever it is, the parent raises it)
         with suppress(OSError):
             pipe.send(ChildProcessError(f"a worker failed:\n{traceback.format_exc()}"))
 
@@ -347,13 +347,13 @@ class A3CConfig:
     gamma: float = 0.99  # the discount γ: what a reward is worth one step earlier
     lr: float = 2e-3  # the learning rate of Adam
     hidden: int = 64  # the width of the network's hidden layers
-    copies: int = 8  # copies of the game played side by side
+    copies: int = 16  # copies of the game played side by side
     actors: int = 2  # worker processes, each with its own copies of the game
-    rollout: int = 16  # steps that a worker plays for each update
-    gae_lambda: float = 0.95  # λ: how far real rewards are trusted over the critic
+    rollout: int = 8  # steps that a worker plays for each update
+    gae_lambda: float = 1.0  # λ: how far real rewards are trusted over the critic
     entropy: float = 0.01  # the bonus for staying undecided, which keeps the agent exploring
-    value_weight: float = 0.25  # how much the critic's squared error counts in the loss
-    max_grad_norm: float = 40.0  # a longer gradient is shortened to this
+    value_weight: float = 0.02  # how much the critic's squared error counts in the loss
+    max_grad_norm: float = 1.0  # a longer gradient is shortened to this
     lstm: bool = False  # give the agent a memory, for games that do not show everything at once
 
 
@@ -373,7 +373,8 @@ class ActorCritic(nn.Module):
                 memory = self.lstm(feature, [part * keep for part in memory] or None)
                 recalled.append(memory[0])
             features = features + torch.stack(recalled)
-        return self.actor(features), self.critic(features).squeeze(-1), memory
+        # Returns can be large. Without the 10, reaching them would use up the shared features.
+        return self.actor(features), 10 * self.critic(features).squeeze(-1), memory
 
 
 def gae(rewards: Tensor, discounts: Tensor, values: Tensor, later: Tensor, lam: float) -> Tensor:
@@ -438,7 +439,7 @@ def a3c(config: A3CConfig, state: State, make_games: MakeGames) -> Reports:
             yield from reports or [([], {})]  # even with no news, our caller gets its turn
 
 
-def demo_a3c(seed: int, game: str = "CartPole-v1", steps: int = 150_000) -> list[float]:
+def demo_a3c(seed: int, game: str = "CartPole-v1", steps: int = 80_000) -> list[float]:
     """Put the parts together, train, and return the score of every training episode."""
     torch.manual_seed(seed)
     config, make_game = A3CConfig(), functools.partial(gym.make, game)
@@ -954,14 +955,14 @@ class Agent(NamedTuple):
     loop: Callable[..., Reports]
     network: Callable[..., nn.Module]  # from (config, encoder, its width, the heads' sizes)
     steps: int  # the default budget
-    eval_every: int
+    eval_every: int  # the shortest default wait between evaluations
     state: Callable[..., Any] = lambda config, network, optimiser, space: State(network, optimiser)
     has_heads: bool = True  # if not, it chooses among all the combinations of an action's parts
 
 
 AGENTS = {
     "reinforce": Agent(ReinforceConfig, reinforce, policy_network, 1_000_000, 10_000),
-    "a3c": Agent(A3CConfig, a3c, ActorCritic, 2_000_000, 10_000),
+    "a3c": Agent(A3CConfig, a3c, ActorCritic, 1_000_000, 15_000),
     "dqn": Agent(DQNConfig, dqn, QNetwork, 200_000, 1000, dqn_state, has_heads=False),
 }
 
@@ -1725,6 +1726,8 @@ class Run:
         episodes = self.test(5, 1000)
         if mean_score(episodes) >= goal:
             episodes = self.test(40, 15_000)
+            if self.agent.has_heads and mean_score(episodes, errors=-3) >= goal:
+                episodes += self.test(80, 0)  # a policy that draws its actions has rare bad days
             self.solved = mean_score(episodes, errors=-3) >= goal
         elif mean_score(episodes, errors=-1) <= self.best["score"] <= mean_score(episodes):
             episodes = self.test(10, 3000)
@@ -1738,8 +1741,8 @@ class Run:
             with torch.random.fork_rng([]):  # looking must not change what is learned
                 show(self.policy, self.window, fresh_seed())
         # The wait is counted in decisions, not seconds, so that a seed repeats on any computer.
-        cost = sum(episode.length for episode in episodes)
-        wait = max(self.agent.eval_every, cost // 8, self.state.steps // 25)
+        cost, least = sum(episode.length for episode in episodes), self.agent.eval_every
+        wait = max(least, cost // 8, min(self.state.steps // 4, 10 * least))
         self.next_evaluation = self.state.steps + (self.config["eval_every"] or wait)
         return {"eval_score": score, "value": value, "real_return": real_return}
 
@@ -1773,7 +1776,6 @@ class Run:
                 for name, value in stats.items():
                     self.stats.setdefault(name, []).append(value)
                 elapsed = time.monotonic() - began
-                self.seconds = earlier + elapsed
                 done = max(state.steps / self.budget, elapsed / time_budget)
 
                 if every and state.steps // every > before // every:
@@ -1782,7 +1784,9 @@ class Run:
                 due = done >= 1 or state.steps >= self.next_evaluation
                 if due or state.steps >= next_row:
                     with signals.patience(0):  # an evaluation can be dropped at any point
-                        self.add_row(self.judge() if due else {})
+                        evaluation = self.judge() if due else {}
+                    self.seconds = earlier + time.monotonic() - began
+                    self.add_row(evaluation)
                     next_row = state.steps + max(250, state.steps // 100)
                     speed = (state.steps - first_step) / (time.monotonic() - began)
                     bar.set_postfix_str(self.status(speed), refresh=False)
@@ -1811,9 +1815,9 @@ def command(*words: Any) -> str:
 def next_steps(run: Run, env: Game | None, finished: bool) -> str:
     """What to type next."""
     folder, config = run.folder, run.config
-    more = {"stop_at": "inf"} if run.solved else {}
+    more: Config = {"stop_at": "inf"} if run.solved else {}
     if finished and config["steps"] or run.state.steps >= run.budget:
-        more["steps"] = str(max(2 * run.state.steps, int(run.budget)))
+        more["steps"] = max(2 * run.state.steps, int(run.budget))
     if callable(env) or config["own_network"]:  # these cannot be named on a command line
         network = ", network=..." * config["own_network"]
         again = ", env=..." * (not config["registered"]) + network
@@ -1823,7 +1827,7 @@ def next_steps(run: Run, env: Game | None, finished: bool) -> str:
             f"  train on: rlgames.train(resume={folder.as_posix()!r}{again})"
         )
     game = [] if config["registered"] else ["--env", config["env"]]
-    flags = [word for name, value in more.items() for word in (flag(name), value)]
+    flags = [word for name, value in more.items() for word in (flag(name), str(value))]
     lines = {"watch": ["watch", folder]} if run.games[0].render_mode == "rgb_array" else {}
     lines |= {"score": ["eval", folder], "train on": ["train", "--resume", folder, *flags]}
     return "\n".join(f"  {label + ':':9} {command(*line, *game)}" for label, line in lines.items())

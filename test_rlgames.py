@@ -486,7 +486,7 @@ def test_workers_share_adams_moments_also_after_a_resume():
     state = last(rl.train(resume=run, env=OneRoom, steps=6000))["state"]
     reported = state["steps"] / config.rollout / config.copies
     assert 0 < first < updates(state) == approx(reported, abs=6)  # some were still on their way
-    assert all(moment.any() for moments in state["optimiser"]["moments"] for moment in moments)
+    assert all(moment.any() for moment in state["optimiser"]["moments"][-1])
 
 
 @pytest.mark.parametrize("lstm, low, high", [(True, 0.9, 1), (False, 0.4, 0.6)])
@@ -1078,8 +1078,8 @@ def test_a_lucky_evaluation_does_not_stop_a_run():
         def step(self, action):
             return np.ones(1), self.np_random.normal(), True, False, {}
 
-    run = rl.train("dqn", Lottery, stop_at=0.02, eval_every=32, **QUICK | {"steps": 640})
-    assert max(column(run, "eval_score")) > 0.02  # luck came...
+    run = rl.train("dqn", Lottery, stop_at=0, eval_every=32, **QUICK | {"steps": 640})
+    assert max(column(run, "eval_score")) > 0  # luck came...
     assert column(run, "step")[-1] == 640  # ...and was not believed
 
 

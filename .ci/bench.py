@@ -8,6 +8,7 @@ mean of 100 fresh episodes, played afterwards by the policy that the command sav
 """
 
 import argparse
+import csv
 import json
 import shutil
 import subprocess
@@ -20,6 +21,18 @@ from statistics import median
 from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
+ZOO_DQN: dict[str, Any] = {
+    "learning_rate": 2.3e-3,
+    "batch_size": 64,
+    "buffer_size": 100_000,
+    "learning_starts": 1000,
+    "target_update_interval": 10,
+    "train_freq": 256,
+    "gradient_steps": 128,
+    "exploration_fraction": 0.16,
+    "exploration_final_eps": 0.04,
+    "policy_kwargs": {"net_arch": [256, 256]},
+}
 
 
 class Result(NamedTuple):
@@ -40,10 +53,14 @@ def rlgames(*words: Any) -> tuple[float, str]:
     return call(ROOT / "rlgames.py", *words)
 
 
+def metrics(run: str) -> list[dict[str, str]]:
+    return list(csv.DictReader(Path(run, "metrics.csv").read_text().splitlines()))
+
+
 def ours(algo: str, game: str, seed: int) -> Result:
     with tempfile.TemporaryDirectory() as run:
         seconds, _ = rlgames("train", "--algo", algo, "--env", game, "--seed", seed, "--out", run)
-        steps = int(Path(run, "metrics.csv").read_text().splitlines()[-1].split(",")[0])
+        steps = int(metrics(run)[-1]["step"])
         score = json.loads(rlgames("eval", run, "--json", "--seed", seed)[1])["mean"]
     return Result(seconds, steps, score)
 
@@ -54,22 +71,11 @@ def train_peer(algo: str, seed: int) -> None:
     from stable_baselines3.common.callbacks import EvalCallback, StopTrainingOnRewardThreshold
     from stable_baselines3.common.env_util import make_vec_env
 
-    model: Any = sb3.DQN(
-        "MlpPolicy",
-        "CartPole-v1",
-        learning_rate=2.3e-3,
-        batch_size=64,
-        buffer_size=100_000,
-        learning_starts=1000,
-        target_update_interval=10,
-        train_freq=256,
-        gradient_steps=128,
-        exploration_fraction=0.16,
-        exploration_final_eps=0.04,
-        policy_kwargs={"net_arch": [256, 256]},
-        seed=seed,
-    )
-    budget = 50_000
+    model: Any
+    if algo == "a2c":
+        model, budget = sb3.A2C("MlpPolicy", make_vec_env("CartPole-v1", 8), seed=seed), 500_000
+    else:
+        model, budget = sb3.DQN("MlpPolicy", "CartPole-v1", seed=seed, **ZOO_DQN), 50_000
     game, stop = make_vec_env("CartPole-v1", seed=seed + 1000), StopTrainingOnRewardThreshold(475)
     judge = EvalCallback(game, stop, n_eval_episodes=20, eval_freq=2500 // model.n_envs, verbose=0)
     model.learn(budget, callback=judge)
@@ -112,6 +118,22 @@ def games(first: int) -> None:
     solve("dqn", "FrozenLake-v1", 0.7, range(first, first + 3))
 
 
+def a3c_speed(actors: int, seed: int) -> float:
+    """Decisions a second, evaluation and saving included, from the workers' first report on."""
+    with tempfile.TemporaryDirectory() as run:
+        flags = f"--algo a3c --actors {actors} --seed {seed} --stop-at inf --minutes 0.75"
+        rlgames("train", *flags.split(), "--out", run)
+        first, *_, last = metrics(run)
+    steps, seconds = (float(last[name]) - float(first[name]) for name in ("step", "seconds"))
+    return steps / seconds
+
+
+def actors(first: int) -> None:
+    one, two = zip(*((a3c_speed(1, seed), a3c_speed(2, seed)) for seed in range(first, first + 3)))
+    print("a3c decisions/s with 1 worker:", *map(round, one), "and with 2:", *map(round, two))
+    print(f"Two workers are {median(two) / median(one):.2f} times as fast.", flush=True)
+
+
 def pictures(first: int) -> None:
     with tempfile.TemporaryDirectory() as run:
         rlgames("train", "--algo", "dqn", "--seed", first, "--out", run)
@@ -122,6 +144,10 @@ def pictures(first: int) -> None:
 PARTS: dict[str, Callable[[int], None]] = {
     "dqn": lambda first: race("dqn", "dqn", range(first, first + 10)),
     "games": games,
+    "reinforce": lambda first: solve("reinforce", "CartPole-v1", 475, range(first, first + 5)),
+    "a3c": lambda first: race("a3c", "a2c", range(first, first + 5)),
+    "a3c-acrobot": lambda first: solve("a3c", "Acrobot-v1", -100, range(first, first + 5)),
+    "actors": actors,
     "pictures": pictures,
 }
 
