@@ -7,8 +7,8 @@ stop where you like. To find a chapter, search for its name after "# == ".
 
     I.   Lessons     Playing, Returns and networks, REINFORCE, Workers, A3C, Replay, Double DQN
     II.  Games       Preparing games
-    III. Machinery   Agents, Settings, Files, Policies, Pictures, Logs, Runs, Extracting,
-                     Command line
+    III. Machinery   Agents, Settings, Files, Policies, Pictures, Logs, Runs, Training,
+                     Extracting, Command line
 
 Notation: at time t an agent sees the observation s[t], takes the action a[t] and is paid the
 reward r[t]; s' is the observation after s. A comment such as (batch, actions) gives a shape.
@@ -736,6 +736,7 @@ class Tidy(gym.Wrapper):
             bounds: Any = [np.array(bound, self.dtype, ndmin=1) for bound in (box.low, box.high)]
         self.observation_space = gym.spaces.Box(bounds[0], bounds[1], dtype=self.dtype)
         self.seen, self.shape = seen, bounds[0].shape
+        self.kind = "symbols" if not self.is_box and box.dtype.kind in "iu" else "vector"
 
     def tidy(self, obs: Any, reward: float = 0.0) -> np.ndarray:
         # A copy, because many games write every observation into the same array.
@@ -743,7 +744,7 @@ class Tidy(gym.Wrapper):
         if not math.isfinite(reward + obs.sum()):
             part = "an observation" if math.isfinite(reward) else "a reward"
             raise UserError(f"{self.name} gave {part} that is NaN or infinite. Mend the game.")
-        if obs.size != math.prod(self.shape):
+        if obs.shape != self.shape and obs.size != math.prod(self.shape):
             raise UserError(
                 f"{self.name} gave an observation of shape {obs.shape}, but declares {self.shape}. "
                 "Correct its observation_space."
@@ -798,9 +799,8 @@ def open_game(env: Game) -> gym.Env:
             f"cannot make {name}: {one_line(error)}. A game is a Gymnasium id, or "
             "file.py:Factory for a class or function that takes no argument."
         ) from error
-    if not (isinstance(game, gym.Env) and hasattr(game, "action_space")) or not hasattr(
-        game, "observation_space"
-    ):
+    has_spaces = hasattr(game, "observation_space") and hasattr(game, "action_space")
+    if not (isinstance(game, gym.Env) and has_spaces):
         raise UserError(
             f"{name} is not a game. Make it a gymnasium.Env with an observation_space and an "
             "action_space."
@@ -965,6 +965,11 @@ AGENTS = {
     "a3c": Agent(A3CConfig, a3c, ActorCritic, 1_000_000, 15_000),
     "dqn": Agent(DQNConfig, dqn, QNetwork, 200_000, 1000, dqn_state, has_heads=False),
 }
+
+# Defaults that suit a kind of game better than the config's own. What DQN learns about one symbol,
+# such as a square's number, says nothing about the next, so it must explore for longer. And then
+# n-step targets would blame each action for the random ones after it.
+KIND_DEFAULTS = {("dqn", "symbols"): {"epsilon": "0:1,80000:0.1", "n_step": 1, "gamma": 0.97}}
 
 
 # == Settings =====================================================================================
@@ -1650,9 +1655,7 @@ class Run:
         self.small = sum(weight.numel() for weight in network.parameters()) < 500_000
         device = pick_device(config["device"], self.small)
         if "actors" in config and device.type != "cpu":
-            print(
-                "A3C's workers share weights in main memory, so it uses the CPU.", file=sys.stderr
-            )
+            print("A3C shares its weights in main memory, so it uses the CPU.", file=sys.stderr)
             device = torch.device("cpu")
         network.to(device).train()
         self.policy = Policy(copy.deepcopy(network), config)  # holds still while the agent learns
@@ -1677,10 +1680,8 @@ class Run:
         """Copy the learner's weights to the policy, and return what `load` needs."""
         self.policy.network.load_state_dict(self.state.network.state_dict())
         weights = self.policy.network.state_dict()
-        losses = map(float, self.stats.get("loss", []))
-        if not all(map(math.isfinite, losses)) or not all(
-            w.isfinite().all() for w in weights.values()
-        ):
+        numbers = [*weights.values(), *self.stats.get("loss", [])]
+        if not all(torch.as_tensor(number).isfinite().all() for number in numbers):
             raise Diverged(
                 f"the loss became NaN or infinite by step {self.state.steps:,}. The last good "
                 "checkpoint is kept. Start again with a lower --lr, or with smaller rewards."
@@ -1749,7 +1750,7 @@ class Run:
     def add_row(self, evaluation: dict[str, float]) -> None:
         means = {name: sum(map(float, seen)) / len(seen) for name, seen in self.stats.items()}
         if not math.isfinite(means.get("loss", 0)):
-            self.freeze()
+            self.freeze()  # which raises Diverged
         score = sum(self.scores) / len(self.scores) if self.scores else math.nan
         numbers = {"seconds": self.seconds, "score": score} | evaluation | means
         row = {k: float(f"{v:.7g}") for k, v in numbers.items() if not math.isnan(v)}
@@ -1793,8 +1794,10 @@ class Run:
                 bar.update(min(done, 1) - bar.n)
                 if (now := time.monotonic()) >= next_save and done < 1 and not self.solved:
                     self.save()
+                    next_save = now + max(20, 25 * (time.monotonic() - now))  # 4% of time at most
                     draw()
-                    next_save = now + max(5, 25 * (time.monotonic() - now))  # 4% of the time
+                elif due and "notebook" in config["log"]:
+                    draw()
 
     def close(self) -> None:
         for game in filter(None, (*self.games, self.window)):
@@ -1804,6 +1807,11 @@ class Run:
         score = f", score {self.rows[-1]['score']:.4g}" if self.scores else ""
         best = f", best {self.best['score']:.4g}" if self.best["episodes"] else ""
         return f"step {self.state.steps:,}{score}{best}, {speed:,.0f} steps/s"
+
+
+# == Training =====================================================================================
+#
+# `train`, from end to end: check the request, start or resume a run, and tell the user how it went.
 
 
 def command(*words: Any) -> str:
@@ -1916,12 +1924,16 @@ def new_run(algo: Any, env: Game, network: Encoder | None, given: Config) -> Run
             raise UserError(f"{game_name(env)} returns one game every time. Make a new one in it.")
         try:
             next(play(game, lambda _: game.action_space.sample() * 0, settings["seed"]))
+        except UserError:
+            raise
         except (TypeError, ValueError) as error:
             raise UserError(
                 f"cannot play {game_name(env)}: {one_line(error)}. Gymnasium's reset(seed=...) "
                 "returns (obs, info), and its step returns five values."
             ) from error
         random_score, scale = random_play(game)
+    better = KIND_DEFAULTS.get((algo, game.get_wrapper_attr("kind")), {})
+    settings = read_settings(algo, better | given)
     if settings["stop_at"] is None:
         threshold = game.unwrapped.spec.reward_threshold if game.unwrapped.spec else None
         settings["stop_at"] = math.inf if threshold is None else float(threshold)
@@ -1935,10 +1947,10 @@ def new_run(algo: Any, env: Game, network: Encoder | None, given: Config) -> Run
 
 def resumed_run(folder: Path, env: Game | None, network: Encoder | None, given: Config) -> Run:
     config = read_config(folder)
-    changed = config | read_settings(config["algo"], config | given)
+    changed = config | given | read_settings(config["algo"], config | given)
     free = {spec.name for spec in dataclasses.fields(RunConfig)} - {"seed", "episode_cap"}
-    for name in given.keys() - free:
-        if changed[name] != config[name] or (name == "algo" and given[name] != config[name]):
+    for name in sorted(given.keys() - free):
+        if changed[name] != config.get(name):
             raise UserError(f"a resumed run keeps its {flag(name)}. Leave it out, or start anew.")
     seed_everything(config["seed"])
     make = game_of(config, env)
@@ -2174,6 +2186,12 @@ def make_parser() -> Parser:
     sub.add_argument("--out", metavar="DIR", help="the run's folder (default: a new one in runs/)")
     sub.add_argument("--resume", metavar="RUN", help="carry on a run; --steps is the new total")
     add_settings(sub)
+    sub.epilog = " ".join(
+        f"Where observations are {kind}, {algo} defaults to "
+        + " ".join(f"{flag(name)} {value}" for name, value in better.items())
+        + "."
+        for (algo, kind), better in KIND_DEFAULTS.items()
+    )
 
     scoring = add("eval", eval_command, "score a run's best policy on fresh episodes")
     watching = add("watch", watch_command, "see a run's best policy play an episode")

@@ -799,6 +799,14 @@ def test_a_missing_extra_is_answered_with_its_install_command(capsys, monkeypatc
     assert f'pip install ".[{extra}]"' in refusal(capsys, f"train --algo dqn --log {extra}")
 
 
+def test_symbols_get_their_own_defaults_and_a_flag_still_wins():
+    def n_step(game, **flags):
+        return rl.new_run("dqn", game, None, flags).config["n_step"]
+
+    assert n_step("Blackjack-v1") == n_step("FrozenLake-v1") == 1 < n_step("CartPole-v1")
+    assert n_step("FrozenLake-v1", n_step=7) == 7
+
+
 def test_python_callers_get_the_same_checks():
     one = OneRoom()
     for how, advice in [
@@ -1120,6 +1128,7 @@ def test_a_resume_carries_on_the_curves_and_drops_rows_past_its_checkpoint(run):
 
 def test_a_resume_refuses_to_change_how_the_agent_learns(run, capsys):
     assert "keeps its --gamma" in refusal(capsys, "train --resume run --gamma 0.5")
+    assert "keeps its --a" in refusal(capsys, "train --resume run --algo a3c --actors 1")
 
 
 def test_a_run_killed_before_its_first_checkpoint_resumes_from_the_start(run):

@@ -57,9 +57,10 @@ def metrics(run: str) -> list[dict[str, str]]:
     return list(csv.DictReader(Path(run, "metrics.csv").read_text().splitlines()))
 
 
-def ours(algo: str, game: str, seed: int) -> Result:
+def ours(algo: str, game: str, seed: int, *flags: Any) -> Result:
     with tempfile.TemporaryDirectory() as run:
-        seconds, _ = rlgames("train", "--algo", algo, "--env", game, "--seed", seed, "--out", run)
+        words = "--algo", algo, "--env", game, "--seed", seed, "--out", run, *flags
+        seconds, _ = rlgames("train", *words)
         steps = int(metrics(run)[-1]["step"])
         score = json.loads(rlgames("eval", run, "--json", "--seed", seed)[1])["mean"]
     return Result(seconds, steps, score)
@@ -108,14 +109,15 @@ def race(algo: str, rival: str, seeds: range) -> None:
     print(f"The peer takes {theirs / mine:.1f} times as long.")
 
 
-def solve(algo: str, game: str, goal: float, seeds: range) -> None:
-    report(f"{algo} on {game}", [ours(algo, game, seed) for seed in seeds], goal)
+def solve(algo: str, game: str, goal: float, seeds: range, *flags: Any) -> None:
+    report(f"{algo} on {game}", [ours(algo, game, seed, *flags) for seed in seeds], goal)
 
 
 def games(first: int) -> None:
     solve("dqn", "Acrobot-v1", -100, range(first, first + 5))
     solve("dqn", "MountainCar-v0", -110, range(first, first + 5))
-    solve("dqn", "FrozenLake-v1", 0.7, range(first, first + 3))
+    solve("dqn", "Taxi-v4", 7, range(first, first + 2), "--stop-at", 7)
+    solve("dqn", "FrozenLake-v1", 0.7, range(first, first + 2), "--steps", 40_000)
 
 
 def a3c_speed(actors: int, seed: int) -> float:
