@@ -32,6 +32,7 @@ import random
 import re
 import shlex
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -109,7 +110,7 @@ def take(games: VectorEnv, actions: Tensor) -> Step:
     for i in np.flatnonzero(ended):
         outcome[i] = info["final_obs"][i]
         scores.append(float(info["final_info"]["episode"]["r"][i]))
-    return Step(reward, outcome, terminated, ended, obs, scores)
+    return Step(reward.astype(np.float32), outcome, terminated, ended, obs, scores)
 
 
 # Every agent is a generator that plays a little, learns a little and yields a report: the scores
@@ -140,14 +141,11 @@ def scores_of(agent: Callable, config: Any, state: Any, game: Callable, steps: i
 
 
 def discounted_returns(rewards: Tensor, discounts: Tensor, last_value: Tensor) -> Tensor:
-    """G[t] for a batch of trajectories. `last_value` is a guess at the return after the last step.
-
-    The discount is γ, or 0 where the game was over, so that nothing leaks back across an end.
-    """
-    returns = [last_value]  # (batch,)
+    """G[t] for a batch. The discount is γ, or 0 at an end, so that nothing leaks back across it."""
+    returns = [last_value]  # (batch,): a guess at the return after the last step
     for reward, discount in zip(reversed(rewards), reversed(discounts)):  # (time, batch)
         returns.append(reward + discount * returns[-1])
-    return torch.stack(returns[:0:-1])  # (time, batch)
+    return torch.stack(returns[1:][::-1])  # without the guess, and forwards in time again
 
 
 def small_encoder(shape: Sequence[int], width: int) -> nn.Module:
@@ -165,17 +163,17 @@ def small_encoder(shape: Sequence[int], width: int) -> nn.Module:
 # the expected return J, but cannot differentiate the game. So write J as a sum over all episodes τ,
 # each with its probability p(τ), and use ∇p = p·∇log p:
 #
-#     ∇J  =  Σ ∇p(τ)·G(τ)  =  Σ p(τ)·∇log p(τ)·G(τ)  =  E[ Σ ∇log π(a[t]|s[t])·G[t] ]
+#     ∇J  =  Σ_τ ∇p(τ)·G(τ)  =  Σ_τ p(τ)·∇log p(τ)·G(τ)  =  E[ Σ_t ∇log π(a[t]|s[t])·G[t] ]
 #
 # In the last step, log p(τ) is a sum of the policy's terms and the game's, and the game's have no
-# gradient. An action cannot change the rewards before it, so G(τ) becomes G[t]. What is left is an
-# average, which we estimate by playing (Williams, 1992): make each action likelier in proportion
-# to the return that followed it.
+# gradient. An action cannot change the rewards before it, so G(τ) becomes γᵗ·G[t], and by custom we
+# drop the γᵗ. What is left is an average, which we estimate by playing (Williams, 1992): make each
+# action likelier in proportion to the return that followed it.
 
 
 @dataclass(frozen=True)
 class ReinforceConfig:
-    gamma: float = 0.99  # the discount γ: what a reward is worth one step earlier
+    gamma: float = 0.99  # the discount: what a reward is worth one step earlier
     lr: float = 3e-3  # the learning rate of Adam
     hidden: int = 64  # the width of the network's hidden layers
     copies: int = 16  # copies of the game played side by side
@@ -189,7 +187,7 @@ class Heads(nn.Module):
 
     def __init__(self, width: int, sizes: list[int]) -> None:
         super().__init__()
-        self.layer = nn.Linear(width, len(sizes) * max(sizes))
+        self.layer = nn.Linear(width, len(sizes) * max(sizes))  # short parts are padded and masked
         self.unused = nn.Buffer(torch.arange(max(sizes)) >= torch.tensor(sizes)[:, None])
 
     def forward(self, features: Tensor) -> Independent:
@@ -199,13 +197,10 @@ class Heads(nn.Module):
 
 
 def reinforce_loss(
-    config: ReinforceConfig, pi: Independent, actions: Tensor, rewards: Sequence[Tensor]
+    config: ReinforceConfig, pi: Independent, actions: Tensor, rewards: Tensor, ended: Tensor
 ) -> Tensor:
-    """`rewards` has a tensor for each episode. `pi` and `actions` have all their steps in a row."""
-    padded = nn.utils.rnn.pad_sequence(list(rewards))  # (time, episodes), zero after each end
-    # We have no guess at what would have followed a time-out, so it has to count as an end.
-    table = discounted_returns(padded, torch.full_like(padded, config.gamma), 0 * padded[0])
-    returns = torch.cat([row[: len(paid)] for row, paid in zip(table.T, rewards)])  # (steps,)
+    """For whole episodes, laid end to end. With no guess at the future, a time-out is an end."""
+    returns = discounted_returns(rewards, config.gamma * ~ended, rewards.new_zeros(()))  # (steps,)
     if config.normalise:  # or, where all returns are positive, every action is made likelier
         returns = (returns - returns.mean()) / (returns.std() + 1e-8)
     return -(pi.log_prob(actions) * returns + config.entropy * pi.entropy()).mean()
@@ -219,33 +214,33 @@ class State:
 
 
 def reinforce(config: ReinforceConfig, state: State, make_games: MakeGames) -> Reports:
-    """Play some whole episodes, take one gradient step, forget them, and again."""
-    tensor = functools.partial(torch.as_tensor, device=next(state.network.parameters()).device)
+    """Play whole episodes, take one gradient step on them, forget them, and again."""
+    device = next(state.network.parameters()).device
     playing: list[list] = [[] for _ in range(config.copies)]  # each copy's episode so far
-    finished: list[list] = []
+    batch, episodes = [], 0
     with closing(make_games(config.copies)) as games:
         obs, _ = games.reset(seed=fresh_seed())
         while True:
             with torch.no_grad():
-                actions = state.network(tensor(obs).float()).sample().cpu()
+                actions = state.network(torch.tensor(obs, device=device).float()).sample().cpu()
             step = take(games, actions)
-            for i, moment in enumerate(zip(obs, actions.numpy(), step.reward.astype("float32"))):
+            for i, moment in enumerate(zip(obs, actions.numpy(), step.reward, step.ended)):
                 playing[i].append(moment)
-                if step.ended[i]:
-                    finished.append(playing[i])
-                    playing[i] = []
+                if step.ended[i]:  # the other copies play on, so their start will be a little stale
+                    batch += playing[i]
+                    playing[i], episodes = [], episodes + 1
             obs, stats = step.obs, {}
             state.steps += config.copies
 
-            if len(finished) >= config.batch_episodes:
-                seen, taken, paid = (tensor(np.array(x)) for x in zip(*itertools.chain(*finished)))
+            if episodes >= config.batch_episodes:
+                seen, taken, paid, end = (torch.tensor(np.array(x)).to(device) for x in zip(*batch))
                 pi = state.network(seen.float())
-                loss = reinforce_loss(config, pi, taken, paid.split(list(map(len, finished))))
+                loss = reinforce_loss(config, pi, taken, paid, end)
                 state.optimiser.zero_grad()
                 loss.backward()
                 state.optimiser.step()
                 stats = {"loss": loss.detach(), "entropy": pi.entropy().mean().detach()}
-                finished = []
+                batch, episodes = [], 0
             yield step.scores, stats
 
 
@@ -284,7 +279,7 @@ def work(pipe: Any, job: Callable[..., Generator], shared: tuple) -> None:
     try:
         seed, copied = pipe.recv()
         torch.manual_seed(seed)
-        with closing(job(*shared, *copied.fn)) as results:
+        with closing(job(*shared, *copied.fn)) as results:  # .fn unwraps what cloudpickle carried
             for result in results:
                 pipe.send(result)
                 pipe.recv()  # do not run on while nobody listens
@@ -344,13 +339,13 @@ def workers(count: int, job: Callable[..., Generator], shared: tuple, copied: tu
 
 @dataclass(frozen=True)
 class A3CConfig:
-    gamma: float = 0.99  # the discount γ: what a reward is worth one step earlier
+    gamma: float = 0.99  # the discount: what a reward is worth one step earlier
     lr: float = 2e-3  # the learning rate of Adam
     hidden: int = 64  # the width of the network's hidden layers
     copies: int = 16  # copies of the game played side by side
     actors: int = 2  # worker processes, each with its own copies of the game
     rollout: int = 8  # steps that a worker plays for each update
-    gae_lambda: float = 1.0  # λ: how far real rewards are trusted over the critic
+    gae_lambda: float = 1.0  # GAE's lambda: how far real rewards are trusted over the critic
     entropy: float = 0.01  # the bonus for staying undecided, which keeps the agent exploring
     value_weight: float = 0.02  # how much the critic's squared error counts in the loss
     max_grad_norm: float = 1.0  # a longer gradient is shortened to this
@@ -370,7 +365,7 @@ class ActorCritic(nn.Module):
         if self.lstm:
             recalled = []
             for feature, keep in zip(features, ~fresh[..., None]):  # a fresh episode has no past
-                memory = self.lstm(feature, [part * keep for part in memory] or None)
+                memory = self.lstm(feature, [part * keep for part in memory] if memory else None)
                 recalled.append(memory[0])
             features = features + torch.stack(recalled)
         # Returns can be large. Without the 10, reaching them would use up the shared features.
@@ -378,7 +373,7 @@ class ActorCritic(nn.Module):
 
 
 def gae(rewards: Tensor, discounts: Tensor, values: Tensor, later: Tensor, lam: float) -> Tensor:
-    """The advantages, (time, batch). `later` is V(s') after the last step."""
+    """The advantages, (time, batch). `later` is V(s') after the last step, (1, batch)."""
     surprises = rewards + discounts * torch.cat([values[1:], later]) - values
     return discounted_returns(surprises, lam * discounts, torch.zeros_like(later[0]))
 
@@ -387,16 +382,20 @@ def a3c_loss(
     config: A3CConfig, pi: Independent, values: Tensor, actions: Tensor, advantages: Tensor
 ) -> Tensor:
     """REINFORCE's loss with advantages for returns, plus the critic's own error."""
-    critic_error = (values.detach() + advantages - values).square()
+    returns = values.detach() + advantages  # what the critic should have said
     gain = pi.log_prob(actions) * advantages + config.entropy * pi.entropy()
-    return (config.value_weight * critic_error - gain).mean()
+    return (config.value_weight * (returns - values) ** 2 - gain).mean()
 
 
 def a3c_worker(config: A3CConfig, optimiser: Any, network: Any, make_games: MakeGames) -> Reports:
     """`network` is this worker's own. The optimiser, and the weights in it, are everybody's."""
     pairs = list(zip(network.parameters(), optimiser.param_groups[0]["params"]))
-    look = torch.no_grad()(lambda obs, *past: network(torch.as_tensor(obs)[None], *past))
-    memory, fresh = (), torch.ones(1, config.copies, dtype=torch.bool)
+    memory, fresh = (), np.ones(config.copies, bool)
+
+    @torch.no_grad()
+    def look(obs: np.ndarray, memory: tuple, fresh: np.ndarray) -> tuple:  # a stretch of one step
+        return network(torch.tensor(obs[None]), memory, torch.tensor(fresh[None]))
+
     with closing(make_games(config.copies)) as games:
         obs, _ = games.reset(seed=fresh_seed())
         while True:
@@ -406,17 +405,16 @@ def a3c_worker(config: A3CConfig, optimiser: Any, network: Any, make_games: Make
             for _ in range(config.rollout):
                 pi, _, memory = look(obs, memory, fresh)
                 step = take(games, action := pi.sample()[0])
-                reward = step.reward.astype("float32")
                 if (timed_out := step.ended & ~step.terminated).any():  # pay for the lost future
-                    future = look(step.outcome, memory, torch.zeros_like(fresh))[1][0]
-                    reward += config.gamma * future.numpy() * timed_out
-                moments.append((obs, fresh[0], action, reward, step.ended))
-                obs, fresh, scores = step.obs, torch.tensor(step.ended)[None], scores + step.scores
+                    _, future, _ = look(step.outcome, memory, np.zeros_like(fresh))
+                    step.reward[timed_out] += config.gamma * future[0].numpy()[timed_out]
+                moments.append((obs, fresh, action, step.reward, step.ended))
+                obs, fresh, scores = step.obs, step.ended, scores + step.scores
 
             seen, starts, taken, paid, ends = (torch.tensor(np.stack(x)) for x in zip(*moments))
             pi, values, _ = network(seen, first_memory, starts)
-            discounts, later = config.gamma * ~ends, look(obs, memory, fresh)[1]
-            advantages = gae(paid, discounts, values.detach(), later, config.gae_lambda)
+            _, later, _ = look(obs, memory, fresh)
+            advantages = gae(paid, config.gamma * ~ends, values.detach(), later, config.gae_lambda)
             loss = a3c_loss(config, pi, values, taken, advantages)
             network.zero_grad()
             loss.backward()
@@ -557,7 +555,7 @@ Schedule = tuple[tuple[int, float], ...]
 
 @dataclass(frozen=True)
 class DQNConfig:
-    gamma: float = 0.99  # the discount γ: what a reward is worth one step earlier
+    gamma: float = 0.99  # the discount: what a reward is worth one step earlier
     lr: float = 5e-3  # the learning rate of Adam
     lr_decay: int = 4000  # if not 0, after N decisions the rate falls as 1/step, to a twentieth
     hidden: int = 64  # the width of the network's hidden layers
@@ -571,8 +569,8 @@ class DQNConfig:
     dueling: bool = True  # learn Q as a state's value plus each action's advantage
     tau: float = 0.05  # soft target: the share of its gap to the network closed at each update
     target_every: int = 0  # if not 0, a hard target instead: a full copy every N decisions
-    epsilon: Schedule = ((0, 1.0), (8000, 0.03))  # the chance of a random action, as step:ε points
-    epsilon_decay: int = 0  # if not 0, ε falls from its first value to its last as e^(−step/N)
+    epsilon: Schedule = ((0, 1.0), (8000, 0.03))  # the chance of a random action, as step:chance
+    epsilon_decay: int = 0  # if not 0, epsilon falls from first to last as exp(-step/N) instead
 
 
 class QNetwork(nn.Module):
@@ -739,17 +737,18 @@ class Tidy(gym.Wrapper):
         self.kind = "symbols" if not self.is_box and box.dtype.kind in "iu" else "vector"
 
     def tidy(self, obs: Any, reward: float = 0.0) -> np.ndarray:
-        # A copy, because many games write every observation into the same array.
-        obs = np.array(obs if self.is_box else gym.spaces.flatten(self.seen, obs), self.dtype)
+        try:  # np.array copies, and many games write every observation into the same array
+            flat = obs if self.is_box else gym.spaces.flatten(self.seen, obs)
+            obs = np.array(flat, self.dtype).reshape(self.shape)
+        except (LookupError, TypeError, ValueError) as error:
+            raise UserError(
+                f"{self.name} gave an observation that does not fit: {one_line(error)}. "
+                "Correct its observation_space."
+            ) from error
         if not math.isfinite(reward + obs.sum()):
             part = "an observation" if math.isfinite(reward) else "a reward"
             raise UserError(f"{self.name} gave {part} that is NaN or infinite. Mend the game.")
-        if obs.shape != self.shape and obs.size != math.prod(self.shape):
-            raise UserError(
-                f"{self.name} gave an observation of shape {obs.shape}, but declares {self.shape}. "
-                "Correct its observation_space."
-            )
-        return obs.reshape(self.shape)
+        return obs
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
         obs, info = self.env.reset(seed=seed, **({"options": options} if options else {}))
@@ -768,44 +767,53 @@ class Tidy(gym.Wrapper):
 def run_file(path: Path, version: int) -> Any:
     """Import a user's file, once for each version of it. It may import the files beside it."""
     sys.path.append(str(path.parent))
-    spec: Any = importlib.util.spec_from_file_location(f"rlgames_game_{path.stem}", path)
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec: Any = path.stem.isidentifier() and importlib.util.find_spec(path.stem)
+    if not spec or spec.origin != str(path):  # its own name is best: new processes can find that
+        spec = importlib.util.spec_from_file_location(f"rlgames_game_{uuid.uuid4().hex}", path)
+    module = sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec))
     spec.loader.exec_module(module)
     return module
+
+
+def from_file(path: Path, version: int, factory: str) -> gym.Env:
+    return getattr(run_file(path, version), factory)()
 
 
 def game_name(env: Game) -> str:
     return env if isinstance(env, str) else getattr(env, "__name__", "game").strip("<>")
 
 
-def open_game(env: Game) -> gym.Env:
-    """The game just as its author wrote it."""
-    if isinstance(env, gym.Env):
-        raise UserError("env is one game, and we play many copies. Pass a function that makes it.")
-    name = game_name(env)
-    file, _, factory = name.rpartition(":")
-    if name.endswith(".py"):
-        raise UserError(f"{name} needs the name of the game in it. Use {name}:YourClass.")
+@contextmanager
+def making(env: Game) -> Iterator[None]:
     try:
-        if callable(env):
-            game = env()
-        elif file.endswith(".py"):
-            path = Path(file).expanduser().resolve()
-            game = getattr(run_file(path, path.stat().st_mtime_ns), factory)()
-        else:
-            game = gym.make(name, disable_env_checker=True)
+        yield
     except Exception as error:
         raise UserError(
-            f"cannot make {name}: {one_line(error)}. A game is a Gymnasium id, or "
+            f"cannot make {game_name(env)}: {one_line(error)}. A game is a Gymnasium id, or "
             "file.py:Factory for a class or function that takes no argument."
         ) from error
-    has_spaces = hasattr(game, "observation_space") and hasattr(game, "action_space")
-    if not (isinstance(game, gym.Env) and has_spaces):
-        raise UserError(
-            f"{name} is not a game. Make it a gymnasium.Env with an observation_space and an "
-            "action_space."
-        )
-    return game
+
+
+def factory_of(env: Game) -> Callable[[], gym.Env]:
+    """Makes the game as it is now, even after its file is edited, and also in a worker."""
+    if isinstance(env, gym.Env):
+        raise UserError("env is one game, and we play many copies. Pass a function that makes it.")
+    if callable(env):
+        return env
+    file, _, name = (env := str(env)).rpartition(":")
+    if env.endswith(".py"):
+        raise UserError(f"{env} needs the name of the game in it. Use {env}:YourClass.")
+    with making(env):
+        if file.endswith(".py"):
+            path = Path(file).expanduser().resolve()
+            factory = functools.partial(from_file, path, path.stat().st_mtime_ns, name)
+        else:
+            spec: Any = copy.copy(gym.registry.get(env, env))  # workers lack the user's own ids
+            if isinstance(getattr(spec, "entry_point", None), str):
+                spec.entry_point = gym.envs.registration.load_env_creator(spec.entry_point)
+            factory = functools.partial(gym.make, spec, disable_env_checker=True)
+    vars(factory)["__name__"] = env
+    return factory
 
 
 def make_env(
@@ -816,7 +824,15 @@ def make_env(
     `env` is a Gymnasium id, "file.py:Factory" or a function that makes the game. `training` gives
     the game as a learner gets it, which is without the `info` dictionaries.
     """
-    game = open_game(env)
+    factory = factory_of(env)
+    with making(env):
+        game = factory()
+    has_spaces = hasattr(game, "observation_space") and hasattr(game, "action_space")
+    if not (isinstance(game, gym.Env) and has_spaces):
+        raise UserError(
+            f"{game_name(env)} is not a game. Make it a gymnasium.Env with an observation_space "
+            "and an action_space."
+        )
     if not game.render_mode and "rgb_array" in game.metadata.get("render_modes", ()):
         game.unwrapped.render_mode = "rgb_array"  # costs nothing until a frame is asked for
     layer: Any = game
@@ -826,18 +842,6 @@ def make_env(
     if episode_cap or not isinstance(layer, gym.wrappers.TimeLimit):
         game = gym.wrappers.TimeLimit(game, episode_cap or EPISODE_CAP)
     return game
-
-
-def game_maker(env: Game, episode_cap: int | None) -> Callable[..., gym.Env]:
-    """`make_env` for one game, also in a worker, which lacks the ids that the user registered."""
-    if isinstance(env, str) and env in gym.registry:
-        open_game(env).close()  # says what is wrong, if it needs a package that is missing
-        spec: Any = copy.copy(gym.spec(env))
-        if isinstance(spec.entry_point, str):
-            spec.entry_point = gym.envs.registration.load_env_creator(spec.entry_point)
-        env = functools.partial(gym.make, spec, disable_env_checker=True)
-        vars(env)["__name__"] = spec.id
-    return functools.partial(make_env, env, episode_cap=episode_cap)
 
 
 def spaces_of(game: Any) -> dict[str, Any]:
@@ -987,7 +991,7 @@ class RunConfig:
     steps: int | None = None  # budget in decisions, over all copies of the game
     minutes: float | None = None  # budget in time for this command; alone, it is the only budget
     stop_at: float | None = None  # goal score (default: the game's own threshold); inf trains on
-    seed: int = 0  # the same seed gives the same scores on a CPU
+    seed: int = 0  # the same seed gives the same scores on a CPU, except with a3c
     device: str = "auto"  # auto, cpu, cuda, cuda:N or mps
     log: Logs = ()  # also log to tensorboard, wandb or notebook
     render: bool = False  # play an episode in a window after each evaluation
@@ -1109,11 +1113,22 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         finally:
             draft.unlink(missing_ok=True)
     except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError
-        reason = one_line(error.__context__ or error)
+        reason = one_line(error if isinstance(error, OSError) else error.__context__ or error)
         raise UserError(
             f"cannot write {path}: {reason}. What was saved before is intact. Check the path and "
             "the free space."
         ) from error
+
+
+@contextmanager
+def unless_open() -> Iterator[None]:
+    """Windows will not replace a file that is open in a spreadsheet. That must not end a run."""
+    try:
+        yield
+    except UserError as error:
+        if not isinstance(error.__cause__, PermissionError):
+            raise
+        tqdm.write(f"rlgames: {error} Training goes on.", file=sys.stderr)
 
 
 def write(path: Path, data: bytes) -> None:
@@ -1137,8 +1152,9 @@ def reading(path: Path, way_out: str = "Restore it from a copy, or train again."
 def check_config(config: Config, path: Path) -> Config:
     if config["format"] > FORMAT or config["algo"] not in AGENTS:
         raise UserError(f"{path} comes from a newer rlgames. Upgrade to open it.")
-    known = {key: config[key] for key in ("id", "env", "own_network", "spaces", "random_score")}
-    return config | known | read_settings(config["algo"], config)
+    if not config.keys() >= {"id", "env", "registered", "own_network", "spaces", "random_score"}:
+        raise ValueError("entries are missing")
+    return config | read_settings(config["algo"], config)
 
 
 def read_config(run: Path) -> Config:
@@ -1152,11 +1168,13 @@ def write_config(run: Path, config: Config) -> None:
     write(run / "config.json", json.dumps(plain, indent=2).encode() + b"\n")  # JSON has no inf
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
+def read_checkpoint(path: Path, run_id: str | None = None) -> dict[str, Any]:
     with zipfile.ZipFile(path) as archive:
         if archive.testzip():  # torch stores checksums, but does not look at them
             raise ValueError("wrong checksum")
     saved = torch.load(path, map_location="cpu", weights_only=True)  # data only, never code
+    if run_id not in (None, saved["config"]["id"]):
+        raise ValueError("another run's checkpoint")
     return saved | {"config": check_config(saved["config"], path)}
 
 
@@ -1313,7 +1331,8 @@ def game_of(config: Config, env: Game | None) -> Callable[..., gym.Env]:
             f"this run played {config['env']!r}, and a run may not make us execute code. "
             "If you trust that game, name it again with --env."
         )
-    make = game_maker(env or config["env"], config["episode_cap"])
+    factory = factory_of(env or config["env"])
+    make = functools.partial(make_env, factory, episode_cap=config["episode_cap"])
     with closing(make()) as game:
         if spaces_of(game) != config["spaces"]:
             raise UserError(
@@ -1657,6 +1676,8 @@ class Run:
         if "actors" in config and device.type != "cpu":
             print("A3C shares its weights in main memory, so it uses the CPU.", file=sys.stderr)
             device = torch.device("cpu")
+        if "actors" in config and any("running_mean" in name for name in network.state_dict()):
+            raise UserError("A3C's workers cannot share BatchNorm's statistics. Use LayerNorm.")
         network.to(device).train()
         self.policy = Policy(copy.deepcopy(network), config)  # holds still while the agent learns
         self.games = [make()]  # for evaluation
@@ -1695,13 +1716,12 @@ class Run:
         saved["state"]["network"] = saved["weights"]  # the copy that holds still
         saved["progress"] = {k: getattr(self, k) for k in PROGRESS}
         write_checkpoint(self.folder / "last.pt", saved | {"random": torch.get_rng_state()})
-        write_metrics(self.folder, self.rows)
+        with unless_open():
+            write_metrics(self.folder, self.rows)
 
     def restore(self) -> None:
         with reading(self.folder / "last.pt"):
-            saved = read_checkpoint(self.folder / "last.pt")
-            if saved["config"]["id"] != self.config["id"]:
-                raise ValueError("another run's checkpoint")
+            saved = read_checkpoint(self.folder / "last.pt", self.config["id"])
             for name, part in vars(self.state).items():
                 if isinstance(part, int):
                     setattr(self.state, name, saved["state"][name])
@@ -1711,7 +1731,7 @@ class Run:
             torch.set_rng_state(saved["random"])
         if (self.folder / "best.pt").exists():  # which may be newer than last.pt
             with reading(self.folder / "best.pt", "Delete it, and resume again."):
-                self.best = read_checkpoint(self.folder / "best.pt")["best"]
+                self.best = read_checkpoint(self.folder / "best.pt", self.config["id"])["best"]
 
     def test(self, count: int, steps: int) -> list[Episode]:
         self.games += [self.make() for _ in range(count - len(self.games))]
@@ -1817,7 +1837,8 @@ class Run:
 def command(*words: Any) -> str:
     """A command line, the way that this user starts the program."""
     program = ["python", sys.argv[0]] if __name__ == "__main__" else ["rlgames"]
-    return shlex.join([*program, *(w.as_posix() if isinstance(w, Path) else w for w in words)])
+    join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+    return join([*program, *(w.as_posix() if isinstance(w, Path) else w for w in words)])
 
 
 def next_steps(run: Run, env: Game | None, finished: bool) -> str:
@@ -1826,7 +1847,8 @@ def next_steps(run: Run, env: Game | None, finished: bool) -> str:
     more: Config = {"stop_at": "inf"} if run.solved else {}
     if finished and config["steps"] or run.state.steps >= run.budget:
         more["steps"] = max(2 * run.state.steps, int(run.budget))
-    if callable(env) or config["own_network"]:  # these cannot be named on a command line
+    in_script = type(run.games[0].unwrapped).__module__ == "__main__"
+    if callable(env) or in_script or config["own_network"]:  # a command line cannot name these
         network = ", network=..." * config["own_network"]
         again = ", env=..." * (not config["registered"]) + network
         again += "".join(f", {k}={v!r}" for k, v in more.items())
@@ -1851,8 +1873,9 @@ def conduct(run: Run, env: Game | None, stack: ExitStack) -> None:
     view = notebook_view(folder / "curves.png") if "notebook" in config["log"] else lambda: None
 
     def draw() -> None:
-        draw_curves(folder / "curves.png", config, run.rows)
-        view()
+        with unless_open():
+            draw_curves(folder / "curves.png", config, run.rows)
+            view()
 
     signals = Signals(stack)
     write_config(folder, config)
@@ -1918,7 +1941,7 @@ def new_run(algo: Any, env: Game, network: Encoder | None, given: Config) -> Run
     """Check all that can be checked, and build the agent. Nothing is written yet."""
     settings = read_settings(algo, given)
     seed_everything(settings["seed"])
-    make = game_maker(env, settings["episode_cap"])
+    make = functools.partial(make_env, factory_of(env), episode_cap=settings["episode_cap"])
     with closing(make()) as game, closing(make()) as twin:
         if game.unwrapped is twin.unwrapped:
             raise UserError(f"{game_name(env)} returns one game every time. Make a new one in it.")
@@ -2015,7 +2038,6 @@ def train(
 
 SCRIPT_HEAD = """\
 # {algo}, as a stand-alone script from rlgames. Run it with: python {name} [SEED]
-#
 # MIT License. Copyright (c) 2026 The rlgames authors. Permission is hereby granted, free of charge,
 # to any person obtaining a copy of this software and associated documentation files (the
 # "Software"), to deal in the Software without restriction, including without limitation the rights

@@ -229,6 +229,10 @@ class WrongShape(OneRoom):
     observation_space = spaces.Box(0, 1, (3,))
 
 
+class OffTheBoard(Recall):
+    observation_space = spaces.Discrete(3)
+
+
 def breaking(how, after=100):
     """A game that misbehaves once a training copy has been played for a while."""
 
@@ -293,12 +297,12 @@ def test_the_heads_logs_and_entropies_add_up_and_no_missing_choice_is_drawn():
 
 def weights_of_steps(rewards, **changes):
     """The number by which the loss multiplies each step's log π."""
-    rewards = [tensor(episode) for episode in rewards]
-    count = sum(map(len, rewards))
+    ended = tensor([t == len(episode) for episode in rewards for t in range(1, len(episode) + 1)])
+    rewards, count = tensor(sum(rewards, [])), len(ended)
     logits = torch.zeros(count, 1, 2, requires_grad=True)
     pi = torch.distributions.Independent(torch.distributions.Categorical(logits=logits), 1)
     config = rl.ReinforceConfig(gamma=0.5, **changes)
-    rl.reinforce_loss(config, pi, torch.zeros(count, 1, dtype=int), rewards).backward()
+    rl.reinforce_loss(config, pi, torch.zeros(count, 1, dtype=int), rewards, ended).backward()
     return (-2 * count * logits.grad[:, 0, 0]).tolist()  # d log π / d logit is 1/2
 
 
@@ -313,7 +317,7 @@ def test_normalising_keeps_the_signal_of_one_step_episodes_and_makes_no_nan():
 
 def test_the_entropy_bonus_lowers_the_loss_by_its_share_of_the_entropy():
     pi, config = policy_of([0.0, 0])(torch.ones(2, 1)), rl.ReinforceConfig(entropy=0.1)
-    loss = rl.reinforce_loss(config, pi, tensor([[0], [1]]), [torch.zeros(2)])
+    loss = rl.reinforce_loss(config, pi, tensor([[0], [1]]), torch.zeros(2), tensor([False, True]))
     assert loss.item() == approx(-0.1 * math.log(2))
 
 
@@ -506,8 +510,14 @@ def test_the_policy_gradient_losses_stay_on_the_device():
     pi, values, _ = network(obs, (), torch.zeros(3, 2, dtype=bool, device=meta))
     advantages = rl.gae(obs[..., 0], obs[..., 0], values.detach(), values[:1].detach(), 0.9)
     assert rl.a3c_loss(config, pi, values, actions, advantages).device == meta
-    pi, rewards = rl.Heads(1, [2]).to(meta)(obs[:, 0]), obs[:, 0, 0].split([2, 1])
-    assert rl.reinforce_loss(rl.ReinforceConfig(), pi, actions[:, 0], rewards).device == meta
+    pi, rewards = rl.Heads(1, [2]).to(meta)(obs[:, 0]), obs[:, 0, 0]
+    loss = rl.reinforce_loss(rl.ReinforceConfig(), pi, actions[:, 0], rewards, rewards > 0)
+    assert loss.device == meta
+
+
+def test_a3c_refuses_statistics_that_its_workers_cannot_share():
+    with pytest.raises(rl.UserError, match="LayerNorm"):
+        rl.train("a3c", network=lambda shape: nn.BatchNorm1d(shape[0]))
 
 
 def test_a3c_says_that_it_stays_on_the_cpu(monkeypatch, capsys):
@@ -728,6 +738,28 @@ def test_a_game_file_may_use_dataclasses_and_the_files_beside_it():
     assert rl.make_env("my games/game.py:make").action_space == spaces.Discrete(3)
 
 
+def test_editing_a_game_file_changes_the_next_run_but_not_this_one():
+    def save(actions):
+        text = f"import gymnasium\nmake = lambda: gymnasium.make({actions!r})"
+        Path("edited.py").write_text(text)
+        os.utime("edited.py", (len(text), len(text)))
+
+    save("CartPole-v1")
+    run = rl.new_run("dqn", "edited.py:make", None, {})
+    save("MountainCar-v0")
+    assert (run.make().action_space.n, rl.make_env("edited.py:make").action_space.n) == (2, 3)
+
+
+def test_a_game_file_may_start_a_process_on_its_own_function():
+    Path("spawner.py").write_text(
+        "import multiprocessing, gymnasium\ndef helper():\n    open('helped', 'w').close()\n"
+        "def make():\n    child = multiprocessing.get_context('spawn').Process(target=helper)\n"
+        "    child.start(); child.join()\n    return gymnasium.make('CartPole-v1')\n"
+    )
+    rl.make_env("spawner.py:make")
+    assert Path("helped").exists()
+
+
 def test_random_play_gives_its_score_and_the_scale_of_the_observations():
     score, scale = rl.random_play(rl.make_env(Counter))
     assert score == approx(1.5, abs=0.1)
@@ -766,6 +798,7 @@ def test_our_adam_takes_the_steps_of_torchs_also_after_loading():
         (f"--env '{mine('Path')}'", "not a game"),
         (f"--env '{mine('OldStyle')}'", "five values"),
         (f"--env '{mine('WrongShape')}'", "Correct its observation_space"),
+        (f"--env '{mine('OffTheBoard')}'", "Correct its observation_space"),
         ("--gamma 1.5", "--gamma must be a number from 0 to 1, not 1.5"),
         ("--lr 0", "--lr must be"),
         ("--lr nan", "--lr must be"),
@@ -873,9 +906,21 @@ def test_a_damaged_or_foreign_checkpoint_is_refused_untouched(run, capsys, spoil
     assert contents(run) == before and not Path("sprung").exists()
 
 
-def test_another_runs_checkpoint_is_refused(run, capsys):
-    shutil.copy(rl.train("dqn", seed=1, **QUICK) / "last.pt", run)
+@pytest.mark.parametrize("name", ["last.pt", "best.pt"])
+def test_another_runs_checkpoint_is_refused(run, capsys, name):
+    shutil.copy(rl.train("dqn", seed=1, **QUICK) / name, run)
     assert "not from this run" in refusal(capsys, "train --resume run")
+
+
+def test_a_table_that_is_open_in_a_spreadsheet_does_not_end_the_run(run, monkeypatch, capsys):
+    def replace(draft, path, real=os.replace):
+        if Path(path).name == "metrics.csv":
+            raise PermissionError("in use")
+        real(draft, path)
+
+    monkeypatch.setattr(os, "replace", replace)
+    assert cli("train --resume run --steps 640") == 0 and last(run)["state"]["steps"] == 640
+    assert "metrics.csv: in use" in capsys.readouterr().err
 
 
 def test_a_newer_format_asks_for_an_upgrade(run, capsys):
@@ -1264,6 +1309,7 @@ def test_help_explains_every_setting(capsys):
     with pytest.raises(SystemExit):
         cli("train --help")
     text = " ".join(capsys.readouterr().out.split())
+    assert text.isascii()  # so that any console can show it
     assert "what a reward is worth one step earlier (default: 0.99)" in text
     for kind in (rl.RunConfig, *(agent.config for agent in rl.AGENTS.values())):
         for spec in dataclasses.fields(kind):
