@@ -1812,7 +1812,8 @@ class Run:
                     speed = (state.steps - first_step) / (time.monotonic() - began)
                     bar.set_postfix_str(self.status(speed), refresh=False)
                 bar.update(min(done, 1) - bar.n)
-                if (now := time.monotonic()) >= next_save and done < 1 and not self.solved:
+                under_way = state.steps > first_step and done < 1 and not self.solved
+                if under_way and (now := time.monotonic()) >= next_save:
                     self.save()
                     next_save = now + max(20, 25 * (time.monotonic() - now))  # 4% of time at most
                     draw()
