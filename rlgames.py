@@ -5,8 +5,9 @@
 The file is also a book. A chapter uses only what stands above it, so read from the top and
 stop where you like. To find a chapter, search for its name after "# == ".
 
-    I.   Lessons     Playing, Returns and networks, REINFORCE, Workers, A3C, Replay, Double DQN
-    II.  Games       Preparing games
+    I.   Lessons     Playing, Returns and networks, REINFORCE, Workers, A3C, Replay, Double DQN,
+                     Prioritized replay
+    II.  Games       Pixels, Atari, Shaping, Preparing games, Playing in the background
     III. Machinery   Agents, Settings, Files, Policies, Pictures, Logs, Runs, Training,
                      Extracting, Command line
 
@@ -34,12 +35,14 @@ import shlex
 import signal
 import subprocess
 import sys
+import textwrap
 import threading
 import time
 import traceback
 import types
 import uuid
 import zipfile
+from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -85,8 +88,7 @@ def play(game: gym.Env, policy: Callable[[Any], Any], seed: int) -> Iterator[tup
 
 def side_by_side(make_game: Callable[[], gym.Env], copies: int) -> VectorEnv:
     """Several copies of a game as one, since a network answers many as quickly as one."""
-    games = [lambda: gym.wrappers.RecordEpisodeStatistics(make_game())] * copies
-    return SyncVectorEnv(games, autoreset_mode=AutoresetMode.SAME_STEP)
+    return SyncVectorEnv([make_game] * copies, autoreset_mode=AutoresetMode.SAME_STEP)
 
 
 def fresh_seed() -> int:
@@ -96,8 +98,8 @@ def fresh_seed() -> int:
 class Step(NamedTuple):
     reward: np.ndarray  # (copies,), like the others
     outcome: np.ndarray  # s', the observation that the action led to
-    terminated: np.ndarray  # the game is really over: no more reward can come
-    ended: np.ndarray  # that, or it was *truncated*: time ran out, though play could have gone on
+    terminated: np.ndarray  # no later reward counts: the game is really over, or a life is lost
+    ended: np.ndarray  # the episode is over, if only because time ran out (it was *truncated*)
     obs: np.ndarray  # what to act on next: s', or a new episode's start where one has ended
     scores: list[float]  # of the episodes that have ended
 
@@ -110,6 +112,7 @@ def take(games: VectorEnv, actions: Tensor) -> Step:
     for i in np.flatnonzero(ended):
         outcome[i] = info["final_obs"][i]
         scores.append(float(info["final_info"]["episode"]["r"][i]))
+    terminated = terminated | info.get("life_lost", False)
     return Step(reward.astype(np.float32), outcome, terminated, ended, obs, scores)
 
 
@@ -122,7 +125,8 @@ MakeGames = Callable[[int], VectorEnv]
 def scores_of(agent: Callable, config: Any, state: Any, game: Callable, steps: int) -> list[float]:
     """Let an agent learn for so many decisions, and return the scores of its episodes."""
     scores: list[float] = []
-    with closing(agent(config, state, functools.partial(side_by_side, game))) as reports:
+    games = functools.partial(side_by_side, lambda: gym.wrappers.RecordEpisodeStatistics(game()))
+    with closing(agent(config, state, games)) as reports:
         while state.steps < steps:
             scores += next(reports)[0]
     return scores
@@ -188,7 +192,8 @@ class Heads(nn.Module):
     def __init__(self, width: int, sizes: list[int]) -> None:
         super().__init__()
         self.layer = nn.Linear(width, len(sizes) * max(sizes))  # short parts are padded and masked
-        self.unused = nn.Buffer(torch.arange(max(sizes)) >= torch.tensor(sizes)[:, None])
+        unused = torch.arange(max(sizes)) >= torch.tensor(sizes)[:, None]
+        self.unused = nn.Buffer(unused, persistent=False)
 
     def forward(self, features: Tensor) -> Independent:
         logits = self.layer(features).unflatten(-1, self.unused.shape)  # (..., parts, choices)
@@ -224,7 +229,8 @@ def reinforce(config: ReinforceConfig, state: State, make_games: MakeGames) -> R
             with torch.no_grad():
                 actions = state.network(torch.tensor(obs, device=device).float()).sample().cpu()
             step = take(games, actions)
-            for i, moment in enumerate(zip(obs, actions.numpy(), step.reward, step.ended)):
+            ends = step.ended | step.terminated
+            for i, moment in enumerate(zip(obs, actions.numpy(), step.reward, ends)):
                 playing[i].append(moment)
                 if step.ended[i]:  # the other copies play on, so their start will be a little stale
                     batch += playing[i]
@@ -408,7 +414,7 @@ def a3c_worker(config: A3CConfig, optimiser: Any, network: Any, make_games: Make
                 if (timed_out := step.ended & ~step.terminated).any():  # pay for the lost future
                     _, future, _ = look(step.outcome, memory, np.zeros_like(fresh))
                     step.reward[timed_out] += config.gamma * future[0].numpy()[timed_out]
-                moments.append((obs, fresh, action, step.reward, step.ended))
+                moments.append((obs, fresh, action, step.reward, step.ended | step.terminated))
                 obs, fresh, scores = step.obs, step.ended, scores + step.scores
 
             seen, starts, taken, paid, ends = (torch.tensor(np.stack(x)) for x in zip(*moments))
@@ -502,32 +508,39 @@ class Replay:
         following[step.ended] = self.begin(step.obs[step.ended])
         return following
 
+    def draw(self, count: int) -> np.ndarray:
+        """Up to `count` random rows, among those where an action was taken."""
+        rows = torch.randint(min(self.written, self.size), (count,)).numpy()
+        return rows[self.next[rows] != rows]
+
+    def seen(self, rows: np.ndarray) -> Any:
+        return self.obs[rows]
+
     def sample(self, count: int, n: int, device: torch.device) -> Batch:
-        """Stretches of n steps that start at random rows, among those where an action was taken."""
+        """Stretches of n steps that start at random rows."""
         rows = np.empty(0, np.int64)
         while len(rows) < count:
-            drawn = torch.randint(min(self.written, self.size), (2 * count,)).numpy()
-            rows = np.append(rows, drawn[self.next[drawn] != drawn])[:count]
+            rows = np.append(rows, self.draw(2 * count))[:count]
         walk = [rows]
         for _ in range(n):
             walk.append(self.next[walk[-1]])
         path, weights = np.array(walk[:-1]), np.ones(count, np.float32)  # (n, batch), (batch,)
-        parts = self.obs[rows], self.action[rows], self.reward[path], self.discount[path]
-        tensors = map(torch.from_numpy, (*parts, self.obs[walk[-1]], weights))
+        parts = self.seen(rows), self.action[rows], self.reward[path], self.discount[path]
+        tensors = map(torch.as_tensor, (*parts, self.seen(walk[-1]), weights))
         return Batch(rows, *(tensor.to(device) for tensor in tensors))
 
     def learned(self, rows: np.ndarray, errors: Tensor) -> None:
         """Hear how wrong the network was about these rows. A plain replay treats all alike."""
 
     def state_dict(self) -> dict[str, Any]:
-        columns = {name: a for name, a in vars(self).items() if isinstance(a, np.ndarray)}
-        used = {name: torch.from_numpy(a[: self.written]) for name, a in columns.items()}
+        columns = {name: a for name, a in vars(self).items() if isinstance(a, np.ndarray | Tensor)}
+        used = {name: torch.as_tensor(a[: self.written]).cpu() for name, a in columns.items()}
         return {"written": self.written, "columns": used}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.written = saved["written"]
         for name, column in saved["columns"].items():
-            getattr(self, name)[: self.written] = column.numpy()
+            torch.as_tensor(getattr(self, name))[: self.written] = column
 
 
 # Try: python rlgames.py train --algo dqn --replay-size 128
@@ -649,16 +662,15 @@ def dqn(config: DQNConfig, state: DQNState, make_games: MakeGames) -> Reports:
                 q = network(torch.as_tensor(obs, device=device))  # (copies, actions)
             dice = torch.randint(q.shape[1], (config.copies,))
             actions = torch.where(torch.rand(config.copies) < epsilon, dice, q.argmax(1).cpu())
+            if hasattr(games, "begin_step"):  # games in another process can move while we learn
+                games.begin_step(actions.numpy())
 
-            step = take(games, actions)
-            obs, rows = step.obs, replay.add(rows, actions, step, config.gamma)
-
-            for _ in range(config.copies):  # intervals count decisions, however many copies play
-                state.steps += 1
-                if state.steps > config.warmup and state.steps % config.update_every == 0:
+            # Intervals count decisions, however many copies play. These are the last round's.
+            for t in range(state.steps + 1 - config.copies, state.steps + 1):
+                if t > config.warmup and t % config.update_every == 0:
                     batch = replay.sample(config.batch_size, config.n_step, device)
                     loss, errors = dqn_loss(network, target, batch, config.double)
-                    state.optimiser.param_groups[0]["lr"] = learning_rate(config, state.steps)
+                    state.optimiser.param_groups[0]["lr"] = learning_rate(config, t)
                     state.optimiser.zero_grad()
                     loss.backward()
                     state.optimiser.step()
@@ -666,8 +678,12 @@ def dqn(config: DQNConfig, state: DQNState, make_games: MakeGames) -> Reports:
                     stats["loss"] = loss.detach()
                     if not config.target_every:
                         blend(target_weights, weights, config.tau)
-                if config.target_every and state.steps % config.target_every == 0:
+                if config.target_every and t % config.target_every == 0:
                     blend(target_weights, weights, 1.0)
+
+            step = take(games, actions)
+            obs, rows = step.obs, replay.add(rows, actions, step, config.gamma)
+            state.steps += config.copies
             yield step.scores, stats
 
 
@@ -688,7 +704,356 @@ def demo_dqn(seed: int, game: str = "CartPole-v1", steps: int = 20_000) -> list[
 # and compare the predicted value in curves.png with the return that the agent really got.
 
 
+# == Prioritized replay ===========================================================================
+#
+# Most replayed steps teach nothing: the network already predicts them well. So draw each row in
+# proportion to how wrong the network last was about it (Schaul et al., 2016). That makes surprises
+# look commoner than they are, and a weight w in the loss takes some or all of that bias out again:
+#
+#     P(i) ∝ |error(i)|^α      w(i) = (N·P(i))^−β, over the batch's largest
+
+
+@dataclass(frozen=True)
+class PriorityConfig:
+    prioritized: bool = False  # replay more often the steps that the network got wrong
+    alpha: float = 0.6  # how much priorities count: 0 draws all steps alike
+    beta: float = 0.4  # how much of the priorities' bias is corrected at first: 1 is all of it
+    beta_steps: int = 1_000_000  # decisions over which beta rises to 1; 0 holds it
+
+
+class SumTree:
+    """Draws a row in proportion to its number, in O(log N). Each node is the sum of 32 below it."""
+
+    def __init__(self, size: int) -> None:
+        self.levels = [np.zeros((math.ceil(size / 32), 32))]  # from the leaves up to the root
+        while len(self.levels[-1]) > 1:
+            self.levels.append(np.zeros((math.ceil(len(self.levels[-1]) / 32), 32)))
+
+    def set(self, rows: np.ndarray, numbers: Any) -> None:
+        for level in self.levels:
+            level.ravel()[rows] = numbers
+            rows = rows // 32
+            numbers = level[rows].sum(1)
+
+    def draw(self, count: int) -> np.ndarray:
+        rows = np.zeros(count, np.int64)
+        for level in reversed(self.levels):  # all walk down together, each choosing among 32
+            edges = level[rows].cumsum(1)  # (count, 32)
+            rows = 32 * rows + (edges <= torch.rand(count, 1).numpy() * edges[:, -1:]).sum(1)
+        return rows
+
+
+class PrioritizedReplay(Replay):
+    def __init__(self, size: int, space: gym.Space, config: PriorityConfig) -> None:
+        super().__init__(size, space)
+        self.config, self.tree, self.highest = config, SumTree(size), 1.0
+        self.priority = self.tree.levels[0].ravel()[:size]  # |error|^α: the leaves, as a column
+
+    def begin(self, obs: np.ndarray) -> np.ndarray:
+        rows = super().begin(obs)
+        self.tree.set(rows, 0)  # nothing has happened there yet, so they are never drawn
+        return rows
+
+    def add(self, rows: np.ndarray, actions: Tensor, step: Step, gamma: float) -> np.ndarray:
+        self.tree.set(rows, self.highest)  # so that a new step is soon replayed
+        return super().add(rows, actions, step, gamma)
+
+    def draw(self, count: int) -> np.ndarray:
+        return self.tree.draw(count)
+
+    def sample(self, count: int, n: int, device: torch.device) -> Batch:
+        batch, config = super().sample(count, n, device), self.config
+        beta = np.interp(self.written / (config.beta_steps or math.inf), (0, 1), (config.beta, 1))
+        weights = torch.tensor(self.priority[batch.rows] ** -beta)  # N and ΣP cancel out below
+        return batch._replace(weights=(weights / weights.max()).float().to(device))
+
+    def learned(self, rows: np.ndarray, errors: Tensor) -> None:
+        sizes = np.nan_to_num(errors.abs().cpu().numpy())  # a NaN is told of later, from the loss
+        priorities = (sizes.astype(float) + 1e-3) ** self.config.alpha  # no row's chance is 0
+        self.tree.set(rows, priorities)
+        self.highest = max(self.highest, float(priorities.max()))
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"highest": self.highest}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        super().load_state_dict(saved)
+        self.highest, firsts = saved["highest"], np.arange(0, self.size, 32)
+        self.tree.set(firsts, self.priority[firsts])  # one leaf under each node renews every sum
+
+
+# Try: python rlgames.py train --algo dqn --env MountainCar-v0 --prioritized --beta 0 --beta-steps 0
+# leaves the bias in. Does the predicted value in curves.png still match the real return?
+
+
 # ######################################### PART II. GAMES #########################################
+#
+# The agents do not change from here on. What changes is the game that they are shown.
+
+
+@dataclass(frozen=True)
+class GameConfig:
+    crop: tuple[int, ...] = ()  # pixels to cut from a picture's edges, as top,bottom,left,right
+    resize: int = 0  # if not 0, shrink a picture to at most N by N
+    grey: bool = False  # take the colour out of a picture
+    skip: int = 1  # frames of the game for each decision
+    stack: int = 1  # the latest frames that make up an observation
+    noops: int = 0  # Atari: wait up to N frames at the start, so that no two episodes are alike
+    fire: bool = False  # Atari: press FIRE at the start of each life
+    life_ends: bool = False  # for learning, a lost life is an end (the game must report its lives)
+    life_reward: float = 0.0  # for learning, an extra reward on losing a life, such as -1
+    clip_rewards: bool = False  # for learning, hold each reward between -1 and 1
+    episode_cap: int | None = None  # cut episodes at N decisions (default: the game's, or 5000)
+    idle_cap: int = 0  # if not 0, cut an episode after N decisions with no reward
+    score_cap: float | None = None  # cut an episode once it has this score
+
+
+class UserError(ValueError):
+    """Something that the user can put right. The message names the cause and the way out."""
+
+
+# == Pixels =======================================================================================
+#
+# A picture has thousands of numbers, and what matters in it may be anywhere. A convolution looks
+# for the same small pattern in every place, so it needs few weights. One picture shows no motion,
+# so an observation is a *stack* of the latest frames (Mnih et al., 2015).
+#
+# On a laptop the time goes into the network's arithmetic. So by default we shrink frames to 42×42
+# and use two light layers, which is a tenth of the work of the papers' network at 84×84.
+
+# Each layer's (channels, kernel, stride), and the activation.
+CONVOLUTIONS = {
+    "light": ([(16, 6, 3), (32, 3, 2)], nn.ReLU),
+    "nature": ([(32, 8, 4), (64, 4, 2), (64, 3, 1)], nn.ReLU),  # Mnih et al., 2015
+    "a3c": ([(16, 8, 4), (32, 4, 2)], nn.ELU),  # Mnih et al., 2016, with the ELU of Mario agents
+}
+
+
+def pixel_encoder(shape: Sequence[int], width: int, name: str = "light") -> nn.Module:
+    """Turns observations of (channels, height, width) into `width` features."""
+    (convolutions, activation), (channels, *sides) = CONVOLUTIONS[name], shape
+    layers: list[nn.Module] = []
+    for outputs, kernel, stride in convolutions:
+        if min(sides) < 2 * kernel:  # a small grid has no detail to spare
+            kernel, stride = min(3, *sides), 1
+        layers += [nn.Conv2d(channels, outputs, kernel, stride), activation(inplace=True)]
+        channels, sides = outputs, [(side - kernel) // stride + 1 for side in sides]
+    layers += [nn.Flatten(), nn.Linear(channels * math.prod(sides), width)]
+    layers += [nn.LayerNorm(width)] * (name == "light")  # the classic ones have none
+    encoder: Any = nn.Sequential(*layers, activation())
+    return encoder.to(memory_format=torch.channels_last)  # the same numbers, in a faster order
+
+
+def channels_last(picture: np.ndarray) -> np.ndarray:
+    """As (height, width, channels). The channels are the odd axis out, or else the shorter one."""
+    a, b, c = np.atleast_3d(picture).shape
+    return (
+        picture.transpose(1, 2, 0) if a != b and (b == c > 1 or a < c) else np.atleast_3d(picture)
+    )
+
+
+class Frames(gym.ObservationWrapper):
+    """Crops, greys and shrinks a picture, and puts its channels first, as torch wants them."""
+
+    def __init__(self, game: gym.Env, config: GameConfig) -> None:
+        super().__init__(game)
+        space: Any = game.observation_space
+        height, width, channels = channels_last(space.low).shape
+        top, bottom, left, right = config.crop or (0, 0, 0, 0)
+        if top + bottom >= height or left + right >= width:
+            raise UserError(f"--crop leaves nothing of a picture {height} high and {width} wide.")
+        if config.grey and channels not in (1, 3):
+            raise UserError(f"--grey needs a picture of 3 colours, not {channels}. Leave it out.")
+        self.window = np.s_[top : height - bottom, left : width - right]
+        self.grey = config.grey and channels == 3
+        sides = width - left - right, height - top - bottom
+        self.size = [min(side, config.resize or side) for side in sides]
+        shape = 1 if self.grey else channels, *reversed(self.size)
+        self.observation_space = gym.spaces.Box(
+            space.low.min(), space.high.max(), shape, space.dtype
+        )
+
+    def observation(self, obs: np.ndarray) -> np.ndarray:
+        import cv2
+
+        frame = channels_last(obs)[self.window]
+        planes = [cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY)] if self.grey else cv2.split(frame)
+        # Averaging over areas keeps a ball that is smaller than one of the new pixels, as a shade.
+        return np.array([cv2.resize(p, self.size, interpolation=cv2.INTER_AREA) for p in planes])
+
+
+def stacked(game: gym.Env, stack: int) -> gym.Env:
+    """The latest frames, oldest first, joined along their first axis. A new episode repeats one."""
+    first, *rest = game.observation_space.shape or ()
+    game = gym.wrappers.FrameStackObservation(game, stack)
+    return gym.wrappers.ReshapeObservation(game, (stack * first, *rest))
+
+
+class FrameReplay(Replay):
+    """Stacks overlap, so a row keeps only its newest frame, and a link back to the row before."""
+
+    def __init__(self, size: int, space: Any, *more: Any, stack: int) -> None:
+        self.stack, self.channels = stack, space.shape[0] // stack
+        low, high = space.low[: self.channels], space.high[: self.channels]
+        super().__init__(size, gym.spaces.Box(low, high, dtype=space.dtype), *more)
+        self.previous = np.zeros(size, np.int64)
+
+    def keep_frames_on(self, device: torch.device) -> None:
+        """Call it while the replay is empty. Then no batch of pictures has to travel to a GPU."""
+        self.obs = torch.empty_like(torch.as_tensor(self.obs), device=device)  # type: ignore
+
+    def begin(self, obs: np.ndarray) -> np.ndarray:
+        frames: Any = obs[:, -self.channels :]
+        if isinstance(self.obs, Tensor):
+            frames = torch.as_tensor(frames, device=self.obs.device)
+        rows = super().begin(frames)
+        self.previous[rows] = rows  # so a walk back stays at an episode's first frame
+        return rows
+
+    def add(self, rows: np.ndarray, actions: Tensor, step: Step, gamma: float) -> np.ndarray:
+        following = super().add(rows, actions, step, gamma)
+        self.previous[self.next[rows]] = rows
+        return following
+
+    def history(self, rows: np.ndarray) -> np.ndarray:
+        walk = [rows]
+        while len(walk) < self.stack:
+            walk.insert(0, self.previous[walk[0]])
+        return np.array(walk).T  # (batch, stack)
+
+    def draw(self, count: int) -> np.ndarray:
+        rows = super().draw(count)
+        ages = (self.written - 1 - self.history(rows)) % self.size
+        return rows[(np.diff(ages) <= 0).all(1)]  # or an earlier frame has been overwritten
+
+    def seen(self, rows: np.ndarray) -> Any:
+        return self.obs[self.history(rows)].reshape(len(rows), -1, *self.obs.shape[2:])
+
+
+class PrioritizedFrameReplay(FrameReplay, PrioritizedReplay):
+    """Both extensions at once."""
+
+
+# Try: python rlgames.py train --algo dqn --env PongNoFrameskip-v4 --stack 1
+# The agent sees where the ball is, but not where it is going. How far does that get it?
+
+
+# == Atari ========================================================================================
+#
+# The Atari 2600's games are the field's common yardstick (Bellemare et al., 2013). Some objects are
+# drawn only in every other frame, so a decision sees the brighter of its last two. And a game with
+# no randomness could be learned by heart, so it starts after a random wait. Ids such as ALE/Pong-v5
+# add *sticky actions*: in one frame of four, the joystick stays as it was (Machado et al., 2018).
+
+
+def register_atari(name: str) -> None:
+    """Make the Atari ids known, if `name` may be one of them."""
+    if name in gym.registry or ":" in name:
+        return
+    if importlib.util.find_spec("ale_py"):
+        importlib.import_module("ale_py")
+    elif re.search("^ALE/|NoFrameskip", name):
+        raise UserError(f'{name} needs an emulator. In the clone, run: pip install ".[atari]"')
+
+
+def atari_options(grey: bool) -> dict[str, Any]:
+    """For gym.make. We skip frames ourselves, and a grey one is six times as quick to fetch."""
+    import ale_py
+
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # or each process prints a banner
+    return {"frameskip": 1, "obs_type": "grayscale" if grey else "rgb"}
+
+
+class Fire(gym.Wrapper):
+    """Some games wait for FIRE before each life. Without it, nothing would ever happen."""
+
+    def reset(self, **how: Any) -> tuple[Any, dict]:
+        self.env.reset(**how)
+        self.button = self.get_wrapper_attr("get_action_meanings")().index("FIRE")
+        obs, *_, info = self.env.step(self.button)
+        self.lives = info["lives"]
+        return obs, info
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        more: Any = 0
+        if info["lives"] < self.lives and not (terminated or truncated):
+            obs, more, terminated, truncated, info = self.env.step(self.button)
+        self.lives = info["lives"]
+        return obs, reward + more, terminated, truncated, info
+
+
+def atari(game: Any, config: GameConfig) -> gym.Env:
+    """Random starts, skipped frames and FIRE. The screen keeps its size: Frames shrinks it."""
+    own_skip = game.unwrapped.spec.kwargs.get("frameskip", 4) if game.unwrapped.spec else 4
+    height, width, *colours = game.observation_space.shape
+    game = gym.wrappers.AtariPreprocessing(
+        game,
+        noop_max=config.noops,
+        frame_skip=config.skip if own_skip == 1 else 1,  # never skip twice
+        screen_size=(width, height),
+        grayscale_obs=config.grey or not colours,
+    )
+    game.metadata = game.metadata | {"render_fps": max(1, 60 // config.skip)}
+    return Fire(game) if config.fire and "FIRE" in game.unwrapped.get_action_meanings() else game
+
+
+# Try: python rlgames.py train --algo dqn --env ALE/Breakout-v5 --no-fire --minutes 10
+# Now the agent has to find out for itself how to serve. Does it?
+
+
+# == Shaping ======================================================================================
+#
+# The rewards that teach best need not be the game's own. Clipped to ±1, they suit one learning rate
+# in every game. And a lost life, taken as an end, is felt at once and not when the last one goes.
+# But an agent is judged by the real score, so we shape only what the learner gets.
+
+
+class Shaping(gym.Wrapper):
+    """Tells in `info` what a learner should make of each step. In training, it also pays that."""
+
+    def __init__(self, game: gym.Env, config: GameConfig, training: bool) -> None:
+        super().__init__(game)
+        self.config, self.training = config, training
+
+    def reset(self, **how: Any) -> tuple[Any, dict]:
+        obs, info = self.env.reset(**how)
+        self.lives = info.get("lives", 0)
+        return obs, info
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        lost, self.lives = info.get("lives", 0) < self.lives, info.get("lives", 0)
+        shaped = max(-1, min(float(reward), 1)) if self.config.clip_rewards else float(reward)
+        shaped += self.config.life_reward * lost
+        info = info | {"shaped_reward": float(shaped), "life_lost": lost and self.config.life_ends}
+        if self.training:  # the game goes on after a lost life, so that later lives are seen too
+            reward, terminated = shaped, terminated or (truncated and info["life_lost"])
+        return obs, reward, terminated, truncated, info
+
+
+class Caps(gym.Wrapper):
+    """Cuts an episode that has stalled or has scored enough. Like a time-out, it is no true end."""
+
+    def __init__(self, game: gym.Env, config: GameConfig) -> None:
+        super().__init__(game)
+        self.idle_cap = config.idle_cap or math.inf
+        self.score_cap = math.inf if config.score_cap is None else config.score_cap
+
+    def reset(self, **how: Any) -> tuple[Any, dict]:
+        self.idle, self.score = 0, 0.0
+        return self.env.reset(**how)
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self.idle, self.score = 0 if reward else self.idle + 1, self.score + float(reward)
+        capped = self.idle >= self.idle_cap or self.score >= self.score_cap
+        return obs, reward, terminated, truncated or capped, info
+
+
+# Try: python rlgames.py train --algo dqn --env ALE/Breakout-v5 --no-life-ends --minutes 10
+# and plot it beside a run without the flag.
+
 
 # == Preparing games ==============================================================================
 #
@@ -698,9 +1063,13 @@ def demo_dqn(seed: int, game: str = "CartPole-v1", steps: int = 20_000) -> list[
 Game = str | Callable[[], gym.Env]
 EPISODE_CAP = 5000  # for games that declare no time limit
 
-
-class UserError(ValueError):
-    """Something that the user can put right. The message names the cause and the way out."""
+# How each kind of game is prepared, unless the user says otherwise.
+GAME_DEFAULTS: dict[str, dict[str, Any]] = {
+    "pixels": {"resize": 42, "stack": 2},
+    "atari": {"crop": (26, 16, 0, 0), "resize": 42, "grey": True, "skip": 4, "stack": 4}
+    | {"noops": 30, "fire": True, "life_ends": True, "clip_rewards": True}
+    | {"episode_cap": 27_000, "idle_cap": 2500},
+}
 
 
 def one_line(error: BaseException) -> str:
@@ -734,7 +1103,10 @@ class Tidy(gym.Wrapper):
             bounds: Any = [np.array(bound, self.dtype, ndmin=1) for bound in (box.low, box.high)]
         self.observation_space = gym.spaces.Box(bounds[0], bounds[1], dtype=self.dtype)
         self.seen, self.shape = seen, bounds[0].shape
-        self.kind = "symbols" if not self.is_box and box.dtype.kind in "iu" else "vector"
+
+    def brief(self, info: Any) -> dict:
+        """Games put anything in `info`, and a vector of games chokes on much of it."""
+        return {k: v for k, v in (info or {}).items() if self.keep_info or k == "lives"}
 
     def tidy(self, obs: Any, reward: float = 0.0) -> np.ndarray:
         try:  # np.array copies, and many games write every observation into the same array
@@ -752,15 +1124,14 @@ class Tidy(gym.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
         obs, info = self.env.reset(seed=seed, **({"options": options} if options else {}))
-        return self.tidy(obs), info if self.keep_info else {}
+        return self.tidy(obs), self.brief(info)
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
         shape = self.first.shape
         action = self.first + np.reshape(action, shape) if shape else int(self.first) + int(action)
         obs, paid, terminated, truncated, info = self.env.step(action)
         reward = float(np.asarray(paid).item())
-        info = info if self.keep_info else {}
-        return self.tidy(obs, reward), reward, bool(terminated), bool(truncated), info
+        return self.tidy(obs, reward), reward, bool(terminated), bool(truncated), self.brief(info)
 
 
 @functools.cache
@@ -803,30 +1174,32 @@ def factory_of(env: Game) -> Callable[[], gym.Env]:
     file, _, name = (env := str(env)).rpartition(":")
     if env.endswith(".py"):
         raise UserError(f"{env} needs the name of the game in it. Use {env}:YourClass.")
+    register_atari(env)
     with making(env):
         if file.endswith(".py"):
             path = Path(file).expanduser().resolve()
             factory = functools.partial(from_file, path, path.stat().st_mtime_ns, name)
         else:
             spec: Any = copy.copy(gym.registry.get(env, env))  # workers lack the user's own ids
-            if isinstance(getattr(spec, "entry_point", None), str):
-                spec.entry_point = gym.envs.registration.load_env_creator(spec.entry_point)
             factory = functools.partial(gym.make, spec, disable_env_checker=True)
+            if isinstance(getattr(spec, "entry_point", None), str):
+                shows_ram = spec.kwargs.get("obs_type") == "ram"
+                vars(factory)["is_atari"] = spec.entry_point.startswith("ale_py.") and not shows_ram
+                spec.entry_point = gym.envs.registration.load_env_creator(spec.entry_point)
     vars(factory)["__name__"] = env
     return factory
 
 
-def make_env(
-    env: Game = "CartPole-v1", *, training: bool = False, episode_cap: int | None = None
-) -> gym.Env:
-    """The prepared game that a policy from `load` plays: its own rewards, and whole episodes.
+def layers_of(game: gym.Env) -> list[gym.Env]:
+    return [game, *layers_of(game.env)] if isinstance(game, gym.Wrapper) else [game]
 
-    `env` is a Gymnasium id, "file.py:Factory" or a function that makes the game. `training` gives
-    the game as a learner gets it, which is without the `info` dictionaries.
-    """
-    factory = factory_of(env)
+
+def raw_game(env: Game, grey: bool) -> gym.Env:
+    """The game as its author made it, able to draw itself if it knows how."""
+    factory: Any = factory_of(env)
+    options = atari_options(grey) if getattr(factory, "is_atari", False) else {}
     with making(env):
-        game = factory()
+        game = factory(**options)
     has_spaces = hasattr(game, "observation_space") and hasattr(game, "action_space")
     if not (isinstance(game, gym.Env) and has_spaces):
         raise UserError(
@@ -835,12 +1208,59 @@ def make_env(
         )
     if not game.render_mode and "rgb_array" in game.metadata.get("render_modes", ()):
         game.unwrapped.render_mode = "rgb_array"  # costs nothing until a frame is asked for
-    layer: Any = game
-    while isinstance(layer, gym.Wrapper) and not isinstance(layer, gym.wrappers.TimeLimit):
-        layer = layer.env
-    game = Tidy(game, game_name(env), keep_info=not training)
-    if episode_cap or not isinstance(layer, gym.wrappers.TimeLimit):
-        game = gym.wrappers.TimeLimit(game, episode_cap or EPISODE_CAP)
+    return game
+
+
+def kind_of(game: gym.Env) -> str:
+    """Which defaults suit a game: those for symbols, a vector, a small grid, pixels or atari."""
+    space = game.observation_space
+    if not isinstance(space, gym.spaces.Box):
+        flat: Any = space.is_np_flattenable and gym.spaces.flatten_space(space)
+        return "symbols" if flat and flat.dtype.kind in "iu" else "vector"
+    if len(space.shape) not in (2, 3):
+        return "vector"
+    altered = any(isinstance(layer, gym.ObservationWrapper) for layer in layers_of(game))
+    if hasattr(game.unwrapped, "ale") and space is game.unwrapped.observation_space and not altered:
+        return "atari"
+    return "pixels" if min(channels_last(space.low).shape[:2]) > 16 else "grid"
+
+
+def make_env(env: Game = "CartPole-v1", *, training: bool = False, **settings: Any) -> gym.Env:
+    """The prepared game that a policy from `load` plays: its own rewards, and whole episodes.
+
+    `env` is a Gymnasium id, "file.py:Factory" or a function that makes the game. `training` gives
+    the game as a learner gets it, with shaped rewards. `settings` are the fields of GameConfig:
+    pass those that `train` was given, such as resize=84.
+    """
+    for name in settings.keys() - vars(GameConfig()).keys():
+        raise UserError(f"make_env has no setting {name}. Use {', '.join(vars(GameConfig()))}.")
+    game = raw_game(env, settings.get("grey", True))
+    kind, timed = kind_of(game), any(isinstance(x, gym.wrappers.TimeLimit) for x in layers_of(game))
+    given = {name: value for name, value in settings.items() if value is not None}
+    config = GameConfig(**GAME_DEFAULTS.get(kind, {}) | given)
+    if kind != "atari" and (config.noops or config.fire):
+        raise UserError(f"--noops and --fire are for Atari, not {game_name(env)}. Leave them out.")
+
+    game = Tidy(atari(game, config) if kind == "atari" else game, game_name(env), not training)
+    vars(game)["kind"] = kind
+    if config.skip > 1 and kind != "atari":
+        game = gym.wrappers.RepeatAction(game, config.skip)
+    if kind in ("grid", "pixels", "atari"):
+        game = Frames(game, config)
+    elif config.crop or config.resize or config.grey:
+        raise UserError(
+            f"{game_name(env)} shows no picture. Leave --crop, --resize and --grey out."
+        )
+    if config.stack > 1:
+        game = stacked(game, config.stack)
+    if config.episode_cap or not timed:
+        game = gym.wrappers.TimeLimit(game, config.episode_cap or EPISODE_CAP)
+    if config.idle_cap or config.score_cap is not None:
+        game = Caps(game, config)
+    if training:
+        game = gym.wrappers.RecordEpisodeStatistics(game)  # inside the shaping: the real score
+    if config.clip_rewards or config.life_ends or config.life_reward:
+        game = Shaping(game, config, training)
     return game
 
 
@@ -869,11 +1289,14 @@ class Rescale(nn.Module):
         self.centre, self.spread = nn.Buffer(torch.zeros(*shape)), nn.Buffer(torch.ones(*shape))
 
     def forward(self, obs: Tensor) -> Tensor:
-        return (obs - self.centre) / self.spread
+        return (obs - self.centre).div_(self.spread)
 
 
 def random_play(game: gym.Env) -> tuple[float, dict[str, Tensor]]:
-    """The score to beat, and the numbers for Rescale. Declared bounds are often far too wide."""
+    """The score to beat, and the numbers for Rescale. Declared bounds are often far too wide.
+
+    The mean of the pictures is a game's backdrop. With it taken away, what moves stands out.
+    """
     game.action_space.seed(fresh_seed())
     count, episodes, score = 0, 0, 0.0
     total, low, high = (np.full(game.observation_space.shape or (), x) for x in (0.0, 1e38, -1e38))
@@ -884,11 +1307,61 @@ def random_play(game: gym.Env) -> tuple[float, dict[str, Tensor]]:
             low, high = np.minimum(low, obs), np.maximum(high, obs)
     centre = total / count
     spread = np.where(high > low, np.maximum(high - centre, centre - low), 1)
+    if game.get_wrapper_attr("kind") in ("pixels", "atari"):  # all pixels share one unit
+        spread[:] = (high.max() - low.min()) / 6 or 1
     return score / episodes, {"centre": torch.tensor(centre), "spread": torch.tensor(spread)}
 
 
 # Try: python rlgames.py train --algo dqn --env FrozenLake-v1
 # Its observation is the number of a square, which reaches the network as a one-hot vector.
+
+
+# == Playing in the background ====================================================================
+#
+# An emulator needs about as long to play a round as a light network needs to learn from a batch.
+# Neither can make good use of a second core, but they can have one each.
+
+
+def serve(orders: Any, make_games: MakeGames, copies: int) -> Generator:
+    with closing(make_games(copies)) as games:
+        yield games.action_space
+        while True:
+            method, arguments = orders.recv()
+            yield getattr(games, method)(**arguments)
+
+
+class Background(VectorEnv):
+    """`make_games(copies)` in a worker. After `begin_step`, `step` only collects the result."""
+
+    def __init__(self, make_games: MakeGames, copies: int) -> None:
+        self.orders, self.far_end = multiprocessing.Pipe()
+        self.news = workers(1, serve, (self.far_end,), (make_games, copies))
+        self.busy, self.action_space = False, self.answer()
+
+    def answer(self) -> Any:
+        return next(filter(None, self.news))[0]
+
+    def reset(self, **how: Any) -> Any:
+        self.orders.send(("reset", how))
+        return self.answer()
+
+    def begin_step(self, actions: np.ndarray) -> None:
+        self.orders.send(("step", {"actions": actions}))
+        self.busy = True
+
+    def step(self, actions: Any) -> Any:
+        if not self.busy:
+            self.begin_step(actions)
+        self.busy = False
+        return self.answer()
+
+    def close_extras(self, **_: Any) -> None:
+        self.orders.close()
+        self.news.close()
+
+
+# Try: python rlgames.py train --algo dqn --env PongNoFrameskip-v4 --update-every 4
+# Now the emulator waits for the learner. Is each decision worth enough more to pay for that?
 
 
 # ###################################### PART III. MACHINERY ######################################
@@ -899,6 +1372,13 @@ def random_play(game: gym.Env) -> tuple[float, dict[str, Tensor]]:
 # == Agents =======================================================================================
 #
 # What the harness knows about each agent: how to build its parts, and which loop to run.
+
+Config = dict[str, Any]  # a run's settings, all in one flat dictionary
+
+
+def part_of(config: Config, kind: Any) -> Any:
+    """Those of a run's settings that belong to one dataclass."""
+    return kind(**{spec.name: config[spec.name] for spec in dataclasses.fields(kind)})
 
 
 class Adam:
@@ -928,30 +1408,40 @@ class Adam:
         return {"moments": [[m.clone() for m in moments] for moments in self.state.values()]}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        for moment, value in zip(
-            *(itertools.chain(*m) for m in (self.state.values(), saved["moments"])), strict=True
-        ):
-            moment.copy_(value)
+        for own, loaded in zip(self.state.values(), saved["moments"], strict=True):
+            for moment, value in zip(own, loaded, strict=True):
+                moment.copy_(value)
 
 
 def policy_network(_: Any, encoder: nn.Module, width: int, sizes: list[int]) -> nn.Module:
-    return nn.Sequential(encoder, Heads(width, sizes))
+    return nn.Sequential(OrderedDict(encoder=encoder, actor=Heads(width, sizes)))  # A3C's names
 
 
-def dqn_state(config: DQNConfig, network: QNetwork, optimiser: Any, space: Any) -> DQNState:
-    if config.replay_size < 4 * config.copies:  # or a row could be overwritten while in use
+def make_replay(config: Config, space: Any, device: torch.device) -> Replay:
+    size, copies, stack = config["replay_size"], config["copies"], config["stack"]
+    if size < (least := (2 + 2 * stack) * copies):  # or a row could be overwritten while in use
         raise UserError(
-            f"--replay-size {config.replay_size} is too small for {config.copies} copies of the "
-            f"game. Make it {4 * config.copies} or more, or lower --copies."
+            f"--replay-size {size} is too small for {copies} copies of the game. "
+            f"Make it {least} or more, or lower --copies."
         )
-    row = sum(column.nbytes for column in vars(Replay(1, space)).values() if np.ndim(column))
-    memory = psutil.virtual_memory().total
-    if config.replay_size * row > memory:
+    row, memory = space.low.nbytes // stack + 40, psutil.virtual_memory().total
+    if size * row > memory:
         raise UserError(
-            f"--replay-size {config.replay_size} needs {config.replay_size * row / 1e9:,.1f} GB, "
-            f"and this computer has {memory / 1e9:.1f}. Try {memory // row // 2} or less."
+            f"--replay-size {size} needs {size * row / 1e9:,.1f} GB, and this computer has "
+            f"{memory / 1e9:.1f}. Try {memory // row // 2} or less."
         )
-    return DQNState(network, copy.deepcopy(network), optimiser, Replay(config.replay_size, space))
+    more = [part_of(config, PriorityConfig)] * config["prioritized"]
+    if stack == 1 and len(space.shape) != 3:
+        return (PrioritizedReplay if more else Replay)(size, space, *more)
+    replay = (PrioritizedFrameReplay if more else FrameReplay)(size, space, *more, stack=stack)
+    if device.type == "cuda" and size * row + 2e9 < torch.cuda.mem_get_info(device)[0]:
+        replay.keep_frames_on(device)  # which leaves 2 GB for learning
+    return replay
+
+
+def dqn_state(config: Config, network: QNetwork, optimiser: Any, space: Any) -> DQNState:
+    replay = make_replay(config, space, next(network.parameters()).device)
+    return DQNState(network, copy.deepcopy(network), optimiser, replay)
 
 
 class Agent(NamedTuple):
@@ -962,26 +1452,37 @@ class Agent(NamedTuple):
     eval_every: int  # the shortest default wait between evaluations
     state: Callable[..., Any] = lambda config, network, optimiser, space: State(network, optimiser)
     has_heads: bool = True  # if not, it chooses among all the combinations of an action's parts
+    extras: tuple = ()  # the configs of the parts that its state is built from
 
 
 AGENTS = {
     "reinforce": Agent(ReinforceConfig, reinforce, policy_network, 1_000_000, 10_000),
     "a3c": Agent(A3CConfig, a3c, ActorCritic, 1_000_000, 15_000),
-    "dqn": Agent(DQNConfig, dqn, QNetwork, 200_000, 1000, dqn_state, has_heads=False),
+    "dqn": Agent(DQNConfig, dqn, QNetwork, 200_000, 1000, dqn_state, False, (PriorityConfig,)),
 }
 
 # Defaults that suit a kind of game better than the config's own. What DQN learns about one symbol,
 # such as a square's number, says nothing about the next, so it must explore for longer. And then
 # n-step targets would blame each action for the random ones after it.
-KIND_DEFAULTS = {("dqn", "symbols"): {"epsilon": "0:1,80000:0.1", "n_step": 1, "gamma": 0.97}}
+SEEING: Config = {"encoder": "light", "hidden": 256, "lr": 1e-3}
+DQN_SEEING = SEEING | {"gamma": 0.97, "lr_decay": 0, "batch_size": 64, "tau": 0.02, "warmup": 1000}
+DQN_SEEING |= {"epsilon": "0:1,20000:0.01", "prioritized": True, "alpha": 0.5}
+KIND_DEFAULTS: dict[tuple[str, str], Config] = {
+    ("dqn", "symbols"): {"epsilon": "0:1,80000:0.1", "n_step": 1, "gamma": 0.97},
+    ("dqn", "pixels"): DQN_SEEING,
+    ("dqn", "atari"): DQN_SEEING,
+    ("a3c", "pixels"): SEEING | {"lstm": True, "copies": 8},
+    ("a3c", "atari"): SEEING | {"lstm": True, "copies": 8},
+    ("reinforce", "pixels"): SEEING,
+    ("reinforce", "atari"): SEEING | {"copies": 4, "batch_episodes": 4},
+}
 
 
 # == Settings =====================================================================================
 #
-# A run is described by one flat dictionary, its config.json. Values come from flags, keywords or
-# that file, and all pass through the same checks.
+# A run is described by its config.json. Values come from flags, keywords or that file, and all pass
+# through the same checks.
 
-Config = dict[str, Any]
 LOGS = ("tensorboard", "wandb", "notebook")
 Logs = tuple[str, ...]
 
@@ -997,7 +1498,12 @@ class RunConfig:
     render: bool = False  # play an episode in a window after each evaluation
     eval_every: int | None = None  # decisions between evaluations (default: grows with the run)
     snapshot_every: int = 0  # if not 0, also keep the policy every N decisions, in RUN/snapshots
-    episode_cap: int | None = None  # cut episodes at N decisions (default: the game's, or 5000)
+
+
+@dataclass(frozen=True)
+class NetworkConfig:
+    encoder: str = "dense"  # dense, or for pictures light, nature (the DQN paper's) or a3c
+    init_from: str | None = None  # start from this run's best weights, in the layers where they fit
 
 
 # The lowest and the highest value that make sense. Any other number only has to be 0 or more.
@@ -1006,6 +1512,8 @@ RANGES: dict[str, tuple[float, ...]] = {
     **dict.fromkeys(("hidden", "copies", "batch_size", "n_step", "rollout"), (1, 16_384)),
     **{"batch_episodes": (2,), "actors": (1, 256), "gae_lambda": (0, 1), "max_grad_norm": (1e-9,)},
     **{"minutes": (1e-9,), "stop_at": (-math.inf,), "seed": (0, 2**32 - 1)},
+    **{"skip": (1, 1000), "stack": (1, 64), "alpha": (0, 1), "beta": (0, 1)},
+    **{"life_reward": (-1e9, 1e9), "score_cap": (-math.inf,)},
     **{"gamma": (0, 1), "lr": (1e-9,), "tau": (1e-9, 1)},
 }
 
@@ -1061,22 +1569,33 @@ def read_setting(spec: dataclasses.Field, value: Any) -> Any:
         if value not in (True, False):
             raise UserError(f"{name} must be True or False, not {value}.")
         return bool(value)
-    if spec.type is str:
+    if spec.name == "crop":
+        edges = value if isinstance(value, list | tuple) else str(value).split(",")
+        if len(edges) not in (0, 4):
+            raise UserError(f"{name} takes top,bottom,left,right, such as 34,16,0,0, not {value}.")
+        return tuple(read_number(name, edge, True, 0) for edge in edges)
+    if spec.name == "encoder" and value not in ("dense", *CONVOLUTIONS):
+        raise UserError(f"{name} takes dense, {', '.join(CONVOLUTIONS)}, not {value}.")
+    if str in kinds:
         return str(value)
     return read_number(name, value, int in kinds, *RANGES.get(spec.name, (0,)))
+
+
+def fields_of(*kinds: Any) -> list[dataclasses.Field]:
+    return [spec for kind in kinds for spec in dataclasses.fields(kind)]
 
 
 def read_settings(algo: Any, given: Config) -> Config:
     """Every setting of a run with this agent: the given ones, checked, or else the defaults."""
     if algo not in AGENTS:
         raise UserError(f"choose an agent with --algo: {', '.join(AGENTS)}.")
-    specs = dataclasses.fields(RunConfig) + dataclasses.fields(AGENTS[algo].config)
+    agent = AGENTS[algo]
+    specs = fields_of(RunConfig, GameConfig, NetworkConfig, agent.config, *agent.extras)
     return {spec.name: read_setting(spec, given.get(spec.name)) for spec in specs}
 
 
 def agent_config(config: Config) -> Any:
-    kind = AGENTS[config["algo"]].config
-    return kind(**{spec.name: config[spec.name] for spec in dataclasses.fields(kind)})
+    return part_of(config, AGENTS[config["algo"]].config)
 
 
 def pick_device(name: str, small: bool) -> torch.device:
@@ -1095,7 +1614,8 @@ def pick_device(name: str, small: bool) -> torch.device:
 # A run's folder must survive a crash at any instant, and may have come from a stranger.
 
 FORMAT = 1  # the version of a run's files
-RUN_FILES = ("config.json", "metrics.csv", "best.pt", "last.pt", "curves.png", "best.gif")
+RUN_FILES = ["config.json", "metrics.csv", "best.pt", "last.pt", "curves.png"]
+RUN_FILES += ["best.gif", "best_episode.npz"]
 
 
 @contextmanager
@@ -1154,7 +1674,7 @@ def check_config(config: Config, path: Path) -> Config:
         raise UserError(f"{path} comes from a newer rlgames. Upgrade to open it.")
     if not config.keys() >= {"id", "env", "registered", "own_network", "spaces", "random_score"}:
         raise ValueError("entries are missing")
-    return config | read_settings(config["algo"], config)
+    return {"kind": "vector"} | config | read_settings(config["algo"], config)
 
 
 def read_config(run: Path) -> Config:
@@ -1172,7 +1692,8 @@ def read_checkpoint(path: Path, run_id: str | None = None) -> dict[str, Any]:
     with zipfile.ZipFile(path) as archive:
         if archive.testzip():  # torch stores checksums, but does not look at them
             raise ValueError("wrong checksum")
-    saved = torch.load(path, map_location="cpu", weights_only=True)  # data only, never code
+    # Data only, never code. And mapped, not read, so that memory need not hold a replay twice.
+    saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     if run_id not in (None, saved["config"]["id"]):
         raise ValueError("another run's checkpoint")
     return saved | {"config": check_config(saved["config"], path)}
@@ -1245,9 +1766,12 @@ def build_network(config: Config, own: Encoder | None, scale: Any = None) -> Any
     if own:
         encoder = own(shape)
     else:
-        rescale = Rescale(shape)
+        rescale, name, width = Rescale(shape), config["encoder"], config["hidden"]
         rescale.load_state_dict(scale or {}, strict=False)
-        encoder = nn.Sequential(rescale, small_encoder(shape, config["hidden"]))
+        if name != "dense" and len(shape) != 3:
+            raise UserError(f"--encoder {name} needs a game that shows a picture. Leave it out.")
+        body = small_encoder(shape, width) if name == "dense" else pixel_encoder(shape, width, name)
+        encoder = nn.Sequential(rescale, body)
     features = encoder.eval()(torch.zeros(1, *shape)).shape
     if len(features) != 2:
         raise UserError(f"network= must give (batch, features), not {tuple(features)}. Flatten it.")
@@ -1268,16 +1792,17 @@ class Policy:
         self.device, self.sizes = next(network.parameters()).device, config["spaces"]["action"]
         self.reset()
 
-    def reset(self) -> None:
-        """Forget the episode so far. Call it before each new one."""
+    def reset(self, *seeds: int) -> None:
+        """Forget the episode so far. Call it before each new one. A seed fixes what is drawn."""
         self.memory = ()
+        self.dice = [np.random.default_rng(seed) for seed in seeds or [fresh_seed()]]
         self.opinion: Any = None  # behind the last actions: the Q-values, or π
         self.actions: Any = None
         self.value: Any = None  # the return that it expected, if it has a view on that
 
     @torch.inference_mode()
     def act(self, batch: np.ndarray) -> list[Any]:
-        """The actions for a batch of observations."""
+        """The actions for a batch of observations, one for each seed of `reset`."""
         obs = torch.as_tensor(batch, dtype=torch.float32, device=self.device)
         if isinstance(self.network, ActorCritic):
             fresh = torch.zeros(1, len(obs), dtype=torch.bool)
@@ -1287,9 +1812,10 @@ class Policy:
         if isinstance(self.opinion, Tensor):
             self.value, self.actions = self.opinion.max(1)
             parts = np.array(np.unravel_index(self.actions.cpu().numpy(), self.sizes)).T
-        else:
-            self.actions = self.opinion.sample().cpu()
-            parts = self.actions.numpy().reshape(len(obs), -1)
+        else:  # the largest logit after Gumbel noise is a draw from π, and each game has its dice
+            logits = self.opinion.base_dist.logits.flatten(0, -3).cpu().numpy()
+            noise = [dice.gumbel(size=logits.shape[1:]) for dice in self.dice]
+            self.actions = parts = (logits + noise).argmax(-1)
         return parts[:, 0].tolist() if isinstance(self.sizes, int) else list(parts)
 
     def bars(self) -> list[tuple[float, bool]]:
@@ -1306,9 +1832,19 @@ class Policy:
 
     def __call__(self, obs: Any) -> Any:
         shape = self.config["spaces"]["observation"]
-        if np.size(obs) != math.prod(shape):
-            raise UserError(f"the policy needs one observation of shape {shape}. Use make_env.")
+        if [n for n in np.shape(obs) if n > 1] != [n for n in shape if n > 1]:
+            raise UserError(
+                f"the policy needs one observation of shape {shape}. Use make_env, with the "
+                "settings of the game that train was given."
+            )
         return self.act(np.array(obs, np.float32).reshape(1, *shape))[0]
+
+
+def read_policy(run: str | Path) -> dict[str, Any]:
+    path = Path(run) if Path(run).is_file() else Path(run, "best.pt")
+    with reading(path, "Name a run's folder, or one of its snapshots."):
+        saved = read_checkpoint(path)
+        return saved | {"weights": {k: v.clone() for k, v in saved["weights"].items()}}
 
 
 def load(run: str | Path, *, network: Encoder | None = None) -> Policy:
@@ -1316,23 +1852,26 @@ def load(run: str | Path, *, network: Encoder | None = None) -> Policy:
 
     `network` is the factory that `train` was given, if any.
     """
-    path = Path(run) if Path(run).is_file() else Path(run, "best.pt")
-    with reading(path, "Name a run's folder, or one of its snapshots."):
-        saved = read_checkpoint(path)
-        built = build_network(saved["config"], network)
+    saved = read_policy(run)
+    built = build_network(saved["config"], network)
+    try:
         built.load_state_dict(saved["weights"])
+    except RuntimeError as error:
+        raise UserError(f"the weights in {run} do not fit this network. Check network=.") from error
     return Policy(built, saved["config"])
 
 
 def game_of(config: Config, env: Game | None) -> Callable[..., gym.Env]:
     """Makes a run's game. Only a registered id is taken on trust: any other name can run code."""
+    if env is None:
+        register_atari(config["env"])
     if env is None and not (config["registered"] and config["env"] in gym.registry):
         raise UserError(
             f"this run played {config['env']!r}, and a run may not make us execute code. "
             "If you trust that game, name it again with --env."
         )
     factory = factory_of(env or config["env"])
-    make = functools.partial(make_env, factory, episode_cap=config["episode_cap"])
+    make = functools.partial(make_env, factory, **vars(part_of(config, GameConfig)))
     with closing(make()) as game:
         if spaces_of(game) != config["spaces"]:
             raise UserError(
@@ -1345,30 +1884,33 @@ def game_of(config: Config, env: Game | None) -> Callable[..., gym.Env]:
 class Episode(NamedTuple):
     score: float
     length: int
-    real_return: float  # the discounted return from the first observation...
+    real_return: (
+        float  # the discounted return from the first observation, as the learner is paid...
+    )
     value: float  # ...and what the network expected it to be
+    seed: int  # with which it can be played again
 
 
 def play_together(policy: Policy, games: Sequence[gym.Env]) -> list[Episode]:
     """One whole episode in each game. Taking the first few to end would favour the short ones."""
-    obs = np.array([game.reset(seed=fresh_seed())[0] for game in games])
+    seeds, gamma = [fresh_seed() for _ in games], policy.config["gamma"]
+    obs = np.array([game.reset(seed=seed)[0] for game, seed in zip(games, seeds)])
     rewards: list[list[float]] = [[] for _ in games]
     playing, values = list(range(len(games))), [math.nan] * len(games)
-    policy.reset()
+    returns, discounts = [0.0] * len(games), [1.0] * len(games)
+    policy.reset(*seeds)
     while playing:
         actions = policy.act(obs)
         if not rewards[0] and policy.value is not None:
             values = policy.value.ravel().tolist()
         for i in playing.copy():
-            obs[i], reward, terminated, truncated, _ = games[i].step(actions[i])
+            obs[i], reward, terminated, truncated, info = games[i].step(actions[i])
             rewards[i].append(float(reward))
+            returns[i] += discounts[i] * info.get("shaped_reward", reward)
+            discounts[i] *= 0 if info.get("life_lost") else gamma
             if terminated or truncated:
                 playing.remove(i)
-    gamma = policy.config["gamma"]
-    return [
-        Episode(math.fsum(paid), len(paid), float(paid @ gamma ** np.arange(len(paid))), value)
-        for paid, value in zip(rewards, values)
-    ]
+    return list(map(Episode, map(math.fsum, rewards), map(len, rewards), returns, values, seeds))
 
 
 def evaluate(policy: Policy, games: Sequence[gym.Env], count: int, steps: int = 0) -> list[Episode]:
@@ -1443,8 +1985,10 @@ def draw_curves(path: Path, config: Config, rows: Rows) -> None:
 def group_runs(runs: Sequence[Path]) -> dict[str, list[Rows]]:
     """Runs that learn alike but for the seed, under a label that says what sets them apart."""
     configs = [read_config(run) for run in runs]
-    settings = [{"env": c["env"], "episode_cap": c["episode_cap"]} for c in configs]
-    settings = [s | vars(agent_config(c)) for s, c in zip(settings, configs)]
+    aside = vars(RunConfig())  # these do not change how an agent learns
+    settings = [
+        {k: c[k] for k in ("env", *read_settings(c["algo"], c)) if k not in aside} for c in configs
+    ]
     groups: dict[str, list[Rows]] = {}
     for run, config, own in zip(runs, configs, settings):
         rivals = [s for s, c in zip(settings, configs) if c["algo"] == config["algo"]]
@@ -1482,13 +2026,13 @@ def has_screen() -> bool:
 class WithBars(gym.Wrapper):
     """Draws a bar for each action under the game's picture, and lights the one that was taken."""
 
-    def __init__(self, game: gym.Env, policy: Policy, width: int) -> None:
+    def __init__(self, game: gym.Env, policy: Policy, side: int) -> None:
         if game.render_mode != "rgb_array":
             raise UserError("this game draws no picture. Give it the render mode rgb_array.")
         if not has_screen():  # pygame then complains on stderr, though it draws well without one
             os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
         super().__init__(game)
-        self.policy, self.width, self.low, self.high = policy, width, 0.0, 1e-6
+        self.policy, self.side, self.low, self.high = policy, side, 0.0, 1e-6
         self.metadata = {"render_modes": ["rgb_array"]}
         self.metadata["render_fps"] = game.metadata.get("render_fps") or 30
 
@@ -1499,50 +2043,71 @@ class WithBars(gym.Wrapper):
         if np.ndim(frame) not in (2, 3):
             raise UserError("this game's render() gave no picture. Make it return an RGB array.")
         frame = np.atleast_3d(frame).astype(np.uint8, copy=False)[..., :3]
-        size = self.width, max(1, frame.shape[0] * self.width // frame.shape[1])
-        picture = np.full((size[1] + 70, self.width, 3), 30, np.uint8)
-        picture[:-70] = np.atleast_3d(cv2.resize(frame, size, interpolation=cv2.INTER_AREA))
+        height, width = (max(1, n * self.side // max(frame.shape[:2])) for n in frame.shape[:2])
+        frame = cv2.resize(frame, (width, height), interpolation=cv2.INTER_AREA)
+        picture = np.full((height + 70, width, 3), 30, np.uint8)
+        picture[:-70] = np.atleast_3d(frame)
         if choices := self.policy.bars():
             bars, taken = zip(*choices)
             self.low, self.high = min(self.low, *bars), max(self.high, *bars)
             zero, *tops = np.interp([0, *bars], (self.low, self.high), (66, 22)).astype(int)
-            panel, room = picture[-70:], self.width / len(bars)
+            panel, room = picture[-70:], width / len(bars)
             for i, (bar, top) in enumerate(zip(bars, tops)):
                 left, right = int(room * (i + 0.1)), int(room * (i + 0.9))
                 colour = (255, 170, 40) if taken[i] else (110, 120, 140)
                 cv2.rectangle(panel, (left, zero), (right, top), colour, cv2.FILLED)
-                if room > 50:
-                    cv2.putText(panel, f"{bar:.2f}", (left, 15), 0, 0.45, (255, 255, 255))
+                if room > 42:
+                    cv2.putText(panel, f"{bar:.2f}", (left, 15), 0, 0.4, (255, 255, 255))
         return picture
 
 
-def record(policy: Policy, game: gym.Env, path: Path, seed: int, frames: int, length: int) -> float:
-    """Save an episode of about `length` steps as about `frames` pictures, and return its score."""
-    from PIL import Image
+class Film(WithBars):
+    """Keeps about `frames` pictures of an episode that should last about `length` steps."""
 
-    if path.suffix.lower() not in (".gif", ".webp"):
-        raise UserError(f"cannot record into {path}. End its name in .gif or .webp.")
-    game, skip = WithBars(game, policy, width=360), math.ceil(length / frames)
-    pictures, score = [], 0.0
-    policy.reset()
-    for t, (_, reward) in enumerate(play(game, policy, seed)):
-        score += reward
-        if t % skip == 0:
-            picture = Image.fromarray(game.render())
-            pictures.append(picture.quantize(method=Image.Quantize.FASTOCTREE))
-        if len(pictures) > 2 * frames:  # a longer episode than we thought
-            pictures, skip = pictures[::2], 2 * skip
-    pause = round(np.clip(1000 * skip / game.metadata["render_fps"], 20, 250))
-    options: Any = {"save_all": True, "append_images": pictures[1:], "duration": pause, "loop": 0}
-    with replacing(path) as file:
-        pictures[0].save(file, path.suffix[1:], **options)
-    return score
+    def __init__(self, game: gym.Env, policy: Policy, frames: int, length: int = 1) -> None:
+        super().__init__(game, policy, side=360)
+        self.frames, self.skip, self.steps = frames, math.ceil(length / frames), 0
+        self.pictures: list[Any] = []
+
+    def step(self, action: Any) -> Any:
+        from PIL import Image
+
+        result = self.env.step(action)
+        if self.steps % self.skip == 0:
+            picture = Image.fromarray(self.render())
+            self.pictures.append(picture.quantize(method=Image.Quantize.FASTOCTREE))
+        if len(self.pictures) > 2 * self.frames:  # a longer episode than we thought
+            self.pictures, self.skip = self.pictures[::2], 2 * self.skip
+        self.steps += 1
+        return result
+
+    def save(self, path: Path) -> None:
+        first, *rest = self.pictures
+        pause = round(np.clip(1000 * self.skip / self.metadata["render_fps"], 20, 250))
+        with replacing(path) as file:
+            first.save(
+                file, path.suffix[1:], save_all=True, append_images=rest, duration=pause, loop=0
+            )
+
+
+def transcript(policy: Policy, game: gym.Env, seed: int) -> dict[str, Any]:
+    """Play an episode. For each decision: what was seen, thought, done and then paid."""
+    moments = []
+
+    def decide(obs: np.ndarray) -> Any:
+        moments.append((obs, action := policy(obs), [bar for bar, _ in policy.bars()]))
+        return action
+
+    policy.reset(seed)
+    rewards = [reward for _, reward in play(game, decide, seed)]
+    thought = "q_values" if isinstance(policy.opinion, Tensor) else "probabilities"
+    return dict(zip(("observations", "actions", thought), zip(*moments)), rewards=rewards)
 
 
 def open_window(policy: Policy, game: gym.Env) -> gym.Env:
     if not has_screen() and not os.getenv("SDL_VIDEODRIVER"):
         raise UserError("there is no screen for a window. Use watch RUN --record FILE.gif.")
-    return gym.wrappers.HumanRendering(WithBars(game, policy, width=600))
+    return gym.wrappers.HumanRendering(WithBars(game, policy, side=600))
 
 
 def show(policy: Policy, window: gym.Env, seed: int) -> float:
@@ -1550,7 +2115,7 @@ def show(policy: Policy, window: gym.Env, seed: int) -> float:
     import pygame
 
     score = 0.0
-    policy.reset()
+    policy.reset(seed)
     for _, reward in play(window, policy, seed):
         score += reward
         if pygame.event.get(pygame.QUIT):
@@ -1671,7 +2236,10 @@ class Run:
 
     def __init__(self, config: Config, make: Callable[..., gym.Env], network: Any) -> None:
         self.config, self.make, self.agent = config, make, AGENTS[config["algo"]]
-        self.small = sum(weight.numel() for weight in network.parameters()) < 500_000
+        self.emulated = config["kind"] == "atari"  # then playing takes as long as learning
+        self.background = self.emulated and "replay_size" in config  # it can learn meanwhile
+        self.light = sum(weight.numel() for weight in network.parameters()) < 500_000
+        self.small = self.light and not any(isinstance(m, nn.Conv2d) for m in network.modules())
         device = pick_device(config["device"], self.small)
         if "actors" in config and device.type != "cpu":
             print("A3C shares its weights in main memory, so it uses the CPU.", file=sys.stderr)
@@ -1682,9 +2250,10 @@ class Run:
         self.policy = Policy(copy.deepcopy(network), config)  # holds still while the agent learns
         self.games = [make()]  # for evaluation
         optimiser, space = Adam(network.parameters(), config["lr"]), self.games[0].observation_space
-        self.state = self.agent.state(agent_config(config), network, optimiser, space)
+        self.state = self.agent.state(config, network, optimiser, space)
         self.window = open_window(self.policy, make()) if config["render"] else None
-        self.budget = config["steps"] or (math.inf if config["minutes"] else self.agent.steps)
+        usual = max(self.agent.steps, 400_000 * self.emulated)
+        self.budget = config["steps"] or (math.inf if config["minutes"] else usual)
         if config.get("warmup", 0) >= self.budget:
             raise UserError(
                 f"--warmup {config['warmup']} leaves none of the {self.budget} steps for learning. "
@@ -1695,7 +2264,8 @@ class Run:
         self.stats: dict[str, list[Any]] = {}  # reported since the last row
         self.best: dict[str, Any] = {"score": -math.inf, "step": 0, "episodes": 0, "length": 1}
         self.seconds, self.solved, self.logs = 0.0, False, list[Log]()
-        self.next_evaluation = config["eval_every"] or self.agent.eval_every
+        self.eval_every = 40_000 if self.emulated else self.agent.eval_every
+        self.next_evaluation = config["eval_every"] or self.eval_every
 
     def freeze(self) -> dict[str, Any]:
         """Copy the learner's weights to the policy, and return what `load` needs."""
@@ -1744,26 +2314,29 @@ class Run:
         beats the best, only earns a longer test on fresh episodes, and that is the one that counts.
         """
         saved, goal = self.freeze(), self.config["stop_at"]
-        episodes = self.test(5, 1000)
-        if mean_score(episodes) >= goal:
-            episodes = self.test(40, 15_000)
-            if self.agent.has_heads and mean_score(episodes, errors=-3) >= goal:
+        episodes = quick = self.test(3 if self.emulated else 5, 1000)
+        if mean_score(quick) >= goal:
+            episodes = self.test(20 if self.emulated else 40, 15_000)
+            if self.agent.has_heads and not self.emulated and mean_score(episodes, -3) >= goal:
                 episodes += self.test(80, 0)  # a policy that draws its actions has rare bad days
-            self.solved = mean_score(episodes, errors=-3) >= goal
-        elif mean_score(episodes, errors=-1) <= self.best["score"] <= mean_score(episodes):
+            self.solved = mean_score(episodes, -3) >= goal
+        elif not self.emulated and mean_score(quick, -1) <= self.best["score"] <= mean_score(quick):
             episodes = self.test(10, 3000)
-        score, length, real_return, value = np.mean(episodes, axis=0).tolist()
+        score, _, real_return, value, _ = np.mean(episodes, axis=0).tolist()
         if self.solved or score >= self.best["score"]:
             best = {"score": score, "step": self.state.steps, "episodes": len(episodes)}
-            best["length"] = math.ceil(length)
+            best |= {"length": max(episodes).length, "seed": max(episodes).seed}  # its best episode
             write_checkpoint(self.folder / "best.pt", saved | {"best": best})
             self.best = best
         if self.window:
             with torch.random.fork_rng([]):  # looking must not change what is learned
                 show(self.policy, self.window, fresh_seed())
         # The wait is counted in decisions, not seconds, so that a seed repeats on any computer.
-        cost, least = sum(episode.length for episode in episodes), self.agent.eval_every
-        wait = max(least, cost // 8, min(self.state.steps // 4, 10 * least))
+        if self.emulated:
+            wait = max(self.eval_every, 8 * sum(episode.length for episode in quick))
+        else:
+            cost = sum(episode.length for episode in episodes) // 8
+            wait = max(self.eval_every, cost, min(self.state.steps // 4, 10 * self.eval_every))
         self.next_evaluation = self.state.steps + (self.config["eval_every"] or wait)
         return {"eval_score": score, "value": value, "real_return": real_return}
 
@@ -1785,10 +2358,12 @@ class Run:
         first_step, earlier, next_row, next_save = state.steps, self.seconds, 0, began + 5
         time_budget, every = 60 * (config["minutes"] or math.inf), config["snapshot_every"]
         game = functools.partial(training_game, self.make, self.agent.has_heads)
-        games = functools.partial(side_by_side, game)
+        games: MakeGames = functools.partial(side_by_side, game)
+        if self.background:
+            games = functools.partial(Background, games)
         with closing(self.agent.loop(agent_config(config), state, games)) as reports:
             done = state.steps / self.budget
-            first = starting_workers if "actors" in config else ExitStack
+            first = starting_workers if "actors" in config or self.background else ExitStack
             while done < 1 and not self.solved and not signals.caught:
                 before = state.steps
                 with signals.patience(1), first():
@@ -1815,10 +2390,15 @@ class Run:
                 under_way = state.steps > first_step and done < 1 and not self.solved
                 if under_way and (now := time.monotonic()) >= next_save:
                     self.save()
-                    next_save = now + max(20, 25 * (time.monotonic() - now))  # 4% of time at most
                     draw()
+                    next_save = now + max(20, 25 * (time.monotonic() - now))  # 4% of time at most
                 elif due and "notebook" in config["log"]:
                     draw()
+
+    def threads(self) -> int:
+        """Threads spend longer sharing out a small network's work than doing it."""
+        spared = self.background and self.light  # a heavy network makes better use of that core
+        return 1 if self.small else max(1, torch.get_num_threads() - spared)
 
     def close(self) -> None:
         for game in filter(None, (*self.games, self.window)):
@@ -1909,21 +2489,33 @@ def conduct(run: Run, env: Game | None, stack: ExitStack) -> None:
         raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
 
-def conclude(run: Run, env: Game | None) -> None:
-    """Record the best policy, and tell the user where things stand."""
-    folder, best, pictures = run.folder, run.best, [run.folder / "curves.png"]
-    if run.games[0].render_mode == "rgb_array":
-        run.policy.network.load_state_dict(read_checkpoint(folder / "best.pt")["weights"])
+def keep_best_episode(run: Run) -> list[Path]:
+    """Play the best policy's best episode again, and return the files that now hold it."""
+    policy, game, seed = run.policy, run.games[0], run.best.get("seed", 0)
+    files = [run.folder / "best_episode.npz"]
+    policy.network.load_state_dict(read_checkpoint(run.folder / "best.pt")["weights"])
+    episode = None
+    if game.render_mode == "rgb_array":
         try:
-            record(run.policy, run.games[0], folder / "best.gif", fresh_seed(), 80, best["length"])
-            pictures.append(folder / "best.gif")
+            film = Film(game, policy, 80 if run.small else 800, run.best["length"])
+            episode = transcript(policy, film, seed)
+            film.save(run.folder / "best.gif")
+            files.insert(0, run.folder / "best.gif")
         except Exception as error:  # a game that cannot draw has still been learned
             print(f"No recording: {one_line(error)}.", file=sys.stderr)
+    with replacing(files[-1]) as file:
+        np.savez_compressed(file, **episode or transcript(policy, game, seed))
+    return files
+
+
+def conclude(run: Run, env: Game | None) -> None:
+    """Tell the user where things stand."""
+    best, files = run.best, [run.folder / "curves.png", *keep_best_episode(run)]
     print(
         f"{'Solved' if run.solved else 'Budget spent'} after {run.state.steps:,} decisions and "
         f"{run.seconds:.1f} s. The best policy scored {best['score']:.5g} over {best['episodes']} "
         f"episodes; random play scores {run.config['random_score']:.4g}.\n"
-        f"  look at:  {' and '.join(map(str, pictures))}\n{next_steps(run, env, True)}"
+        f"  look at:  {', '.join(map(str, files))}\n{next_steps(run, env, True)}"
     )
 
 
@@ -1938,16 +2530,13 @@ def name_game(env: Game) -> Config:
     return {"env": game_name(env), "registered": registered}
 
 
-def new_run(algo: Any, env: Game, network: Encoder | None, given: Config) -> Run:
-    """Check all that can be checked, and build the agent. Nothing is written yet."""
-    settings = read_settings(algo, given)
-    seed_everything(settings["seed"])
-    make = functools.partial(make_env, factory_of(env), episode_cap=settings["episode_cap"])
+def look_over(env: Game, make: Callable[..., gym.Env], seed: int) -> gym.Env:
+    """Refuse a game that cannot be played, and return a closed copy of one that can."""
     with closing(make()) as game, closing(make()) as twin:
         if game.unwrapped is twin.unwrapped:
             raise UserError(f"{game_name(env)} returns one game every time. Make a new one in it.")
         try:
-            next(play(game, lambda _: game.action_space.sample() * 0, settings["seed"]))
+            next(play(game, lambda _: game.action_space.sample() * 0, seed))
         except UserError:
             raise
         except (TypeError, ValueError) as error:
@@ -1955,36 +2544,85 @@ def new_run(algo: Any, env: Game, network: Encoder | None, given: Config) -> Run
                 f"cannot play {game_name(env)}: {one_line(error)}. Gymnasium's reset(seed=...) "
                 "returns (obs, info), and its step returns five values."
             ) from error
+    return game
+
+
+def inherit(network: nn.Module, config: Config, source: dict[str, Any]) -> None:
+    """Take over each of another run's layers that fits, and say which did not."""
+    weights, kept, fresh = source["weights"], [], []
+    other_pictures = config["encoder"] != "dense" and config["env"] != source["config"]["env"]
+    for name, layer in network.named_modules():
+        own = {k: v for k, v in layer.state_dict().items() if "." not in k}
+        theirs = {k: weights.get(f"{name}.{k}", torch.empty(0)) for k in own}
+        fits = all(own[k].shape == theirs[k].shape for k in own)
+        if isinstance(layer, Rescale):
+            if fits and not other_pictures:  # another game has another backdrop
+                layer.load_state_dict(theirs)
+        elif own and fits:
+            layer.load_state_dict(theirs, strict=False)
+            kept.append(name)
+        elif own:
+            fresh.append(f"{name} ({type(layer).__name__})")
+    if not kept:
+        raise UserError(
+            f"no layer of {config['init_from']} fits this network. Leave --init-from out."
+        )
+    rest = f"These did not fit, and start afresh: {', '.join(fresh)}." if fresh else "All fit."
+    print(f"Took {len(kept)} layers from {config['init_from']}. {rest}", file=sys.stderr)
+
+
+def start_run(config: Config, make: Callable[..., gym.Env], own: Encoder | None, scale: Any) -> Run:
+    network = build_network(config, own, scale)
+    if config["init_from"]:
+        inherit(network, config, read_policy(config["init_from"]))
+    return Run(config, make, network)
+
+
+def new_run(algo: Any, env: Game, network: Encoder | None, given: Config) -> Run:
+    """Check all that can be checked, and build the agent. Nothing is written yet."""
+    settings, factory = read_settings(algo, given), factory_of(env)
+    seed_everything(settings["seed"])
+    game = look_over(env, functools.partial(make_env, factory), settings["seed"])
+    kind = game.get_wrapper_attr("kind")
+    defaults = GAME_DEFAULTS.get(kind, {}) | KIND_DEFAULTS.get((algo, kind), {})
+    if settings["init_from"]:  # so that as many layers fit as can
+        source = read_policy(settings["init_from"])["config"]
+        shaping = ["hidden", "dueling", "lstm"]
+        shaping += ["encoder", "crop", "resize", "grey", "stack"] * (source["kind"] == kind)
+        defaults |= {name: source[name] for name in shaping if name in source}
+    settings = read_settings(algo, defaults | given)
+    make = functools.partial(make_env, factory, **vars(part_of(settings, GameConfig)))
+    with closing(make()) as game:
         random_score, scale = random_play(game)
-    better = KIND_DEFAULTS.get((algo, game.get_wrapper_attr("kind")), {})
-    settings = read_settings(algo, better | given)
     if settings["stop_at"] is None:
         threshold = game.unwrapped.spec.reward_threshold if game.unwrapped.spec else None
         settings["stop_at"] = math.inf if threshold is None else float(threshold)
     versions = {"rlgames": __version__, "python": sys.version.split()[0]}
     versions |= {library.__name__: str(library.__version__) for library in (torch, gym, np)}
     config = {"format": FORMAT, "id": uuid.uuid4().hex, "algo": algo, **name_game(env), **settings}
-    config |= {"own_network": bool(network), "spaces": spaces_of(game)}
+    config |= {"own_network": bool(network), "kind": kind, "spaces": spaces_of(game)}
     config |= {"random_score": random_score, "versions": versions}
-    return Run(config, make, build_network(config, network, scale))
+    return start_run(config, make, network, scale)
 
 
 def resumed_run(folder: Path, env: Game | None, network: Encoder | None, given: Config) -> Run:
     config = read_config(folder)
     changed = config | given | read_settings(config["algo"], config | given)
-    free = {spec.name for spec in dataclasses.fields(RunConfig)} - {"seed", "episode_cap"}
+    free = {spec.name for spec in dataclasses.fields(RunConfig)} - {"seed"}
     for name in sorted(given.keys() - free):
         if changed[name] != config.get(name):
             raise UserError(f"a resumed run keeps its {flag(name)}. Leave it out, or start anew.")
     seed_everything(config["seed"])
     make = game_of(config, env)
-    with closing(make()) as game:
-        scale = None if (folder / "last.pt").exists() else random_play(game)[1]
     config = changed | (name_game(env) if env else {})
-    run = Run(config, make, build_network(config, network, scale))
-    run.folder = folder
     if (folder / "last.pt").exists() or (folder / "metrics.csv").exists():
-        run.restore()  # with neither, the run was killed before its first step
+        run = Run(config, make, build_network(config, network))
+        run.folder = folder
+        run.restore()
+    else:  # it was killed before its first step
+        with closing(make()) as game:
+            run = start_run(config, make, network, random_play(game)[1])
+        run.folder = folder
     return run
 
 
@@ -2024,9 +2662,11 @@ def train(
             if any((run.folder / name).exists() for name in RUN_FILES):
                 raise UserError(f"{out} already holds a run. Use another --out, or --resume {out}.")
         stack.callback(run.close)
-        if run.small:  # threads spend longer sharing out a small network's work than doing it
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(1)
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(run.threads())
+        # Linux hands large blocks back to the system, to fetch them again in the next update, until
+        # it has seen a larger one freed.
+        np.empty(30_000_000, np.uint8)
         with ExitStack() as while_learning:
             conduct(run, env, while_learning)
         conclude(run, env)
@@ -2116,8 +2756,9 @@ def load_with_game(run: Path, env: str | None, seed: Any) -> tuple[Policy, Calla
 
 
 def eval_command(run: Path, env: str | None, episodes: Any, seed: Any, as_json: bool) -> None:
-    count = read_number("--episodes", episodes, True, 1)
     policy, make = load_with_game(run, env, seed)
+    usual = 20 if policy.config["kind"] == "atari" else 100
+    count = usual if episodes is None else read_number("--episodes", episodes, True, 1)
     with ExitStack() as stack:
         games = [stack.enter_context(make()) for _ in range(min(count, 25))]
         played = evaluate(policy, games, count)
@@ -2131,10 +2772,15 @@ def eval_command(run: Path, env: str | None, episodes: Any, seed: Any, as_json: 
 
 
 def watch_command(run: Path, env: str | None, seed: Any, file: Path | None) -> None:
+    if file and file.suffix.lower() not in (".gif", ".webp"):
+        raise UserError(f"cannot record into {file}. End its name in .gif or .webp.")
     policy, make = load_with_game(run, env, seed)
     with closing(make()) as game:
         if file:
-            score = record(policy, game, file, fresh_seed(), frames=500, length=1)
+            score = sum(
+                transcript(policy, film := Film(game, policy, 500), fresh_seed())["rewards"]
+            )
+            film.save(file)
             print(f"Recorded an episode with score {score:.5g} in {file}.")
             return
         with closing(open_window(policy, game)) as window:
@@ -2160,7 +2806,9 @@ class Parser(argparse.ArgumentParser):
 
 
 def as_typed(value: Any) -> str:
-    return ",".join(f"{t}:{x:g}" for t, x in value) if isinstance(value, tuple) else str(value)
+    if not isinstance(value, tuple):
+        return str(value)
+    return ",".join(f"{x[0]}:{x[1]:g}" if isinstance(x, tuple) else str(x) for x in value)
 
 
 def meaning(name: str) -> str:
@@ -2172,8 +2820,13 @@ def meaning(name: str) -> str:
 def add_settings(parser: argparse.ArgumentParser) -> None:
     """A flag for every field of every config, grouped by the agents that have it."""
     owners: dict[str, dict[str, dataclasses.Field]] = {}
-    for owner, kind in {"any run": RunConfig, **{k: a.config for k, a in AGENTS.items()}}.items():
-        for spec in dataclasses.fields(kind):
+    general: Any = {
+        "any run": [RunConfig],
+        "the game": [GameConfig],
+        "the network": [NetworkConfig],
+    }
+    for owner, kinds in (general | {k: [a.config, *a.extras] for k, a in AGENTS.items()}).items():
+        for spec in fields_of(*kinds):
             owners.setdefault(spec.name, {})[owner] = spec
     group = functools.cache(parser.add_argument_group)
     for name, specs in owners.items():
@@ -2189,6 +2842,20 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
         group(title).add_argument(flag(name), help=meaning(name) + note, **options)
 
 
+def other_defaults() -> str:
+    """The end of --help: the defaults that go with a kind of game."""
+    tables = {f"{kind}, any agent": table for kind, table in GAME_DEFAULTS.items()}
+    tables |= {f"{kind}, {algo}": table for (algo, kind), table in KIND_DEFAULTS.items()}
+    lines = ["other defaults for symbols (such as Discrete), pixels (over 16 a side) and Atari:"]
+    for title, table in sorted(tables.items()):
+        flags = " ".join(
+            flag(k) + f"={as_typed(value)}" * (value is not True) for k, value in table.items()
+        )
+        indents: Any = {"initial_indent": "  ", "subsequent_indent": " " * 6}
+        lines += textwrap.wrap(f"{title}: {flags}", 80, break_on_hyphens=False, **indents)
+    return "\n".join(lines)
+
+
 def make_parser() -> Parser:
     parser = Parser(description="Teach an agent to play a game. Start with: train --algo dqn")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -2202,19 +2869,18 @@ def make_parser() -> Parser:
     sub = add("train", train, "train an agent", argument_default=argparse.SUPPRESS)
     sub.usage = "%(prog)s (--algo ALGO | --resume RUN) [--env NAME] [settings]"
     budgets = ", ".join(f"{name} {agent.steps:,}" for name, agent in AGENTS.items())
-    sub.add_argument("--algo", choices=AGENTS, help=f"the agent (default steps: {budgets})")
+    sub.add_argument(
+        "--algo",
+        choices=AGENTS,
+        help=f"the agent (default steps: {budgets}; on Atari at least 400,000)",
+    )
     sub.add_argument(
         "--env", metavar="NAME", help="a Gymnasium id or file.py:Factory (default: CartPole-v1)"
     )
     sub.add_argument("--out", metavar="DIR", help="the run's folder (default: a new one in runs/)")
     sub.add_argument("--resume", metavar="RUN", help="carry on a run; --steps is the new total")
     add_settings(sub)
-    sub.epilog = " ".join(
-        f"Where observations are {kind}, {algo} defaults to "
-        + " ".join(f"{flag(name)} {value}" for name, value in better.items())
-        + "."
-        for (algo, kind), better in KIND_DEFAULTS.items()
-    )
+    sub.epilog, sub.formatter_class = other_defaults(), argparse.RawDescriptionHelpFormatter
 
     scoring = add("eval", eval_command, "score a run's best policy on fresh episodes")
     watching = add("watch", watch_command, "see a run's best policy play an episode")
@@ -2222,7 +2888,7 @@ def make_parser() -> Parser:
         sub.add_argument("run", type=Path, help="a run's folder, or one of its snapshots")
         sub.add_argument("--env", metavar="NAME", help="the game, unless it is a registered id")
         sub.add_argument("--seed", default=0, help="picks the episodes (default: 0)")
-    scoring.add_argument("--episodes", default=100, metavar="N", help="how many (default: 100)")
+    scoring.add_argument("--episodes", metavar="N", help="how many (default: 100, or 20 for Atari)")
     scoring.add_argument("--json", dest="as_json", action="store_true", help="print one object")
     watching.add_argument(
         "--record", dest="file", type=Path, help="write a .gif or .webp and open no window"

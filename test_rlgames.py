@@ -4,7 +4,6 @@ import ast
 import contextlib
 import copy
 import csv
-import dataclasses
 import functools
 import itertools
 import json
@@ -30,6 +29,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from pytest import approx
+from scipy.stats import chisquare
 from torch import nn, tensor
 
 import rlgames as rl
@@ -38,6 +38,7 @@ HERE = Path(__file__).resolve()
 CPU = torch.device("cpu")
 PROGRAM = [sys.executable, rl.__file__]
 QUICK = {"steps": 320, "warmup": 64, "hidden": 16, "batch_size": 16}
+BOX, TWO = spaces.Box(-1, 1, (3,)), spaces.Discrete(2)
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
 
 
@@ -71,6 +72,10 @@ def cli(line):
 def mine(name):
     """One of this file's games, as the command line names it."""
     return f"{HERE.as_posix()}:{name}"
+
+
+def copies_of(make_game):
+    return functools.partial(rl.side_by_side, lambda: rl.make_env(make_game, training=True))
 
 
 def last(run):
@@ -216,6 +221,41 @@ class Recall(gym.Env):
         return 3 if self.t == 4 else 2, float(over and action == self.cue), over, False, {}
 
 
+class Spot(gym.Env):
+    """One step, which pays 1 for saying whether the spot in a picture is left or right."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, shape=(24, 32, 3), dtype=np.uint8):
+        self.observation_space = spaces.Box(0, 255 if dtype is np.uint8 else 1, shape, dtype)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side, space = self.np_random.integers(2), self.observation_space
+        self.obs = space.low.copy()
+        picture = self.obs[0] if space.shape[0] == 3 else self.obs
+        row, column = self.np_random.integers(len(picture) // 2), self.side * picture.shape[1] // 2
+        picture[row : row + 2, column : column + 2] = space.high.max()
+        return self.obs, {}
+
+    def step(self, action):
+        return self.obs, float(action == self.side), True, False, {}
+
+
+class Lives(Counter):
+    """Pays 5 at every step, and loses one of its two lives at every second."""
+
+    def __init__(self):
+        super().__init__("terminated", 4)
+
+    def reset(self, **how):
+        return super().reset(**how)[0], {"lives": 2}
+
+    def step(self, action):
+        obs, _, *ends, _ = super().step(action)
+        return obs, 5.0, *ends, {"lives": 2 - self.t // 2}
+
+
 class Continuous(OneRoom):
     action_space = spaces.Box(0, 1)
 
@@ -253,7 +293,7 @@ def breaking(how, after=100):
 
 
 def test_a_step_that_ends_an_episode_gives_its_last_observation_and_the_next_ones_first():
-    games = rl.side_by_side(Counter, 2)
+    games = copies_of(Counter)(2)
     games.reset(seed=0)
     steps = [rl.take(games, tensor([1, 0])) for _ in range(4)]
     assert [step.outcome[0, 0] for step in steps] == [1, 2, 3, 1]
@@ -476,7 +516,7 @@ def test_the_memory_carries_over_but_clears_at_a_fresh_episode():
 def test_the_critic_bootstraps_at_a_time_out_but_not_at_a_death(ending, value):
     config = rl.A3CConfig(gamma=0.5, rollout=4, copies=4, entropy=0)
     shared = actor_critic(config)
-    games = functools.partial(rl.side_by_side, functools.partial(OneRoom, ending, 1))
+    games = copies_of(functools.partial(OneRoom, ending, 1))
     optimiser = rl.Adam(shared.parameters(), config.lr)
     for _ in itertools.islice(rl.a3c_worker(config, optimiser, actor_critic(config), games), 300):
         assert torch.is_grad_enabled()
@@ -628,8 +668,9 @@ def run_dqn(make_game, steps, **changes):
     )
     network = rl.QNetwork(config, rl.small_encoder((1,), config.hidden), config.hidden, 2)
     optimiser = rl.Adam(network.parameters(), config.lr)
-    state = rl.dqn_state(config, network, optimiser, make_game().observation_space)
-    for _ in rl.dqn(config, state, functools.partial(rl.side_by_side, make_game)):
+    replay = rl.Replay(config.replay_size, make_game().observation_space)
+    state = rl.DQNState(network, copy.deepcopy(network), optimiser, replay)
+    for _ in rl.dqn(config, state, copies_of(make_game)):
         assert torch.is_grad_enabled()
         if state.steps >= steps:
             return state
@@ -652,11 +693,11 @@ def test_q_learns_the_greedy_policys_values_from_random_play():
 
 @pytest.mark.parametrize("copies", [1, 3, 24])
 def test_intervals_count_decisions_whatever_the_copies(copies):
-    state = run_dqn(OneRoom, 120, copies=copies, warmup=20, update_every=5)
+    state = run_dqn(OneRoom, 120 + copies, copies=copies, warmup=20, update_every=5)
     assert updates({"optimiser": state.optimiser.state_dict()}) == (120 - 20) / 5
 
 
-@pytest.mark.parametrize("steps, equal", [(64, True), (80, False)])
+@pytest.mark.parametrize("steps, equal", [(64 + 8, True), (80, False)])
 def test_a_hard_target_is_copied_only_at_its_interval(steps, equal):
     state = run_dqn(OneRoom, steps, target_every=32)
     assert torch.equal(state.target.head.weight, state.network.head.weight) == equal
@@ -676,9 +717,277 @@ def test_the_dqn_loss_and_its_batch_stay_on_the_device():
     assert {loss.device, errors.device, *(part.device for part in batch[1:])} == {meta}
 
 
+# == Prioritized replay ==
+
+
+def quiet_step(obs, ended=None):
+    ended = np.zeros(len(obs), bool) if ended is None else ended
+    return rl.Step(np.zeros(len(obs)), obs, ended, ended, obs, [])
+
+
+def prioritized(errors, size, **settings):
+    """A replay in which row i has had errors[i], and as many rows await their action."""
+    replay = rl.PrioritizedReplay(size, BOX, rl.PriorityConfig(**settings))
+    obs = np.zeros((len(errors), 3))
+    rows = replay.begin(obs)
+    replay.add(rows, torch.zeros(len(obs)), quiet_step(obs), 1)
+    replay.learned(rows, tensor(errors))
+    return replay
+
+
+@pytest.mark.parametrize("alpha", [0, 0.6, 1])
+@pytest.mark.parametrize("rows, size", [(5, 10), (1100, 3000)])
+def test_rows_are_drawn_in_proportion_to_their_errors_to_the_alpha(alpha, rows, size):
+    errors = np.random.default_rng(0).uniform(1, 9, rows) * (-1) ** np.arange(rows)
+    saved = prioritized(errors, size, alpha=alpha).state_dict()
+    replay = rl.PrioritizedReplay(size, BOX, rl.PriorityConfig())
+    replay.load_state_dict(saved)
+    counts, chances = np.bincount(replay.sample(50_000, 1, CPU).rows), abs(errors) ** alpha
+    assert len(counts) == rows  # no empty row is drawn, even where 0**0 is 1
+    assert chisquare(counts, 50_000 * chances / chances.sum()).pvalue > 0.001
+
+
+@pytest.mark.parametrize("beta_steps, beta", [(0, 0.4), (8, 0.7), (2, 1)])
+def test_weights_undo_the_bias_by_a_beta_that_rises_to_one(beta_steps, beta):
+    batch = prioritized([1.0, 4], 8, alpha=1, beta_steps=beta_steps).sample(99, 1, CPU)
+    weights = dict(zip(batch.rows, batch.weights.tolist()))
+    assert weights == approx({0: 1, 1: 4**-beta}, rel=0.01)
+
+
+def test_a_new_step_gets_the_highest_priority_so_far_and_an_overwritten_one_none():
+    replay = prioritized([9.0, 1], 5, alpha=1)
+    replay.learned(np.array([0]), tensor([0.0]))
+    replay.add(np.array([2, 3]), torch.zeros(2), quiet_step(np.zeros((2, 3))), 1)
+    assert replay.priority == approx([0, 1, 9, 9, 0], abs=0.01) and replay.priority[0] == 0
+
+
+# == Pixels ==
+
+
+def test_frames_are_cropped_greyed_and_averaged_down():
+    picture = np.zeros((6, 5, 3), np.uint8)
+    picture[2:4, 1:3], picture[5, 4], picture[:2] = (255, 0, 0), 200, 99
+    config = rl.GameConfig(crop=(2, 0, 1, 0), resize=2, grey=True)
+    frames = rl.Frames(Spot(picture.shape), config)
+    assert frames.observation(picture).tolist() == [[[76, 0], [0, 50]]]  # red is 0.299 of white
+    assert frames.observation_space == spaces.Box(0, 255, (1, 2, 2), np.uint8)
+
+
+@pytest.mark.parametrize(
+    "shape, prepared",
+    [
+        ((60, 50, 3), (6, 42, 42)),
+        ((3, 60, 30), (6, 42, 30)),
+        ((4, 84, 84), (8, 42, 42)),
+        ((20, 30), (2, 20, 30)),
+        ((10, 10, 12), (12, 10, 10)),
+        ((12, 8, 8), (12, 8, 8)),
+        ((1, 5), (1, 1, 5)),
+    ],
+)
+def test_any_picture_gets_its_channels_first_and_fits_every_encoder(shape, prepared):
+    game = rl.make_env(lambda: Match(spaces.Box(0, 255, shape, np.uint8), TWO))
+    obs = game.reset(seed=0)[0]
+    assert obs.shape == prepared and game.observation_space.contains(obs)
+    for name in rl.CONVOLUTIONS:
+        assert rl.pixel_encoder(prepared, 9, name)(tensor(obs[None]).float()).shape == (1, 9)
+
+
+def test_the_classic_encoders_have_their_published_sizes():
+    def weights(*how):
+        return sum(weight.numel() for weight in rl.pixel_encoder((4, 84, 84), *how).parameters())
+
+    assert weights(512, "nature") == 8_224 + 32_832 + 36_928 + 1_606_144
+    assert weights(256, "a3c") == 4_112 + 8_224 + 663_808
+
+
+def test_skipping_adds_up_rewards_and_a_stack_starts_with_one_frame_repeated():
+    game = rl.make_env(functools.partial(Counter, length=5), skip=2, stack=3)
+    assert game.reset()[0].tolist() == [0, 0, 0]
+    steps = [(obs.tolist(), reward) for obs, reward in rl.play(game, lambda _: 1, 0)]
+    assert steps == [([0, 0, 2], 2), ([0, 2, 4], 2), ([2, 4, 5], 1)]
+
+
+def fill(replays, games, rounds):
+    """Play at random into several replays at once."""
+    obs = games.reset(seed=0)[0]
+    rows = [replay.begin(obs) for replay in replays]
+    for _ in range(rounds):
+        step = rl.take(games, actions := torch.randint(2, (len(obs),)))
+        rows = [replay.add(own, actions, step, 0.9) for replay, own in zip(replays, rows)]
+
+
+def assert_same_stacks(replay, whole, n):
+    """`whole` is a plain replay that holds every stack as the agent saw it. Returns the rows."""
+    batch = replay.sample(1000, n, CPU)
+    later = functools.reduce(lambda rows, _: whole.next[rows], range(n), batch.rows)
+    assert np.array_equal(batch.obs, whole.obs[batch.rows])
+    assert np.array_equal(batch.later_obs, whole.obs[later])
+    return set(batch.rows)
+
+
+class Noise(OneRoom):
+    observation_space = spaces.Box(0, 255, (3, 3, 2), np.uint8)
+
+    def reset(self, **how):
+        super().reset(**how)
+        return self.step(0)[0], {}
+
+    def step(self, action):
+        obs = self.np_random.integers(256, size=(3, 3, 2))
+        return obs, 0, *(self.np_random.random(2) < 0.12), {}
+
+
+@settings(deadline=None, derandomize=True, database=None, max_examples=60)
+@given(*[st.integers(1, top) for top in (3, 4, 4, 20, 50)], st.booleans(), st.booleans())
+def test_frames_stored_once_give_the_stacks_that_were_seen(
+    copies, stack, n, spare, rounds, priorities, as_tensor
+):
+    games = rl.side_by_side(lambda: rl.make_env(Noise, training=True, stack=stack), copies)
+    size, space = (2 + 2 * stack) * copies + spare - 1, games.single_observation_space
+    given = {"replay_size": size, "copies": copies, "stack": stack, "prioritized": priorities}
+    replay, whole = (
+        rl.make_replay(rl.read_settings("dqn", given), space, CPU),
+        rl.Replay(size, space),
+    )
+    if as_tensor:  # as on a GPU
+        replay.keep_frames_on(CPU)
+    fill([replay, whole], games, rounds)
+    assert replay.obs.shape == (size, 2, 3, 3)
+    loaded = rl.make_replay(rl.read_settings("dqn", given), space, CPU)
+    loaded.load_state_dict(replay.state_dict())
+    acted = {row for row in range(min(size, whole.written)) if whole.next[row] != row}
+    for drawn in (assert_same_stacks(replay, whole, n), assert_same_stacks(loaded, whole, n)):
+        assert drawn <= acted and len(acted - drawn) <= (stack - 1) * copies  # only the oldest
+
+
+def test_frames_on_a_device_are_stacked_there():
+    games, meta = copies_of(Spot)(2), torch.device("meta")
+    space = games.single_observation_space
+    replay = rl.PrioritizedFrameReplay(50, space, rl.PriorityConfig(), stack=2)
+    replay.keep_frames_on(meta)
+    fill([replay], games, 3)
+    batch = replay.sample(4, 2, meta)
+    assert batch.obs.shape == (4, *space.shape) and {part.device for part in batch[1:]} == {meta}
+
+
+@pytest.mark.parametrize(
+    "algo, shape, dtype, settings",
+    [
+        ("dqn", (24, 32, 3), np.uint8, {"warmup": 200, "eval_every": 600}),
+        ("reinforce", (3, 20, 24), np.float32, {"eval_every": 600}),
+        ("reinforce", (6, 6), np.float32, {"eval_every": 600, "encoder": "light"}),
+        ("a3c", (20, 20), np.uint8, {"eval_every": 2000, "actors": 1}),
+    ],
+)
+def test_every_agent_learns_from_pictures(algo, shape, dtype, settings):
+    game = functools.partial(Spot, shape, dtype)
+    policy = rl.load(rl.train(algo, game, stop_at=0.9, steps=20_000, **settings))
+    assert rl.mean_score(rl.evaluate(policy, [rl.make_env(game)], 50)) > 0.8
+    with pytest.raises(rl.UserError, match="make_env"):
+        policy(np.zeros((24, 32, 6)))  # as many numbers as it wants, perhaps, but not prepared
+
+
+# == Atari ==
+
+
+def frames_played(game):
+    return game.unwrapped.ale.getEpisodeFrameNumber()
+
+
+@pytest.mark.parametrize(
+    "name, sticky",
+    [
+        ("ALE/Pong-v5", 0.25),
+        ("PongNoFrameskip-v4", 0),
+        (lambda: gym.make("ale_py:ALE/Pong-v5"), 0.25),
+    ],
+)
+def test_a_decision_is_four_frames_and_the_ids_stickiness_is_kept(name, sticky):
+    game = rl.make_env(name)
+    game.reset(seed=0)
+    before = frames_played(game)
+    assert game.step(0)[0].shape == (4, 42, 42) and frames_played(game) == before + 4
+    assert game.unwrapped.ale.getFloat("repeat_action_probability") == sticky
+
+
+def test_episodes_start_after_a_random_wait():
+    game, waits = rl.make_env("ALE/Pong-v5", fire=False, grey=False), set()
+    assert game.reset(seed=0)[0].shape == (12, 42, 42)
+    for _ in range(20):
+        game.reset()
+        waits.add(frames_played(game))
+    assert len(waits) > 8 and waits <= set(range(1, 31))
+
+
+def test_fire_starts_every_life_and_without_it_an_episode_still_ends():
+    def idle(**settings):
+        game = rl.make_env("BreakoutNoFrameskip-v4", **settings)
+        return len(list(rl.play(game, lambda _: 2, 0))), game.unwrapped.ale.lives()
+
+    assert idle()[1] == 0
+    assert idle(fire=False, idle_cap=300) == (300, 5)
+    assert rl.GAME_DEFAULTS["atari"]["idle_cap"] and rl.GAME_DEFAULTS["atari"]["episode_cap"]
+
+
+def test_a_learner_gets_clipped_lives_and_true_stacks_but_reports_the_games_own_score():
+    name = "ALE/SpaceInvaders-v5"
+    games, plain = copies_of(name)(1), rl.make_env(name)
+    space, obs = games.single_observation_space, games.reset(seed=0)[0]
+    replays = rl.FrameReplay(200, space, stack=4), rl.Replay(200, space)
+    rows, steps = [replay.begin(obs) for replay in replays], []
+    while not (steps and steps[-1].ended[0]):
+        steps.append(rl.take(games, tensor([1])))
+        rows = [replay.add(own, tensor([1]), steps[-1], 0.9) for replay, own in zip(replays, rows)]
+    real = [reward for _, reward in rl.play(plain, lambda _: 1, 0)]
+    assert max(real) > 1 and steps[-1].scores == [sum(real)]
+    assert [step.reward[0] for step in steps] == np.sign(real).tolist()
+    assert sum(step.terminated[0] for step in steps) >= 3  # its three lives, in one episode
+    assert len(assert_same_stacks(*replays, 5)) > 190
+
+
+def test_an_atari_run_repeats_with_seed_0_and_opens_in_a_new_process():
+    how = QUICK | {"copies": 2, "episode_cap": 400, "replay_size": 200}
+    first, second = (rl.train("dqn", "ALE/Pong-v5", seed=0, **how) for _ in range(2))
+    torch.testing.assert_close(last(first)["state"], last(second)["state"], rtol=0, atol=0)
+    assert column(first, "eval_score") == column(second, "eval_score")
+    done = subprocess.run([*PROGRAM, "eval", first, "--episodes=1", "--json"], capture_output=True)
+    assert json.loads(done.stdout)["lengths"][0] > 50 and not done.stderr
+
+
+# == Shaping ==
+
+
+def test_a_lost_life_is_an_end_with_its_reward_for_learning_only():
+    shaping = {"life_ends": True, "life_reward": -3, "clip_rewards": True}
+    games = rl.side_by_side(lambda: rl.make_env(Lives, training=True, **shaping), 1)
+    games.reset()
+    steps = [rl.take(games, tensor([0])) for _ in range(4)]
+    assert [(s.reward, s.terminated, s.ended, s.scores) for s in steps] == [
+        (1, False, False, []),
+        (-2, True, False, []),
+        (1, False, False, []),
+        (-2, True, True, [20]),
+    ]
+    assert [paid for _, paid in rl.play(rl.make_env(Lives, **shaping), lambda _: 0, 0)] == [5] * 4
+
+
+@pytest.mark.parametrize("algo", ["dqn", "a3c"])
+def test_values_stop_at_a_lost_life_and_are_set_beside_the_return_as_it_was_paid(algo):
+    how = {"steps": 2000, "warmup": 0} if algo == "dqn" else {"steps": 30_000, "actors": 1}
+    run = rl.train(algo, Lives, life_ends=True, clip_rewards=True, gamma=0.9, **how)
+    assert (column(run, "score")[-1], column(run, "eval_score")[-1]) == (20, 20)
+    assert column(run, "real_return")[-1] == 1.9 == approx(column(run, "value")[-1], abs=0.3)
+
+
+def test_a_score_cap_cuts_an_episode_as_a_time_out_does():
+    game = rl.make_env(Lives, score_cap=8)
+    game.reset()
+    assert [game.step(0)[2:4] for _ in range(2)] == [(False, False), (False, True)]
+
+
 # == Preparing games ==
 
-BOX, TWO = spaces.Box(-1, 1, (3,)), spaces.Discrete(2)
 SPACES = [
     (spaces.Box(-9, 9, (), np.float64), TWO),
     (spaces.Box(0, 255, (4, 5, 3), np.uint8), TWO),
@@ -766,6 +1075,26 @@ def test_random_play_gives_its_score_and_the_scale_of_the_observations():
     assert (scale["centre"].item(), scale["spread"].item()) == (2, 1)  # of 1, 2, 3
 
 
+# == Playing in the background ==
+
+
+def test_games_in_the_background_play_as_they_would_here_and_end_with_us():
+    make_games, before = copies_of("CartPole-v1"), psutil.Process().children()
+    here, there = make_games(3), rl.Background(make_games, 3)
+    assert data_equivalence(here.reset(seed=0), there.reset(seed=0))
+    for t, actions in enumerate(torch.randint(2, (60, 3))):
+        if t % 2:
+            there.begin_step(actions.numpy())
+        assert data_equivalence(tuple(rl.take(here, actions)), tuple(rl.take(there, actions)))
+    new = [
+        p
+        for p in psutil.Process().children()
+        if p not in before and "spawn_main" in str(p.cmdline())
+    ]
+    there.close()
+    assert len(new) == 1 and not alive(new)
+
+
 # == Agents ==
 
 
@@ -817,6 +1146,16 @@ def test_our_adam_takes_the_steps_of_torchs_also_after_loading():
         ("--replay-size 1e13", "GB"),
         ("--replay-size 5", "lower --copies"),
         ("--device cuda:99", "Use --device cpu"),
+        ("--env ALE/Pog-v5", "Did you mean: `Pong`"),
+        ("--resize 42", "shows no picture"),
+        ("--encoder nature", "needs a game that shows a picture"),
+        ("--encoder huge", "dense, light, nature"),
+        ("--noops 5", "for Atari"),
+        ("--crop 1,2", "top,bottom,left,right"),
+        (f"--env '{mine('Spot')}' --crop 12,12,0,0", "24 high and 32 wide"),
+        (f"--env '{mine('Spot')}' --replay-size 40", "Make it 48 or more"),
+        ("--init-from nowhere", "does not exist"),
+        ("--algo a3c --prioritized", "a3c has no setting --prioritized"),
         ("--algo ppo", "invalid choice"),
         (f"--out '{HERE.as_posix()}'", "another --out"),
     ],
@@ -824,6 +1163,12 @@ def test_our_adam_takes_the_steps_of_torchs_also_after_loading():
 def test_bad_input_gets_one_line_and_leaves_nothing_behind(capsys, flags, advice):
     assert advice in refusal(capsys, f"train --algo dqn {flags}")
     assert not os.listdir()
+
+
+def test_a_missing_emulator_is_answered_with_its_install_command(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ale_py", None)
+    monkeypatch.delitem(gym.registry, "ALE/Pong-v5", raising=False)
+    assert 'pip install ".[atari]"' in refusal(capsys, "train --algo dqn --env ALE/Pong-v5")
 
 
 @pytest.mark.parametrize("extra", ["tensorboard", "wandb"])
@@ -954,6 +1299,15 @@ def test_a_loaded_policy_plays_the_plain_game_as_the_saved_network_would(run):
         assert policy(obs) == policy.network(tensor(obs)[None]).argmax()
 
 
+def test_a_policy_draws_each_action_as_often_as_it_says():
+    network = policy_of([0.0, 0, math.log(2)], [0.0, math.log(3)])
+    policy = rl.Policy(network, {"spaces": {"action": [3, 2]}})
+    policy.reset(*range(4000))
+    first, second = np.transpose(policy.act(np.ones((4000, 1))))
+    shares = np.append(np.bincount(first), np.bincount(second)) / 4000
+    assert shares == approx([0.25, 0.25, 0.5, 0.25, 0.75], abs=0.03)
+
+
 def test_eval_prints_one_object_of_whole_episodes(run, capsys):
     def scores(flags):
         assert cli(f"eval run --episodes 30 --json {flags}") == 0
@@ -973,7 +1327,7 @@ def test_snapshots_are_kept_and_can_be_played(run):
 def test_evaluation_sets_the_discounted_return_beside_the_prediction():
     policy = rl.load(rl.train("dqn", OneRoom, gamma=0.5, steps=1600))
     (episode,) = rl.evaluate(policy, [rl.make_env(OneRoom)], 1)
-    assert episode == approx((3, 3, 1.75, policy.network(torch.ones(1, 1)).max().item()))
+    assert episode[:4] == approx((3, 3, 1.75, policy.network(torch.ones(1, 1)).max().item()))
 
 
 @pytest.mark.parametrize("name", ["trap.py:Game", "trap:CartPole-v1"])
@@ -1034,6 +1388,22 @@ def test_a_recording_moves_and_lights_the_action_taken(run, name):
         bars = np.array(film.convert("RGB"), int)[-70:]
     lit = np.flatnonzero((abs(bars - (255, 170, 40)).max(2) < 30).any(0))
     assert len(lit) > 100 and (lit.max() < 180 or lit.min() > 180)
+
+
+@pytest.mark.parametrize("algo, thought", [("dqn", "q_values"), ("reinforce", "probabilities")])
+def test_the_best_episode_is_kept_with_what_the_policy_saw_and_thought(algo, thought, monkeypatch):
+    played, evaluate = [], rl.evaluate
+    monkeypatch.setattr(rl, "evaluate", lambda *how: played.append(evaluate(*how)) or played[-1])
+    run = rl.train(algo, steps=640)
+    episode, game = np.load(run / "best_episode.npz"), gym.make("CartPole-v1")
+    best = max(played[-1])
+    assert episode["rewards"].sum() == best.score > min(played[-1]).score
+    actions = iter(episode["actions"])
+    seen = [game.reset(seed=best.seed)[0], *(game.step(action)[0] for action in actions)]
+    assert np.array_equal(seen[:-1], episode["observations"])
+    out = rl.load(run).network(tensor(episode["observations"]))
+    out = out if algo == "dqn" else out.base_dist.probs[:, 0]
+    np.testing.assert_allclose(episode[thought], out.detach(), atol=1e-5)
 
 
 def test_the_bars_of_a_policy_agent_are_each_heads_probabilities():
@@ -1167,13 +1537,36 @@ def test_a_resume_carries_on_the_curves_and_drops_rows_past_its_checkpoint(run):
     steps, epsilons, state = column(run, "step"), column(run, "epsilon"), last(run)["state"]
     assert steps[: len(earlier)] == earlier and steps == sorted(set(steps)) and steps[-1] == 640
     assert epsilons == sorted(set(epsilons), reverse=True)
-    assert updates(state) == (640 - 64) / rl.DQNConfig.update_every
+    assert updates(state) == (640 - 64 - rl.DQNConfig.copies) / rl.DQNConfig.update_every
     assert state["replay"]["written"] > 640 and rl.read_config(run)["hidden"] == 16
 
 
 def test_a_resume_refuses_to_change_how_the_agent_learns(run, capsys):
     assert "keeps its --gamma" in refusal(capsys, "train --resume run --gamma 0.5")
     assert "keeps its --a" in refusal(capsys, "train --resume run --algo a3c --actors 1")
+
+
+def test_init_from_keeps_the_layers_that_fit_and_names_the_others(run, capsys):
+    source = torch.load(run / "best.pt")["weights"]
+    same = rl.new_run("dqn", "CartPole-v1", None, {"init_from": run, "seed": 5}).state
+    for network in (same.network, same.target):
+        torch.testing.assert_close(network.state_dict(), source)
+    assert "All fit" in capsys.readouterr().err
+    other = rl.new_run("a3c", "Acrobot-v1", None, {"init_from": run}).state.network.state_dict()
+    kept = {name for name in source if name in other and torch.equal(source[name], other[name])}
+    assert kept == {f"encoder.1.{i}.{part}" for i in (2, 4, 5) for part in ("weight", "bias")}
+    assert "afresh: encoder.1.1 (Linear), actor.layer (Linear), critic" in capsys.readouterr().err
+    assert "no layer" in refusal(capsys, "train --algo dqn --init-from run --hidden 5")
+
+
+def test_init_from_takes_over_the_view_but_not_the_backdrop_and_a_resume_needs_no_source():
+    source = rl.train("dqn", Spot, resize=20, encoder="a3c", **QUICK)
+    theirs = torch.load(source / "best.pt")["weights"]
+    run = rl.train("dqn", lambda: Spot((40, 40, 3)), init_from=source, **QUICK | {"lr": 1e-9})
+    shutil.rmtree(source)
+    ours = last(rl.train(resume=run, env=lambda: Spot((40, 40, 3)), steps=400))["weights"]
+    differ = {name for name in ours if not torch.allclose(ours[name], theirs[name], atol=1e-5)}
+    assert differ == {"encoder.0.centre"}
 
 
 def test_a_run_killed_before_its_first_checkpoint_resumes_from_the_start(run):
@@ -1257,6 +1650,15 @@ def test_a_run_learns_on_cuda_and_moves_to_the_cpu_and_back(algo):
     assert column(run, "eval_score")[-1] > 2.5 and rl.load(run).device == CPU
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_frames_live_on_cuda_where_they_fit_and_move_with_the_run(monkeypatch):
+    run = rl.train("dqn", Spot, device="cuda", steps=3000)
+    assert rl.resumed_run(run, Spot, None, {}).state.replay.obs.is_cuda
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (0, 0))
+    assert isinstance(rl.resumed_run(run, Spot, None, {}).state.replay.obs, np.ndarray)
+    assert column(rl.train(resume=run, env=Spot, steps=4000), "eval_score")[-1] > 0.9
+
+
 # == Extracting ==
 
 
@@ -1311,9 +1713,9 @@ def test_help_explains_every_setting(capsys):
     text = " ".join(capsys.readouterr().out.split())
     assert text.isascii()  # so that any console can show it
     assert "what a reward is worth one step earlier (default: 0.99)" in text
-    for kind in (rl.RunConfig, *(agent.config for agent in rl.AGENTS.values())):
-        for spec in dataclasses.fields(kind):
-            assert rl.flag(spec.name) in text and rl.meaning(spec.name)
+    assert "atari, any agent: --crop=26,16,0,0 --resize=42 --grey" in text
+    for name in {name for algo in rl.AGENTS for name in rl.read_settings(algo, {})}:
+        assert rl.flag(name) in text and rl.meaning(name)
 
 
 def test_importing_loads_nothing_heavy_and_changes_nothing():
