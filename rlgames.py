@@ -2180,6 +2180,7 @@ def notebook_view(path: Path) -> Callable[[], None]:
 # The harness. It draws reports from an agent's loop, and between them it evaluates, logs and saves.
 
 PROGRESS = ("rows", "scores", "seconds", "next_evaluation")  # what the harness itself saves
+SAVE_SPACING = 30  # the time between saves, in multiples of how long one takes
 
 
 class Diverged(UserError):
@@ -2263,7 +2264,7 @@ class Run:
         self.scores: list[float] = []  # of the latest training episodes
         self.stats: dict[str, list[Any]] = {}  # reported since the last row
         self.best: dict[str, Any] = {"score": -math.inf, "step": 0, "episodes": 0, "length": 1}
-        self.seconds, self.solved, self.logs = 0.0, False, list[Log]()
+        self.seconds, self.first_save, self.solved, self.logs = 0.0, 5.0, False, list[Log]()
         self.eval_every = 40_000 if self.emulated else self.agent.eval_every
         self.next_evaluation = config["eval_every"] or self.eval_every
 
@@ -2290,6 +2291,7 @@ class Run:
             write_metrics(self.folder, self.rows)
 
     def restore(self) -> None:
+        began = time.monotonic()
         with reading(self.folder / "last.pt"):
             saved = read_checkpoint(self.folder / "last.pt", self.config["id"])
             for name, part in vars(self.state).items():
@@ -2299,6 +2301,7 @@ class Run:
                     part.load_state_dict(saved["state"][name])
             vars(self).update({k: saved["progress"][k] for k in PROGRESS})
             torch.set_rng_state(saved["random"])
+        self.first_save += SAVE_SPACING * (time.monotonic() - began)
         if (self.folder / "best.pt").exists():  # which may be newer than last.pt
             with reading(self.folder / "best.pt", "Delete it, and resume again."):
                 self.best = read_checkpoint(self.folder / "best.pt", self.config["id"])["best"]
@@ -2355,7 +2358,12 @@ class Run:
     def learn(self, signals: Signals, bar: tqdm, draw: Callable[[], None]) -> None:
         """Run the agent's loop until the game is solved, a budget is spent or a signal comes."""
         config, state, began = self.config, self.state, time.monotonic()
-        first_step, earlier, next_row, next_save = state.steps, self.seconds, 0, began + 5
+        first_step, earlier, next_row, next_save = (
+            state.steps,
+            self.seconds,
+            0,
+            began + self.first_save,
+        )
         time_budget, every = 60 * (config["minutes"] or math.inf), config["snapshot_every"]
         game = functools.partial(training_game, self.make, self.agent.has_heads)
         games: MakeGames = functools.partial(side_by_side, game)
@@ -2391,7 +2399,7 @@ class Run:
                 if under_way and (now := time.monotonic()) >= next_save:
                     self.save()
                     draw()
-                    next_save = now + max(20, 25 * (time.monotonic() - now))  # 4% of time at most
+                    next_save = now + max(20, SAVE_SPACING * (time.monotonic() - now))
                 elif due and "notebook" in config["log"]:
                     draw()
 
@@ -2462,7 +2470,11 @@ def conduct(run: Run, env: Game | None, stack: ExitStack) -> None:
     write_config(folder, config)
     if not (folder / "best.pt").exists():
         write_checkpoint(folder / "best.pt", run.freeze() | {"best": run.best})
-    run.save()
+    if (folder / "last.pt").exists():
+        with unless_open():
+            write_metrics(folder, run.rows)  # without any that came after the checkpoint
+    else:
+        run.save()
     print(f"Training {config['algo']} on {config['env']} in {folder}", file=sys.stderr)
     layout = "{percentage:3.0f}%|{bar}| {elapsed}, at most {remaining} left{postfix}"
     pause, done = 0.2 if sys.stderr.isatty() else 2, min(1, run.state.steps / run.budget)

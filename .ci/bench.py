@@ -4,7 +4,8 @@
     python .ci/bench.py dqn games  only these parts
 
 A time is the wall time of a whole command, from the start of Python to its exit. A score is the
-mean of 100 fresh episodes, played afterwards by the policy that the command saved.
+mean of 100 fresh episodes (20 for Atari), played afterwards by the policy that the command saved.
+Both we and the peer use a GPU where there is one and it helps. Everything takes about three hours.
 """
 
 import argparse
@@ -16,9 +17,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
+from unittest import mock
 
 ROOT = Path(__file__).resolve().parent.parent
 ZOO_DQN: dict[str, Any] = {
@@ -33,6 +36,13 @@ ZOO_DQN: dict[str, Any] = {
     "exploration_final_eps": 0.04,
     "policy_kwargs": {"net_arch": [256, 256]},
 }
+
+PONG = "PongNoFrameskip-v4"
+# The work of the peer's DQN: its network, input, batch and ratio, and none of our extensions.
+SAME_WORK = (
+    "--encoder nature --hidden 512 --resize 84 --crop 0,0,0,0 --batch-size 32 --update-every 4 "
+    "--no-double --no-dueling --no-prioritized --n-step 1 --target-every 1000 --lr 1e-4"
+)
 
 
 class Result(NamedTuple):
@@ -57,16 +67,24 @@ def metrics(run: str) -> list[dict[str, str]]:
     return list(csv.DictReader(Path(run, "metrics.csv").read_text().splitlines()))
 
 
+def child(job: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
+    """Call one of this file's functions in a new process: its time and its result."""
+    seconds, out = call(__file__, "--child", json.dumps([job.__name__, *arguments]))
+    return seconds, json.loads(out.splitlines()[-1])
+
+
+def scored(run: str, seconds: float, seed: int) -> Result:
+    score = json.loads(rlgames("eval", run, "--json", "--seed", seed)[1])["mean"]
+    return Result(seconds, int(metrics(run)[-1]["step"]), score)
+
+
 def ours(algo: str, game: str, seed: int, *flags: Any) -> Result:
     with tempfile.TemporaryDirectory() as run:
         words = "--algo", algo, "--env", game, "--seed", seed, "--out", run, *flags
-        seconds, _ = rlgames("train", *words)
-        steps = int(metrics(run)[-1]["step"])
-        score = json.loads(rlgames("eval", run, "--json", "--seed", seed)[1])["mean"]
-    return Result(seconds, steps, score)
+        return scored(run, rlgames("train", *words)[0], seed)
 
 
-def train_peer(algo: str, seed: int) -> None:
+def train_peer(algo: str, seed: int) -> tuple[int, float]:
     """Stable-Baselines3 with the RL Zoo's CartPole settings, until 20 episodes average 475."""
     import stable_baselines3 as sb3
     from stable_baselines3.common.callbacks import EvalCallback, StopTrainingOnRewardThreshold
@@ -80,13 +98,13 @@ def train_peer(algo: str, seed: int) -> None:
     game, stop = make_vec_env("CartPole-v1", seed=seed + 1000), StopTrainingOnRewardThreshold(475)
     judge = EvalCallback(game, stop, n_eval_episodes=20, eval_freq=2500 // model.n_envs, verbose=0)
     model.learn(budget, callback=judge)
-    print(json.dumps([model.num_timesteps, judge.best_mean_reward]))
+    return model.num_timesteps, judge.best_mean_reward
 
 
 def peer(algo: str, seed: int) -> Result:
     """Its score is that of its own best evaluation, with no second test."""
-    seconds, out = call(__file__, "--peer", algo, seed)
-    return Result(seconds, *json.loads(out))
+    seconds, out = child(train_peer, algo, seed)
+    return Result(seconds, *out)
 
 
 def report(label: str, results: list[Result], goal: float) -> float:
@@ -120,20 +138,132 @@ def games(first: int) -> None:
     solve("dqn", "FrozenLake-v1", 0.7, range(first, first + 2), "--steps", 40_000)
 
 
+def speed(first: dict[str, str], last: dict[str, str]) -> float:
+    steps, seconds = (float(last[name]) - float(first[name]) for name in ("step", "seconds"))
+    return steps / seconds
+
+
 def a3c_speed(actors: int, seed: int) -> float:
     """Decisions a second, evaluation and saving included, from the workers' first report on."""
     with tempfile.TemporaryDirectory() as run:
         flags = f"--algo a3c --actors {actors} --seed {seed} --stop-at inf --minutes 0.75"
         rlgames("train", *flags.split(), "--out", run)
-        first, *_, last = metrics(run)
-    steps, seconds = (float(last[name]) - float(first[name]) for name in ("step", "seconds"))
-    return steps / seconds
+        return speed(metrics(run)[0], metrics(run)[-1])
 
 
 def actors(first: int) -> None:
     one, two = zip(*((a3c_speed(1, seed), a3c_speed(2, seed)) for seed in range(first, first + 3)))
     print("a3c decisions/s with 1 worker:", *map(round, one), "and with 2:", *map(round, two))
     print(f"Two workers are {median(two) / median(one):.2f} times as fast.", flush=True)
+
+
+def train_timing_saves(*words: str) -> float:
+    """The `train` command. Returns the seconds that it spent on checkpoints."""
+    import rlgames
+
+    spent, save = [], rlgames.Run.save
+
+    def timed(run: rlgames.Run) -> None:
+        began = time.perf_counter()
+        save(run)
+        spent.append(time.perf_counter() - began)
+
+    with mock.patch.object(rlgames.Run, "save", timed):
+        if code := rlgames.main(["train", *words]):
+            sys.exit(code)
+    return sum(spent)
+
+
+def atari(game: str, goal: float, minutes: float, seeds: range) -> None:
+    """The runs are kept in runs/, for their curves and recordings."""
+    results = []
+    for seed in seeds:
+        (ROOT / "runs").mkdir(exist_ok=True)
+        run = tempfile.mkdtemp(prefix=f"{Path(game).name}-{seed}-", dir=ROOT / "runs")
+        flags = f"--algo dqn --env {game} --seed {seed} --stop-at {goal} --minutes {minutes}"
+        seconds, saving = child(train_timing_saves, *flags.split(), "--out", run)
+        results.append(scored(run, seconds, seed))
+        print(f"{run}: {results[-1]}, {saving / seconds:.1%} of it saving", flush=True)
+    report(f"dqn on {game}", results, goal)
+
+
+def peer_pong_speed(seed: int, seconds: float) -> tuple[float, str]:
+    """Stable-Baselines3's decisions a second after its warm-up, and its device."""
+    import ale_py  # noqa: F401 (it registers the games)
+    import stable_baselines3 as sb3
+    from stable_baselines3.common.env_util import make_atari_env
+    from stable_baselines3.common.vec_env import VecFrameStack
+
+    game = VecFrameStack(make_atari_env(PONG, seed=seed), 4)
+    settings: Any = {"exploration_initial_eps": 0.01, "exploration_final_eps": 0.01, "seed": seed}
+    settings |= {"buffer_size": 100_000, "learning_starts": 200, "target_update_interval": 1000}
+    model = sb3.DQN("CnnPolicy", game, batch_size=32, train_freq=4, **settings).learn(400)
+    began = time.perf_counter()
+    model.learn(10**9, lambda *_: time.perf_counter() < began + seconds, reset_num_timesteps=False)
+    return (model.num_timesteps - 400) / (time.perf_counter() - began), str(model.device)
+
+
+def our_pong_speed(seed: int, seconds: float) -> float:
+    """Decisions a second after the warm-up, with saving but, like the peer, with no evaluation."""
+    with tempfile.TemporaryDirectory() as run:
+        flags = f"--algo dqn --env {PONG} --seed {seed} --warmup 200 --epsilon 0.01"
+        flags += f" --eval-every 1e9 --minutes {seconds / 60}"
+        rlgames("train", *flags.split(), *SAME_WORK.split(), "--out", run)
+        _, _, first, *_, last, _ = metrics(run)
+    return speed(first, last)
+
+
+def same_work(first: int) -> None:
+    seeds = range(first, first + 3)
+    pairs = [(our_pong_speed(seed, 35), child(peer_pong_speed, seed, 25)[1]) for seed in seeds]
+    mine, theirs = [pair[0] for pair in pairs], [pair[1][0] for pair in pairs]
+    print(f"Nature network on {pairs[0][1][1]}, decisions/s:", *map(round, mine))
+    print("Stable-Baselines3:", *map(round, theirs))
+    print(f"We are {median(mine) / median(theirs):.2f} times as fast.", flush=True)
+
+
+def replay_costs(rows: int) -> str:
+    """Fill a prioritized replay of 84×84 frames on the host, then sample and save it."""
+    import gymnasium as gym
+    import numpy as np
+    import psutil
+    import torch
+
+    import rlgames
+
+    space, cpu = gym.spaces.Box(0, 255, (4, 84, 84), np.uint8), torch.device("cpu")
+    obs, nothing = np.array([space.sample() for _ in range(50)]), np.zeros(50, bool)
+    step, actions = rlgames.Step(np.ones(50), obs, nothing, nothing, obs, []), torch.zeros(50)
+    config = rlgames.read_settings("dqn", {"replay_size": rows, "stack": 4, "prioritized": True})
+    memory = psutil.Process().memory_info
+    empty = memory().rss
+    replay = rlgames.make_replay(config, space, cpu)
+    newest = replay.begin(obs)
+    while replay.written < rows:
+        newest = replay.add(newest, actions, step, 0.99)
+    full, times = memory().rss, []
+    for _ in range(1000):
+        began = time.perf_counter()
+        replay.learned(replay.sample(32, 3, cpu).rows, torch.rand(32))
+        times.append(time.perf_counter() - began)
+    with tempfile.TemporaryDirectory(dir=ROOT) as folder, ThreadPoolExecutor() as pool:
+        began = time.perf_counter()
+        peak = before = memory().rss
+        job = pool.submit(lambda: rlgames.write_checkpoint(Path(folder, "r"), replay.state_dict()))
+        while wait([job], 0.01).not_done:
+            peak = max(peak, memory().rss)
+        job.result()
+        saving = time.perf_counter() - began
+    return (
+        f"{rows:,} rows: {(full - empty) / rows:,.0f} bytes each; a batch of 32 with its new "
+        f"priorities {1e3 * median(times):.2f} ms; a save {saving:.1f} s and "
+        f"{(peak - before) / 1e6:.0f} MB more"
+    )
+
+
+def memory(_: int) -> None:
+    for rows in (100_000, 1_000_000):
+        print(child(replay_costs, rows)[1], flush=True)
 
 
 def pictures(first: int) -> None:
@@ -150,6 +280,11 @@ PARTS: dict[str, Callable[[int], None]] = {
     "a3c": lambda first: race("a3c", "a2c", range(first, first + 5)),
     "a3c-acrobot": lambda first: solve("a3c", "Acrobot-v1", -100, range(first, first + 5)),
     "actors": actors,
+    "pong": lambda first: atari(PONG, 18, 12, range(first, first + 3)),
+    "sticky-pong": lambda first: atari("ALE/Pong-v5", 18, 12, range(first, first + 1)),
+    "breakout": lambda first: atari("BreakoutNoFrameskip-v4", 30, 30, range(first, first + 1)),
+    "same-work": same_work,
+    "memory": memory,
     "pictures": pictures,
 }
 
@@ -160,10 +295,12 @@ def main() -> None:
     )
     parser.add_argument("parts", nargs="*", help=f"any of: {', '.join(PARTS)}")
     parser.add_argument("--first-seed", type=int, default=0, help="seeds count up from here")
-    parser.add_argument("--peer", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--child", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.peer:
-        return train_peer(options.peer[0], int(options.peer[1]))
+    if options.child:
+        sys.path.insert(0, str(ROOT))
+        name, *arguments = options.child
+        return print(json.dumps(globals()[name](*arguments)))
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"no part named {unknown.pop()}; choose among {', '.join(PARTS)}")
     for part in options.parts or PARTS:
