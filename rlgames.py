@@ -112,7 +112,7 @@ def take(games: VectorEnv, actions: Tensor) -> Step:
     for i in np.flatnonzero(ended):
         outcome[i] = info["final_obs"][i]
         scores.append(float(info["final_info"]["episode"]["r"][i]))
-    terminated = terminated | info.get("life_lost", False)
+    terminated = terminated | info.get("life_lost", False)  # in games with several lives
     return Step(reward.astype(np.float32), outcome, terminated, ended, obs, scores)
 
 
@@ -648,7 +648,7 @@ class DQNState:
 
 
 def dqn(config: DQNConfig, state: DQNState, make_games: MakeGames) -> Reports:
-    """Act, remember, learn from the replay, and again."""
+    """Choose actions, learn from the replay, take the actions, remember them, and again."""
     network, target, replay = state.network, state.target, state.replay
     weights, target_weights = list(network.parameters()), list(target.parameters())
     device = weights[0].device
@@ -665,8 +665,8 @@ def dqn(config: DQNConfig, state: DQNState, make_games: MakeGames) -> Reports:
             if hasattr(games, "begin_step"):  # games in another process can move while we learn
                 games.begin_step(actions.numpy())
 
-            # Intervals count decisions, however many copies play. These are the last round's.
-            for t in range(state.steps + 1 - config.copies, state.steps + 1):
+            # Intervals count decisions, however many copies play: t numbers the last round's.
+            for t in range(max(0, state.steps - config.copies) + 1, state.steps + 1):
                 if t > config.warmup and t % config.update_every == 0:
                     batch = replay.sample(config.batch_size, config.n_step, device)
                     loss, errors = dqn_loss(network, target, batch, config.double)
@@ -718,7 +718,7 @@ class PriorityConfig:
     prioritized: bool = False  # replay more often the steps that the network got wrong
     alpha: float = 0.6  # how much priorities count: 0 draws all steps alike
     beta: float = 0.4  # how much of the priorities' bias is corrected at first: 1 is all of it
-    beta_steps: int = 1_000_000  # decisions over which beta rises to 1; 0 holds it
+    beta_steps: int = 1_000_000  # beta rises to 1 while N rows are stored; 0 holds it
 
 
 class SumTree:
@@ -744,6 +744,8 @@ class SumTree:
 
 
 class PrioritizedReplay(Replay):
+    """A Replay that listens to the errors. The DQN loop cannot tell the two apart."""
+
     def __init__(self, size: int, space: gym.Space, config: PriorityConfig) -> None:
         super().__init__(size, space)
         self.config, self.tree, self.highest = config, SumTree(size), 1.0
@@ -877,7 +879,8 @@ class Frames(gym.ObservationWrapper):
         import cv2
 
         frame = channels_last(obs)[self.window]
-        planes = [cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY)] if self.grey else cv2.split(frame)
+        planes: Any = frame.transpose(2, 0, 1)
+        planes = [cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY)] if self.grey else planes
         # Averaging over areas keeps a ball that is smaller than one of the new pixels, as a shade.
         return np.array([cv2.resize(p, self.size, interpolation=cv2.INTER_AREA) for p in planes])
 
@@ -892,10 +895,10 @@ def stacked(game: gym.Env, stack: int) -> gym.Env:
 class FrameReplay(Replay):
     """Stacks overlap, so a row keeps only its newest frame, and a link back to the row before."""
 
-    def __init__(self, size: int, space: Any, *more: Any, stack: int) -> None:
+    def __init__(self, size: int, space: Any, stack: int, **options: Any) -> None:
         self.stack, self.channels = stack, space.shape[0] // stack
         low, high = space.low[: self.channels], space.high[: self.channels]
-        super().__init__(size, gym.spaces.Box(low, high, dtype=space.dtype), *more)
+        super().__init__(size, gym.spaces.Box(low, high, dtype=space.dtype), **options)
         self.previous = np.zeros(size, np.int64)
 
     def keep_frames_on(self, device: torch.device) -> None:
@@ -986,16 +989,19 @@ class Fire(gym.Wrapper):
 def atari(game: Any, config: GameConfig) -> gym.Env:
     """Random starts, skipped frames and FIRE. The screen keeps its size: Frames shrinks it."""
     own_skip = game.unwrapped.spec.kwargs.get("frameskip", 4) if game.unwrapped.spec else 4
+    if own_skip != 1 and config.skip not in (4, own_skip):
+        raise UserError("this game skips frames by itself. For --skip, make it with frameskip=1.")
+    buttons = game.unwrapped.get_action_meanings()
     height, width, *colours = game.observation_space.shape
     game = gym.wrappers.AtariPreprocessing(
         game,
-        noop_max=config.noops,
+        noop_max=config.noops if "NOOP" in buttons else 0,
         frame_skip=config.skip if own_skip == 1 else 1,  # never skip twice
         screen_size=(width, height),
         grayscale_obs=config.grey or not colours,
     )
     game.metadata = game.metadata | {"render_fps": max(1, 60 // config.skip)}
-    return Fire(game) if config.fire and "FIRE" in game.unwrapped.get_action_meanings() else game
+    return Fire(game) if config.fire and "FIRE" in buttons else game
 
 
 # Try: python rlgames.py train --algo dqn --env ALE/Breakout-v5 --no-fire --minutes 10
@@ -1023,7 +1029,8 @@ class Shaping(gym.Wrapper):
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
         obs, reward, terminated, truncated, info = self.env.step(action)
-        lost, self.lives = info.get("lives", 0) < self.lives, info.get("lives", 0)
+        lives = info.get("lives", self.lives)
+        lost, self.lives = lives < self.lives, lives
         shaped = max(-1, min(float(reward), 1)) if self.config.clip_rewards else float(reward)
         shaped += self.config.life_reward * lost
         info = info | {"shaped_reward": float(shaped), "life_lost": lost and self.config.life_ends}
@@ -1222,18 +1229,12 @@ def kind_of(game: gym.Env) -> str:
     altered = any(isinstance(layer, gym.ObservationWrapper) for layer in layers_of(game))
     if hasattr(game.unwrapped, "ale") and space is game.unwrapped.observation_space and not altered:
         return "atari"
-    return "pixels" if min(channels_last(space.low).shape[:2]) > 16 else "grid"
+    table = len(space.shape) == 2 and not (space.is_bounded() and space.low.min() >= 0)
+    return "grid" if table or min(channels_last(space.low).shape[:2]) <= 16 else "pixels"
 
 
-def make_env(env: Game = "CartPole-v1", *, training: bool = False, **settings: Any) -> gym.Env:
-    """The prepared game that a policy from `load` plays: its own rewards, and whole episodes.
-
-    `env` is a Gymnasium id, "file.py:Factory" or a function that makes the game. `training` gives
-    the game as a learner gets it, with shaped rewards. `settings` are the fields of GameConfig:
-    pass those that `train` was given, such as resize=84.
-    """
-    for name in settings.keys() - vars(GameConfig()).keys():
-        raise UserError(f"make_env has no setting {name}. Use {', '.join(vars(GameConfig()))}.")
+def prepare(env: Game, training: bool = False, **settings: Any) -> gym.Env:
+    """Wrap a game as the defaults for its kind say, or as the fields of GameConfig given here."""
     game = raw_game(env, settings.get("grey", True))
     kind, timed = kind_of(game), any(isinstance(x, gym.wrappers.TimeLimit) for x in layers_of(game))
     given = {name: value for name, value in settings.items() if value is not None}
@@ -1430,10 +1431,10 @@ def make_replay(config: Config, space: Any, device: torch.device) -> Replay:
             f"--replay-size {size} needs {size * row / 1e9:,.1f} GB, and this computer has "
             f"{memory / 1e9:.1f}. Try {memory // row // 2} or less."
         )
-    more = [part_of(config, PriorityConfig)] * config["prioritized"]
+    options = {"config": part_of(config, PriorityConfig)} if config["prioritized"] else {}
     if stack == 1 and len(space.shape) != 3:
-        return (PrioritizedReplay if more else Replay)(size, space, *more)
-    replay = (PrioritizedFrameReplay if more else FrameReplay)(size, space, *more, stack=stack)
+        return (PrioritizedReplay if options else Replay)(size, space, **options)
+    replay = (PrioritizedFrameReplay if options else FrameReplay)(size, space, stack, **options)
     if device.type == "cuda" and size * row + 2e9 < torch.cuda.mem_get_info(device)[0]:
         replay.keep_frames_on(device)  # which leaves 2 GB for learning
     return replay
@@ -1512,7 +1513,7 @@ RANGES: dict[str, tuple[float, ...]] = {
     **dict.fromkeys(("hidden", "copies", "batch_size", "n_step", "rollout"), (1, 16_384)),
     **{"batch_episodes": (2,), "actors": (1, 256), "gae_lambda": (0, 1), "max_grad_norm": (1e-9,)},
     **{"minutes": (1e-9,), "stop_at": (-math.inf,), "seed": (0, 2**32 - 1)},
-    **{"skip": (1, 1000), "stack": (1, 64), "alpha": (0, 1), "beta": (0, 1)},
+    **{"skip": (1, 1000), "stack": (1, 64), "noops": (0, 1000), "alpha": (0, 1), "beta": (0, 1)},
     **{"life_reward": (-1e9, 1e9), "score_cap": (-math.inf,)},
     **{"gamma": (0, 1), "lr": (1e-9,), "tau": (1e-9, 1)},
 }
@@ -1861,6 +1862,20 @@ def load(run: str | Path, *, network: Encoder | None = None) -> Policy:
     return Policy(built, saved["config"])
 
 
+def make_env(env: Game = "CartPole-v1", *, training: bool = False, **settings: Any) -> gym.Env:
+    """The prepared game that a policy from `load` plays: its own rewards, and whole episodes.
+
+    `env` is a Gymnasium id, "file.py:Factory" or a function that makes the game. `training` gives
+    the game as a learner gets it, with shaped rewards. `settings` are the game's settings that
+    `train` was given, such as resize=84.
+    """
+    specs = {spec.name: spec for spec in fields_of(GameConfig)}
+    for name in settings.keys() - specs.keys():
+        raise UserError(f"make_env has no setting {name}. It takes {', '.join(specs)}.")
+    checked = {k: read_setting(specs[k], v) for k, v in settings.items() if v is not None}
+    return prepare(env, training, **checked)
+
+
 def game_of(config: Config, env: Game | None) -> Callable[..., gym.Env]:
     """Makes a run's game. Only a registered id is taken on trust: any other name can run code."""
     if env is None:
@@ -1871,7 +1886,7 @@ def game_of(config: Config, env: Game | None) -> Callable[..., gym.Env]:
             "If you trust that game, name it again with --env."
         )
     factory = factory_of(env or config["env"])
-    make = functools.partial(make_env, factory, **vars(part_of(config, GameConfig)))
+    make = functools.partial(prepare, factory, **vars(part_of(config, GameConfig)))
     with closing(make()) as game:
         if spaces_of(game) != config["spaces"]:
             raise UserError(
@@ -1884,9 +1899,7 @@ def game_of(config: Config, env: Game | None) -> Callable[..., gym.Env]:
 class Episode(NamedTuple):
     score: float
     length: int
-    real_return: (
-        float  # the discounted return from the first observation, as the learner is paid...
-    )
+    real_return: float  # the discounted return from the first step, as a learner is paid it...
     value: float  # ...and what the network expected it to be
     seed: int  # with which it can be played again
 
@@ -2263,7 +2276,7 @@ class Run:
         self.rows: Rows = []
         self.scores: list[float] = []  # of the latest training episodes
         self.stats: dict[str, list[Any]] = {}  # reported since the last row
-        self.best: dict[str, Any] = {"score": -math.inf, "step": 0, "episodes": 0, "length": 1}
+        self.best: dict[str, Any] = {"score": -math.inf, "step": 0, "episodes": 0}
         self.seconds, self.first_save, self.solved, self.logs = 0.0, 5.0, False, list[Log]()
         self.eval_every = 40_000 if self.emulated else self.agent.eval_every
         self.next_evaluation = config["eval_every"] or self.eval_every
@@ -2328,7 +2341,7 @@ class Run:
         score, _, real_return, value, _ = np.mean(episodes, axis=0).tolist()
         if self.solved or score >= self.best["score"]:
             best = {"score": score, "step": self.state.steps, "episodes": len(episodes)}
-            best |= {"length": max(episodes).length, "seed": max(episodes).seed}  # its best episode
+            best["episode"] = max(episodes)._asdict()
             write_checkpoint(self.folder / "best.pt", saved | {"best": best})
             self.best = best
         if self.window:
@@ -2358,12 +2371,8 @@ class Run:
     def learn(self, signals: Signals, bar: tqdm, draw: Callable[[], None]) -> None:
         """Run the agent's loop until the game is solved, a budget is spent or a signal comes."""
         config, state, began = self.config, self.state, time.monotonic()
-        first_step, earlier, next_row, next_save = (
-            state.steps,
-            self.seconds,
-            0,
-            began + self.first_save,
-        )
+        first_step, earlier = state.steps, self.seconds
+        next_row, next_save = 0, began + self.first_save
         time_budget, every = 60 * (config["minutes"] or math.inf), config["snapshot_every"]
         game = functools.partial(training_game, self.make, self.agent.has_heads)
         games: MakeGames = functools.partial(side_by_side, game)
@@ -2475,7 +2484,9 @@ def conduct(run: Run, env: Game | None, stack: ExitStack) -> None:
             write_metrics(folder, run.rows)  # without any that came after the checkpoint
     else:
         run.save()
-    print(f"Training {config['algo']} on {config['env']} in {folder}", file=sys.stderr)
+    seen = "x".join(map(str, config["spaces"]["observation"]))
+    title = f"{config['algo']} on {config['env']} ({config['kind']}, {seen} inputs)"
+    print(f"Training {title} in {folder}", file=sys.stderr)
     layout = "{percentage:3.0f}%|{bar}| {elapsed}, at most {remaining} left{postfix}"
     pause, done = 0.2 if sys.stderr.isatty() else 2, min(1, run.state.steps / run.budget)
     try:
@@ -2503,20 +2514,24 @@ def conduct(run: Run, env: Game | None, stack: ExitStack) -> None:
 
 def keep_best_episode(run: Run) -> list[Path]:
     """Play the best policy's best episode again, and return the files that now hold it."""
-    policy, game, seed = run.policy, run.games[0], run.best.get("seed", 0)
-    files = [run.folder / "best_episode.npz"]
-    policy.network.load_state_dict(read_checkpoint(run.folder / "best.pt")["weights"])
-    episode = None
+    policy, game, folder = run.policy, run.games[0], run.folder
+    policy.network.load_state_dict(read_policy(folder)["weights"])
+    best = run.best.get("episode") or evaluate(policy, [game], 1)[0]._asdict()
+    files, episode = [folder / "best_episode.npz"], None
     if game.render_mode == "rgb_array":
         try:
-            film = Film(game, policy, 80 if run.small else 800, run.best["length"])
-            episode = transcript(policy, film, seed)
-            film.save(run.folder / "best.gif")
-            files.insert(0, run.folder / "best.gif")
+            film = Film(game, policy, 80 if run.small else 800, best["length"])
+            episode = transcript(policy, film, best["seed"])
+            film.save(folder / "best.gif")
+            files.insert(0, folder / "best.gif")
         except Exception as error:  # a game that cannot draw has still been learned
             print(f"No recording: {one_line(error)}.", file=sys.stderr)
+    episode = episode or transcript(policy, game, best["seed"])
     with replacing(files[-1]) as file:
-        np.savez_compressed(file, **episode or transcript(policy, game, seed))
+        np.savez_compressed(file, **episode)
+    if (score := math.fsum(episode["rewards"])) < best["score"]:
+        again = f"The best episode scored {best['score']:.5g}, but its seed now gave {score:.5g}"
+        print(f"{again}. A game repeats only if it draws from self.np_random.", file=sys.stderr)
     return files
 
 
@@ -2535,6 +2550,12 @@ def seed_everything(seed: int) -> None:
     random.seed(seed)  # the agents use torch's generator alone, but a user's game may use any
     np.random.seed(seed)
     torch.manual_seed(seed)
+
+
+def hold_on_to_memory() -> None:
+    """Linux's allocator hands large blocks back to the system, only to fetch them again for the
+    next batch of pictures. Once it has seen a larger block freed, it keeps them."""
+    np.empty(30_000_000, np.uint8)
 
 
 def name_game(env: Game) -> Config:
@@ -2562,13 +2583,12 @@ def look_over(env: Game, make: Callable[..., gym.Env], seed: int) -> gym.Env:
 def inherit(network: nn.Module, config: Config, source: dict[str, Any]) -> None:
     """Take over each of another run's layers that fits, and say which did not."""
     weights, kept, fresh = source["weights"], [], []
-    other_pictures = config["encoder"] != "dense" and config["env"] != source["config"]["env"]
     for name, layer in network.named_modules():
         own = {k: v for k, v in layer.state_dict().items() if "." not in k}
         theirs = {k: weights.get(f"{name}.{k}", torch.empty(0)) for k in own}
         fits = all(own[k].shape == theirs[k].shape for k in own)
-        if isinstance(layer, Rescale):
-            if fits and not other_pictures:  # another game has another backdrop
+        if isinstance(layer, Rescale):  # it suits this game only if the two look alike
+            if fits and ((theirs["centre"] - layer.centre).abs() < layer.spread).all():
                 layer.load_state_dict(theirs)
         elif own and fits:
             layer.load_state_dict(theirs, strict=False)
@@ -2580,7 +2600,7 @@ def inherit(network: nn.Module, config: Config, source: dict[str, Any]) -> None:
             f"no layer of {config['init_from']} fits this network. Leave --init-from out."
         )
     rest = f"These did not fit, and start afresh: {', '.join(fresh)}." if fresh else "All fit."
-    print(f"Took {len(kept)} layers from {config['init_from']}. {rest}", file=sys.stderr)
+    print(f"Layers taken from {config['init_from']}: {len(kept)}. {rest}", file=sys.stderr)
 
 
 def start_run(config: Config, make: Callable[..., gym.Env], own: Encoder | None, scale: Any) -> Run:
@@ -2594,16 +2614,15 @@ def new_run(algo: Any, env: Game, network: Encoder | None, given: Config) -> Run
     """Check all that can be checked, and build the agent. Nothing is written yet."""
     settings, factory = read_settings(algo, given), factory_of(env)
     seed_everything(settings["seed"])
-    game = look_over(env, functools.partial(make_env, factory), settings["seed"])
+    game = look_over(env, functools.partial(prepare, factory), settings["seed"])
     kind = game.get_wrapper_attr("kind")
     defaults = GAME_DEFAULTS.get(kind, {}) | KIND_DEFAULTS.get((algo, kind), {})
-    if settings["init_from"]:  # so that as many layers fit as can
-        source = read_policy(settings["init_from"])["config"]
-        shaping = ["hidden", "dueling", "lstm"]
-        shaping += ["encoder", "crop", "resize", "grey", "stack"] * (source["kind"] == kind)
-        defaults |= {name: source[name] for name in shaping if name in source}
+    source = read_policy(settings["init_from"])["config"] if settings["init_from"] else {}
+    if source.get("kind") == kind:  # build the network alike, so that as many layers fit as can
+        alike = "encoder", "hidden", "dueling", "lstm", "crop", "resize", "grey", "stack"
+        defaults |= {name: source[name] for name in alike if name in source}
     settings = read_settings(algo, defaults | given)
-    make = functools.partial(make_env, factory, **vars(part_of(settings, GameConfig)))
+    make = functools.partial(prepare, factory, **vars(part_of(settings, GameConfig)))
     with closing(make()) as game:
         random_score, scale = random_play(game)
     if settings["stop_at"] is None:
@@ -2676,9 +2695,7 @@ def train(
         stack.callback(run.close)
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(run.threads())
-        # Linux hands large blocks back to the system, to fetch them again in the next update, until
-        # it has seen a larger one freed.
-        np.empty(30_000_000, np.uint8)
+        hold_on_to_memory()
         with ExitStack() as while_learning:
             conduct(run, env, while_learning)
         conclude(run, env)
@@ -2789,9 +2806,8 @@ def watch_command(run: Path, env: str | None, seed: Any, file: Path | None) -> N
     policy, make = load_with_game(run, env, seed)
     with closing(make()) as game:
         if file:
-            score = sum(
-                transcript(policy, film := Film(game, policy, 500), fresh_seed())["rewards"]
-            )
+            film = Film(game, policy, frames=500)
+            score = sum(transcript(policy, film, fresh_seed())["rewards"])
             film.save(file)
             print(f"Recorded an episode with score {score:.5g} in {file}.")
             return

@@ -783,6 +783,7 @@ def test_frames_are_cropped_greyed_and_averaged_down():
         ((10, 10, 12), (12, 10, 10)),
         ((12, 8, 8), (12, 8, 8)),
         ((1, 5), (1, 1, 5)),
+        ((4, 4, 600), (600, 4, 4)),
     ],
 )
 def test_any_picture_gets_its_channels_first_and_fits_every_encoder(shape, prepared):
@@ -791,6 +792,11 @@ def test_any_picture_gets_its_channels_first_and_fits_every_encoder(shape, prepa
     assert obs.shape == prepared and game.observation_space.contains(obs)
     for name in rl.CONVOLUTIONS:
         assert rl.pixel_encoder(prepared, 9, name)(tensor(obs[None]).float()).shape == (1, 9)
+
+
+def test_a_large_table_of_signed_numbers_is_not_shrunk_like_a_picture():
+    game = rl.make_env(lambda: Match(spaces.Box(-1, 1, (200, 20)), TWO))
+    assert game.observation_space.shape == (1, 200, 20)
 
 
 def test_the_classic_encoders_have_their_published_sizes():
@@ -864,7 +870,7 @@ def test_frames_stored_once_give_the_stacks_that_were_seen(
 def test_frames_on_a_device_are_stacked_there():
     games, meta = copies_of(Spot)(2), torch.device("meta")
     space = games.single_observation_space
-    replay = rl.PrioritizedFrameReplay(50, space, rl.PriorityConfig(), stack=2)
+    replay = rl.PrioritizedFrameReplay(50, space, 2, config=rl.PriorityConfig())
     replay.keep_frames_on(meta)
     fill([replay], games, 3)
     batch = replay.sample(4, 2, meta)
@@ -926,8 +932,13 @@ def test_fire_starts_every_life_and_without_it_an_episode_still_ends():
         return len(list(rl.play(game, lambda _: 2, 0))), game.unwrapped.ale.lives()
 
     assert idle()[1] == 0
-    assert idle(fire=False, idle_cap=300) == (300, 5)
-    assert rl.GAME_DEFAULTS["atari"]["idle_cap"] and rl.GAME_DEFAULTS["atari"]["episode_cap"]
+    assert idle(fire=False) == (2500, 5)
+
+
+def test_a_game_with_no_way_to_wait_is_played_and_a_skip_that_cannot_be_had_is_refused():
+    assert rl.make_env("ALE/Backgammon-v5").reset()[0].shape == (4, 42, 42)
+    with pytest.raises(rl.UserError, match="frameskip=1"):
+        rl.make_env("ale_py:ALE/Pong-v5", skip=8)
 
 
 def test_a_learner_gets_clipped_lives_and_true_stacks_but_reports_the_games_own_score():
@@ -950,9 +961,18 @@ def test_an_atari_run_repeats_with_seed_0_and_opens_in_a_new_process():
     how = QUICK | {"copies": 2, "episode_cap": 400, "replay_size": 200}
     first, second = (rl.train("dqn", "ALE/Pong-v5", seed=0, **how) for _ in range(2))
     torch.testing.assert_close(last(first)["state"], last(second)["state"], rtol=0, atol=0)
-    assert column(first, "eval_score") == column(second, "eval_score")
+    assert len(np.unique(last(first)["state"]["replay"]["columns"]["obs"], axis=0)) > 100
     done = subprocess.run([*PROGRAM, "eval", first, "--episodes=1", "--json"], capture_output=True)
     assert json.loads(done.stdout)["lengths"][0] > 50 and not done.stderr
+
+
+@pytest.mark.parametrize(
+    "algo, how", [("reinforce", {"batch_episodes": 2}), ("a3c", {"actors": 1})]
+)
+def test_the_policy_agents_train_on_atari(algo, how):
+    run = rl.train(algo, "ALE/Breakout-v5", steps=400, copies=2, episode_cap=100, **how)
+    assert updates(last(run)["state"]) > 0
+    assert np.load(run / "best_episode.npz")["probabilities"].shape == (100, 4)
 
 
 # == Shaping ==
@@ -1095,6 +1115,20 @@ def test_games_in_the_background_play_as_they_would_here_and_end_with_us():
     assert len(new) == 1 and not alive(new)
 
 
+@posix
+def test_ctrl_c_is_quiet_and_saves_while_an_emulator_plays_in_the_background():
+    line = "train --algo dqn --env ALE/Breakout-v5 --out run --copies 2 --snapshot-every 100"
+    with running(line) as process:
+        wait_for(has_learned("run"))
+        family = psutil.Process(process.pid).children(recursive=True)
+        os.killpg(process.pid, signal.SIGINT)
+        _, err = process.communicate(timeout=60)
+    assert process.returncode == 130 and "Traceback" not in err and "A.L.E" not in err
+    state = rl.resumed_run(Path("run"), None, None, {}).state
+    assert family and state.steps >= 100 and state.replay.sample(5, 1, CPU).obs.any()
+    wait_for(lambda: not alive(family))
+
+
 # == Agents ==
 
 
@@ -1196,6 +1230,9 @@ def test_python_callers_get_the_same_checks():
     ]:
         with pytest.raises(rl.UserError, match=advice):
             rl.train("dqn", **how)
+    for how, advice in [({"skip": 0}, "--skip must be"), ({"gamma": 1}, "no setting gamma")]:
+        with pytest.raises(rl.UserError, match=advice):
+            rl.make_env(**how)
 
 
 @pytest.mark.parametrize("typed", ["0:1,1e3:0.1", "0:1 1_000:.1", [[0, 1], (1000, 0.1)]])
@@ -1406,6 +1443,15 @@ def test_the_best_episode_is_kept_with_what_the_policy_saw_and_thought(algo, tho
     np.testing.assert_allclose(episode[thought], out.detach(), atol=1e-5)
 
 
+def test_a_best_episode_that_does_not_repeat_is_owned_up_to(capsys):
+    class Unseeded(OneRoom):
+        def step(self, action):
+            return np.ones(1), np.random.rand(), True, False, {}
+
+    score = np.load(rl.train("dqn", Unseeded, **QUICK) / "best_episode.npz")["rewards"].sum()
+    assert f"its seed now gave {score:.5g}" in capsys.readouterr().err
+
+
 def test_the_bars_of_a_policy_agent_are_each_heads_probabilities():
     game = functools.partial(Match, TWO, spaces.MultiDiscrete([2, 3]))
     policy = rl.load(rl.train("reinforce", game, steps=64))
@@ -1562,9 +1608,13 @@ def test_init_from_keeps_the_layers_that_fit_and_names_the_others(run, capsys):
 def test_init_from_takes_over_the_view_but_not_the_backdrop_and_a_resume_needs_no_source():
     source = rl.train("dqn", Spot, resize=20, encoder="a3c", **QUICK)
     theirs = torch.load(source / "best.pt")["weights"]
-    run = rl.train("dqn", lambda: Spot((40, 40, 3)), init_from=source, **QUICK | {"lr": 1e-9})
+
+    def negative():
+        return gym.wrappers.TransformObservation(Spot(), np.invert, None)
+
+    run = rl.train("dqn", negative, init_from=source, **QUICK | {"lr": 1e-9})
     shutil.rmtree(source)
-    ours = last(rl.train(resume=run, env=lambda: Spot((40, 40, 3)), steps=400))["weights"]
+    ours = last(rl.train(resume=run, env=negative, steps=400))["weights"]
     differ = {name for name in ours if not torch.allclose(ours[name], theirs[name], atol=1e-5)}
     assert differ == {"encoder.0.centre"}
 

@@ -209,8 +209,8 @@ def our_pong_speed(seed: int, seconds: float) -> float:
         flags = f"--algo dqn --env {PONG} --seed {seed} --warmup 200 --epsilon 0.01"
         flags += f" --eval-every 1e9 --minutes {seconds / 60}"
         rlgames("train", *flags.split(), *SAME_WORK.split(), "--out", run)
-        _, _, first, *_, last, _ = metrics(run)
-    return speed(first, last)
+        rows = [row for row in metrics(run) if row["loss"] and not row["eval_score"]]
+    return speed(rows[0], rows[-1])
 
 
 def same_work(first: int) -> None:
