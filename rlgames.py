@@ -578,10 +578,13 @@ class DQNConfig:
     warmup: int = 500  # decisions before the first update
     update_every: int = 8  # decisions for each update
     n_step: int = 5  # real rewards in a target before the guess takes over
+    n_step_decay: int = 0  # if not 0, n falls by one every N decisions, until it is 3
+    gap: float = 0.0  # widen the best action's lead in Q, by this share of it at each update
     double: bool = True  # let one network pick the next action and the other value it
     dueling: bool = True  # learn Q as a state's value plus each action's advantage
     tau: float = 0.05  # soft target: the share of its gap to the network closed at each update
     target_every: int = 0  # if not 0, a hard target instead: a full copy every N decisions
+    target_acts: bool = False  # play by the target network, whose opinions change more steadily
     epsilon: Schedule = ((0, 1.0), (8000, 0.03))  # the chance of a random action, as step:chance
     epsilon_decay: int = 0  # if not 0, epsilon falls from first to last as exp(-step/N) instead
 
@@ -604,7 +607,7 @@ class QNetwork(nn.Module):
 
 
 def dqn_loss(
-    network: nn.Module, target: nn.Module, batch: Batch, double: bool
+    network: nn.Module, target: nn.Module, batch: Batch, double: bool, gap: float = 0.0
 ) -> tuple[Tensor, Tensor]:
     """How far Q(s, a) is from its target: the loss, and the error of each row."""
     with torch.no_grad():  # the guess moves towards the target, never the target towards the guess
@@ -612,7 +615,10 @@ def dqn_loss(
         best = (network(batch.later_obs) if double else later_q).argmax(1, keepdim=True)
         later_value = later_q.gather(1, best).squeeze(1)  # (batch,)
         wanted = discounted_returns(batch.rewards, batch.discounts, later_value)[0]
-    q = network(batch.obs).gather(1, batch.actions.unsqueeze(1)).squeeze(1)  # (batch,)
+    all_q = network(batch.obs)
+    q = all_q.gather(1, batch.actions.unsqueeze(1)).squeeze(1)  # (batch,)
+    if gap:  # push the worse actions further down, clear of the noise (Bellemare et al., 2016)
+        wanted -= gap * (all_q.amax(1) - q).detach()
     # The Huber loss is a square near 0 and a line further out, so no surprise can dominate.
     losses = nn.functional.huber_loss(q, wanted, reduction="none")
     return (batch.weights * losses).mean(), wanted - q.detach()
@@ -629,6 +635,12 @@ def exploration(config: DQNConfig, step: int) -> float:
 def learning_rate(config: DQNConfig, step: int) -> float:
     """Big steps find the rough shape of Q quickly. Only small ones can tell close actions apart."""
     return config.lr * min(1, max(0.05, (config.lr_decay or step) / step))
+
+
+def lookahead(config: DQNConfig, step: int) -> int:
+    """n. Real rewards beat an early guess, but were earned by an older and worse policy."""
+    fallen = step // config.n_step_decay if config.n_step_decay else 0
+    return max(config.n_step - fallen, min(config.n_step, 3))
 
 
 @torch.no_grad()
@@ -651,7 +663,7 @@ def dqn(config: DQNConfig, state: DQNState, make_games: MakeGames) -> Reports:
     """Choose actions, learn from the replay, take the actions, remember them, and again."""
     network, target, replay = state.network, state.target, state.replay
     weights, target_weights = list(network.parameters()), list(target.parameters())
-    device = weights[0].device
+    device, player = weights[0].device, target if config.target_acts else network
     with closing(make_games(config.copies)) as games:
         obs, _ = games.reset(seed=fresh_seed())
         rows = replay.begin(obs)
@@ -659,7 +671,7 @@ def dqn(config: DQNConfig, state: DQNState, make_games: MakeGames) -> Reports:
             epsilon = exploration(config, state.steps)
             stats: dict[str, Any] = {"epsilon": epsilon}
             with torch.no_grad():
-                q = network(torch.as_tensor(obs, device=device))  # (copies, actions)
+                q = player(torch.as_tensor(obs, device=device))  # (copies, actions)
             dice = torch.randint(q.shape[1], (config.copies,))
             actions = torch.where(torch.rand(config.copies) < epsilon, dice, q.argmax(1).cpu())
             if hasattr(games, "begin_step"):  # games in another process can move while we learn
@@ -668,8 +680,8 @@ def dqn(config: DQNConfig, state: DQNState, make_games: MakeGames) -> Reports:
             # Intervals count decisions, however many copies play: t numbers the last round's.
             for t in range(max(0, state.steps - config.copies) + 1, state.steps + 1):
                 if t > config.warmup and t % config.update_every == 0:
-                    batch = replay.sample(config.batch_size, config.n_step, device)
-                    loss, errors = dqn_loss(network, target, batch, config.double)
+                    batch = replay.sample(config.batch_size, lookahead(config, t), device)
+                    loss, errors = dqn_loss(network, target, batch, config.double, config.gap)
                     state.optimiser.param_groups[0]["lr"] = learning_rate(config, t)
                     state.optimiser.zero_grad()
                     loss.backward()
@@ -840,9 +852,11 @@ def pixel_encoder(shape: Sequence[int], width: int, name: str = "light") -> nn.M
             kernel, stride = min(3, *sides), 1
         layers += [nn.Conv2d(channels, outputs, kernel, stride), activation(inplace=True)]
         channels, sides = outputs, [(side - kernel) // stride + 1 for side in sides]
-    layers += [nn.Flatten(), nn.Linear(channels * math.prod(sides), width)]
-    layers += [nn.LayerNorm(width)] * (name == "light")  # the classic ones have none
-    encoder: Any = nn.Sequential(*layers, activation())
+    if name == "light":  # a second dense layer costs little, and relates far-apart things
+        layers.append(small_encoder((channels, *sides), width))
+    else:
+        layers += [nn.Flatten(), nn.Linear(channels * math.prod(sides), width), activation()]
+    encoder: Any = nn.Sequential(*layers)
     return encoder.to(memory_format=torch.channels_last)  # the same numbers, in a faster order
 
 
@@ -1462,16 +1476,23 @@ AGENTS = {
     "dqn": Agent(DQNConfig, dqn, QNetwork, 200_000, 1000, dqn_state, False, (PriorityConfig,)),
 }
 
-# Defaults that suit a kind of game better than the config's own. What DQN learns about one symbol,
-# such as a square's number, says nothing about the next, so it must explore for longer. And then
-# n-step targets would blame each action for the random ones after it.
+# Defaults that suit a kind of game better than the config's own.
+#
+# Symbols: what DQN learns about one, such as a square's number, says nothing about the next, so it
+# must explore for longer. And then n-step targets would blame each action for random ones after it.
+#
+# Pictures: a short horizon is learned sooner. Long targets and priorities carry a rare reward back
+# quickly, which Pong needs. But their bias and noise spoil the fine control that Breakout needs. So
+# both fade, while a wider gap and a steadier player keep close actions apart. Double DQN's extra
+# pass through the network is better spent on more decisions.
 SEEING: Config = {"encoder": "light", "hidden": 256, "lr": 1e-3}
 DQN_SEEING = SEEING | {"gamma": 0.97, "lr_decay": 0, "batch_size": 64, "tau": 0.02, "warmup": 1000}
-DQN_SEEING |= {"epsilon": "0:1,20000:0.01", "prioritized": True, "alpha": 0.5}
+DQN_SEEING |= {"epsilon": "0:1,20000:0.01", "double": False, "gap": 0.5, "target_acts": True}
+DQN_SEEING |= {"n_step_decay": 100_000, "prioritized": True, "alpha": 0.5, "beta_steps": 250_000}
 KIND_DEFAULTS: dict[tuple[str, str], Config] = {
     ("dqn", "symbols"): {"epsilon": "0:1,80000:0.1", "n_step": 1, "gamma": 0.97},
     ("dqn", "pixels"): DQN_SEEING,
-    ("dqn", "atari"): DQN_SEEING,
+    ("dqn", "atari"): DQN_SEEING | {"replay_size": 300_000},
     ("a3c", "pixels"): SEEING | {"lstm": True, "copies": 8},
     ("a3c", "atari"): SEEING | {"lstm": True, "copies": 8},
     ("reinforce", "pixels"): SEEING,
@@ -1515,7 +1536,7 @@ RANGES: dict[str, tuple[float, ...]] = {
     **{"minutes": (1e-9,), "stop_at": (-math.inf,), "seed": (0, 2**32 - 1)},
     **{"skip": (1, 1000), "stack": (1, 64), "noops": (0, 1000), "alpha": (0, 1), "beta": (0, 1)},
     **{"life_reward": (-1e9, 1e9), "score_cap": (-math.inf,)},
-    **{"gamma": (0, 1), "lr": (1e-9,), "tau": (1e-9, 1)},
+    **{"gamma": (0, 1), "lr": (1e-9,), "tau": (1e-9, 1), "gap": (0, 0.99)},
 }
 
 
@@ -2262,6 +2283,7 @@ class Run:
             raise UserError("A3C's workers cannot share BatchNorm's statistics. Use LayerNorm.")
         network.to(device).train()
         self.policy = Policy(copy.deepcopy(network), config)  # holds still while the agent learns
+        self.player = "target" if config.get("target_acts") else "network"  # which it is a copy of
         self.games = [make()]  # for evaluation
         optimiser, space = Adam(network.parameters(), config["lr"]), self.games[0].observation_space
         self.state = self.agent.state(config, network, optimiser, space)
@@ -2283,7 +2305,7 @@ class Run:
 
     def freeze(self) -> dict[str, Any]:
         """Copy the learner's weights to the policy, and return what `load` needs."""
-        self.policy.network.load_state_dict(self.state.network.state_dict())
+        self.policy.network.load_state_dict(getattr(self.state, self.player).state_dict())
         weights = self.policy.network.state_dict()
         numbers = [*weights.values(), *self.stats.get("loss", [])]
         if not all(torch.as_tensor(number).isfinite().all() for number in numbers):
@@ -2297,7 +2319,7 @@ class Run:
         saved = self.freeze()
         parts = vars(self.state).items()
         saved["state"] = {k: v if isinstance(v, int) else v.state_dict() for k, v in parts}
-        saved["state"]["network"] = saved["weights"]  # the copy that holds still
+        saved["state"][self.player] = saved["weights"]  # the copy that holds still
         saved["progress"] = {k: getattr(self, k) for k in PROGRESS}
         write_checkpoint(self.folder / "last.pt", saved | {"random": torch.get_rng_state()})
         with unless_open():
@@ -2877,7 +2899,8 @@ def other_defaults() -> str:
     lines = ["other defaults for symbols (such as Discrete), pixels (over 16 a side) and Atari:"]
     for title, table in sorted(tables.items()):
         flags = " ".join(
-            flag(k) + f"={as_typed(value)}" * (value is not True) for k, value in table.items()
+            flag("no_" * (v is False) + k) + f"={as_typed(v)}" * (not isinstance(v, bool))
+            for k, v in table.items()
         )
         indents: Any = {"initial_indent": "  ", "subsequent_indent": " " * 6}
         lines += textwrap.wrap(f"{title}: {flags}", 80, break_on_hyphens=False, **indents)

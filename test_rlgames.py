@@ -662,6 +662,14 @@ def test_the_learning_rate_holds_then_falls_to_a_floor_unless_that_is_switched_o
     assert rl.learning_rate(steady, 10**6) == 1
 
 
+@pytest.mark.parametrize(
+    "first, decay, later", [(5, 10, [5, 4, 3, 3]), (5, 0, [5] * 4), (1, 10, [1] * 4)]
+)
+def test_n_falls_to_three_but_never_rises_to_it(first, decay, later):
+    config = rl.DQNConfig(n_step=first, n_step_decay=decay)
+    assert [rl.lookahead(config, t) for t in (9, 10, 20, 999)] == later
+
+
 def run_dqn(make_game, steps, **changes):
     config = rl.DQNConfig(
         **{"warmup": 0, "lr_decay": 400, "hidden": 16, "batch_size": 32} | changes
@@ -682,6 +690,12 @@ def test_a_time_out_bootstraps_but_a_death_does_not(ending, q, switches):
     game = functools.partial(OneRoom, ending, length=1)
     state = run_dqn(game, 2000, gamma=0.5, lr=3e-3, copies=4, update_every=4, **switches)
     assert state.network(torch.ones(1, 1))[0].tolist() == approx(q, abs=0.05)
+
+
+def test_a_gap_of_a_half_doubles_the_best_actions_lead_and_keeps_its_value():
+    game = functools.partial(OneRoom, "terminated", length=1)
+    state = run_dqn(game, 2000, gap=0.5, lr=3e-3, copies=4, update_every=4)
+    assert state.network(torch.ones(1, 1))[0].tolist() == approx([-1, 1], abs=0.05)
 
 
 def test_q_learns_the_greedy_policys_values_from_random_play():
