@@ -1481,18 +1481,17 @@ AGENTS = {
 # Symbols: what DQN learns about one, such as a square's number, says nothing about the next, so it
 # must explore for longer. And then n-step targets would blame each action for random ones after it.
 #
-# Pictures: a short horizon is learned sooner. Long targets and priorities carry a rare reward back
-# quickly, which Pong needs. But their bias and noise spoil the fine control that Breakout needs. So
-# both fade, while a wider gap and a steadier player keep close actions apart. Double DQN's extra
-# pass through the network is better spent on more decisions.
+# Pictures: a short horizon is learned sooner. Long targets carry a rare reward back quickly, which
+# Pong needs, but blur the fine control that Breakout needs. So n falls, while a wider gap and a
+# steadier player keep close actions apart. Double DQN's third pass is better spent on more play.
 SEEING: Config = {"encoder": "light", "hidden": 256, "lr": 1e-3}
-DQN_SEEING = SEEING | {"gamma": 0.97, "lr_decay": 0, "batch_size": 64, "tau": 0.02, "warmup": 1000}
-DQN_SEEING |= {"epsilon": "0:1,20000:0.01", "double": False, "gap": 0.5, "target_acts": True}
-DQN_SEEING |= {"n_step_decay": 100_000, "prioritized": True, "alpha": 0.5, "beta_steps": 250_000}
+DQN_SEEING = SEEING | {"gamma": 0.97, "lr_decay": 0, "batch_size": 64, "tau": 0.04, "warmup": 1000}
+DQN_SEEING |= {"epsilon": "0:1,20000:0.01", "n_step_decay": 100_000}
+DQN_SEEING |= {"double": False, "gap": 0.5, "target_acts": True}
 KIND_DEFAULTS: dict[tuple[str, str], Config] = {
     ("dqn", "symbols"): {"epsilon": "0:1,80000:0.1", "n_step": 1, "gamma": 0.97},
     ("dqn", "pixels"): DQN_SEEING,
-    ("dqn", "atari"): DQN_SEEING | {"replay_size": 300_000},
+    ("dqn", "atari"): DQN_SEEING | {"replay_size": 200_000},
     ("a3c", "pixels"): SEEING | {"lstm": True, "copies": 8},
     ("a3c", "atari"): SEEING | {"lstm": True, "copies": 8},
     ("reinforce", "pixels"): SEEING,
@@ -2352,7 +2351,7 @@ class Run:
         beats the best, only earns a longer test on fresh episodes, and that is the one that counts.
         """
         saved, goal = self.freeze(), self.config["stop_at"]
-        episodes = quick = self.test(3 if self.emulated else 5, 1000)
+        episodes = quick = self.test(3, 4000) if self.emulated else self.test(5, 1000)
         if mean_score(quick) >= goal:
             episodes = self.test(20 if self.emulated else 40, 15_000)
             if self.agent.has_heads and not self.emulated and mean_score(episodes, -3) >= goal:

@@ -41,7 +41,7 @@ PONG = "PongNoFrameskip-v4"
 # The work of the peer's DQN: its network, input, batch and ratio, and none of our extensions.
 SAME_WORK = (
     "--encoder nature --hidden 512 --resize 84 --crop 0,0,0,0 --batch-size 32 --update-every 4 "
-    "--no-double --no-dueling --no-prioritized --n-step 1 --target-every 1000 --lr 1e-4 "
+    "--no-double --no-dueling --n-step 1 --target-every 1000 --lr 1e-4 "
     "--gap 0 --no-target-acts"
 )
 
@@ -283,7 +283,7 @@ PARTS: dict[str, Callable[[int], None]] = {
     "actors": actors,
     "pong": lambda first: atari(PONG, 18, 12, range(first, first + 3)),
     "sticky-pong": lambda first: atari("ALE/Pong-v5", 18, 12, range(first, first + 1)),
-    "breakout": lambda first: atari("BreakoutNoFrameskip-v4", 30, 30, range(first, first + 1)),
+    "breakout": lambda first: atari("BreakoutNoFrameskip-v4", 30, 18, range(first, first + 1)),
     "same-work": same_work,
     "memory": memory,
     "pictures": pictures,
