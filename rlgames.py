@@ -532,16 +532,6 @@ class Replay:
     def learned(self, rows: np.ndarray, errors: Tensor) -> None:
         """Hear how wrong the network was about these rows. A plain replay treats all alike."""
 
-    def state_dict(self) -> dict[str, Any]:
-        columns = {name: a for name, a in vars(self).items() if isinstance(a, np.ndarray | Tensor)}
-        used = {name: torch.as_tensor(a[: self.written]).cpu() for name, a in columns.items()}
-        return {"written": self.written, "columns": used}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.written = saved["written"]
-        for name, column in saved["columns"].items():
-            torch.as_tensor(getattr(self, name))[: self.written] = column
-
 
 # Try: python rlgames.py train --algo dqn --replay-size 128
 # leaves the agent with no more past than one batch. How much longer does it take?
@@ -579,12 +569,12 @@ class DQNConfig:
     update_every: int = 8  # decisions for each update
     n_step: int = 5  # real rewards in a target before the guess takes over
     n_step_decay: int = 0  # if not 0, n falls by one every N decisions, until it is 3
-    gap: float = 0.0  # widen the best action's lead in Q, by this share of it at each update
+    gap: float = 0.0  # stretch the best action's lead in Q to 1/(1-gap) times the true one
     double: bool = True  # let one network pick the next action and the other value it
     dueling: bool = True  # learn Q as a state's value plus each action's advantage
-    tau: float = 0.05  # soft target: the share of its gap to the network closed at each update
+    tau: float = 0.05  # soft target: the share of its distance to the network closed at each update
     target_every: int = 0  # if not 0, a hard target instead: a full copy every N decisions
-    target_acts: bool = False  # play by the target network, whose opinions change more steadily
+    target_acts: bool = False  # play, evaluate and keep the target network, which is steadier
     epsilon: Schedule = ((0, 1.0), (8000, 0.03))  # the chance of a random action, as step:chance
     epsilon_decay: int = 0  # if not 0, epsilon falls from first to last as exp(-step/N) instead
 
@@ -617,7 +607,7 @@ def dqn_loss(
         wanted = discounted_returns(batch.rewards, batch.discounts, later_value)[0]
     all_q = network(batch.obs)
     q = all_q.gather(1, batch.actions.unsqueeze(1)).squeeze(1)  # (batch,)
-    if gap:  # push the worse actions further down, clear of the noise (Bellemare et al., 2016)
+    if gap:  # advantage learning (Baird, 1999): push the worse actions down, clear of the noise
         wanted -= gap * (all_q.amax(1) - q).detach()
     # The Huber loss is a square near 0 and a line further out, so no surprise can dominate.
     losses = nn.functional.huber_loss(q, wanted, reduction="none")
@@ -677,7 +667,7 @@ def dqn(config: DQNConfig, state: DQNState, make_games: MakeGames) -> Reports:
             if hasattr(games, "begin_step"):  # games in another process can move while we learn
                 games.begin_step(actions.numpy())
 
-            # Intervals count decisions, however many copies play: t numbers the last round's.
+            # Intervals count decisions, however many copies play: t runs over the previous round's.
             for t in range(max(0, state.steps - config.copies) + 1, state.steps + 1):
                 if t > config.warmup and t % config.update_every == 0:
                     batch = replay.sample(config.batch_size, lookahead(config, t), device)
@@ -786,14 +776,6 @@ class PrioritizedReplay(Replay):
         priorities = (sizes.astype(float) + 1e-3) ** self.config.alpha  # no row's chance is 0
         self.tree.set(rows, priorities)
         self.highest = max(self.highest, float(priorities.max()))
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"highest": self.highest}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        super().load_state_dict(saved)
-        self.highest, firsts = saved["highest"], np.arange(0, self.size, 32)
-        self.tree.set(firsts, self.priority[firsts])  # one leaf under each node renews every sum
 
 
 # Try: python rlgames.py train --algo dqn --env MountainCar-v0 --prioritized --beta 0 --beta-steps 0
@@ -1481,12 +1463,13 @@ AGENTS = {
 # Symbols: what DQN learns about one, such as a square's number, says nothing about the next, so it
 # must explore for longer. And then n-step targets would blame each action for random ones after it.
 #
-# Pictures: a short horizon is learned sooner. Long targets carry a rare reward back quickly, which
-# Pong needs, but blur the fine control that Breakout needs. So n falls, while a wider gap and a
-# steadier player keep close actions apart. Double DQN's third pass is better spent on more play.
+# Pictures: a short horizon (a low gamma) is learned sooner. Long targets carry a rare reward back
+# quickly, which Pong needs, but blur the fine control that Breakout needs. So n falls, and
+# `lr_decay`, `gap` and `target_acts` keep noise from swapping close actions. The time that double
+# DQN would spend on network(later_obs) goes into more play.
 SEEING: Config = {"encoder": "light", "hidden": 256, "lr": 1e-3}
-DQN_SEEING = SEEING | {"gamma": 0.97, "lr_decay": 0, "batch_size": 64, "tau": 0.04, "warmup": 1000}
-DQN_SEEING |= {"epsilon": "0:1,20000:0.01", "n_step_decay": 100_000}
+DQN_SEEING = SEEING | {"gamma": 0.97, "batch_size": 64, "tau": 0.04, "warmup": 1000}
+DQN_SEEING |= {"epsilon": "0:1,20000:0.01", "lr_decay": 100_000, "n_step_decay": 100_000}
 DQN_SEEING |= {"double": False, "gap": 0.5, "target_acts": True}
 KIND_DEFAULTS: dict[tuple[str, str], Config] = {
     ("dqn", "symbols"): {"epsilon": "0:1,80000:0.1", "n_step": 1, "gamma": 0.97},
@@ -1723,6 +1706,31 @@ def read_checkpoint(path: Path, run_id: str | None = None) -> dict[str, Any]:
 def write_checkpoint(path: Path, saved: dict[str, Any]) -> None:
     with replacing(path) as file:
         torch.save(saved, file)
+
+
+def contents(part: Any) -> Any:
+    """What a checkpoint holds of one part of an agent. For a replay it is views, not copies."""
+    if not isinstance(part, Replay):
+        return part if isinstance(part, int) else part.state_dict()
+    columns = {name: a for name, a in vars(part).items() if isinstance(a, np.ndarray | Tensor)}
+    used = {name: torch.as_tensor(a[: part.written]).cpu() for name, a in columns.items()}
+    return {"written": part.written, "columns": used, "highest": getattr(part, "highest", None)}
+
+
+def refill(part: Any, saved: Any) -> Any:
+    """Put `contents` back, and return the part."""
+    if isinstance(part, int):
+        return saved
+    if not isinstance(part, Replay):
+        part.load_state_dict(saved)
+        return part
+    part.written = saved["written"]
+    for name, column in saved["columns"].items():
+        torch.as_tensor(getattr(part, name))[: part.written] = column
+    if isinstance(part, PrioritizedReplay):
+        part.highest, firsts = saved["highest"], np.arange(0, part.size, 32)
+        part.tree.set(firsts, part.priority[firsts])  # one leaf under each node renews every sum
+    return part
 
 
 def read_metrics(run: Path) -> list[dict[str, float]]:
@@ -2303,10 +2311,10 @@ class Run:
         self.next_evaluation = config["eval_every"] or self.eval_every
 
     def freeze(self) -> dict[str, Any]:
-        """Copy the learner's weights to the policy, and return what `load` needs."""
+        """Copy the player's weights to the policy, and return what `load` needs."""
         self.policy.network.load_state_dict(getattr(self.state, self.player).state_dict())
         weights = self.policy.network.state_dict()
-        numbers = [*weights.values(), *self.stats.get("loss", [])]
+        numbers = [*weights.values(), *self.state.network.parameters(), *self.stats.get("loss", [])]
         if not all(torch.as_tensor(number).isfinite().all() for number in numbers):
             raise Diverged(
                 f"the loss became NaN or infinite by step {self.state.steps:,}. The last good "
@@ -2316,8 +2324,7 @@ class Run:
 
     def save(self) -> None:
         saved = self.freeze()
-        parts = vars(self.state).items()
-        saved["state"] = {k: v if isinstance(v, int) else v.state_dict() for k, v in parts}
+        saved["state"] = {name: contents(part) for name, part in vars(self.state).items()}
         saved["state"][self.player] = saved["weights"]  # the copy that holds still
         saved["progress"] = {k: getattr(self, k) for k in PROGRESS}
         write_checkpoint(self.folder / "last.pt", saved | {"random": torch.get_rng_state()})
@@ -2329,10 +2336,7 @@ class Run:
         with reading(self.folder / "last.pt"):
             saved = read_checkpoint(self.folder / "last.pt", self.config["id"])
             for name, part in vars(self.state).items():
-                if isinstance(part, int):
-                    setattr(self.state, name, saved["state"][name])
-                else:
-                    part.load_state_dict(saved["state"][name])
+                setattr(self.state, name, refill(part, saved["state"][name]))
             vars(self).update({k: saved["progress"][k] for k in PROGRESS})
             torch.set_rng_state(saved["random"])
         self.first_save += SAVE_SPACING * (time.monotonic() - began)
@@ -2638,6 +2642,9 @@ def new_run(algo: Any, env: Game, network: Encoder | None, given: Config) -> Run
     game = look_over(env, functools.partial(prepare, factory), settings["seed"])
     kind = game.get_wrapper_attr("kind")
     defaults = GAME_DEFAULTS.get(kind, {}) | KIND_DEFAULTS.get((algo, kind), {})
+    for name, bent in (("n_step_decay", "n_step"), ("target_acts", "target_every")):
+        if bent in given:  # a default must not change the meaning of what the user asked for
+            defaults.pop(name, None)
     source = read_policy(settings["init_from"])["config"] if settings["init_from"] else {}
     if source.get("kind") == kind:  # build the network alike, so that as many layers fit as can
         alike = "encoder", "hidden", "dueling", "lstm", "crop", "resize", "grey", "stack"

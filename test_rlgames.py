@@ -753,9 +753,9 @@ def prioritized(errors, size, **settings):
 @pytest.mark.parametrize("rows, size", [(5, 10), (1100, 3000)])
 def test_rows_are_drawn_in_proportion_to_their_errors_to_the_alpha(alpha, rows, size):
     errors = np.random.default_rng(0).uniform(1, 9, rows) * (-1) ** np.arange(rows)
-    saved = prioritized(errors, size, alpha=alpha).state_dict()
+    saved = rl.contents(prioritized(errors, size, alpha=alpha))
     replay = rl.PrioritizedReplay(size, BOX, rl.PriorityConfig())
-    replay.load_state_dict(saved)
+    rl.refill(replay, saved)
     counts, chances = np.bincount(replay.sample(50_000, 1, CPU).rows), abs(errors) ** alpha
     assert len(counts) == rows  # no empty row is drawn, even where 0**0 is 1
     assert chisquare(counts, 50_000 * chances / chances.sum()).pvalue > 0.001
@@ -875,7 +875,7 @@ def test_frames_stored_once_give_the_stacks_that_were_seen(
     fill([replay, whole], games, rounds)
     assert replay.obs.shape == (size, 2, 3, 3)
     loaded = rl.make_replay(rl.read_settings("dqn", given), space, CPU)
-    loaded.load_state_dict(replay.state_dict())
+    rl.refill(loaded, rl.contents(replay))
     acted = {row for row in range(min(size, whole.written)) if whole.next[row] != row}
     for drawn in (assert_same_stacks(replay, whole, n), assert_same_stacks(loaded, whole, n)):
         assert drawn <= acted and len(acted - drawn) <= (stack - 1) * copies  # only the oldest
@@ -1395,6 +1395,26 @@ def test_a_run_never_makes_us_execute_its_game(run, capsys, monkeypatch, name):
 
 def test_a_game_of_another_shape_is_refused(run, capsys):
     assert "--env CartPole-v1" in refusal(capsys, "eval run --env Acrobot-v1")
+
+
+def test_a_target_that_acts_is_the_policy_and_both_networks_are_resumed():
+    run = rl.train("dqn", OneRoom, target_acts=True, target_every=10**6, epsilon=0, **QUICK)
+    saved, policy = last(run)["state"], rl.load(run)
+    assert not torch.equal(saved["network"]["head.bias"], saved["target"]["head.bias"])
+    torch.testing.assert_close(policy.network.state_dict(), saved["target"])
+    replay = saved["replay"]["columns"]
+    acted = replay["next"] != torch.arange(len(replay["next"]))
+    assert set(replay["action"][acted].tolist()) == {policy(np.ones(1))}
+    state = rl.resumed_run(run, OneRoom, None, {}).state
+    for name in ("network", "target"):
+        torch.testing.assert_close(getattr(state, name).state_dict(), saved[name])
+
+
+def test_pixel_defaults_do_not_bend_an_n_or_a_hard_target_that_was_asked_for():
+    usual = rl.new_run("dqn", Spot, None, {}).config
+    asked = rl.new_run("dqn", Spot, None, {"n_step": 5, "target_every": 100}).config
+    assert usual["n_step_decay"] and usual["target_acts"]
+    assert not asked["n_step_decay"] and not asked["target_acts"]
 
 
 @pytest.mark.parametrize("algo", rl.AGENTS)

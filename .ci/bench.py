@@ -41,8 +41,7 @@ PONG = "PongNoFrameskip-v4"
 # The work of the peer's DQN: its network, input, batch and ratio, and none of our extensions.
 SAME_WORK = (
     "--encoder nature --hidden 512 --resize 84 --crop 0,0,0,0 --batch-size 32 --update-every 4 "
-    "--no-double --no-dueling --n-step 1 --target-every 1000 --lr 1e-4 "
-    "--gap 0 --no-target-acts"
+    "--no-double --no-dueling --n-step 1 --target-every 1000 --lr 1e-4 --gap 0"
 )
 
 
@@ -250,7 +249,7 @@ def replay_costs(rows: int) -> str:
     with tempfile.TemporaryDirectory(dir=ROOT) as folder, ThreadPoolExecutor() as pool:
         began = time.perf_counter()
         peak = before = memory().rss
-        job = pool.submit(lambda: rlgames.write_checkpoint(Path(folder, "r"), replay.state_dict()))
+        job = pool.submit(rlgames.write_checkpoint, Path(folder, "r"), rlgames.contents(replay))
         while wait([job], 0.01).not_done:
             peak = max(peak, memory().rss)
         job.result()
