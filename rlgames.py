@@ -2307,7 +2307,7 @@ class Run:
         self.stats: dict[str, list[Any]] = {}  # reported since the last row
         self.best: dict[str, Any] = {"score": -math.inf, "step": 0, "episodes": 0}
         self.seconds, self.first_save, self.solved, self.logs = 0.0, 5.0, False, list[Log]()
-        self.eval_every = 40_000 if self.emulated else self.agent.eval_every
+        self.eval_every = 30_000 if self.emulated else self.agent.eval_every
         self.next_evaluation = config["eval_every"] or self.eval_every
 
     def freeze(self) -> dict[str, Any]:
@@ -2374,7 +2374,7 @@ class Run:
                 show(self.policy, self.window, fresh_seed())
         # The wait is counted in decisions, not seconds, so that a seed repeats on any computer.
         if self.emulated:
-            wait = max(self.eval_every, 8 * sum(episode.length for episode in quick))
+            wait = max(self.eval_every, 4 * sum(episode.length for episode in quick))
         else:
             cost = sum(episode.length for episode in episodes) // 8
             wait = max(self.eval_every, cost, min(self.state.steps // 4, 10 * self.eval_every))
