@@ -7,7 +7,7 @@ stop where you like. To find a chapter, search for its name after "# == ".
 
     I.   Lessons     Playing, Returns and networks, REINFORCE, Workers, A3C, Replay, Double DQN,
                      Prioritized replay
-    II.  Games       Pixels, Atari, Shaping, Preparing games, Playing in the background
+    II.  Games       Pixels, Atari, Mario, Shaping, Preparing games, Playing in the background
     III. Machinery   Agents, Settings, Files, Policies, Pictures, Logs, Runs, Training,
                      Extracting, Command line
 
@@ -44,7 +44,7 @@ import uuid
 import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass
 from multiprocessing import resource_tracker
 from multiprocessing.connection import wait
@@ -111,7 +111,7 @@ def take(games: VectorEnv, actions: Tensor) -> Step:
     ended, outcome, scores = terminated | truncated, obs.copy(), []
     for i in np.flatnonzero(ended):
         outcome[i] = info["final_obs"][i]
-        scores.append(float(info["final_info"]["episode"]["r"][i]))
+        scores.append(info["final_info"]["episode"]["r"].item(i))
     terminated = terminated | info.get("life_lost", False)  # in games with several lives
     return Step(reward.astype(np.float32), outcome, terminated, ended, obs, scores)
 
@@ -794,11 +794,16 @@ class GameConfig:
     grey: bool = False  # take the colour out of a picture
     skip: int = 1  # frames of the game for each decision
     stack: int = 1  # the latest frames that make up an observation
-    noops: int = 0  # Atari: wait up to N frames at the start, so that no two episodes are alike
+    show_action: bool = False  # draw the last action into the top row of each frame
+    noops: int = 0  # Atari and Mario: wait up to N frames at the start, so that episodes differ
     fire: bool = False  # Atari: press FIRE at the start of each life
+    actions: str | None = None  # Mario: the set of moves: right (5), simple (7), complex (12), full
+    shaping: str | None = None  # Mario: what a learner is paid for: progress or score
+    stuck: int | None = None  # Mario: end after N decisions with no progress (default: by shaping)
     life_ends: bool = False  # for learning, a lost life is an end (the game must report its lives)
     life_reward: float = 0.0  # for learning, an extra reward on losing a life, such as -1
     clip_rewards: bool = False  # for learning, hold each reward between -1 and 1
+    reward_scale: float = 1.0  # for learning, multiply each reward by this (Mario: by shaping)
     episode_cap: int | None = None  # cut episodes at N decisions (default: the game's, or 5000)
     idle_cap: int = 0  # if not 0, cut an episode after N decisions with no reward
     score_cap: float | None = None  # cut an episode once it has this score
@@ -879,6 +884,17 @@ class Frames(gym.ObservationWrapper):
         planes = [cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY)] if self.grey else planes
         # Averaging over areas keeps a ball that is smaller than one of the new pixels, as a shade.
         return np.array([cv2.resize(p, self.size, interpolation=cv2.INTER_AREA) for p in planes])
+
+
+class ShowAction(gym.Wrapper):
+    """What a button does may depend on whether it is down already, and no picture shows that."""
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
+        frame, *rest = self.env.step(action)
+        lamps: Any = gym.spaces.flatten(self.action_space, action)  # one-hot
+        width, space = frame.shape[2], self.observation_space
+        frame[:, 0] = lamps[np.arange(width) * len(lamps) // width] * space.high.max()  # type: ignore
+        return frame, *rest  # type: ignore[return-value]
 
 
 def stacked(game: gym.Env, stack: int) -> gym.Env:
@@ -1004,6 +1020,125 @@ def atari(game: Any, config: GameConfig) -> gym.Env:
 # Now the agent has to find out for itself how to serve. Does it?
 
 
+# == Mario ========================================================================================
+#
+# In Super Mario Bros the aim is the flag at the level's right end. It is a thousand frames away,
+# and random play never sees it, so a reward at the flag alone would teach nothing. We pay for each
+# pixel of the way instead. An episode is one life on one level, and its score is the distance.
+
+A, B, UP, DOWN, LEFT, RIGHT = 1, 2, 16, 32, 64, 128  # the controller's bits. A jumps, and B runs.
+RIGHTWARDS, LEFTWARDS = ([way, way + A, way + B, way + A + B] for way in (RIGHT, LEFT))
+MARIO_ACTIONS = {
+    "right": [0, *RIGHTWARDS],
+    "simple": [0, *RIGHTWARDS, A, LEFT],
+    "complex": [0, *RIGHTWARDS, A, *LEFTWARDS, DOWN, UP],
+    "full": [0, UP, DOWN, *LEFTWARDS, *RIGHTWARDS, A, B, A + B],
+}
+MARIO_ID = re.compile(r"SuperMarioBros-([1-8])-([1-4])-v0")
+
+
+def progress_reward(moved: int, points: int, seconds: int, won: bool, lost: bool) -> float:
+    return moved / 2 + min(0.5, points / 1000) - seconds / 100 - lost
+
+
+def score_reward(moved: int, points: int, seconds: int, won: bool, lost: bool) -> float:
+    return (moved + points / 40 - seconds + 350 * won - 50 * lost) / 10
+
+
+# Each shaping's reward, its default for `stuck`, and the `reward_scale` that pays 1 for 40 pixels.
+SHAPINGS = {"progress": (progress_reward, 300, 0.05), "score": (score_reward, 40, 0.25)}
+
+
+class Console(gym.Env):
+    """One level on the emulator, a frame at a time, alike under old and new packages."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 60}
+
+    def __init__(self, world: int, stage: int) -> None:
+        with redirect_stderr(io.StringIO()):  # the old gym prints a notice that it is old
+            from gym_super_mario_bros import SuperMarioBrosEnv
+            from nes_py._rom import ROM
+
+        # Before Python 3.13 the packages do their sums in single bytes, which overflow in NumPy 2.
+        class Level(SuperMarioBrosEnv):
+            def _ram_buffer(self) -> memoryview:  # whose items are plain ints
+                return memoryview(super()._ram_buffer())
+
+        ROM.header = property(lambda rom: rom.raw_data[:16].astype(int))
+        self.nes = Level(target=(world, stage))
+        self.observation_space = gym.spaces.Box(0, 255, self.nes.screen.shape, np.uint8)
+        self.action_space = gym.spaces.Discrete(256)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
+        super().reset(seed=seed)
+        self.nes.reset()
+        return self.step(0)[::4]
+
+    def step(self, buttons: Any) -> tuple[Any, float, bool, bool, dict]:
+        info = self.nes.step(buttons)[-1]  # the packages' rewards differ, so we make our own
+        facts = {name: info[name] for name in ("x_pos", "score", "time", "world", "stage")}
+        return self.nes.screen, 0, self.nes.done, False, facts | {"flag_get": info["flag_get"]}
+
+    def render(self) -> Any:
+        return self.nes.screen.copy()
+
+    def close(self) -> None:
+        with suppress(ValueError):  # it was closed already
+            self.nes.close()
+
+
+def mario_level(name: str) -> Callable[[], gym.Env]:
+    if not (level := MARIO_ID.fullmatch(name)):
+        raise UserError(f"{name} is no level. Use SuperMarioBros-1-1-v0, or any up to 8-4-v0.")
+    if not importlib.util.find_spec("gym_super_mario_bros"):
+        raise UserError(f'{name} needs an emulator. In the clone, run: pip install ".[mario]"')
+    return functools.partial(Console, int(level[1]), int(level[2]))
+
+
+class Mario(gym.Wrapper):
+    """Random starts, a few moves and skipped frames. The rewards add up to the distance reached."""
+
+    def __init__(self, game: gym.Env, config: Any) -> None:
+        super().__init__(game)
+        self.config, self.moves = config, MARIO_ACTIONS[config.actions]
+        self.shaping, self.patience = SHAPINGS[config.shaping][:2]
+        self.action_space = gym.spaces.Discrete(len(self.moves))
+        self.metadata = game.metadata | {"render_fps": max(1, 60 // config.skip)}
+
+    def reset(self, **how: Any) -> tuple[Any, dict]:
+        obs, self.info = self.env.reset(**how)
+        for _ in range(self.np_random.integers(self.config.noops + 1)):
+            obs, *_, self.info = self.env.step(0)
+        self.place, self.furthest, self.stuck = self.info["x_pos"], 0, 0
+        return obs, self.info
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        before, moved = self.info, 0
+        for _ in range(self.config.skip):
+            obs, _, over, _, info = self.env.step(self.moves[action])
+            leap, self.info = info["x_pos"] - self.info["x_pos"], info
+            moved += leap if abs(leap) <= 8 else 0  # nobody runs so fast: it is a pipe or a glitch
+            if over:
+                break
+        self.place += moved
+        gain = max(0, self.place - self.furthest)
+        self.furthest, self.stuck = self.furthest + gain, 0 if gain else self.stuck + 1
+        stuck = not over and self.stuck >= (self.config.stuck or self.patience)
+        won = bool(info["flag_get"])  # the emulator calls this an end, just as it does a death
+        points, seconds = info["score"] - before["score"], max(0, before["time"] - info["time"])
+        shaped = self.shaping(moved, points, seconds, won, (over or stuck) and not won)
+        info = info | {
+            "shaped_reward": float(shaped),
+            "completed": won,
+            "game_score": info["score"],
+        }
+        return obs, gain, over or stuck, False, info
+
+
+# Try: python rlgames.py train --algo dqn --env SuperMarioBros-1-1-v0 --actions full --minutes 20
+# With 14 moves, most of them no use here, how much later does the agent get as far?
+
+
 # == Shaping ======================================================================================
 #
 # The rewards that teach best need not be the game's own. Clipped to ±1, they suit one learning rate
@@ -1027,12 +1162,33 @@ class Shaping(gym.Wrapper):
         obs, reward, terminated, truncated, info = self.env.step(action)
         lives = info.get("lives", self.lives)
         lost, self.lives = lives < self.lives, lives
-        shaped = max(-1, min(float(reward), 1)) if self.config.clip_rewards else float(reward)
-        shaped += self.config.life_reward * lost
+        shaped = float(info["shaped_reward"] if self.config.shaping else reward)
+        shaped = max(-1, min(shaped, 1)) if self.config.clip_rewards else shaped
+        shaped = self.config.reward_scale * (shaped + self.config.life_reward * lost)
         info = info | {"shaped_reward": float(shaped), "life_lost": lost and self.config.life_ends}
         if self.training:  # the game goes on after a lost life, so that later lives are seen too
             reward, terminated = shaped, terminated or (truncated and info["life_lost"])
         return obs, reward, terminated, truncated, info
+
+
+DETAILS = ("completed", "game_score")  # what a game with a finish line tells beside its score
+
+
+class Score(float):
+    """A number to the agents, which pass it on. Whoever draws the curves also finds the details."""
+
+    details: dict[str, float]
+
+
+class KeepScore(gym.wrappers.RecordEpisodeStatistics):
+    """Adds up the game's own rewards, so it goes inside the shaping."""
+
+    def step(self, action: Any) -> Any:
+        *rest, info = super().step(action)
+        if "episode" in info and "completed" in info:
+            score = info["episode"]["r"] = Score(info["episode"]["r"])
+            score.details = {name: float(info[name]) for name in DETAILS}
+        return *rest, info
 
 
 class Caps(gym.Wrapper):
@@ -1072,7 +1228,18 @@ GAME_DEFAULTS: dict[str, dict[str, Any]] = {
     "atari": {"crop": (26, 16, 0, 0), "resize": 42, "grey": True, "skip": 4, "stack": 4}
     | {"noops": 30, "fire": True, "life_ends": True, "clip_rewards": True}
     | {"episode_cap": 27_000, "idle_cap": 2500},
+    "mario": {"crop": (32, 8, 0, 0), "resize": 42, "skip": 8, "stack": 2, "show_action": True}
+    | {"noops": 30, "actions": "right", "shaping": "score", "episode_cap": 27_000},
 }
+EMULATED = ("atari", "mario")
+PICTURES = ("grid", "pixels", *EMULATED)
+ONLY_FOR: dict[str, tuple[str, ...]] = {"noops": EMULATED, "fire": ("atari",)}
+ONLY_FOR |= dict.fromkeys(("actions", "shaping", "stuck"), ("mario",))
+ONLY_FOR |= dict.fromkeys(("crop", "resize", "grey", "show_action"), PICTURES)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def one_line(error: BaseException) -> str:
@@ -1177,12 +1344,13 @@ def factory_of(env: Game) -> Callable[[], gym.Env]:
     file, _, name = (env := str(env)).rpartition(":")
     if env.endswith(".py"):
         raise UserError(f"{env} needs the name of the game in it. Use {env}:YourClass.")
-    register_atari(env)
+    is_mario = env.startswith("SuperMarioBros") and not file
+    factory: Any = mario_level(env) if is_mario else register_atari(env)
     with making(env):
         if file.endswith(".py"):
             path = Path(file).expanduser().resolve()
             factory = functools.partial(from_file, path, path.stat().st_mtime_ns, name)
-        else:
+        elif not is_mario:
             spec: Any = copy.copy(gym.registry.get(env, env))  # workers lack the user's own ids
             factory = functools.partial(gym.make, spec, disable_env_checker=True)
             if isinstance(getattr(spec, "entry_point", None), str):
@@ -1215,8 +1383,10 @@ def raw_game(env: Game, grey: bool) -> gym.Env:
 
 
 def kind_of(game: gym.Env) -> str:
-    """Which defaults suit a game: those for symbols, a vector, a small grid, pixels or atari."""
+    """Which defaults suit a game: those for symbols, a vector, a grid, pixels, atari or mario."""
     space = game.observation_space
+    if isinstance(game.unwrapped, Console):
+        return "mario"
     if not isinstance(space, gym.spaces.Box):
         flat: Any = space.is_np_flattenable and gym.spaces.flatten_space(space)
         return "symbols" if flat and flat.dtype.kind in "iu" else "vector"
@@ -1235,19 +1405,23 @@ def prepare(env: Game, training: bool = False, **settings: Any) -> gym.Env:
     kind, timed = kind_of(game), any(isinstance(x, gym.wrappers.TimeLimit) for x in layers_of(game))
     given = {name: value for name, value in settings.items() if value is not None}
     config = GameConfig(**GAME_DEFAULTS.get(kind, {}) | given)
-    if kind != "atari" and (config.noops or config.fire):
-        raise UserError(f"--noops and --fire are for Atari, not {game_name(env)}. Leave them out.")
+    for name, kinds in ONLY_FOR.items():
+        if getattr(config, name) and kind not in kinds:
+            what = "pictures" if kinds is PICTURES else " and ".join(map(str.title, kinds))
+            raise UserError(f"{flag(name)} is for {what}, not {game_name(env)}. Leave it out.")
 
-    game = Tidy(atari(game, config) if kind == "atari" else game, game_name(env), not training)
+    if kind == "atari":
+        game = atari(game, config)
+    elif kind == "mario":
+        game = Mario(game, config)
+    game = Tidy(game, game_name(env), keep_info=kind == "mario" or not training)
     vars(game)["kind"] = kind
-    if config.skip > 1 and kind != "atari":
+    if config.skip > 1 and kind not in EMULATED:
         game = gym.wrappers.RepeatAction(game, config.skip)
-    if kind in ("grid", "pixels", "atari"):
+    if kind in PICTURES:
         game = Frames(game, config)
-    elif config.crop or config.resize or config.grey:
-        raise UserError(
-            f"{game_name(env)} shows no picture. Leave --crop, --resize and --grey out."
-        )
+    if config.show_action:
+        game = ShowAction(game)
     if config.stack > 1:
         game = stacked(game, config.stack)
     if config.episode_cap or not timed:
@@ -1255,8 +1429,9 @@ def prepare(env: Game, training: bool = False, **settings: Any) -> gym.Env:
     if config.idle_cap or config.score_cap is not None:
         game = Caps(game, config)
     if training:
-        game = gym.wrappers.RecordEpisodeStatistics(game)  # inside the shaping: the real score
-    if config.clip_rewards or config.life_ends or config.life_reward:
+        game = KeepScore(game)
+    shapes = config.shaping, config.clip_rewards, config.life_ends, config.life_reward
+    if any(shapes) or config.reward_scale != 1:
         game = Shaping(game, config, training)
     return game
 
@@ -1297,14 +1472,15 @@ def random_play(game: gym.Env) -> tuple[float, dict[str, Tensor]]:
     game.action_space.seed(fresh_seed())
     count, episodes, score = 0, 0, 0.0
     total, low, high = (np.full(game.observation_space.shape or (), x) for x in (0.0, 1e38, -1e38))
-    while count < 2000:
+    kind = game.get_wrapper_attr("kind")
+    while count < (400 if kind == "mario" else 2000):  # its emulator is slow
         episodes += 1
         for obs, reward in play(game, lambda _: game.action_space.sample(), fresh_seed()):
             count, score, total = count + 1, score + reward, total + obs
             low, high = np.minimum(low, obs), np.maximum(high, obs)
     centre = total / count
     spread = np.where(high > low, np.maximum(high - centre, centre - low), 1)
-    if game.get_wrapper_attr("kind") in ("pixels", "atari"):  # all pixels share one unit
+    if kind in ("pixels", *EMULATED):  # all pixels share one unit
         spread[:] = (high.max() - low.min()) / 6 or 1
     return score / episodes, {"centre": torch.tensor(centre), "spread": torch.tensor(spread)}
 
@@ -1475,10 +1651,15 @@ KIND_DEFAULTS: dict[tuple[str, str], Config] = {
     ("dqn", "symbols"): {"epsilon": "0:1,80000:0.1", "n_step": 1, "gamma": 0.97},
     ("dqn", "pixels"): DQN_SEEING,
     ("dqn", "atari"): DQN_SEEING | {"replay_size": 200_000},
+    ("dqn", "mario"): DQN_SEEING
+    | {"gamma": 0.93, "update_every": 2, "copies": 4, "epsilon": "0:1,5000:0.02", "warmup": 500}
+    | {"n_step": 3, "n_step_decay": 0, "lr_decay": 30_000},
     ("a3c", "pixels"): SEEING | {"lstm": True, "copies": 8},
     ("a3c", "atari"): SEEING | {"lstm": True, "copies": 8},
+    ("a3c", "mario"): SEEING | {"lstm": True, "copies": 4, "gamma": 0.93},
     ("reinforce", "pixels"): SEEING,
     ("reinforce", "atari"): SEEING | {"copies": 4, "batch_episodes": 4},
+    ("reinforce", "mario"): SEEING | {"copies": 4, "batch_episodes": 4, "gamma": 0.93},
 }
 
 
@@ -1517,13 +1698,11 @@ RANGES: dict[str, tuple[float, ...]] = {
     **{"batch_episodes": (2,), "actors": (1, 256), "gae_lambda": (0, 1), "max_grad_norm": (1e-9,)},
     **{"minutes": (1e-9,), "stop_at": (-math.inf,), "seed": (0, 2**32 - 1)},
     **{"skip": (1, 1000), "stack": (1, 64), "noops": (0, 1000), "alpha": (0, 1), "beta": (0, 1)},
-    **{"life_reward": (-1e9, 1e9), "score_cap": (-math.inf,)},
+    **{"life_reward": (-1e9, 1e9), "score_cap": (-math.inf,), "stuck": (1,)},
     **{"gamma": (0, 1), "lr": (1e-9,), "tau": (1e-9, 1), "gap": (0, 0.99)},
+    **{"reward_scale": (1e-9,)},
 }
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+CHOICES = {"encoder": ["dense", *CONVOLUTIONS], "actions": [*MARIO_ACTIONS], "shaping": [*SHAPINGS]}
 
 
 def read_number(name: str, value: Any, whole: bool, low: float, high: float = math.inf) -> Any:
@@ -1578,8 +1757,8 @@ def read_setting(spec: dataclasses.Field, value: Any) -> Any:
         if len(edges) not in (0, 4):
             raise UserError(f"{name} takes top,bottom,left,right, such as 34,16,0,0, not {value}.")
         return tuple(read_number(name, edge, True, 0) for edge in edges)
-    if spec.name == "encoder" and value not in ("dense", *CONVOLUTIONS):
-        raise UserError(f"{name} takes dense, {', '.join(CONVOLUTIONS)}, not {value}.")
+    if spec.name in CHOICES and value not in CHOICES[spec.name]:
+        raise UserError(f"{name} takes {', '.join(CHOICES[spec.name])}, not {value}.")
     if str in kinds:
         return str(value)
     return read_number(name, value, int in kinds, *RANGES.get(spec.name, (0,)))
@@ -1904,11 +2083,15 @@ def make_env(env: Game = "CartPole-v1", *, training: bool = False, **settings: A
     return prepare(env, training, **checked)
 
 
+def is_registered(env: Game) -> bool:
+    return isinstance(env, str) and (env in gym.registry or bool(MARIO_ID.fullmatch(env)))
+
+
 def game_of(config: Config, env: Game | None) -> Callable[..., gym.Env]:
     """Makes a run's game. Only a registered id is taken on trust: any other name can run code."""
     if env is None:
         register_atari(config["env"])
-    if env is None and not (config["registered"] and config["env"] in gym.registry):
+    if env is None and not (config["registered"] and is_registered(config["env"])):
         raise UserError(
             f"this run played {config['env']!r}, and a run may not make us execute code. "
             "If you trust that game, name it again with --env."
@@ -1930,6 +2113,8 @@ class Episode(NamedTuple):
     real_return: float  # the discounted return from the first step, as a learner is paid it...
     value: float  # ...and what the network expected it to be
     seed: int  # with which it can be played again
+    completed: float = math.nan  # in a game with a finish line, 1 or 0...
+    game_score: float = math.nan  # ...and its points, as the score is then a distance
 
 
 def play_together(policy: Policy, games: Sequence[gym.Env]) -> list[Episode]:
@@ -1939,6 +2124,7 @@ def play_together(policy: Policy, games: Sequence[gym.Env]) -> list[Episode]:
     rewards: list[list[float]] = [[] for _ in games]
     playing, values = list(range(len(games))), [math.nan] * len(games)
     returns, discounts = [0.0] * len(games), [1.0] * len(games)
+    details: list[list[float]] = [[] for _ in games]
     policy.reset(*seeds)
     while playing:
         actions = policy.act(obs)
@@ -1951,7 +2137,9 @@ def play_together(policy: Policy, games: Sequence[gym.Env]) -> list[Episode]:
             discounts[i] *= 0 if info.get("life_lost") else gamma
             if terminated or truncated:
                 playing.remove(i)
-    return list(map(Episode, map(math.fsum, rewards), map(len, rewards), returns, values, seeds))
+                details[i] = [float(info[k]) for k in DETAILS if policy.config["kind"] == "mario"]
+    rows = zip(map(math.fsum, rewards), map(len, rewards), returns, values, seeds)
+    return [Episode(*row, *more) for row, more in zip(rows, details)]
 
 
 def evaluate(policy: Policy, games: Sequence[gym.Env], count: int, steps: int = 0) -> list[Episode]:
@@ -1968,6 +2156,11 @@ def mean_score(episodes: Sequence[Episode], errors: float = 0) -> float:
     """The mean, moved by so many standard errors: -3 gives a score that we can be sure of."""
     scores = [episode.score for episode in episodes]
     return float(np.mean(scores) + errors * np.std(scores) / math.sqrt(len(scores)))
+
+
+def merit(episodes: Sequence[Episode]) -> tuple[float, float]:
+    """The share that crossed a finish line counts first, and only then the score."""
+    return sum(e.completed == 1 for e in episodes) / len(episodes), mean_score(episodes)
 
 
 # == Pictures =====================================================================================
@@ -2005,15 +2198,23 @@ def chart(path: Path, title: str, shape: tuple[int, int]) -> Iterator[Any]:
         figure.savefig(file, format=kind)
 
 
+def measures(kinds: Iterable[str]) -> dict[str, str]:
+    """The columns of metrics.csv that tell how well such games are played, and their titles."""
+    if set(kinds) != {"mario"}:
+        return {"score": "score"}
+    return {"score": "distance", "completed": "share at the flag", "game_score": "game score"}
+
+
 def draw_curves(path: Path, config: Config, rows: Rows) -> None:
     lines: dict[str, dict[str, Any]] = {
-        "score": {"score": "training", "eval_score": "evaluation"},
-        "loss": {"loss": None},
-        "exploration": {"epsilon": "ε", "entropy": "entropy"},
-        "return from the first step": {"value": "predicted", "real_return": "obtained"},
+        heading: {name: "training", f"eval_{name}": "evaluation"}
+        for name, heading in measures([config["kind"]]).items()
     }
+    lines["loss"] = {"loss": None}
+    lines["exploration"] = {"epsilon": "ε", "entropy": "entropy"}
+    lines["return from the first step"] = {"value": "predicted", "real_return": "obtained"}
     title = f"{config['algo']} on {config['env']}, seed {config['seed']}"
-    with chart(path, title, (2, 2)) as panels:
+    with chart(path, title, (2, len(lines) // 2)) as panels:
         for panel, (heading, names) in zip(panels, lines.items()):
             panel.set_title(heading, y=1)
             for name, label in names.items():
@@ -2044,12 +2245,18 @@ def group_runs(runs: Sequence[Path]) -> dict[str, list[Rows]]:
 
 def plot(runs: Sequence[Path], path: Path) -> None:
     """Several runs on one chart. A seed that stopped early counts on with its last score."""
-    groups, games = group_runs(runs), dict.fromkeys(read_config(run)["env"] for run in runs)
-    with chart(path, ", ".join(games), (1, 2)) as panels:
-        panels[0].set_title("training score")
-        panels[1].set_title("evaluation score")
-        for colour, (label, seeds) in enumerate(groups.items()):
-            for panel, name in zip(panels, ("score", "eval_score")):
+    groups, configs = group_runs(runs), [read_config(run) for run in runs]
+    shown = measures(config["kind"] for config in configs)
+    titles = {
+        prefix + name: f"{when} {heading}"
+        for name, heading in shown.items()
+        for prefix, when in (("", "training"), ("eval_", "evaluation"))
+    }
+    games = ", ".join(dict.fromkeys(config["env"] for config in configs))
+    with chart(path, games, (len(shown), 2)) as panels:
+        for panel, (name, title) in zip(panels, titles.items()):
+            panel.set_title(title)
+            for colour, (label, seeds) in enumerate(groups.items()):
                 curves = [c for rows in seeds if (c := curve(rows, name))[0]]
                 if not curves:
                     continue
@@ -2220,7 +2427,8 @@ def notebook_view(path: Path) -> Callable[[], None]:
 #
 # The harness. It draws reports from an agent's loop, and between them it evaluates, logs and saves.
 
-PROGRESS = ("rows", "scores", "seconds", "next_evaluation")  # what the harness itself saves
+PROGRESS = ("rows", "latest", "seconds", "next_evaluation")  # what the harness itself saves
+PACE = {"atari": (400_000, 30_000), "mario": (150_000, 5000)}  # for Agent's steps and eval_every
 SAVE_SPACING = 30  # the time between saves, in multiples of how long one takes
 
 
@@ -2278,7 +2486,7 @@ class Run:
 
     def __init__(self, config: Config, make: Callable[..., gym.Env], network: Any) -> None:
         self.config, self.make, self.agent = config, make, AGENTS[config["algo"]]
-        self.emulated = config["kind"] == "atari"  # then playing takes as long as learning
+        self.emulated = config["kind"] in EMULATED  # then playing takes as long as learning
         self.background = self.emulated and "replay_size" in config  # it can learn meanwhile
         self.light = sum(weight.numel() for weight in network.parameters()) < 500_000
         self.small = self.light and not any(isinstance(m, nn.Conv2d) for m in network.modules())
@@ -2295,7 +2503,7 @@ class Run:
         optimiser, space = Adam(network.parameters(), config["lr"]), self.games[0].observation_space
         self.state = self.agent.state(config, network, optimiser, space)
         self.window = open_window(self.policy, make()) if config["render"] else None
-        usual = max(self.agent.steps, 400_000 * self.emulated)
+        usual, self.eval_every = PACE.get(config["kind"], (self.agent.steps, self.agent.eval_every))
         self.budget = config["steps"] or (math.inf if config["minutes"] else usual)
         if config.get("warmup", 0) >= self.budget:
             raise UserError(
@@ -2303,11 +2511,10 @@ class Run:
                 "Lower it, or raise --steps."
             )
         self.rows: Rows = []
-        self.scores: list[float] = []  # of the latest training episodes
+        self.latest: Rows = []  # the last 20 training episodes
         self.stats: dict[str, list[Any]] = {}  # reported since the last row
-        self.best: dict[str, Any] = {"score": -math.inf, "step": 0, "episodes": 0}
+        self.best: dict[str, Any] = {"score": -math.inf, "completed": 0, "step": 0, "episodes": 0}
         self.seconds, self.first_save, self.solved, self.logs = 0.0, 5.0, False, list[Log]()
-        self.eval_every = 30_000 if self.emulated else self.agent.eval_every
         self.next_evaluation = config["eval_every"] or self.eval_every
 
     def freeze(self) -> dict[str, Any]:
@@ -2355,18 +2562,24 @@ class Run:
         beats the best, only earns a longer test on fresh episodes, and that is the one that counts.
         """
         saved, goal = self.freeze(), self.config["stop_at"]
-        episodes = quick = self.test(3, 4000) if self.emulated else self.test(5, 1000)
+        looks = {"atari": (3, 4000), "mario": (3, 0)}.get(self.config["kind"], (5, 1000))
+        episodes = quick = self.test(*looks)
         if mean_score(quick) >= goal:
-            episodes = self.test(20 if self.emulated else 40, 15_000)
+            episodes = self.test(20 if self.emulated else 40, 15_000 * bool(looks[1]))
             if self.agent.has_heads and not self.emulated and mean_score(episodes, -3) >= goal:
                 episodes += self.test(80, 0)  # a policy that draws its actions has rare bad days
             self.solved = mean_score(episodes, -3) >= goal
         elif not self.emulated and mean_score(quick, -1) <= self.best["score"] <= mean_score(quick):
             episodes = self.test(10, 3000)
-        score, _, real_return, value, _ = np.mean(episodes, axis=0).tolist()
-        if self.solved or score >= self.best["score"]:
-            best = {"score": score, "step": self.state.steps, "episodes": len(episodes)}
-            best["episode"] = max(episodes)._asdict()
+        elif 0 < merit(quick)[0] >= self.best["completed"] < 1:
+            episodes = quick + self.test(9, 0)  # with the quick ones, so that no flag is forgotten
+        mean, (completed, score) = Episode(*np.mean(episodes, axis=0).tolist()), merit(episodes)
+        lucky = episodes is quick and completed > 0  # the best has passed the longer test in full
+        beats = (completed, score) >= (self.best["completed"], self.best["score"]) and not lucky
+        if self.solved or beats:
+            best: Config = {"score": score, "completed": completed, "episodes": len(episodes)}
+            best["step"] = self.state.steps
+            best["episode"] = max(episodes, key=lambda episode: merit([episode]))._asdict()
             write_checkpoint(self.folder / "best.pt", saved | {"best": best})
             self.best = best
         if self.window:
@@ -2379,14 +2592,16 @@ class Run:
             cost = sum(episode.length for episode in episodes) // 8
             wait = max(self.eval_every, cost, min(self.state.steps // 4, 10 * self.eval_every))
         self.next_evaluation = self.state.steps + (self.config["eval_every"] or wait)
-        return {"eval_score": score, "value": value, "real_return": real_return}
+        results = {f"eval_{name}": getattr(mean, name) for name in ("score", *DETAILS)}
+        return results | {"value": mean.value, "real_return": mean.real_return}
 
     def add_row(self, evaluation: dict[str, float]) -> None:
         means = {name: sum(map(float, seen)) / len(seen) for name, seen in self.stats.items()}
         if not math.isfinite(means.get("loss", 0)):
             self.freeze()  # which raises Diverged
-        score = sum(self.scores) / len(self.scores) if self.scores else math.nan
-        numbers = {"seconds": self.seconds, "score": score} | evaluation | means
+        names = self.latest[-1] if self.latest else ()
+        played = {name: sum(e[name] for e in self.latest) / len(self.latest) for name in names}
+        numbers = {"seconds": self.seconds} | played | evaluation | means
         row = {k: float(f"{v:.7g}") for k, v in numbers.items() if not math.isnan(v)}
         self.rows.append({"step": self.state.steps} | row)
         self.stats = {}
@@ -2410,7 +2625,9 @@ class Run:
                 before = state.steps
                 with signals.patience(1), first():
                     (scores, stats), first = next(reports), ExitStack
-                self.scores = (self.scores + scores)[-20:]
+                for score in scores:
+                    episode = {"score": float(score)} | getattr(score, "details", {})
+                    self.latest = [*self.latest[-19:], episode]
                 for name, value in stats.items():
                     self.stats.setdefault(name, []).append(value)
                 elapsed = time.monotonic() - began
@@ -2447,7 +2664,9 @@ class Run:
             game.close()
 
     def status(self, speed: float) -> str:
-        score = f", score {self.rows[-1]['score']:.4g}" if self.scores else ""
+        score = f", score {self.rows[-1]['score']:.4g}" if self.latest else ""
+        if "completed" in self.rows[-1]:
+            score += f", {self.rows[-1]['completed']:.0%} at the flag"
         best = f", best {self.best['score']:.4g}" if self.best["episodes"] else ""
         return f"step {self.state.steps:,}{score}{best}, {speed:,.0f} steps/s"
 
@@ -2563,10 +2782,11 @@ def keep_best_episode(run: Run) -> list[Path]:
 def conclude(run: Run, env: Game | None) -> None:
     """Tell the user where things stand."""
     best, files = run.best, [run.folder / "curves.png", *keep_best_episode(run)]
+    flags = f", {best['completed']:.0%} of them to the flag" * (run.config["kind"] == "mario")
     print(
         f"{'Solved' if run.solved else 'Budget spent'} after {run.state.steps:,} decisions and "
         f"{run.seconds:.1f} s. The best policy scored {best['score']:.5g} over {best['episodes']} "
-        f"episodes; random play scores {run.config['random_score']:.4g}.\n"
+        f"episodes{flags}; random play scores {run.config['random_score']:.4g}.\n"
         f"  look at:  {', '.join(map(str, files))}\n{next_steps(run, env, True)}"
     )
 
@@ -2584,8 +2804,7 @@ def hold_on_to_memory() -> None:
 
 
 def name_game(env: Game) -> Config:
-    registered = isinstance(env, str) and env in gym.registry
-    return {"env": game_name(env), "registered": registered}
+    return {"env": game_name(env), "registered": is_registered(env)}
 
 
 def look_over(env: Game, make: Callable[..., gym.Env], seed: int) -> gym.Env:
@@ -2647,8 +2866,11 @@ def new_run(algo: Any, env: Game, network: Encoder | None, given: Config) -> Run
             defaults.pop(name, None)
     source = read_policy(settings["init_from"])["config"] if settings["init_from"] else {}
     if source.get("kind") == kind:  # build the network alike, so that as many layers fit as can
-        alike = "encoder", "hidden", "dueling", "lstm", "crop", "resize", "grey", "stack"
+        alike = ["encoder", "hidden", "dueling", "lstm", "crop", "resize", "grey", "stack"]
+        alike += ["show_action", "actions"]
         defaults |= {name: source[name] for name in alike if name in source}
+    if kind == "mario":
+        defaults["reward_scale"] = SHAPINGS[(defaults | given)["shaping"]][2]
     settings = read_settings(algo, defaults | given)
     make = functools.partial(prepare, factory, **vars(part_of(settings, GameConfig)))
     with closing(make()) as game:
@@ -2814,18 +3036,22 @@ def load_with_game(run: Path, env: str | None, seed: Any) -> tuple[Policy, Calla
 
 def eval_command(run: Path, env: str | None, episodes: Any, seed: Any, as_json: bool) -> None:
     policy, make = load_with_game(run, env, seed)
-    usual = 20 if policy.config["kind"] == "atari" else 100
+    usual = 20 if policy.config["kind"] in EMULATED else 100
     count = usual if episodes is None else read_number("--episodes", episodes, True, 1)
     with ExitStack() as stack:
         games = [stack.enter_context(make()) for _ in range(min(count, 25))]
         played = evaluate(policy, games, count)
     scores, lengths = [e.score for e in played], [e.length for e in played]
     mean, std = float(np.mean(scores)), float(np.std(scores))
-    if as_json:
-        print(json.dumps({"mean": mean, "std": std, "returns": scores, "lengths": lengths}))
-    else:
-        span = f"from {min(scores):.5g} to {max(scores):.5g}"
-        print(f"Score {mean:.5g} ± {std:.3g} (standard deviation) over {count} episodes, {span}.")
+    result: Config = {"mean": mean, "std": std, "returns": scores, "lengths": lengths}
+    span = f"from {min(scores):.5g} to {max(scores):.5g}"
+    text = f"{mean:.5g} ± {std:.3g} (standard deviation) over {count} episodes, {span}."
+    text = f"{measures([policy.config['kind']])['score'].title()} {text}"
+    if policy.config["kind"] == "mario":
+        result["completed"] = sum(e.completed == 1 for e in played)
+        result["game_scores"] = points = [e.game_score for e in played]
+        text += f" {result['completed']} reached the flag. Mean game score {np.mean(points):.0f}."
+    print(json.dumps(result) if as_json else text)
 
 
 def watch_command(run: Path, env: str | None, seed: Any, file: Path | None) -> None:
@@ -2902,7 +3128,9 @@ def other_defaults() -> str:
     """The end of --help: the defaults that go with a kind of game."""
     tables = {f"{kind}, any agent": table for kind, table in GAME_DEFAULTS.items()}
     tables |= {f"{kind}, {algo}": table for (algo, kind), table in KIND_DEFAULTS.items()}
-    lines = ["other defaults for symbols (such as Discrete), pixels (over 16 a side) and Atari:"]
+    lines = [
+        "other defaults for symbols (such as Discrete), pixels (over 16 a side) and emulators:"
+    ]
     for title, table in sorted(tables.items()):
         flags = " ".join(
             flag("no_" * (v is False) + k) + f"={as_typed(v)}" * (not isinstance(v, bool))
@@ -2929,7 +3157,7 @@ def make_parser() -> Parser:
     sub.add_argument(
         "--algo",
         choices=AGENTS,
-        help=f"the agent (default steps: {budgets}; on Atari at least 400,000)",
+        help=f"the agent (default steps: {budgets}; Atari 400,000, Mario 150,000)",
     )
     sub.add_argument(
         "--env", metavar="NAME", help="a Gymnasium id or file.py:Factory (default: CartPole-v1)"
@@ -2945,7 +3173,7 @@ def make_parser() -> Parser:
         sub.add_argument("run", type=Path, help="a run's folder, or one of its snapshots")
         sub.add_argument("--env", metavar="NAME", help="the game, unless it is a registered id")
         sub.add_argument("--seed", default=0, help="picks the episodes (default: 0)")
-    scoring.add_argument("--episodes", metavar="N", help="how many (default: 100, or 20 for Atari)")
+    scoring.add_argument("--episodes", metavar="N", help="how many (default: 100, emulated 20)")
     scoring.add_argument("--json", dest="as_json", action="store_true", help="print one object")
     watching.add_argument(
         "--record", dest="file", type=Path, help="write a .gif or .webp and open no window"

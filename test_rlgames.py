@@ -821,6 +821,14 @@ def test_the_classic_encoders_have_their_published_sizes():
     assert weights(256, "a3c") == 4_112 + 8_224 + 663_808
 
 
+def test_the_last_action_is_shown_in_the_top_row_of_its_own_frame():
+    picture, actions = spaces.Box(0, 9, (1, 20, 8), np.uint8), spaces.MultiDiscrete([2, 2])
+    game = rl.make_env(lambda: Match(picture, actions), show_action=True, stack=2)
+    first = game.reset(seed=0)[0][1]
+    earlier, frame = game.step([1, 0])[0]
+    assert frame[0].tolist() == [0, 0, 9, 9, 9, 9, 0, 0] and np.array_equal(earlier, first)
+
+
 def test_skipping_adds_up_rewards_and_a_stack_starts_with_one_frame_repeated():
     game = rl.make_env(functools.partial(Counter, length=5), skip=2, stack=3)
     assert game.reset()[0].tolist() == [0, 0, 0]
@@ -987,6 +995,146 @@ def test_the_policy_agents_train_on_atari(algo, how):
     run = rl.train(algo, "ALE/Breakout-v5", steps=400, copies=2, episode_cap=100, **how)
     assert updates(last(run)["state"]) > 0
     assert np.load(run / "best_episode.npz")["probabilities"].shape == (100, 4)
+
+
+# == Mario ==
+
+LEVEL = "SuperMarioBros-1-1-v0"
+RUN = 3  # right and B, in the default set of moves
+
+
+def fly(game, action=RUN, until=math.inf):
+    """Hold Mario up in the sky, clear of pits and enemies. Yields each step."""
+    ram = game.unwrapped.nes.ram
+    while True:
+        ram[0xCE], ram[0x9F] = 40, 0  # his height, and his speed downwards
+        yield (step := game.step(action))
+        if step[2] or step[4]["x_pos"] >= until:
+            return
+
+
+def test_each_shaping_gives_its_worked_values():
+    progress, score = rl.SHAPINGS["progress"][0], rl.SHAPINGS["score"][0]
+    assert progress(6, 100, 1, False, False) == approx(3 + 0.1 - 0.01)
+    assert progress(-2, 5000, 0, False, True) == approx(-1 + 0.5 - 1)
+    assert progress(2, 0, 0, True, False) == 1
+    assert score(6, 200, 1, False, False) == approx(1)
+    assert (score(2, 0, 0, True, False), score(2, 0, 0, False, True)) == (35.2, -4.8)
+
+
+@pytest.mark.parametrize("shaping, pixel, second", [("progress", 0.5, 0.01), ("score", 0.1, 0.1)])
+def test_a_learner_is_paid_the_shaping_up_to_a_death_and_reports_the_distance(
+    shaping, pixel, second
+):
+    game = rl.make_env(LEVEL, training=True, shaping=shaping, reward_scale=2)
+    start, steps = game.reset(seed=0)[1], [game.step(RUN)]
+    while not steps[-1][2]:  # into the first enemy
+        steps.append(game.step(RUN))
+    end, death = steps[-1][4], {"progress": 1, "score": 5}[shaping]
+    due = pixel * (end["x_pos"] - start["x_pos"]) - second * (start["time"] - end["time"]) - death
+    assert sum(step[1] for step in steps) == approx(2 * due)
+    assert end["episode"]["r"] == end["x_pos"] > 250 and not end["completed"]
+
+
+def test_the_flag_is_never_punished_and_a_reset_after_it_stays_on_the_level():
+    game = rl.make_env(LEVEL, training=True)
+    game.reset(seed=0)
+    *_, (_, paid, terminated, truncated, info) = fly(game)
+    assert paid > 35 and terminated and not truncated
+    assert info["episode"]["r"] == approx(3161, abs=3)
+    assert info["episode"]["r"].details["completed"] == 1
+    start = game.reset()[1]
+    assert (start["world"], start["stage"], start["x_pos"], start["flag_get"]) == (1, 1, 40, False)
+
+
+def test_another_level_starts_after_a_seeded_wait_and_again_after_a_death():
+    game = rl.make_env("SuperMarioBros-3-2-v0")
+    first = list(rl.play(game, lambda _: RUN, 0))
+    assert data_equivalence(first, list(rl.play(game, lambda _: RUN, 0)), exact=True)
+    assert not np.array_equal(first[0][0], first[-1][0])  # the emulator reuses its array
+    starts = [(game.reset(seed=seed)[1], game.unwrapped.nes.ram[9]) for seed in range(6)]
+    assert {(info["world"], info["stage"]) for info, _ in starts} == {(3, 2)}
+    assert len({frame_count for _, frame_count in starts}) > 3
+
+
+def test_a_leap_down_a_pipe_or_by_a_glitch_is_not_paid_as_movement():
+    game = rl.make_env(LEVEL, actions="complex", skip=2)
+    ram, down = game.unwrapped.nes.ram, rl.MARIO_ACTIONS["complex"].index(rl.DOWN)
+    game.reset(seed=0)
+    game.step(0)
+    ram[0x86] += 60  # a glitch moves him to the right
+    steps = [game.step(0), *fly(game, until=915)]
+    ram[0x57] = 0  # stop him above the pipe that leads to the coins
+    steps += [game.step(down) for _ in range(30)]
+    assert steps[0][4]["x_pos"] == 100 and steps[-1][4]["x_pos"] < 100
+    assert all(paid < 8 and abs(info["shaped_reward"]) < 1 for _, paid, *_, info in steps)
+
+
+@pytest.mark.parametrize(
+    "how, length, last_reward",
+    [({}, 41, -5), ({"stuck": 5}, 6, -5), ({"shaping": "progress"}, 301, -1)],
+)
+def test_being_stuck_is_an_end_that_costs_what_a_death_does(how, length, last_reward):
+    game = rl.make_env(LEVEL, training=True, skip=1, **how)
+    rewards = [reward for _, reward in rl.play(game, lambda _: 0, 0)]
+    assert len(rewards) == length and rewards[-1] == approx(last_reward, abs=0.11)
+
+
+def test_the_sets_of_moves_are_the_packages_and_the_full_one():
+    rl.make_env(LEVEL).close()
+    from gym_super_mario_bros import actions
+    from nes_py.wrappers import JoypadSpace
+
+    theirs = actions.RIGHT_ONLY, actions.SIMPLE_MOVEMENT, actions.COMPLEX_MOVEMENT
+    for name, moves in zip(("right", "simple", "complex"), theirs):
+        bits = [sum(JoypadSpace._button_map[button] for button in move) for move in moves]
+        assert rl.MARIO_ACTIONS[name] == bits
+    assert set(rl.MARIO_ACTIONS["full"]) == {*bits, rl.B, rl.A + rl.B}
+    assert rl.make_env(LEVEL, actions="full").action_space.n == 14
+
+
+def test_a_mario_run_reports_flags_and_points_quietly_and_carries_to_another_level(capsys):
+    run = rl.train("dqn", LEVEL, copies=1, stuck=3, skip=2, **QUICK)
+    for name in ("completed", "eval_completed", "game_score", "eval_game_score"):
+        assert column(run, name)[-1] == 0
+    assert column(run, "score")[-1] >= 40 and (run / "best.gif").exists()
+    done = subprocess.run([*PROGRAM, "eval", run, "--episodes=2", "--json"], capture_output=True)
+    result = json.loads(done.stdout)
+    assert (result["completed"], result["game_scores"], done.stderr) == (0, [0, 0], b"")
+    assert cli(f"plot {run}") == 0
+    how = {"init_from": run, "steps": 32, "actors": 1, "copies": 1, "stuck": 1, "skip": 1}
+    other = rl.train("a3c", "SuperMarioBros-4-1-v0", rollout=32, **how)
+    assert "Layers taken" in capsys.readouterr().err and column(other, "completed") == [0]
+
+
+def test_a_policy_that_reaches_the_flag_beats_one_that_goes_further_on_average(run, monkeypatch):
+    def episode(distance, completed):
+        return rl.Episode(distance, 10, 0, 0, distance, completed, 0)
+
+    def best_after(*episodes):
+        monkeypatch.setattr(harness, "test", lambda count, _: list(episodes) * (count // 3))
+        harness.judge()
+        return rl.read_policy(run)["best"]["episode"]["seed"]
+
+    harness = rl.resumed_run(run, None, None, {"stop_at": "inf"})
+    assert best_after(*[episode(3000, 0)] * 3) == 3000
+    assert best_after(episode(1500, 1), episode(2000, 0), episode(300, 0)) == 1500  # a short cut
+    assert best_after(*[episode(3100, 0)] * 3) == 1500
+    assert best_after(*[episode(1400, 1)] * 3) == 1400
+
+
+@pytest.mark.parametrize(
+    "flags, words",
+    [
+        ("--env SuperMarioBros-v0", "SuperMarioBros-1-1-v0"),
+        ("--env SuperMarioBros-9-1-v0", "8-4"),
+        (f"--env {LEVEL} --actions all", "right, simple, complex, full"),
+        (f"--env {LEVEL} --fire", "--fire is for Atari"),
+        ("--shaping score", "--shaping is for Mario"),
+    ],
+)
+def test_a_wrong_request_about_mario_is_refused(flags, words, capsys):
+    assert words in refusal(capsys, f"train --algo dqn {flags}")
 
 
 # == Shaping ==

@@ -4,7 +4,7 @@
     python .ci/bench.py dqn games  only these parts
 
 A time is the wall time of a whole command, from the start of Python to its exit. A score is the
-mean of 100 fresh episodes (20 for Atari), played afterwards by the policy that the command saved.
+mean of 100 fresh episodes (20 on an emulator), played afterwards by the policy that the command saved.
 Both we and the peer use a GPU where there is one and it helps. Everything takes about three hours.
 """
 
@@ -19,7 +19,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
-from statistics import median
+from statistics import mean, median, stdev
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -37,7 +37,7 @@ ZOO_DQN: dict[str, Any] = {
     "policy_kwargs": {"net_arch": [256, 256]},
 }
 
-PONG = "PongNoFrameskip-v4"
+PONG, MARIO = "PongNoFrameskip-v4", "SuperMarioBros-1-1-v0"
 # The work of the peer's DQN: its network, input, batch and ratio, and none of our extensions.
 SAME_WORK = (
     "--encoder nature --hidden 512 --resize 84 --crop 0,0,0,0 --batch-size 32 --update-every 4 "
@@ -174,17 +174,46 @@ def train_timing_saves(*words: str) -> float:
     return sum(spent)
 
 
+def kept(name: str) -> str:
+    """A new folder in runs/, for a run whose curves and recording are worth a look."""
+    (ROOT / "runs").mkdir(exist_ok=True)
+    return tempfile.mkdtemp(prefix=f"{name}-", dir=ROOT / "runs")
+
+
 def atari(game: str, goal: float, minutes: float, seeds: range) -> None:
-    """The runs are kept in runs/, for their curves and recordings."""
     results = []
     for seed in seeds:
-        (ROOT / "runs").mkdir(exist_ok=True)
-        run = tempfile.mkdtemp(prefix=f"{Path(game).name}-{seed}-", dir=ROOT / "runs")
+        run = kept(f"{Path(game).name}-{seed}")
         flags = f"--algo dqn --env {game} --seed {seed} --stop-at {goal} --minutes {minutes}"
         seconds, saving = child(train_timing_saves, *flags.split(), "--out", run)
         results.append(scored(run, seconds, seed))
         print(f"{run}: {results[-1]}, {saving / seconds:.1%} of it saving", flush=True)
     report(f"dqn on {game}", results, goal)
+
+
+def random_distances(seed: int, settings: dict[str, Any]) -> list[float]:
+    import rlgames
+
+    game = rlgames.make_env(MARIO, **settings)
+    game.action_space.seed(seed)
+    plays = (rlgames.play(game, lambda _: game.action_space.sample(), seed + i) for i in range(20))
+    return [sum(reward for _, reward in episode) for episode in plays]
+
+
+def mario(algo: str, minutes: float, seed: int, **settings: Any) -> str:
+    run, flags = kept(f"mario-{algo}"), [f"--{name}={value}" for name, value in settings.items()]
+    words = "--algo", algo, "--env", MARIO, "--seed", seed, "--minutes", minutes, *flags
+    rlgames("train", *words, "--out", run)
+    print(f"{run}: {metrics(run)[-1]['step']} decisions.", rlgames("eval", run)[1], end="")
+    chance = child(random_distances, seed, settings)[1]
+    print(f"Random play: {mean(chance):.0f} ± {stdev(chance):.0f}.", flush=True)
+    return run
+
+
+def marios(first: int) -> None:
+    runs = mario("dqn", 30, first), mario("a3c", 25, first, actions="full", shaping="progress")
+    rlgames("plot", *runs, "--out", ROOT / ".github/mario.png")
+    shutil.copy(Path(runs[0], "best.gif"), ROOT / ".github/mario.gif")
 
 
 def peer_pong_speed(seed: int, seconds: float) -> tuple[float, str]:
@@ -283,6 +312,7 @@ PARTS: dict[str, Callable[[int], None]] = {
     "pong": lambda first: atari(PONG, 18, 12, range(first, first + 3)),
     "sticky-pong": lambda first: atari("ALE/Pong-v5", 18, 12, range(first, first + 1)),
     "breakout": lambda first: atari("BreakoutNoFrameskip-v4", 30, 18, range(first, first + 1)),
+    "mario": marios,
     "same-work": same_work,
     "memory": memory,
     "pictures": pictures,
