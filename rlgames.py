@@ -28,6 +28,7 @@ import itertools
 import json
 import math
 import multiprocessing
+import operator
 import os
 import random
 import re
@@ -44,6 +45,7 @@ import uuid
 import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, redirect_stderr, suppress
 from dataclasses import dataclass
 from multiprocessing import resource_tracker
@@ -1174,20 +1176,13 @@ class Shaping(gym.Wrapper):
 DETAILS = ("completed", "game_score")  # what a game with a finish line tells beside its score
 
 
-class Score(float):
-    """A number to the agents, which pass it on. Whoever draws the curves also finds the details."""
-
-    details: dict[str, float]
-
-
-class KeepScore(gym.wrappers.RecordEpisodeStatistics):
-    """Adds up the game's own rewards, so it goes inside the shaping."""
+class WithDetails(gym.Wrapper):
+    """Puts the details beside an episode's score. The agents pass both on to the curves."""
 
     def step(self, action: Any) -> Any:
-        *rest, info = super().step(action)
-        if "episode" in info and "completed" in info:
-            score = info["episode"]["r"] = Score(info["episode"]["r"])
-            score.details = {name: float(info[name]) for name in DETAILS}
+        *rest, info = self.env.step(action)
+        if "episode" in info:
+            info["episode"]["r"] = info["episode"]["r"], *(info[name] for name in DETAILS)
         return *rest, info
 
 
@@ -1344,13 +1339,13 @@ def factory_of(env: Game) -> Callable[[], gym.Env]:
     file, _, name = (env := str(env)).rpartition(":")
     if env.endswith(".py"):
         raise UserError(f"{env} needs the name of the game in it. Use {env}:YourClass.")
-    is_mario = env.startswith("SuperMarioBros") and not file
-    factory: Any = mario_level(env) if is_mario else register_atari(env)
+    factory: Any = mario_level(env) if env.startswith("SuperMarioBros") and not file else None
+    register_atari(env)
     with making(env):
         if file.endswith(".py"):
             path = Path(file).expanduser().resolve()
             factory = functools.partial(from_file, path, path.stat().st_mtime_ns, name)
-        elif not is_mario:
+        elif not factory:
             spec: Any = copy.copy(gym.registry.get(env, env))  # workers lack the user's own ids
             factory = functools.partial(gym.make, spec, disable_env_checker=True)
             if isinstance(getattr(spec, "entry_point", None), str):
@@ -1429,7 +1424,7 @@ def prepare(env: Game, training: bool = False, **settings: Any) -> gym.Env:
     if config.idle_cap or config.score_cap is not None:
         game = Caps(game, config)
     if training:
-        game = KeepScore(game)
+        game = gym.wrappers.RecordEpisodeStatistics(game)  # inside the shaping: the real score
     shapes = config.shaping, config.clip_rewards, config.life_ends, config.life_reward
     if any(shapes) or config.reward_scale != 1:
         game = Shaping(game, config, training)
@@ -1446,6 +1441,8 @@ def spaces_of(game: Any) -> dict[str, Any]:
 def training_game(make: Callable[..., gym.Env], has_heads: bool) -> gym.Env:
     """For an agent with no heads, we number every combination of a MultiDiscrete action."""
     game = make(training=True)
+    if game.get_wrapper_attr("kind") == "mario":
+        game = WithDetails(game)
     if has_heads or not isinstance(game.action_space, gym.spaces.MultiDiscrete):
         return game
     sizes = game.action_space.nvec.tolist()
@@ -1492,7 +1489,37 @@ def random_play(game: gym.Env) -> tuple[float, dict[str, Tensor]]:
 # == Playing in the background ====================================================================
 #
 # An emulator needs about as long to play a round as a light network needs to learn from a batch.
-# Neither can make good use of a second core, but they can have one each.
+# Neither can make good use of a second core, but they can have one each. Mario's emulator is far
+# slower than the learner, so its copies also get a thread each. Python runs one thread at a time,
+# but lets the others go on while that one is inside the emulator's C++.
+
+
+@functools.cache
+def thread_pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor()
+
+
+class Ahead(gym.Wrapper):
+    """After `begin_step`, `step` only collects the result."""
+
+    def begin_step(self, action: Any) -> None:
+        self.result = thread_pool().submit(self.env.step, action).result
+
+    def step(self, action: Any) -> Any:
+        return self.result()
+
+
+class Threaded(SyncVectorEnv):
+    """As `side_by_side`, but all copies take their step at once."""
+
+    def __init__(self, make_game: Callable[[], gym.Env], copies: int) -> None:
+        games = [lambda: Ahead(make_game())] * copies
+        super().__init__(games, autoreset_mode=AutoresetMode.SAME_STEP)
+
+    def step(self, actions: Any) -> Any:
+        for game, action in zip(self.envs, actions):
+            game.get_wrapper_attr("begin_step")(action)
+        return super().step(actions)
 
 
 def serve(orders: Any, make_games: MakeGames, copies: int) -> Generator:
@@ -2126,18 +2153,21 @@ def play_together(policy: Policy, games: Sequence[gym.Env]) -> list[Episode]:
     returns, discounts = [0.0] * len(games), [1.0] * len(games)
     details: list[list[float]] = [[] for _ in games]
     policy.reset(*seeds)
+    is_mario = policy.config["kind"] == "mario"
+    each: Any = thread_pool().map if is_mario else map
     while playing:
         actions = policy.act(obs)
         if not rewards[0] and policy.value is not None:
             values = policy.value.ravel().tolist()
-        for i in playing.copy():
-            obs[i], reward, terminated, truncated, info = games[i].step(actions[i])
+        moves = [functools.partial(games[i].step, actions[i]) for i in playing]
+        for i, step in zip(playing.copy(), each(operator.call, moves)):
+            obs[i], reward, terminated, truncated, info = step
             rewards[i].append(float(reward))
             returns[i] += discounts[i] * info.get("shaped_reward", reward)
             discounts[i] *= 0 if info.get("life_lost") else gamma
             if terminated or truncated:
                 playing.remove(i)
-                details[i] = [float(info[k]) for k in DETAILS if policy.config["kind"] == "mario"]
+                details[i] = [float(info[k]) for k in DETAILS if is_mario]
     rows = zip(map(math.fsum, rewards), map(len, rewards), returns, values, seeds)
     return [Episode(*row, *more) for row, more in zip(rows, details)]
 
@@ -2429,6 +2459,7 @@ def notebook_view(path: Path) -> Callable[[], None]:
 
 PROGRESS = ("rows", "latest", "seconds", "next_evaluation")  # what the harness itself saves
 PACE = {"atari": (400_000, 30_000), "mario": (150_000, 5000)}  # for Agent's steps and eval_every
+QUICK_LOOK = {"atari": (3, 4000), "mario": (3, 0)}  # the least episodes and decisions to evaluate
 SAVE_SPACING = 30  # the time between saves, in multiples of how long one takes
 
 
@@ -2562,7 +2593,7 @@ class Run:
         beats the best, only earns a longer test on fresh episodes, and that is the one that counts.
         """
         saved, goal = self.freeze(), self.config["stop_at"]
-        looks = {"atari": (3, 4000), "mario": (3, 0)}.get(self.config["kind"], (5, 1000))
+        looks = QUICK_LOOK.get(self.config["kind"], (5, 1000))
         episodes = quick = self.test(*looks)
         if mean_score(quick) >= goal:
             episodes = self.test(20 if self.emulated else 40, 15_000 * bool(looks[1]))
@@ -2615,7 +2646,8 @@ class Run:
         next_row, next_save = 0, began + self.first_save
         time_budget, every = 60 * (config["minutes"] or math.inf), config["snapshot_every"]
         game = functools.partial(training_game, self.make, self.agent.has_heads)
-        games: MakeGames = functools.partial(side_by_side, game)
+        threaded = config["kind"] == "mario" and "actors" not in config
+        games: MakeGames = functools.partial(Threaded if threaded else side_by_side, game)
         if self.background:
             games = functools.partial(Background, games)
         with closing(self.agent.loop(agent_config(config), state, games)) as reports:
@@ -2626,7 +2658,7 @@ class Run:
                 with signals.patience(1), first():
                     (scores, stats), first = next(reports), ExitStack
                 for score in scores:
-                    episode = {"score": float(score)} | getattr(score, "details", {})
+                    episode = dict(zip(("score", *DETAILS), np.ravel(score).tolist()))
                     self.latest = [*self.latest[-19:], episode]
                 for name, value in stats.items():
                     self.stats.setdefault(name, []).append(value)

@@ -49,6 +49,7 @@ def sandbox(tmp_path, monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setitem(rl.QUICK_LOOK, "atari", (1, 0))  # one episode shows that evaluation works
     torch.manual_seed(0)
     torch.set_num_threads(1)
 
@@ -1037,12 +1038,11 @@ def test_a_learner_is_paid_the_shaping_up_to_a_death_and_reports_the_distance(
 
 
 def test_the_flag_is_never_punished_and_a_reset_after_it_stays_on_the_level():
-    game = rl.make_env(LEVEL, training=True)
+    game = rl.training_game(functools.partial(rl.make_env, LEVEL), has_heads=False)
     game.reset(seed=0)
     *_, (_, paid, terminated, truncated, info) = fly(game)
     assert paid > 35 and terminated and not truncated
-    assert info["episode"]["r"] == approx(3161, abs=3)
-    assert info["episode"]["r"].details["completed"] == 1
+    assert info["episode"]["r"] == (approx(3161, abs=3), True, info["game_score"])
     start = game.reset()[1]
     assert (start["world"], start["stage"], start["x_pos"], start["flag_get"]) == (1, 1, 40, False)
 
@@ -1093,8 +1093,20 @@ def test_the_sets_of_moves_are_the_packages_and_the_full_one():
     assert rl.make_env(LEVEL, actions="full").action_space.n == 14
 
 
+def test_copies_in_threads_play_just_as_they_do_in_turn():
+    make_game, plays = functools.partial(rl.make_env, LEVEL, training=True, stuck=2, skip=2), []
+    for together in (rl.side_by_side, rl.Threaded):
+        with contextlib.closing(together(make_game, 2)) as games:
+            games.reset(seed=0)
+            plays.append([tuple(rl.take(games, tensor([0, RUN]))) for _ in range(8)])
+    assert data_equivalence(*plays, exact=True) and any(step[-1] for step in plays[0])
+
+
 def test_a_mario_run_reports_flags_and_points_quietly_and_carries_to_another_level(capsys):
-    run = rl.train("dqn", LEVEL, copies=1, stuck=3, skip=2, **QUICK)
+    flags = f"--algo dqn --env {LEVEL} --copies 1 --episode-cap 9 --steps 40 --warmup 20"
+    run = Path("run")
+    done = subprocess.run([*PROGRAM, "train", *flags.split(), "--out", run], capture_output=True)
+    assert done.returncode == 0 and not re.search(b"(?i)warn|gym", done.stderr)
     for name in ("completed", "eval_completed", "game_score", "eval_game_score"):
         assert column(run, name)[-1] == 0
     assert column(run, "score")[-1] >= 40 and (run / "best.gif").exists()
@@ -1343,7 +1355,7 @@ def test_our_adam_takes_the_steps_of_torchs_also_after_loading():
         ("--replay-size 5", "lower --copies"),
         ("--device cuda:99", "Use --device cpu"),
         ("--env ALE/Pog-v5", "Did you mean: `Pong`"),
-        ("--resize 42", "shows no picture"),
+        ("--resize 42", "is for pictures"),
         ("--encoder nature", "needs a game that shows a picture"),
         ("--encoder huge", "dense, light, nature"),
         ("--noops 5", "for Atari"),
@@ -1615,7 +1627,7 @@ def test_the_best_episode_is_kept_with_what_the_policy_saw_and_thought(algo, tho
     monkeypatch.setattr(rl, "evaluate", lambda *how: played.append(evaluate(*how)) or played[-1])
     run = rl.train(algo, steps=640)
     episode, game = np.load(run / "best_episode.npz"), gym.make("CartPole-v1")
-    best = max(played[-1])
+    best = max(played[-1], key=lambda episode: episode.score)
     assert episode["rewards"].sum() == best.score > min(played[-1]).score
     actions = iter(episode["actions"])
     seen = [game.reset(seed=best.seed)[0], *(game.step(action)[0] for action in actions)]

@@ -4,7 +4,7 @@
     python .ci/bench.py dqn games  only these parts
 
 A time is the wall time of a whole command, from the start of Python to its exit. A score is the
-mean of 100 fresh episodes (20 on an emulator), played afterwards by the policy that the command saved.
+mean of 100 fresh episodes (20 on an emulator), played afterwards by the policy that was saved.
 Both we and the peer use a GPU where there is one and it helps. Everything takes about three hours.
 """
 
@@ -309,9 +309,9 @@ PARTS: dict[str, Callable[[int], None]] = {
     "a3c": lambda first: race("a3c", "a2c", range(first, first + 5)),
     "a3c-acrobot": lambda first: solve("a3c", "Acrobot-v1", -100, range(first, first + 5)),
     "actors": actors,
-    "pong": lambda first: atari(PONG, 18, 12, range(first, first + 3)),
-    "sticky-pong": lambda first: atari("ALE/Pong-v5", 18, 12, range(first, first + 1)),
-    "breakout": lambda first: atari("BreakoutNoFrameskip-v4", 30, 18, range(first, first + 1)),
+    "pong": lambda first: atari(PONG, 18, 16, range(first, first + 3)),
+    "sticky-pong": lambda first: atari("ALE/Pong-v5", 18, 16, range(first, first + 1)),
+    "breakout": lambda first: atari("BreakoutNoFrameskip-v4", 30, 38, range(first, first + 1)),
     "mario": marios,
     "same-work": same_work,
     "memory": memory,
