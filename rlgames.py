@@ -1047,8 +1047,8 @@ def score_reward(moved: int, points: int, seconds: int, won: bool, lost: bool) -
     return (moved + points / 40 - seconds + 350 * won - 50 * lost) / 10
 
 
-# Each shaping's reward, its default for `stuck`, and the `reward_scale` that pays 1 for 40 pixels.
-SHAPINGS = {"progress": (progress_reward, 300, 0.05), "score": (score_reward, 40, 0.25)}
+# Each shaping's reward, its default for `stuck`, and the `reward_scale` that pays 1 for 100 pixels.
+SHAPINGS = {"progress": (progress_reward, 300, 0.02), "score": (score_reward, 40, 0.1)}
 
 
 class Console(gym.Env):
@@ -1670,6 +1670,9 @@ AGENTS = {
 # quickly, which Pong needs, but blur the fine control that Breakout needs. So n falls, and
 # `lr_decay`, `gap` and `target_acts` keep noise from swapping close actions. The time that double
 # DQN would spend on network(later_obs) goes into more play.
+#
+# Mario: a decision lasts twice as long as on Atari and is paid at once, so the horizon is shorter
+# still. It also takes far longer to play, so each one is replayed more often.
 SEEING: Config = {"encoder": "light", "hidden": 256, "lr": 1e-3}
 DQN_SEEING = SEEING | {"gamma": 0.97, "batch_size": 64, "tau": 0.04, "warmup": 1000}
 DQN_SEEING |= {"epsilon": "0:1,20000:0.01", "lr_decay": 100_000, "n_step_decay": 100_000}
@@ -1679,7 +1682,7 @@ KIND_DEFAULTS: dict[tuple[str, str], Config] = {
     ("dqn", "pixels"): DQN_SEEING,
     ("dqn", "atari"): DQN_SEEING | {"replay_size": 200_000},
     ("dqn", "mario"): DQN_SEEING
-    | {"gamma": 0.93, "update_every": 2, "copies": 4, "epsilon": "0:1,5000:0.02", "warmup": 500}
+    | {"gamma": 0.95, "update_every": 2, "copies": 4, "epsilon": "0:1,5000:0.02", "warmup": 500}
     | {"n_step": 3, "n_step_decay": 0, "lr_decay": 30_000},
     ("a3c", "pixels"): SEEING | {"lstm": True, "copies": 8},
     ("a3c", "atari"): SEEING | {"lstm": True, "copies": 8},

@@ -10,6 +10,7 @@ Both we and the peer use a GPU where there is one and it helps. Everything takes
 
 import argparse
 import csv
+import functools
 import json
 import shutil
 import subprocess
@@ -180,8 +181,16 @@ def kept(name: str) -> str:
     return tempfile.mkdtemp(prefix=f"{name}-", dir=ROOT / "runs")
 
 
-def atari(game: str, goal: float, minutes: float, seeds: range) -> None:
-    results = []
+@functools.cache
+def slowness() -> float:
+    """Atari's budgets are for a machine on which the peer makes 60 decisions a second on Pong."""
+    rate = child(peer_pong_speed, 0, 25)[1][0]
+    print(f"Stable-Baselines3 makes {rate:.0f} decisions/s here.", flush=True)
+    return 60 / rate
+
+
+def atari(game: str, goal: float, budget: float, seeds: range) -> None:
+    results, minutes = [], round(budget * slowness(), 1)
     for seed in seeds:
         run = kept(f"{Path(game).name}-{seed}")
         flags = f"--algo dqn --env {game} --seed {seed} --stop-at {goal} --minutes {minutes}"
@@ -309,9 +318,9 @@ PARTS: dict[str, Callable[[int], None]] = {
     "a3c": lambda first: race("a3c", "a2c", range(first, first + 5)),
     "a3c-acrobot": lambda first: solve("a3c", "Acrobot-v1", -100, range(first, first + 5)),
     "actors": actors,
-    "pong": lambda first: atari(PONG, 18, 16, range(first, first + 3)),
-    "sticky-pong": lambda first: atari("ALE/Pong-v5", 18, 16, range(first, first + 1)),
-    "breakout": lambda first: atari("BreakoutNoFrameskip-v4", 30, 38, range(first, first + 1)),
+    "pong": lambda first: atari(PONG, 18, 12, range(first, first + 3)),
+    "sticky-pong": lambda first: atari("ALE/Pong-v5", 18, 12, range(first, first + 1)),
+    "breakout": lambda first: atari("BreakoutNoFrameskip-v4", 30, 30, range(first, first + 1)),
     "mario": marios,
     "same-work": same_work,
     "memory": memory,
