@@ -2724,7 +2724,7 @@ def next_steps(run: Run, env: Game | None, finished: bool) -> str:
     more: Config = {"stop_at": "inf"} if run.solved else {}
     if finished and config["steps"] or run.state.steps >= run.budget:
         more["steps"] = max(2 * run.state.steps, int(run.budget))
-    in_script = type(run.games[0].unwrapped).__module__ == "__main__"
+    in_script = type(run.games[0].unwrapped).__module__ == "__main__" != __name__
     if callable(env) or in_script or config["own_network"]:  # a command line cannot name these
         network = ", network=..." * config["own_network"]
         again = ", env=..." * (not config["registered"]) + network

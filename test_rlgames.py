@@ -1107,6 +1107,7 @@ def test_a_mario_run_reports_flags_and_points_quietly_and_carries_to_another_lev
     run = Path("run")
     done = subprocess.run([*PROGRAM, "train", *flags.split(), "--out", run], capture_output=True)
     assert done.returncode == 0 and not re.search(b"(?i)warn|gym", done.stderr)
+    assert b"rlgames.py watch run" in done.stdout
     for name in ("completed", "eval_completed", "game_score", "eval_game_score"):
         assert column(run, name)[-1] == 0
     assert column(run, "score")[-1] >= 40 and (run / "best.gif").exists()
