@@ -355,6 +355,7 @@ class A3CConfig:
     rollout: int = 8  # steps that a worker plays for each update
     gae_lambda: float = 1.0  # GAE's lambda: how far real rewards are trusted over the critic
     entropy: float = 0.01  # the bonus for staying undecided, which keeps the agent exploring
+    value_scale: float = 10.0  # the critic's unit: large returns need a large one
     value_weight: float = 0.02  # how much the critic's squared error counts in the loss
     max_grad_norm: float = 1.0  # a longer gradient is shortened to this
     lstm: bool = False  # give the agent a memory, for games that do not show everything at once
@@ -367,6 +368,7 @@ class ActorCritic(nn.Module):
         super().__init__()
         self.encoder, self.actor, self.critic = encoder, Heads(width, sizes), nn.Linear(width, 1)
         self.lstm = nn.LSTMCell(width, width) if config.lstm else None
+        self.unit = config.value_scale  # or reaching large returns would use up the shared features
 
     def forward(self, obs: Tensor, memory: tuple, fresh: Tensor) -> tuple:
         features = self.encoder(obs.flatten(0, 1).float()).unflatten(0, obs.shape[:2])
@@ -376,8 +378,7 @@ class ActorCritic(nn.Module):
                 memory = self.lstm(feature, [part * keep for part in memory] if memory else None)
                 recalled.append(memory[0])
             features = features + torch.stack(recalled)
-        # Returns can be large. Without the 10, reaching them would use up the shared features.
-        return self.actor(features), 10 * self.critic(features).squeeze(-1), memory
+        return self.actor(features), self.unit * self.critic(features).squeeze(-1), memory
 
 
 def gae(rewards: Tensor, discounts: Tensor, values: Tensor, later: Tensor, lam: float) -> Tensor:
@@ -1669,7 +1670,8 @@ AGENTS = {
 # Pictures: a short horizon (a low gamma) is learned sooner. Long targets carry a rare reward back
 # quickly, which Pong needs, but blur the fine control that Breakout needs. So n falls, and
 # `lr_decay`, `gap` and `target_acts` keep noise from swapping close actions. The time that double
-# DQN would spend on network(later_obs) goes into more play.
+# DQN would spend on network(later_obs) goes into more play. Returns are near 1, so A3C's critic
+# needs a small unit and small steps, or each update would shake it by as much as it has to predict.
 #
 # Mario: a decision lasts twice as long as on Atari and is paid at once, so the horizon is shorter
 # still. It also takes far longer to play, so each one is replayed more often.
@@ -1677,6 +1679,8 @@ SEEING: Config = {"encoder": "light", "hidden": 256, "lr": 1e-3}
 DQN_SEEING = SEEING | {"gamma": 0.97, "batch_size": 64, "tau": 0.04, "warmup": 1000}
 DQN_SEEING |= {"epsilon": "0:1,20000:0.01", "lr_decay": 100_000, "n_step_decay": 100_000}
 DQN_SEEING |= {"double": False, "gap": 0.5, "target_acts": True}
+A3C_SEEING = SEEING | {"lstm": True, "copies": 8, "lr": 3e-4, "gae_lambda": 0.9}
+A3C_SEEING |= {"value_scale": 1.0, "value_weight": 0.25}
 KIND_DEFAULTS: dict[tuple[str, str], Config] = {
     ("dqn", "symbols"): {"epsilon": "0:1,80000:0.1", "n_step": 1, "gamma": 0.97},
     ("dqn", "pixels"): DQN_SEEING,
@@ -1684,9 +1688,9 @@ KIND_DEFAULTS: dict[tuple[str, str], Config] = {
     ("dqn", "mario"): DQN_SEEING
     | {"gamma": 0.95, "update_every": 2, "copies": 4, "epsilon": "0:1,5000:0.02", "warmup": 500}
     | {"n_step": 3, "n_step_decay": 0, "lr_decay": 30_000},
-    ("a3c", "pixels"): SEEING | {"lstm": True, "copies": 8},
-    ("a3c", "atari"): SEEING | {"lstm": True, "copies": 8},
-    ("a3c", "mario"): SEEING | {"lstm": True, "copies": 4, "gamma": 0.93},
+    ("a3c", "pixels"): A3C_SEEING,
+    ("a3c", "atari"): A3C_SEEING,
+    ("a3c", "mario"): A3C_SEEING | {"copies": 4, "gamma": 0.93},
     ("reinforce", "pixels"): SEEING,
     ("reinforce", "atari"): SEEING | {"copies": 4, "batch_episodes": 4},
     ("reinforce", "mario"): SEEING | {"copies": 4, "batch_episodes": 4, "gamma": 0.93},
