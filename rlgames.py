@@ -1471,7 +1471,7 @@ def random_play(game: gym.Env) -> tuple[float, dict[str, Tensor]]:
     count, episodes, score = 0, 0, 0.0
     total, low, high = (np.full(game.observation_space.shape or (), x) for x in (0.0, 1e38, -1e38))
     kind = game.get_wrapper_attr("kind")
-    while count < (400 if kind == "mario" else 2000):  # its emulator is slow
+    while episodes < 3 or count < (400 if kind == "mario" else 2000):  # its emulator is slow
         episodes += 1
         for obs, reward in play(game, lambda _: game.action_space.sample(), fresh_seed()):
             count, score, total = count + 1, score + reward, total + obs

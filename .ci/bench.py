@@ -38,7 +38,7 @@ ZOO_DQN: dict[str, Any] = {
     "policy_kwargs": {"net_arch": [256, 256]},
 }
 
-PONG, MARIO = "PongNoFrameskip-v4", "SuperMarioBros-1-1-v0"
+PONG = "PongNoFrameskip-v4"
 # The work of the peer's DQN: its network, input, batch and ratio, and none of our extensions.
 SAME_WORK = (
     "--encoder nature --hidden 512 --resize 84 --crop 0,0,0,0 --batch-size 32 --update-every 4 "
@@ -200,27 +200,28 @@ def atari(game: str, goal: float, budget: float, seeds: range) -> None:
     report(f"dqn on {game}", results, goal)
 
 
-def random_distances(seed: int, settings: dict[str, Any]) -> list[float]:
+def random_distances(run: str, seed: int) -> list[float]:
     import rlgames
 
-    game = rlgames.make_env(MARIO, **settings)
+    game = rlgames.game_of(rlgames.read_config(Path(run)), None)()
     game.action_space.seed(seed)
     plays = (rlgames.play(game, lambda _: game.action_space.sample(), seed + i) for i in range(20))
     return [sum(reward for _, reward in episode) for episode in plays]
 
 
-def mario(algo: str, minutes: float, seed: int, **settings: Any) -> str:
-    run, flags = kept(f"mario-{algo}"), [f"--{name}={value}" for name, value in settings.items()]
-    words = "--algo", algo, "--env", MARIO, "--seed", seed, "--minutes", minutes, *flags
-    rlgames("train", *words, "--out", run)
+def mario(algo: str, level: str, seed: int, flags: str) -> str:
+    run = kept(f"mario-{level}-{algo}")
+    flags += f" --algo {algo} --env SuperMarioBros-{level}-v0 --seed {seed}"
+    rlgames("train", *flags.split(), "--out", run)
     print(f"{run}: {metrics(run)[-1]['step']} decisions.", rlgames("eval", run)[1], end="")
-    chance = child(random_distances, seed, settings)[1]
+    chance = child(random_distances, run, seed)[1]
     print(f"Random play: {mean(chance):.0f} ± {stdev(chance):.0f}.", flush=True)
     return run
 
 
 def marios(first: int) -> None:
-    runs = mario("dqn", 30, first), mario("a3c", 25, first, actions="full", shaping="progress")
+    harder = "--minutes 16 --actions full --shaping progress --eval-every 10000"
+    runs = mario("dqn", "1-1", first, "--minutes 17"), mario("a3c", "1-1", first, harder)
     rlgames("plot", *runs, "--out", ROOT / ".github/mario.png")
     shutil.copy(Path(runs[0], "best.gif"), ROOT / ".github/mario.gif")
 
