@@ -62,7 +62,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import CloudpickleWrapper
 from torch import Tensor, nn
 from torch.distributions import Categorical, Independent
-from torch.optim.adam import adam
+from torch.optim.adamw import adamw
 from tqdm import tqdm
 
 __version__ = "0.1.0"
@@ -1223,7 +1223,7 @@ GAME_DEFAULTS: dict[str, dict[str, Any]] = {
     "pixels": {"resize": 42, "stack": 2},
     "atari": {"crop": (26, 16, 0, 0), "resize": 42, "grey": True, "skip": 4, "stack": 4}
     | {"noops": 30, "fire": True, "life_ends": True, "clip_rewards": True}
-    | {"episode_cap": 27_000, "idle_cap": 2500},
+    | {"show_action": True, "episode_cap": 27_000, "idle_cap": 2500},
     "mario": {"crop": (32, 8, 0, 0), "resize": 42, "skip": 8, "stack": 2, "show_action": True}
     | {"noops": 30, "actions": "right", "shaping": "score", "episode_cap": 27_000},
 }
@@ -1583,10 +1583,10 @@ def part_of(config: Config, kind: Any) -> Any:
 
 
 class Adam:
-    """`torch.optim.Adam` spends seconds importing a compiler. This takes the same step without."""
+    """`torch.optim.AdamW` spends seconds importing a compiler. This takes its step without."""
 
-    def __init__(self, weights: Iterable[Tensor], lr: float) -> None:
-        self.weights = list(weights)
+    def __init__(self, weights: Iterable[Tensor], lr: float, weight_decay: float = 0.0) -> None:
+        self.weights, self.decay = list(weights), weight_decay
         self.param_groups = [{"params": self.weights, "lr": lr}]
         self.state = {
             w: [torch.zeros_like(w), torch.zeros_like(w), w.new_zeros(())] for w in self.weights
@@ -1600,9 +1600,9 @@ class Adam:
     def step(self) -> None:
         used = [(w, w.grad, *moments) for w, moments in self.state.items() if w.grad is not None]
         weights, grads, means, squares, counts = map(list, zip(*used))
-        usual: Any = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0}
+        usual: Any = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": self.decay}
         usual |= {"amsgrad": False, "maximize": False, "lr": self.param_groups[0]["lr"]}
-        adam(weights, grads, means, squares, [], counts, fused=True, **usual)
+        adamw(weights, grads, means, squares, [], counts, fused=True, **usual)
 
     def state_dict(self) -> dict[str, Any]:
         # Copies, since workers may change the moments while they are being written.
@@ -1670,21 +1670,22 @@ AGENTS = {
 # Pictures: a short horizon (a low gamma) is learned sooner. Long targets carry a rare reward back
 # quickly, which Pong needs, but blur the fine control that Breakout needs. So n falls, and
 # `lr_decay`, `gap` and `target_acts` keep noise from swapping close actions. The time that double
-# DQN would spend on network(later_obs) goes into more play. Returns are near 1, so A3C's critic
+# DQN would spend on network(later_obs) goes into more play. On Atari, weight decay wears away what
+# the network has learned by heart, such as one wall of bricks. Returns are near 1, so A3C's critic
 # needs a small unit and small steps, or each update would shake it by as much as it has to predict.
 #
 # Mario: a decision lasts twice as long as on Atari and is paid at once, so the horizon is shorter
 # still. It also takes far longer to play, so each one is replayed more often.
 SEEING: Config = {"encoder": "light", "hidden": 256, "lr": 1e-3}
 DQN_SEEING = SEEING | {"gamma": 0.97, "batch_size": 64, "tau": 0.04, "warmup": 1000}
-DQN_SEEING |= {"epsilon": "0:1,20000:0.01", "lr_decay": 100_000, "n_step_decay": 100_000}
+DQN_SEEING |= {"epsilon": "0:1,20000:0.01", "lr_decay": 100_000, "n_step_decay": 25_000}
 DQN_SEEING |= {"double": False, "gap": 0.5, "target_acts": True}
 A3C_SEEING = SEEING | {"lstm": True, "copies": 8, "lr": 3e-4, "gae_lambda": 0.9}
 A3C_SEEING |= {"value_scale": 1.0, "value_weight": 0.25}
 KIND_DEFAULTS: dict[tuple[str, str], Config] = {
     ("dqn", "symbols"): {"epsilon": "0:1,80000:0.1", "n_step": 1, "gamma": 0.97},
     ("dqn", "pixels"): DQN_SEEING,
-    ("dqn", "atari"): DQN_SEEING | {"replay_size": 200_000},
+    ("dqn", "atari"): DQN_SEEING | {"replay_size": 200_000, "weight_decay": 0.1},
     ("dqn", "mario"): DQN_SEEING
     | {"gamma": 0.95, "update_every": 2, "copies": 4, "epsilon": "0:1,5000:0.02", "warmup": 500}
     | {"n_step": 3, "n_step_decay": 0, "lr_decay": 30_000},
@@ -1722,6 +1723,7 @@ class RunConfig:
 @dataclass(frozen=True)
 class NetworkConfig:
     encoder: str = "dense"  # dense, or for pictures light, nature (the DQN paper's) or a3c
+    weight_decay: float = 0.0  # each update also shrinks the weights, by a share of this times lr
     init_from: str | None = None  # start from this run's best weights, in the layers where they fit
 
 
@@ -2538,8 +2540,8 @@ class Run:
         self.policy = Policy(copy.deepcopy(network), config)  # holds still while the agent learns
         self.player = "target" if config.get("target_acts") else "network"  # which it is a copy of
         self.games = [make()]  # for evaluation
-        optimiser, space = Adam(network.parameters(), config["lr"]), self.games[0].observation_space
-        self.state = self.agent.state(config, network, optimiser, space)
+        optimiser = Adam(network.parameters(), config["lr"], config["weight_decay"])
+        self.state = self.agent.state(config, network, optimiser, self.games[0].observation_space)
         self.window = open_window(self.policy, make()) if config["render"] else None
         usual, self.eval_every = PACE.get(config["kind"], (self.agent.steps, self.agent.eval_every))
         self.budget = config["steps"] or (math.inf if config["minutes"] else usual)

@@ -1307,17 +1307,27 @@ def test_ctrl_c_is_quiet_and_saves_while_an_emulator_plays_in_the_background():
 # == Agents ==
 
 
-def test_our_adam_takes_the_steps_of_torchs_also_after_loading():
+def test_weight_decay_reaches_the_optimiser():
+    def size(decay):
+        policy = rl.load(rl.train("dqn", OneRoom, weight_decay=decay, **QUICK))
+        return sum(weight.abs().sum() for weight in policy.network.parameters())
+
+    assert size(50) < size(0) / 2
+
+
+@pytest.mark.parametrize("decay", [0, 0.5])
+def test_our_adam_takes_the_steps_of_torchs_also_after_loading(decay):
     ours = nn.Linear(3, 2)
     ours.bias.requires_grad_(False)
     theirs = copy.deepcopy(ours)
-    optimisers = [rl.Adam(ours.parameters(), 0.1), torch.optim.Adam(theirs.parameters(), 0.1)]
+    optimisers = [rl.Adam(ours.parameters(), 0.1, decay)]
+    optimisers += [torch.optim.AdamW(theirs.parameters(), 0.1, weight_decay=decay)]
     for obs in torch.randn(6, 4, 3):
         for network, optimiser in zip((ours, theirs), optimisers):
             optimiser.zero_grad()
             network(obs).square().sum().backward()
             optimiser.step()
-        saved, optimisers[0] = optimisers[0].state_dict(), rl.Adam(ours.parameters(), 0.1)
+        saved, optimisers[0] = optimisers[0].state_dict(), rl.Adam(ours.parameters(), 0.1, decay)
         optimisers[0].load_state_dict(saved)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
