@@ -1223,7 +1223,7 @@ GAME_DEFAULTS: dict[str, dict[str, Any]] = {
     "pixels": {"resize": 42, "stack": 2},
     "atari": {"crop": (26, 16, 0, 0), "resize": 42, "grey": True, "skip": 4, "stack": 4}
     | {"noops": 30, "fire": True, "life_ends": True, "clip_rewards": True}
-    | {"show_action": True, "episode_cap": 27_000, "idle_cap": 2500},
+    | {"episode_cap": 27_000, "idle_cap": 2500},
     "mario": {"crop": (32, 8, 0, 0), "resize": 42, "skip": 8, "stack": 2, "show_action": True}
     | {"noops": 30, "actions": "right", "shaping": "score", "episode_cap": 27_000},
 }
@@ -1678,7 +1678,7 @@ AGENTS = {
 # still. It also takes far longer to play, so each one is replayed more often.
 SEEING: Config = {"encoder": "light", "hidden": 256, "lr": 1e-3}
 DQN_SEEING = SEEING | {"gamma": 0.97, "batch_size": 64, "tau": 0.04, "warmup": 1000}
-DQN_SEEING |= {"epsilon": "0:1,20000:0.01", "lr_decay": 100_000, "n_step_decay": 25_000}
+DQN_SEEING |= {"epsilon": "0:1,20000:0.01", "lr_decay": 100_000, "n_step_decay": 100_000}
 DQN_SEEING |= {"double": False, "gap": 0.5, "target_acts": True}
 A3C_SEEING = SEEING | {"lstm": True, "copies": 8, "lr": 3e-4, "gae_lambda": 0.9}
 A3C_SEEING |= {"value_scale": 1.0, "value_weight": 0.25}

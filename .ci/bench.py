@@ -42,8 +42,7 @@ PONG = "PongNoFrameskip-v4"
 # The work of the peer's DQN: its network, input, batch and ratio, and none of our extensions.
 SAME_WORK = (
     "--encoder nature --hidden 512 --resize 84 --crop 0,0,0,0 --batch-size 32 --update-every 4 "
-    "--no-double --no-dueling --n-step 1 --target-every 1000 --lr 1e-4 --gap 0 "
-    "--no-show-action --weight-decay 0"
+    "--no-double --no-dueling --n-step 1 --target-every 1000 --lr 1e-4 --gap 0 --weight-decay 0"
 )
 
 
