@@ -7,9 +7,10 @@ stop where you like. To find a chapter, search for its name after "# == ".
 
     I.   Lessons     Playing, Returns and networks, REINFORCE, Workers, A3C, Replay, Double DQN,
                      Prioritized replay
-    II.  Games       Pixels, Atari, Mario, Shaping, Preparing games, Playing in the background
+    II.  Games       Pixels, Atari, Mario, Reading a score, Profiles, Screen and keyboard,
+                     Desktop games, Shaping, Preparing games, Playing in the background
     III. Machinery   Agents, Settings, Files, Policies, Pictures, Logs, Runs, Training,
-                     Extracting, Command line
+                     Extracting, Calibrating, Command line
 
 Notation: at time t an agent sees the observation s[t], takes the action a[t] and is paid the
 reward r[t]; s' is the observation after s. A comment such as (batch, actions) gives a shape.
@@ -17,6 +18,8 @@ reward r[t]; s' is the observation after s. A comment such as (batch, actions) g
 
 import argparse
 import ast
+import atexit
+import base64
 import copy
 import csv
 import dataclasses
@@ -33,6 +36,7 @@ import os
 import random
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -66,7 +70,7 @@ from torch.optim.adamw import adamw
 from tqdm import tqdm
 
 __version__ = "0.1.0"
-__all__ = ["UserError", "load", "make_env", "train"]
+__all__ = ["DesktopGame", "UserError", "load", "make_env", "train"]
 
 
 # ######################################## PART I. LESSONS ########################################
@@ -816,6 +820,10 @@ class UserError(ValueError):
     """Something that the user can put right. The message names the cause and the way out."""
 
 
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split()).rstrip(".") or type(error).__name__
+
+
 # == Pixels =======================================================================================
 #
 # A picture has thousands of numbers, and what matters in it may be anywhere. A convolution looks
@@ -1142,6 +1150,728 @@ class Mario(gym.Wrapper):
 # With 14 moves, most of them no use here, how much later does the agent get as far?
 
 
+# == Reading a score ==============================================================================
+#
+# A game on the desktop has no `step` that returns a reward. All that we have is the number on its
+# screen. Reading any text is hard, but one game draws ten digits in one colour, always alike. So we
+# cut them out of a few pictures whose text we are told, and look for those shapes in the others.
+
+Example = tuple[str, np.ndarray]  # a score's text, and its picture
+
+
+def cut_apart(ink: np.ndarray, count: int) -> list[tuple[int, int]]:
+    """Each character's first and last column: of about equal width, and cut through little ink."""
+    first, last = np.flatnonzero(ink.max(0) > 0.5)[[0, -1]]
+    amounts = ink.sum(0)[first : last + 1]
+    crossed = np.r_[0, np.minimum(amounts[1:], amounts[:-1]), 0] / amounts.mean()
+    widths = np.arange(len(crossed)) - np.arange(len(crossed))[:, None]  # (from, to)
+    costs = np.where(widths > 0, (widths * count / len(amounts) - 1) ** 2 + 2 * crossed, np.inf)
+    cheapest = [costs[0]]  # for 1, 2, ... characters: the least cost of ending at each column
+    while len(cheapest) < count:
+        cheapest.append((cheapest[-1][:, None] + costs).min(0))
+    cuts = [len(amounts)]
+    for before in reversed(cheapest[:-1]):
+        cuts.insert(0, int((before + costs[:, cuts[0]]).argmin()))
+    inked = [a + np.flatnonzero(amounts[a:b] > 0.3) for a, b in itertools.pairwise([0, *cuts])]
+    return [(first + columns[0], first + columns[-1] + 1) for columns in inked]
+
+
+class ScoreReader:
+    """Learns the shapes that one colour makes in the examples, and reads other scores by them."""
+
+    def __init__(self, examples: list[Example], colour: np.ndarray, reach: float) -> None:
+        self.colour, self.reach = colour.astype(np.float32), reach
+        self.shapes: list[tuple[str, np.ndarray]] = []
+        self.anchors = []  # a score grows from its left end, its right end or its middle
+        for text, picture in examples:
+            spans = cut_apart(ink := self.ink(picture), len(text))
+            self.anchors.append([spans[0][0], spans[-1][1], (spans[0][0] + spans[-1][1]) / 2])
+            for character, (left, right) in zip(text, spans):
+                known = [shape for c, shape in self.shapes if c == character]
+                if len(known) < 4 and not any(np.array_equal(s, ink[:, left:right]) for s in known):
+                    self.shapes.append((character, ink[:, left:right].copy()))
+        self.padded = max(len(text) * text.startswith("0") for text, _ in examples)
+        self.missing = sorted(set("0123456789") - {character for character, _ in self.shapes})
+        self.slack = 0.06 if self.missing else 0.4  # or an unknown 8 would pass for a smudged 6
+
+    def ink(self, picture: np.ndarray) -> np.ndarray:
+        """1 where the picture has the digits' colour, and 0 where it has any other."""
+        distance = np.linalg.norm(picture - self.colour, axis=2)
+        return np.clip(2 - 2 * distance / np.float32(self.reach), 0, 1)
+
+    def lay_out(self, ink: np.ndarray) -> list[tuple[int, int]]:
+        """The row of shapes that is most like the ink, as pairs of a shape's number and a column.
+
+        This is dynamic programming, as Q-learning is: the best row up to a column is the best row
+        up to an earlier one, and one more shape. So digits may have any width, and may touch.
+        """
+        import cv2
+
+        widths = np.array([shape.shape[1] for _, shape in self.shapes])
+        gains = np.full((ink.shape[1] + 1, len(widths)), -np.inf)  # for a shape that ends there
+        for i, (_, shape) in enumerate(self.shapes):  # how much it lowers the squared error
+            gains[widths[i] :, i] = (
+                2 * cv2.matchTemplate(ink, shape, cv2.TM_CCORR) - (shape**2).sum()
+            )
+        best, rows = np.zeros(len(gains)), [list[tuple[int, int]]()]
+        strides = widths - widths // 6  # slanted neighbours share a few columns
+        for x in range(1, len(gains)):
+            totals = best[np.maximum(x - strides, 0)] + gains[x]
+            best[x] = max(totals[i := int(totals.argmax())], best[x - 1])
+            rows.append(
+                rows[x - strides[i]] + [(i, x - widths[i])] if best[x] > best[x - 1] else rows[-1]
+            )
+        return rows[-1]
+
+    def text(self, picture: np.ndarray) -> str:
+        """What the picture says. Nothing, if it is blank, smudged, covered or out of place."""
+        row, drawn = self.lay_out(ink := self.ink(picture)), np.zeros_like(ink)
+        spans = [slice(x, x + self.shapes[i][1].shape[1]) for i, x in row]
+        for (i, _), span in zip(row, spans):
+            drawn[:, span] = np.maximum(drawn[:, span], self.shapes[i][1])
+        if len(row) < max(1, self.padded):
+            return ""
+        errors, size = ((ink - drawn) ** 2).sum(0), np.mean([(s**2).sum() for _, s in self.shapes])
+        clean = all(errors[span].sum() < self.slack * size for span in spans)
+        clean &= np.delete(errors, np.r_[tuple(spans)]).sum() < 0.4 * size  # no digit is left over
+        left, right = spans[0].start, spans[-1].stop
+        drift = np.abs(np.subtract(self.anchors, [left, right, (left + right) / 2])).min()
+        placed = drift < 0.6 * max(shape.shape[1] for _, shape in self.shapes)
+        return "".join(self.shapes[i][0] for i, _ in row) if clean and placed else ""
+
+    def read(self, picture: np.ndarray) -> int | None:
+        number = re.fullmatch(r"-?\d+", re.sub(r"[^\d-]", "", self.text(picture)))
+        return int(number[0]) if number else None
+
+
+def common_colours(pixels: np.ndarray, count: int) -> list[np.ndarray]:
+    """The commonest of (pixels, 3), with near shades taken as one."""
+    _, shades, counts = np.unique(pixels // 32, axis=0, return_inverse=True, return_counts=True)
+    return [np.median(pixels[shades.ravel() == i], axis=0) for i in np.argsort(-counts)[:count]]
+
+
+def learn_digits(examples: list[Example]) -> ScoreReader:
+    """The digits' colour is one that is in every picture, but seldom on its rim."""
+    pictures, inks = np.array([picture for _, picture in examples], np.float32), []
+    for colour in common_colours(pictures.reshape(-1, 3), 40):
+        distance = np.linalg.norm(pictures - colour, axis=3)  # (examples, height, width)
+        rim = distance[:, [0, -1]]
+        share = (distance < 40).mean((1, 2)) - 2 * (rim < 40).mean((1, 2))
+        inks.append((share.min(), colour, np.clip(0.6 * np.median(rim), 20, 100)))
+    for share, colour, reach in sorted(inks, key=lambda ink: -ink[0])[:5]:
+        with suppress(IndexError):  # this colour has too few marks for the text
+            reader = ScoreReader(examples, colour, reach)
+            wide = any(
+                s.shape[1] > 2 * (s.max(1) > 0.5).sum() for c, s in reader.shapes if c.isdigit()
+            )
+            if share > 0 and not wide and all(reader.text(p) == text for text, p in examples):
+                return reader
+    raise UserError(
+        f"the score does not look like {examples[-1][0]}. Give all that is in its box, leading zeros "
+        "too, and leave a small margin around it."
+    )
+
+
+# Try: open the picture that `calibrate` draws. What would the reader make of a score that flashes?
+
+
+# == Profiles =====================================================================================
+#
+# All that we know about a desktop game is in its *profile*, a TOML file that `calibrate` writes.
+
+Region = tuple[int, int, int, int]  # left, top, width and height on the screen
+KEY_NAMES = "left right up down space enter tab esc backspace delete home end page_up page_down "
+KEY_NAMES += "shift ctrl alt shift_r ctrl_r alt_r " + " ".join(f"f{n}" for n in range(1, 13))
+
+
+@dataclass(frozen=True)
+class Profile:
+    path: Path
+    field: Region
+    score: Region
+    keys: list[list[str]]
+    digits: ScoreReader
+    game_over: Sequence[tuple[Region, np.ndarray]] = ()  # *signs*: a place, and how it looks then
+    restart: Sequence[str] = ()
+    pause: str | None = None
+    stop: str = "esc"
+    launch: Sequence[str] = ()
+    window: Sequence[int] = (0, 0)  # where the window's corner was when the regions were measured
+    player: Sequence[Sequence[int]] = ()  # colours that only the player has
+    rate: float = 10
+    countdown: float = 3
+    max_rise: float = 100
+    max_fall: float = 30
+
+    @property
+    def regions(self) -> list[Region]:
+        return [self.field, self.score, *(region for region, _ in self.game_over)]
+
+    @property
+    def virtual(self) -> bool:
+        """Whether each copy of the game gets a display of its own."""
+        return bool(self.launch) and sys.platform == "linux"
+
+
+def checked(value: Any, kind: Any, holds: Callable[[Any], Any] = lambda _: True) -> Any:
+    if isinstance(value, bool) or not isinstance(value, kind) or not holds(value):
+        raise ValueError(f"not {value!r:.40}")
+    return value
+
+
+def list_of(
+    read: Callable[[Any], Any], least: int = 0, most: float = math.inf
+) -> Callable[..., list]:
+    return lambda items: [*map(read, checked(items, list, lambda x: least <= len(x) <= most))]
+
+
+def between(low: float, high: float, kind: Any = int | float) -> Callable[[Any], Any]:
+    return lambda value: checked(value, kind, lambda number: low <= number <= high)
+
+
+def as_key(name: Any) -> str:
+    known = [*KEY_NAMES.split(), *map(chr, range(33, 127))]
+    return checked(name, str, lambda name: name.lower() in known).lower()
+
+
+def as_region(value: Any) -> Region:
+    return tuple(
+        checked(list_of(between(-1e5, 1e5, int), 4, 4)(value), list, lambda r: min(r[2:]) > 3)
+    )
+
+
+def as_picture(text: Any) -> np.ndarray:
+    from PIL import Image
+
+    return np.array(Image.open(io.BytesIO(base64.b64decode(text)), formats=["PNG"]).convert("RGB"))
+
+
+def as_sign(table: Any) -> tuple[Region, np.ndarray]:
+    checked(table, dict, lambda table: table.keys() == {"at", "picture"})
+    region, picture = as_region(table["at"]), as_picture(table["picture"])
+    return checked(region, tuple, lambda _: picture.shape[1::-1] == region[2:]), picture
+
+
+def as_example(table: Any) -> Example:
+    checked(table, dict, lambda table: table.keys() == {"reads", "picture"})
+    text = checked(table["reads"], str, lambda text: re.search(r"\d", text))
+    return "".join(text.split()), as_picture(table["picture"])
+
+
+# How to read each entry of a profile, and what to tell a user whose entry cannot be read.
+A_KEY = (
+    "a letter, a digit or one of " + KEY_NAMES.replace(" ", ", ").partition(", f2")[0] + " to f12"
+)
+A_REGION = "[left, top, width, height] in whole pixels, at least 4 by 4"
+ENTRIES: dict[str, tuple[Callable[[Any], Any], str]] = {
+    "field": (as_region, A_REGION),
+    "score": (as_region, A_REGION),
+    "keys": (
+        list_of(list_of(as_key, 1), 1),
+        f'groups such as [["left", "right"], ["z"]], each key {A_KEY}',
+    ),
+    "digits": (list_of(as_example, 1), "tables with reads and picture, as calibrate writes them"),
+    "game_over": (list_of(as_sign), "tables with at and picture, as calibrate writes them"),
+    "restart": (list_of(as_key), f"a list of keys, each {A_KEY}"),
+    "pause": (as_key, A_KEY),
+    "stop": (as_key, A_KEY),
+    "launch": (
+        list_of(lambda word: checked(word, str)),
+        'a list of words, such as ["game", "--easy"]',
+    ),
+    "window": (list_of(between(-1e5, 1e5, int), 2, 2), "[left, top] in whole pixels"),
+    "player": (
+        list_of(list_of(between(0, 255, int), 3, 3)),
+        "a list of colours, each [red, green, blue]",
+    ),
+    "rate": (between(0.5, 120), "from 0.5 to 120 decisions a second"),
+    "countdown": (between(0, 600), "from 0 to 600 seconds"),
+    "max_rise": (between(0, math.inf), "a number of at least 0"),
+    "max_fall": (between(0, math.inf), "a number of at least 0"),
+}
+
+
+def read_toml(path: Path) -> Any:
+    import tomlkit
+
+    try:
+        return tomlkit.parse(path.read_text("utf-8-sig"))
+    except FileNotFoundError:
+        raise UserError(f"{path} does not exist. Make it with: rlgames calibrate {path}") from None
+    except (OSError, ValueError, tomlkit.exceptions.TOMLKitError) as error:
+        raise UserError(
+            f"cannot read {path}: {one_line(error)}. It must be TOML in UTF-8."
+        ) from None
+
+
+def read_entries(path: Path, table: dict[str, Any]) -> dict[str, Any]:
+    entries = {}
+    for name, value in table.items():
+        if name not in ENTRIES:
+            raise UserError(f"{path} has an unknown entry, {name}. Use {', '.join(ENTRIES)}.")
+        read, wanted = ENTRIES[name]
+        try:
+            entries[name] = read(value)
+        except (OSError, TypeError, ValueError) as error:
+            found = error if str(error).startswith("not ") else "but its picture is damaged"
+            raise UserError(f"in {path}, {name} must be {wanted}, {found}.") from None
+    pressed = [*itertools.chain(*entries.get("keys", [])), *entries.get("restart", [])]
+    if (stop := entries.get("stop", Profile.stop)) in (*pressed, entries.get("pause")):
+        raise UserError(f'in {path}, the game needs the stop key, {stop}. Add stop = "f12".')
+    for _, picture in entries.get("digits", []):
+        if picture.shape[1::-1] != entries.get("score", ())[2:]:
+            raise UserError(f"in {path}, digits and score differ in size. Calibrate with --score.")
+    return entries
+
+
+def read_profile(path: str | Path) -> Profile:
+    entries = read_entries(path := Path(path).expanduser(), read_toml(path).unwrap())
+    for name in ("field", "score", "keys", "digits"):
+        if name not in entries:
+            raise UserError(f"{path} has no {name} yet. Add it with: rlgames calibrate {path}")
+    return Profile(path.absolute(), **entries | {"digits": learn_digits(entries["digits"])})
+
+
+# Try: halve `rate` in a profile. Each decision counts for more, but there are half as many.
+
+
+# == Screen and keyboard ==========================================================================
+#
+# The agent's eyes and hands. On Linux they can also be those of a *virtual display*: a screen that
+# exists only in memory, with a keyboard of its own. One computer can run dozens.
+
+CONNECTING = threading.Lock()
+
+
+class Stopped(KeyboardInterrupt, Exception):
+    """Like Ctrl-C, which a terminal cannot hear while a game has the focus. Workers pass it on."""
+
+    def __str__(self) -> str:
+        return "the stop key was pressed"
+
+
+def check_desktop() -> None:
+    """Each of these would otherwise fail obscurely, or give black pictures and lose the keys."""
+    if sys.platform == "linux":
+        way_out = "Use an X11 desktop, or give the profile a launch command."
+        if os.getenv("WAYLAND_DISPLAY") or os.getenv("XDG_SESSION_TYPE") == "wayland":
+            raise UserError(f"Wayland lets no program see the screen or press keys. {way_out}")
+        if not os.getenv("DISPLAY"):
+            raise UserError(f"there is no display to find the game on. {way_out}")
+    elif sys.platform == "darwin":
+        import HIServices
+        import Quartz
+
+        granted = {"Screen Recording": Quartz.CGPreflightScreenCaptureAccess()}
+        granted["Accessibility"] = HIServices.AXIsProcessTrusted()
+        if lacking := " and ".join(name for name in granted if not granted[name]):
+            raise UserError(
+                f"macOS has not allowed {lacking} for this terminal. Do so in System Settings, "
+                "under Privacy & Security, and restart the terminal."
+            )
+
+
+class Screen:
+    """The user's own screen and keyboard, or those of the virtual display with this name."""
+
+    def __init__(self, display: str | None = None) -> None:
+        from unittest import mock
+
+        if not display:
+            check_desktop()
+        # Both libraries find their display through this variable, which all threads share.
+        with CONNECTING, mock.patch.dict(os.environ, {"DISPLAY": display} if display else {}):
+            import mss
+
+            try:
+                self.camera = mss.MSS()  # first, as it makes Windows count in real pixels
+                from pynput import keyboard
+            except (ImportError, mss.ScreenShotError) as error:
+                raise UserError(
+                    f"cannot use the screen: {one_line(error)}. Check DISPLAY."
+                ) from None
+            self.library, self.keyboard, self.down = keyboard, keyboard.Controller(), set[str]()
+
+    def grab(self, regions: Sequence[Region]) -> list[np.ndarray]:
+        """An RGB picture of each region, all from one instant."""
+        import cv2
+
+        whole = self.camera.monitors[0]
+        for x, y, w, h in regions:
+            x, y = x - whole["left"], y - whole["top"]
+            if min(x, y) < 0 or x + w > whole["width"] or y + h > whole["height"]:
+                raise UserError(
+                    f"the region {[x + whole['left'], y + whole['top'], w, h]} is off the screen, which is "
+                    f"{whole['width']} by {whole['height']}. Calibrate again."
+                )
+        left, top = (min(region[i] for region in regions) for i in (0, 1))
+        right, bottom = (max(region[i] + region[i + 2] for region in regions) for i in (0, 1))
+        shot = np.asarray(self.camera.grab((left, top, right, bottom)))
+        if shot.shape[1] != right - left:  # a high-DPI screen gives more pixels than we asked for
+            shot = cv2.resize(shot, (right - left, bottom - top), interpolation=cv2.INTER_AREA)
+        parts = (shot[y - top : y - top + h, x - left : x - left + w] for x, y, w, h in regions)
+        return [cv2.cvtColor(part, cv2.COLOR_BGRA2RGB) for part in parts]
+
+    def key(self, name: str) -> Any:
+        if len(name) > 1:
+            return self.library.Key[name]
+        # On Linux a key that is named by its letter is sent in a way that many games ignore.
+        return self.library.KeyCode.from_vk(ord(name)) if sys.platform == "linux" else name
+
+    def hold(self, names: Iterable[str] = ()) -> None:
+        """From now on these keys are down, and no others."""
+        wanted = set(names)
+        for name in self.down - wanted:
+            self.keyboard.release(self.key(name))
+            self.down.remove(name)
+        for name in wanted - self.down:
+            self.down.add(name)  # first, so that an interrupt cannot make us forget it
+            self.keyboard.press(self.key(name))
+
+    def tap(self, name: str) -> None:
+        self.hold([name])
+        time.sleep(0.035)  # two frames, as some games only look at the keys once in each
+        self.hold()
+
+    def listen(self, name: str, call: Callable[[], None]) -> Any:
+        """A thread that makes the call whenever this key is pressed, in whichever window."""
+        key = self.library.KeyCode.from_char(name) if len(name) == 1 else self.key(name)
+        return self.library.Listener(on_press=lambda pressed: call() if pressed == key else None)
+
+    def close(self) -> None:
+        with suppress(Exception):  # if the display has gone, so have its keys
+            self.hold()
+            self.camera.close()
+
+
+def start_program(stack: ExitStack, words: Sequence[str], **options: Any) -> subprocess.Popen:
+    """Run a program until the stack closes. Linux ends it even if we are killed."""
+    if not shutil.which(
+        os.path.join(options.get("cwd", "") if os.path.dirname(words[0]) else "", words[0]),
+        path=options.get("env", os.environ).get("PATH"),
+    ):
+        raise UserError(f"cannot find the program {words[0]}. Install it, or give its full path.")
+    # Linux ties a program to the thread that starts it, so that one has to live as long.
+    starter = stack.enter_context(ThreadPoolExecutor(1))
+    tie = ["setpriv", "--pdeathsig", "TERM"] * bool(shutil.which("setpriv"))
+    options = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL) | options
+    job = starter.submit(subprocess.Popen, [*tie, *words], start_new_session=True, **options)
+    program = stack.enter_context(job.result())
+
+    @stack.callback
+    def end() -> None:
+        with suppress(psutil.Error):
+            family = [parent := psutil.Process(program.pid), *parent.children(recursive=True)]
+            for process in family:
+                process.terminate()
+            for process in psutil.wait_procs(family, timeout=1)[1]:
+                process.kill()
+
+    return program
+
+
+def virtual_display(stack: ExitStack, width: int, height: int) -> str:
+    """Start one, and return its name. Its keys do not repeat when they are held."""
+    words = f"Xvfb -displayfd 1 -screen 0 {width}x{height}x24 -noreset -nolisten tcp -r".split()
+    server: Any = start_program(stack, words, stdout=subprocess.PIPE)
+    if not (number := server.stdout.readline().strip()):
+        raise UserError(f"Xvfb did not start. To see why, run: {' '.join(words)}")
+    return f":{int(number)}"
+
+
+def place_window(display: str, corner: Sequence[int]) -> bool:
+    """Do a window manager's job: move the game's window there and focus it, if it has one yet."""
+    from Xlib import X
+    from Xlib.display import Display
+
+    with closing(Display(display)) as server:
+        root = server.screen().root
+        shown = [
+            w for w in root.query_tree().children if w.get_attributes().map_state == X.IsViewable
+        ]
+        if shown:
+            window = max(shown, key=lambda window: window.get_geometry().width)
+            border = window.get_geometry().border_width
+            window.configure(x=corner[0] - border, y=corner[1] - border)
+            window.set_input_focus(X.RevertToPointerRoot, X.CurrentTime)
+            window.warp_pointer(1, 1)
+            server.sync()
+    return bool(shown)
+
+
+def launch(stack: ExitStack, profile: Profile) -> tuple[subprocess.Popen, str | None]:
+    """Start the game, on a new display if we can. Returns the program and that display."""
+    # With this folder first, "python" in a launch command is the Python that runs us.
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.getenv("PATH", "")])
+    env, display = os.environ | {"PATH": path}, None
+    if profile.virtual:
+        sides = (max(r[i] + r[i + 2] for r in profile.regions) + 400 for i in (0, 1))
+        env["DISPLAY"] = display = virtual_display(stack, *sides)
+        for name in ("WAYLAND_DISPLAY", "SDL_VIDEODRIVER"):  # each would send the game elsewhere
+            env.pop(name, None)
+    program = start_program(stack, profile.launch, env=env, cwd=profile.path.parent)
+    deadline = time.monotonic() + 60
+    while display and not place_window(display, profile.window):
+        if program.poll() or time.monotonic() > deadline:
+            raise UserError(f"{shlex.join(profile.launch)} opened no window. Try it in a terminal.")
+        time.sleep(0.05)
+    return program, display
+
+
+# Try: give `train` a profile with a launch command and --copies 1, then 16. Watch the steps/s.
+
+
+# == Desktop games ================================================================================
+#
+# Now any program can be a game: grab the screen, press keys, and pay the change in the score. What
+# is new is that such a game does not wait for us. So decisions keep to a steady beat, and when the
+# agent is busy with something else, a watchdog takes its hands off the keys.
+
+VIEW = 96  # the side of the picture that a desktop game gives, before Frames shrinks it further
+LIKE = 0.7  # the likeness at which a sign counts as shown
+PATIENCE = 3  # seconds with no score in sight until we give up. A restart gets five times as long.
+
+
+def likeness(a: np.ndarray, b: np.ndarray) -> float:
+    """1 for equal pictures, and about 0 or less for unrelated ones."""
+    error = np.square(a - b.astype(np.float32)).mean()
+    return float(1 - error / (a.var((0, 1)).mean() + b.var((0, 1)).mean() + 50))
+
+
+class View:
+    """Turns the field into a small picture. If we know the player's colours, it follows the player.
+
+    Then "a ledge just above me" looks the same everywhere, and has to be learned only once. A small
+    picture shows speed poorly, so four shades along the bottom give the player's place and speed.
+    """
+
+    def __init__(self, profile: Profile) -> None:
+        self.colours, self.rate = np.array(profile.player, float), profile.rate
+        self.place: Any = None  # as shares of the field's width and height
+
+    def __call__(self, field: np.ndarray) -> np.ndarray:
+        import cv2
+
+        view = cv2.resize(field, (VIEW, VIEW), interpolation=cv2.INTER_AREA)
+        if not len(self.colours):
+            return view
+        spots = [cv2.findNonZero(cv2.inRange(field, c - 20, c + 20)) for c in self.colours]
+        centres = [np.median(s.reshape(-1, 2), axis=0) for s in spots if s is not None]
+        before = self.place
+        if centres:  # of several colours, so that it holds still while the player turns or tumbles
+            self.place = np.mean(centres, axis=0) / field.shape[1::-1]
+        place = np.full(2, 0.5) if self.place is None else self.place
+        speed = np.zeros(2) if before is None else (place - before) * self.rate
+        view = cv2.warpAffine(view, np.c_[np.eye(2), (0.5 - place) * VIEW], (VIEW, VIEW))
+        view[-8:] = 255 * np.r_[place, 0.5 + np.tanh(speed) / 2].repeat(VIEW // 4)[:, None]
+        return view
+
+
+class Tally:
+    """The score that we believe. A leap is taken for a misread until it has stood three times."""
+
+    def __init__(self, profile: Profile, score: int) -> None:
+        self.low, self.high = -profile.max_fall, profile.max_rise
+        self.first = self.score = score
+        self.doubted: list[int] = []
+
+    def update(self, reading: int | None) -> int:
+        """Hear what was read, and return the change in the score."""
+        if reading is None:
+            return 0
+        if not self.low <= reading - self.score <= self.high:
+            self.doubted.append(reading)
+            if len(self.doubted) < 3:
+                return 0
+        change, self.score, self.doubted = reading - self.score, reading, []
+        return change
+
+
+class DesktopGame(gym.Env):
+    """The game of a profile, as a Gymnasium environment. It touches nothing until `reset`.
+
+    An action has a part for each group of keys: 0 for none of them, or n for the nth. `info` holds
+    the `score` on the screen, and the share of the episode's steps that came `late`.
+    """
+
+    def __init__(self, profile: str | Path | Profile, render_mode: str | None = None) -> None:
+        self.profile = profile if isinstance(profile, Profile) else read_profile(profile)
+        self.observation_space = gym.spaces.Box(0, 255, (VIEW, VIEW, 3), np.uint8)
+        self.action_space = gym.spaces.MultiDiscrete([len(k) + 1 for k in self.profile.keys])
+        self.metadata = {"render_modes": ["rgb_array"], "render_fps": self.profile.rate}
+        self.render_mode, self.stack, self.lock = render_mode, ExitStack(), threading.RLock()
+        self.screen: Any = None
+        self.hurry = False  # leave a restart to the next steps, so that other copies need not wait
+
+    def open(self) -> None:
+        profile, stack = self.profile, self.stack
+        self.over = self.stopped = self.resting = self.paused = False
+        self.due, self.last_read, self.program = math.inf, time.monotonic(), None
+        self.program, display = launch(stack, profile) if profile.launch else (None, None)
+        self.screen = stack.enter_context(closing(Screen(display)))
+        atexit.register(self.close)
+        stack.callback(atexit.unregister, self.close)
+        self.look()
+        if not display:
+            self.take_over()
+        closed = threading.Event()
+        stack.callback(closed.set)
+        threading.Thread(target=self.watchdog, args=[closed], daemon=True).start()
+
+    def take_over(self) -> None:
+        """These are the user's own keys. Give warning, and a way to get them back."""
+        for number in filter(None, (signal.SIGTERM, getattr(signal, "SIGHUP", None))):
+            if signal.getsignal(number) == signal.SIG_DFL:  # which would leave the keys down
+                with suppress(ValueError):  # only the main thread may do this
+                    signal.signal(number, lambda number, _: sys.exit(128 + number))
+                    self.stack.callback(signal.signal, number, signal.SIG_DFL)
+        self.stack.enter_context(self.screen.listen(self.profile.stop, self.stop))
+        for left in range(math.ceil(self.profile.countdown), 0, -1):
+            warning = f"Click on the game. Keys in {left} s; {self.profile.stop} stops them."
+            tqdm.write(warning, file=sys.stderr)
+            time.sleep(1)
+
+    def stop(self) -> None:
+        self.stopped = True
+        with self.lock:
+            self.screen.hold()
+
+    def watchdog(self, closed: threading.Event) -> None:
+        while not closed.wait(0.05):
+            with self.lock, suppress(Exception):  # the next step meets any trouble, and tells of it
+                overdue = time.monotonic() - self.due > max(0.15, 1 / self.profile.rate)
+                if overdue and not (self.resting or self.stopped or closed.is_set()):
+                    self.resting = True
+                    self.screen.hold()
+                    self.look()
+                    if self.profile.pause and self.reading is not None and not self.over:
+                        self.screen.tap(self.profile.pause)
+                        self.paused = True
+
+    def look(self) -> None:
+        if self.program and self.program.poll():
+            raise UserError(
+                f"{self.profile.launch[0]} has quit. Mend that, and go on with --resume."
+            )
+        self.field, digits, *places = self.screen.grab(self.profile.regions)
+        self.over = any(likeness(p, s) > LIKE for p, (_, s) in zip(places, self.profile.game_over))
+        if not np.array_equal(digits, getattr(self, "digits", None)):
+            self.digits, self.reading = digits, self.profile.digits.read(digits)
+        if self.over or self.reading is not None:
+            self.last_read = time.monotonic()
+
+    def tick(self, held: Iterable[str] = (), tapped: str | None = None) -> bool:
+        """Press keys, wait for the next beat and look. Returns whether a beat was missed."""
+        with self.lock:
+            if self.stopped:
+                raise Stopped
+            if self.paused:
+                self.screen.tap(self.profile.pause)
+                self.paused, self.last_read = False, time.monotonic()
+            elif self.resting:
+                self.look()  # much may have happened since
+            in_sight = time.monotonic() - self.last_read < 0.3 + 1 / self.profile.rate
+            self.screen.hold(held if in_sight else ())  # or we may be typing into something else
+            beat = round(time.monotonic() * self.profile.rate) + 1  # all copies share the beat
+            late = beat - self.due * self.profile.rate > 1.5
+            self.due, self.resting = beat / self.profile.rate, False
+            if tapped:
+                self.screen.tap(tapped)
+        time.sleep(max(0, self.due - time.monotonic()))
+        with self.lock:
+            self.look()
+        return late
+
+    def lost(self) -> UserError:
+        missing = ", ".join(self.profile.digits.missing)
+        return UserError(
+            f"cannot read the score of {self.profile.path.name}, so no more keys are pressed. The game is "
+            f"closed, covered or moved{f', or shows a digit not yet learned ({missing})' * bool(missing)}. Put it back, or calibrate again."
+        )
+
+    def restart(self) -> Iterator[bool]:
+        """Start a new game, a beat at a time. Yields whether there is more to do."""
+        keys, beats = list[str](), round(5 * PATIENCE * self.profile.rate)
+        with self.lock:
+            self.look()
+        for beat in range(beats):
+            if not keys and (self.over or beat == 0 and self.reading is not None):
+                keys = list(self.profile.restart)
+            self.tick(tapped=keys.pop(0) if keys else None)
+            if not (keys or self.over or self.reading is None):
+                self.tally = Tally(self.profile, self.reading)
+                return
+            yield True
+        if not self.over:
+            raise self.lost()
+        raise UserError(
+            f"the game will not restart. Give it the focus, or correct restart in {self.profile.path.name}."
+        )
+
+    @contextmanager
+    def closing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.stopped = True
+            self.close()
+            raise
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        with self.closing_on_error():
+            if self.screen and self.program and not self.over:
+                self.close()  # the one sure way out of a game that is still going
+            if fresh := not self.screen:
+                self.open()
+            self.restarting, self.lateness = self.restart(), list[bool]()
+            self.tally = Tally(self.profile, 0)
+            while (fresh or not self.hurry) and next(self.restarting, False):
+                pass
+        self.view = View(self.profile)
+        return self.view(self.field), {"score": self.tally.score, "lives": 1}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
+        if not self.screen:
+            raise gym.error.ResetNeeded("Call reset before step.")
+        change, ended = 0, False
+        with self.closing_on_error():
+            if self.restarting.gi_frame:  # type: ignore[attr-defined]
+                next(self.restarting, False)
+                self.view = View(self.profile)
+            else:
+                held = [group[a - 1] for group, a in zip(self.profile.keys, action) if a]
+                self.lateness.append(self.tick(held))
+                if time.monotonic() - self.last_read > PATIENCE:
+                    raise self.lost()
+                change = self.tally.update(self.reading)
+                # A new game can begin between two looks. Then all we see is the score's collapse.
+                ended = self.over or (
+                    change < self.tally.low and self.tally.score <= self.tally.first + 1
+                )
+                if ended and change < 0:
+                    change, self.tally.score = 0, self.tally.score - change
+                if ended:
+                    with self.lock:
+                        self.screen.hold()
+        late = sum(self.lateness) / max(1, len(self.lateness))
+        info = {"score": self.tally.score, "lives": int(not ended), "late": late}
+        return self.view(self.field), float(change), ended, False, info
+
+    def render(self) -> Any:
+        return self.field
+
+    def close(self) -> None:
+        with self.lock, self.stack, suppress(Exception):
+            screen, self.screen = self.screen, None
+            if screen and self.paused and not self.stopped:
+                screen.tap(self.profile.pause)  # leave the game as we found it
+
+
+# Try: python rlgames.py train --algo dqn --env .ci/xjump.toml --minutes 15
+# and again with a copy of the profile that has no `player`. What is the view worth?
+
+
 # == Shaping ======================================================================================
 #
 # The rewards that teach best need not be the game's own. Clipped to ±1, they suit one learning rate
@@ -1174,7 +1904,8 @@ class Shaping(gym.Wrapper):
         return obs, reward, terminated, truncated, info
 
 
-DETAILS = ("completed", "game_score")  # what a game with a finish line tells beside its score
+# What some kinds of game tell of an episode beside its score.
+DETAILS = {"mario": ("completed", "game_score"), "desktop": ("late",)}
 
 
 class WithDetails(gym.Wrapper):
@@ -1183,7 +1914,9 @@ class WithDetails(gym.Wrapper):
     def step(self, action: Any) -> Any:
         *rest, info = self.env.step(action)
         if "episode" in info:
-            info["episode"]["r"] = info["episode"]["r"], *(info[name] for name in DETAILS)
+            kind = self.get_wrapper_attr("kind")
+            score = info["score"] if kind == "desktop" else info["episode"]["r"]
+            info["episode"]["r"] = score, *(info[name] for name in DETAILS[kind])
         return *rest, info
 
 
@@ -1226,9 +1959,10 @@ GAME_DEFAULTS: dict[str, dict[str, Any]] = {
     | {"episode_cap": 27_000, "idle_cap": 2500},
     "mario": {"crop": (32, 8, 0, 0), "resize": 42, "skip": 8, "stack": 2, "show_action": True}
     | {"noops": 30, "actions": "right", "shaping": "score", "episode_cap": 27_000},
+    "desktop": {"resize": 24, "stack": 2, "show_action": True, "idle_cap": 600},
 }
 EMULATED = ("atari", "mario")
-PICTURES = ("grid", "pixels", *EMULATED)
+PICTURES = ("grid", "pixels", "desktop", *EMULATED)
 ONLY_FOR: dict[str, tuple[str, ...]] = {"noops": EMULATED, "fire": ("atari",)}
 ONLY_FOR |= dict.fromkeys(("actions", "shaping", "stuck"), ("mario",))
 ONLY_FOR |= dict.fromkeys(("crop", "resize", "grey", "show_action"), PICTURES)
@@ -1236,10 +1970,6 @@ ONLY_FOR |= dict.fromkeys(("crop", "resize", "grey", "show_action"), PICTURES)
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def one_line(error: BaseException) -> str:
-    return " ".join(str(error).split()).rstrip(".") or type(error).__name__
 
 
 class Tidy(gym.Wrapper):
@@ -1317,7 +2047,7 @@ def from_file(path: Path, version: int, factory: str) -> gym.Env:
 
 
 def game_name(env: Game) -> str:
-    return env if isinstance(env, str) else getattr(env, "__name__", "game").strip("<>")
+    return getattr(env, "__name__", "game").strip("<>") if callable(env) else str(env)
 
 
 @contextmanager
@@ -1341,6 +2071,8 @@ def factory_of(env: Game) -> Callable[[], gym.Env]:
     if env.endswith(".py"):
         raise UserError(f"{env} needs the name of the game in it. Use {env}:YourClass.")
     factory: Any = mario_level(env) if env.startswith("SuperMarioBros") and not file else None
+    if env.lower().endswith(".toml"):
+        factory, file = functools.partial(DesktopGame, read_profile(env)), ""
     register_atari(env)
     with making(env):
         if file.endswith(".py"):
@@ -1379,10 +2111,12 @@ def raw_game(env: Game, grey: bool) -> gym.Env:
 
 
 def kind_of(game: gym.Env) -> str:
-    """Which defaults suit a game: those for symbols, a vector, a grid, pixels, atari or mario."""
+    """Which defaults suit a game: those for symbols, vector, grid, pixels, atari, mario or desktop."""
     space = game.observation_space
     if isinstance(game.unwrapped, Console):
         return "mario"
+    if isinstance(game.unwrapped, DesktopGame):
+        return "desktop"
     if not isinstance(space, gym.spaces.Box):
         flat: Any = space.is_np_flattenable and gym.spaces.flatten_space(space)
         return "symbols" if flat and flat.dtype.kind in "iu" else "vector"
@@ -1395,12 +2129,17 @@ def kind_of(game: gym.Env) -> str:
     return "grid" if table or min(channels_last(space.low).shape[:2]) <= 16 else "pixels"
 
 
+def game_defaults(game: Any, kind: str) -> dict[str, Any]:
+    shows_speed = kind == "desktop" and game.unwrapped.profile.player  # so one frame is enough
+    return GAME_DEFAULTS.get(kind, {}) | ({"stack": 1} if shows_speed else {})
+
+
 def prepare(env: Game, training: bool = False, **settings: Any) -> gym.Env:
     """Wrap a game as the defaults for its kind say, or as the fields of GameConfig given here."""
     game = raw_game(env, settings.get("grey", True))
     kind, timed = kind_of(game), any(isinstance(x, gym.wrappers.TimeLimit) for x in layers_of(game))
     given = {name: value for name, value in settings.items() if value is not None}
-    config = GameConfig(**GAME_DEFAULTS.get(kind, {}) | given)
+    config = GameConfig(**game_defaults(game, kind) | given)
     for name, kinds in ONLY_FOR.items():
         if getattr(config, name) and kind not in kinds:
             what = "pictures" if kinds is PICTURES else " and ".join(map(str.title, kinds))
@@ -1410,7 +2149,7 @@ def prepare(env: Game, training: bool = False, **settings: Any) -> gym.Env:
         game = atari(game, config)
     elif kind == "mario":
         game = Mario(game, config)
-    game = Tidy(game, game_name(env), keep_info=kind == "mario" or not training)
+    game = Tidy(game, game_name(env), keep_info=kind in DETAILS or not training)
     vars(game)["kind"] = kind
     if config.skip > 1 and kind not in EMULATED:
         game = gym.wrappers.RepeatAction(game, config.skip)
@@ -1432,6 +2171,15 @@ def prepare(env: Game, training: bool = False, **settings: Any) -> gym.Env:
     return game
 
 
+def has_one_window(game: gym.Env) -> bool:
+    return isinstance(game.unwrapped, DesktopGame) and not game.unwrapped.profile.virtual
+
+
+def head_start(game: gym.Env) -> float:
+    """The score that an episode began with. Its rewards add up to the rest."""
+    return game.unwrapped.tally.first if isinstance(game.unwrapped, DesktopGame) else 0
+
+
 def spaces_of(game: Any) -> dict[str, Any]:
     """A prepared game's observation shape, and its count of actions (a list, if MultiDiscrete)."""
     actions = game.action_space
@@ -1442,8 +2190,10 @@ def spaces_of(game: Any) -> dict[str, Any]:
 def training_game(make: Callable[..., gym.Env], has_heads: bool) -> gym.Env:
     """For an agent with no heads, we number every combination of a MultiDiscrete action."""
     game = make(training=True)
-    if game.get_wrapper_attr("kind") == "mario":
+    if game.get_wrapper_attr("kind") in DETAILS:
         game = WithDetails(game)
+    if isinstance(game.unwrapped, DesktopGame):
+        game.unwrapped.hurry = game.unwrapped.profile.virtual
     if has_heads or not isinstance(game.action_space, gym.spaces.MultiDiscrete):
         return game
     sizes = game.action_space.nvec.tolist()
@@ -1471,14 +2221,15 @@ def random_play(game: gym.Env) -> tuple[float, dict[str, Tensor]]:
     count, episodes, score = 0, 0, 0.0
     total, low, high = (np.full(game.observation_space.shape or (), x) for x in (0.0, 1e38, -1e38))
     kind = game.get_wrapper_attr("kind")
-    while episodes < 3 or count < (400 if kind == "mario" else 2000):  # its emulator is slow
+    while episodes < 3 or count < {"mario": 400, "desktop": 150}.get(kind, 2000):  # slow games
         episodes += 1
         for obs, reward in play(game, lambda _: game.action_space.sample(), fresh_seed()):
             count, score, total = count + 1, score + reward, total + obs
             low, high = np.minimum(low, obs), np.maximum(high, obs)
+        score += head_start(game)
     centre = total / count
     spread = np.where(high > low, np.maximum(high - centre, centre - low), 1)
-    if kind in ("pixels", *EMULATED):  # all pixels share one unit
+    if kind in ("pixels", "desktop", *EMULATED):  # all pixels share one unit
         spread[:] = (high.max() - low.min()) / 6 or 1
     return score / episodes, {"centre": torch.tensor(centre), "spread": torch.tensor(spread)}
 
@@ -1492,12 +2243,13 @@ def random_play(game: gym.Env) -> tuple[float, dict[str, Tensor]]:
 # An emulator needs about as long to play a round as a light network needs to learn from a batch.
 # Neither can make good use of a second core, but they can have one each. Mario's emulator is far
 # slower than the learner, so its copies also get a thread each. Python runs one thread at a time,
-# but lets the others go on while that one is inside the emulator's C++.
+# but lets the others go on while that one is inside the emulator's C++. So do the copies
+# of a desktop game, which spend their time waiting for the same beat.
 
 
 @functools.cache
 def thread_pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor()
+    return ThreadPoolExecutor(1024)  # it starts only as many as are busy at once
 
 
 class Ahead(gym.Wrapper):
@@ -1516,10 +2268,17 @@ class Threaded(SyncVectorEnv):
     def __init__(self, make_game: Callable[[], gym.Env], copies: int) -> None:
         games = [lambda: Ahead(make_game())] * copies
         super().__init__(games, autoreset_mode=AutoresetMode.SAME_STEP)
+        self.busy = False
 
-    def step(self, actions: Any) -> Any:
+    def begin_step(self, actions: Any) -> None:
         for game, action in zip(self.envs, actions):
             game.get_wrapper_attr("begin_step")(action)
+        self.busy = True
+
+    def step(self, actions: Any) -> Any:
+        if not self.busy:
+            self.begin_step(actions)
+        self.busy = False
         return super().step(actions)
 
 
@@ -1689,6 +2448,11 @@ KIND_DEFAULTS: dict[tuple[str, str], Config] = {
     ("dqn", "mario"): DQN_SEEING
     | {"gamma": 0.95, "update_every": 2, "copies": 4, "epsilon": "0:1,5000:0.02", "warmup": 500}
     | {"n_step": 3, "n_step_decay": 0, "lr_decay": 30_000},
+    ("dqn", "desktop"): DQN_SEEING
+    | {"encoder": "dense", "copies": 16, "update_every": 4, "gamma": 0.95, "replay_size": 300_000}
+    | {"n_step": 3, "n_step_decay": 0},
+    ("a3c", "desktop"): A3C_SEEING | {"encoder": "dense", "gamma": 0.9, "lstm": False},
+    ("reinforce", "desktop"): SEEING | {"encoder": "dense", "gamma": 0.9, "lr": 3e-4},
     ("a3c", "pixels"): A3C_SEEING,
     ("a3c", "atari"): A3C_SEEING,
     ("a3c", "mario"): A3C_SEEING | {"copies": 4, "gamma": 0.93},
@@ -1982,7 +2746,8 @@ def claim(folder: Path) -> Iterator[None]:
 
 def new_folder(config: Config) -> Path:
     """A folder under runs/ that is ours alone, even if other runs start at the same moment."""
-    game = re.sub(r"[^\w-]+", "-", config["env"].rpartition(":")[2])
+    name = config["env"].rpartition(":")[2]
+    game = re.sub(r"[^\w-]+", "-", Path(name).stem if name.endswith(".toml") else name)
     for number in itertools.count(1):
         folder = Path("runs", f"{game}-{config['algo']}-{number}")
         try:
@@ -2108,9 +2873,9 @@ def load(run: str | Path, *, network: Encoder | None = None) -> Policy:
 def make_env(env: Game = "CartPole-v1", *, training: bool = False, **settings: Any) -> gym.Env:
     """The prepared game that a policy from `load` plays: its own rewards, and whole episodes.
 
-    `env` is a Gymnasium id, "file.py:Factory" or a function that makes the game. `training` gives
-    the game as a learner gets it, with shaped rewards. `settings` are the game's settings that
-    `train` was given, such as resize=84.
+    `env` is a Gymnasium id, "file.py:Factory", "profile.toml" or a function that makes the game.
+    `training` gives the game as a learner gets it, with shaped rewards. `settings` are the game's
+    settings that `train` was given, such as resize=84.
     """
     specs = {spec.name: spec for spec in fields_of(GameConfig)}
     for name in settings.keys() - specs.keys():
@@ -2151,19 +2916,20 @@ class Episode(NamedTuple):
     seed: int  # with which it can be played again
     completed: float = math.nan  # in a game with a finish line, 1 or 0...
     game_score: float = math.nan  # ...and its points, as the score is then a distance
+    late: float = math.nan  # in a desktop game, the share of its steps that missed their beat
 
 
 def play_together(policy: Policy, games: Sequence[gym.Env]) -> list[Episode]:
     """One whole episode in each game. Taking the first few to end would favour the short ones."""
     seeds, gamma = [fresh_seed() for _ in games], policy.config["gamma"]
-    obs = np.array([game.reset(seed=seed)[0] for game, seed in zip(games, seeds)])
+    kind = policy.config["kind"]
+    each: Any = thread_pool().map if kind in ("mario", "desktop") and games[1:] else map
+    obs = np.array([*each(lambda game, seed: game.reset(seed=seed)[0], games, seeds)])
     rewards: list[list[float]] = [[] for _ in games]
     playing, values = list(range(len(games))), [math.nan] * len(games)
     returns, discounts = [0.0] * len(games), [1.0] * len(games)
-    details: list[list[float]] = [[] for _ in games]
+    details: list[dict[str, float]] = [{} for _ in games]
     policy.reset(*seeds)
-    is_mario = policy.config["kind"] == "mario"
-    each: Any = thread_pool().map if is_mario else map
     while playing:
         actions = policy.act(obs)
         if not rewards[0] and policy.value is not None:
@@ -2176,9 +2942,10 @@ def play_together(policy: Policy, games: Sequence[gym.Env]) -> list[Episode]:
             discounts[i] *= 0 if info.get("life_lost") else gamma
             if terminated or truncated:
                 playing.remove(i)
-                details[i] = [float(info[k]) for k in DETAILS if is_mario]
-    rows = zip(map(math.fsum, rewards), map(len, rewards), returns, values, seeds)
-    return [Episode(*row, *more) for row, more in zip(rows, details)]
+                details[i] = {name: float(info[name]) for name in DETAILS.get(kind, ())}
+    scores = [head_start(game) + math.fsum(paid) for game, paid in zip(games, rewards)]
+    rows = zip(scores, map(len, rewards), returns, values, seeds)
+    return [Episode(*row, **more) for row, more in zip(rows, details)]
 
 
 def evaluate(policy: Policy, games: Sequence[gym.Env], count: int, steps: int = 0) -> list[Episode]:
@@ -2407,7 +3174,7 @@ def show(policy: Policy, window: gym.Env, seed: int) -> float:
         score += reward
         if pygame.event.get(pygame.QUIT):
             raise KeyboardInterrupt
-    return score
+    return head_start(window) + score
 
 
 # == Logs =========================================================================================
@@ -2468,6 +3235,7 @@ def notebook_view(path: Path) -> Callable[[], None]:
 
 PROGRESS = ("rows", "latest", "seconds", "next_evaluation")  # what the harness itself saves
 PACE = {"atari": (400_000, 30_000), "mario": (150_000, 5000)}  # for Agent's steps and eval_every
+PACE["desktop"] = 300_000, 100
 QUICK_LOOK = {"atari": (3, 4000), "mario": (3, 0)}  # the least episodes and decisions to evaluate
 SAVE_SPACING = 30  # the time between saves, in multiples of how long one takes
 
@@ -2540,6 +3308,16 @@ class Run:
         self.policy = Policy(copy.deepcopy(network), config)  # holds still while the agent learns
         self.player = "target" if config.get("target_acts") else "network"  # which it is a copy of
         self.games = [make()]  # for evaluation
+        self.desktop, self.copies = (
+            config["kind"] == "desktop",
+            config["copies"] * config.get("actors", 1),
+        )
+        if self.copies > 1 and has_one_window(self.games[0]):
+            raise UserError(
+                "one window is one copy of a game. For more, the profile needs launch, and Linux."
+            )
+        if self.desktop and config["render"]:
+            raise UserError("--render would hold up a game that cannot wait. Use watch on the run.")
         optimiser = Adam(network.parameters(), config["lr"], config["weight_decay"])
         self.state = self.agent.state(config, network, optimiser, self.games[0].observation_space)
         self.window = open_window(self.policy, make()) if config["render"] else None
@@ -2551,10 +3329,12 @@ class Run:
                 "Lower it, or raise --steps."
             )
         self.rows: Rows = []
-        self.latest: Rows = []  # the last 20 training episodes
+        self.measured = "score", *DETAILS.get(config["kind"], ())
+        self.latest: Rows = []  # the last 20 training episodes, or ten for each copy of a desktop game
         self.stats: dict[str, list[Any]] = {}  # reported since the last row
         self.best: dict[str, Any] = {"score": -math.inf, "completed": 0, "step": 0, "episodes": 0}
         self.seconds, self.first_save, self.solved, self.logs = 0.0, 5.0, False, list[Log]()
+        self.eval_every *= self.copies if self.desktop else 1
         self.next_evaluation = config["eval_every"] or self.eval_every
 
     def freeze(self) -> dict[str, Any]:
@@ -2632,15 +3412,27 @@ class Run:
             cost = sum(episode.length for episode in episodes) // 8
             wait = max(self.eval_every, cost, min(self.state.steps // 4, 10 * self.eval_every))
         self.next_evaluation = self.state.steps + (self.config["eval_every"] or wait)
-        results = {f"eval_{name}": getattr(mean, name) for name in ("score", *DETAILS)}
+        results = {f"eval_{name}": getattr(mean, name) for name in self.measured}
         return results | {"value": mean.value, "real_return": mean.real_return}
+
+    def judge_by_training(self) -> dict[str, float]:
+        """A game in real time has none to spare for evaluation, so the latest episodes stand in."""
+        self.next_evaluation = self.state.steps + (self.config["eval_every"] or self.eval_every)
+        scores = [episode["score"] for episode in self.latest[-10 * self.copies :]]
+        best = self.best | {"episodes": len(scores), "step": self.state.steps}
+        best["score"] = sum(scores) / len(scores) if scores else -math.inf
+        if (best["episodes"], best["score"]) >= (self.best["episodes"], self.best["score"]):
+            write_checkpoint(self.folder / "best.pt", self.freeze() | {"best": best})
+            self.best = best
+        self.solved = len(scores) == 10 * self.copies and best["score"] >= self.config["stop_at"]
+        return {"eval_score": best["score"]} if scores else {}
 
     def add_row(self, evaluation: dict[str, float]) -> None:
         means = {name: sum(map(float, seen)) / len(seen) for name, seen in self.stats.items()}
         if not math.isfinite(means.get("loss", 0)):
             self.freeze()  # which raises Diverged
         names = self.latest[-1] if self.latest else ()
-        played = {name: sum(e[name] for e in self.latest) / len(self.latest) for name in names}
+        played = {name: float(np.mean([e[name] for e in self.latest[-20:]])) for name in names}
         numbers = {"seconds": self.seconds} | played | evaluation | means
         row = {k: float(f"{v:.7g}") for k, v in numbers.items() if not math.isnan(v)}
         self.rows.append({"step": self.state.steps} | row)
@@ -2655,7 +3447,9 @@ class Run:
         next_row, next_save = 0, began + self.first_save
         time_budget, every = 60 * (config["minutes"] or math.inf), config["snapshot_every"]
         game = functools.partial(training_game, self.make, self.agent.has_heads)
-        threaded = config["kind"] == "mario" and "actors" not in config
+        threaded = self.desktop or (config["kind"] == "mario" and "actors" not in config)
+        judge = self.judge_by_training if self.desktop else self.judge
+        kept = max(20, 10 * self.copies * self.desktop)
         games: MakeGames = functools.partial(Threaded if threaded else side_by_side, game)
         if self.background:
             games = functools.partial(Background, games)
@@ -2667,8 +3461,8 @@ class Run:
                 with signals.patience(1), first():
                     (scores, stats), first = next(reports), ExitStack
                 for score in scores:
-                    episode = dict(zip(("score", *DETAILS), np.ravel(score).tolist()))
-                    self.latest = [*self.latest[-19:], episode]
+                    episode = dict(zip(self.measured, np.ravel(score).tolist()))
+                    self.latest = [*self.latest, episode][-kept:]
                 for name, value in stats.items():
                     self.stats.setdefault(name, []).append(value)
                 elapsed = time.monotonic() - began
@@ -2680,7 +3474,7 @@ class Run:
                 due = done >= 1 or state.steps >= self.next_evaluation
                 if due or state.steps >= next_row:
                     with signals.patience(0):  # an evaluation can be dropped at any point
-                        evaluation = self.judge() if due else {}
+                        evaluation = judge() if due else {}
                     self.seconds = earlier + time.monotonic() - began
                     self.add_row(evaluation)
                     next_row = state.steps + max(250, state.steps // 100)
@@ -2698,7 +3492,11 @@ class Run:
     def threads(self) -> int:
         """Threads spend longer sharing out a small network's work than doing it."""
         spared = self.background and self.light  # a heavy network makes better use of that core
-        return 1 if self.small else max(1, torch.get_num_threads() - spared)
+        return (
+            1
+            if self.small or (self.desktop and self.light)
+            else max(1, torch.get_num_threads() - spared)
+        )
 
     def close(self) -> None:
         for game in filter(None, (*self.games, self.window)):
@@ -2708,6 +3506,8 @@ class Run:
         score = f", score {self.rows[-1]['score']:.4g}" if self.latest else ""
         if "completed" in self.rows[-1]:
             score += f", {self.rows[-1]['completed']:.0%} at the flag"
+        if self.rows[-1].get("late"):
+            score += f", {self.rows[-1]['late']:.1%} late"
         best = f", best {self.best['score']:.4g}" if self.best["episodes"] else ""
         return f"step {self.state.steps:,}{score}{best}, {speed:,.0f} steps/s"
 
@@ -2780,6 +3580,8 @@ def conduct(run: Run, env: Game | None, stack: ExitStack) -> None:
     except Diverged:
         raise
     except BaseException as error:
+        if str(error).rstrip().endswith(str(Stopped())):  # here, or in a worker's traceback
+            signals.caught.append(signal.SIGINT)
         if not signals.caught:
             run.save()
             if mistake := re.search(r"\bUserError: (.*)\n$", str(error)):  # a worker's traceback
@@ -2801,7 +3603,10 @@ def keep_best_episode(run: Run) -> list[Path]:
     """Play the best policy's best episode again, and return the files that now hold it."""
     policy, game, folder = run.policy, run.games[0], run.folder
     policy.network.load_state_dict(read_policy(folder)["weights"])
-    best = run.best.get("episode") or evaluate(policy, [game], 1)[0]._asdict()
+    unseen = (
+        {"length": 1, "seed": 0, "score": -math.inf} if run.desktop else None
+    )  # no seed repeats it
+    best = run.best.get("episode") or unseen or evaluate(policy, [game], 1)[0]._asdict()
     files, episode = [folder / "best_episode.npz"], None
     if game.render_mode == "rgb_array":
         try:
@@ -2854,7 +3659,8 @@ def look_over(env: Game, make: Callable[..., gym.Env], seed: int) -> gym.Env:
         if game.unwrapped is twin.unwrapped:
             raise UserError(f"{game_name(env)} returns one game every time. Make a new one in it.")
         try:
-            next(play(game, lambda _: game.action_space.sample() * 0, seed))
+            if not isinstance(game.unwrapped, DesktopGame):  # which is our own, and slow to start
+                next(play(game, lambda _: game.action_space.sample() * 0, seed))
         except UserError:
             raise
         except (TypeError, ValueError) as error:
@@ -2901,7 +3707,9 @@ def new_run(algo: Any, env: Game, network: Encoder | None, given: Config) -> Run
     seed_everything(settings["seed"])
     game = look_over(env, functools.partial(prepare, factory), settings["seed"])
     kind = game.get_wrapper_attr("kind")
-    defaults = GAME_DEFAULTS.get(kind, {}) | KIND_DEFAULTS.get((algo, kind), {})
+    defaults = game_defaults(game, kind) | KIND_DEFAULTS.get((algo, kind), {})
+    if has_one_window(game):
+        defaults |= {"copies": 1, "actors": 1}
     for name, bent in (("n_step_decay", "n_step"), ("target_acts", "target_every")):
         if bent in given:  # a default must not change the meaning of what the user asked for
             defaults.pop(name, None)
@@ -2959,9 +3767,9 @@ def train(
 ) -> Path:
     """Train an agent, and return the folder of its run. Every flag of `train` is a keyword.
 
-    `env` is a Gymnasium id (CartPole-v1 by default), "file.py:Factory" or a function that makes the
-    game. `network` takes an observation's shape and returns your own encoder: a torch Module from
-    a float batch of observations to (batch, features).
+    `env` is a Gymnasium id (CartPole-v1 by default), "file.py:Factory", "profile.toml" or a
+    function that makes the game. `network` takes an observation's shape and returns your own
+    encoder: a torch Module from a float batch of observations to (batch, features).
     """
     algo = algo or (read_config(Path(resume))["algo"] if resume else None)
     known = read_settings(algo, settings)
@@ -3063,6 +3871,247 @@ def extract(algo: str, name: str) -> str:
     return SCRIPT_HEAD.format(algo=algo, name=name) + imports + gap + body[1:] + "\n" + ending
 
 
+# == Calibrating ==================================================================================
+#
+# From an open game to a profile, by questions or by flags. Each answer is saved as it is given.
+
+
+class Calibration:
+    """A profile in the making. What the user has written in it by hand stays as it is."""
+
+    def __init__(self, path: Path, screen: Screen) -> None:
+        import tomlkit
+
+        self.path, self.screen = path, screen
+        self.document = read_toml(path) if path.exists() else tomlkit.document()
+        self.entries = read_entries(path, self.document.unwrap())
+
+    def put(self, **changes: Any) -> None:
+        document = copy.deepcopy(self.document)
+        for name, value in changes.items():
+            document.pop(name, None) if value is None else document.update({name: value})
+        entries = read_entries(self.path, document.unwrap())
+        if "digits" in changes and "digits" in entries:
+            learn_digits(entries["digits"])  # which refuses an example that makes no sense
+        write(self.path, document.as_string().encode())
+        self.document, self.entries = document, entries
+
+    def add(self, name: str, picture: np.ndarray, **facts: Any) -> None:
+        import cv2
+
+        png = cv2.imencode(".png", picture[..., ::-1])[1].tobytes()
+        table = facts | {"picture": base64.b64encode(png).decode()}
+        self.put(**{name: [*self.document.unwrap().get(name, []), table]})
+
+    def see(self, name: str) -> np.ndarray:
+        if name not in self.entries:
+            raise UserError(f"{self.path} has no {name} yet. Give {flag(name)} too.")
+        return self.screen.grab([self.entries[name]])[0]
+
+    def field(self, region: Region) -> None:
+        self.screen.grab([region])
+        self.put(
+            field=list(region), window=window_corner(region) if sys.platform == "linux" else None
+        )
+
+    def score(self, region: Region) -> None:
+        self.screen.grab([region])
+        same = self.entries.get("score", ())[2:] == region[2:]  # then the digits still hold
+        self.put(score=list(region), **{} if same else {"digits": None})
+
+    def player(self, region: Region) -> None:
+        import cv2
+
+        field, (player,) = self.see("field"), self.screen.grab([region])
+        colours = []
+        for colour in common_colours(player.reshape(-1, 3), 12):
+            own, anywhere = (
+                cv2.inRange(p, colour - 20, colour + 20).sum() for p in (player, field)
+            )
+            if own >= max(0.9 * anywhere, 255 * 8):
+                colours.append(colour.astype(int).tolist())
+        if not colours:
+            raise UserError(
+                "nothing there has a colour of its own. Try again, or go on with no player."
+            )
+        self.put(player=colours[:3])
+
+    def report(self) -> None:
+        """Draw the field, the agent's view and the score, and say what the profile still lacks."""
+        import cv2
+
+        if lacking := [k for k in ("field", "score", "keys", "digits") if k not in self.entries]:
+            flags = ", ".join(flag(name.replace("digits", "reads")) for name in lacking)
+            return print(f"Saved {self.path}. It still needs {flags}.")
+        profile = read_profile(self.path)
+        field, score, *places = self.screen.grab(profile.regions)
+        over = any(likeness(p, sign) > LIKE for p, (_, sign) in zip(places, profile.game_over))
+        frames = Frames(DesktopGame(profile), GameConfig(resize=GAME_DEFAULTS["desktop"]["resize"]))
+        seen = channels_last(frames.observation(View(profile)(field)))
+        reading = f"reads {profile.digits.text(score) or 'nothing'}" + ", game over" * over
+        picture = np.full((360, 960, 3), 60, np.uint8)
+        for i, (title, part) in enumerate(
+            {"field": field, "the agent sees": seen, reading: score}.items()
+        ):
+            zoom = 300 / max(part.shape[:2])
+            part = cv2.resize(part, None, fx=zoom, fy=zoom, interpolation=cv2.INTER_NEAREST_EXACT)
+            picture[50:, 320 * i + 10 :][: len(part), : part.shape[1]] = part
+            cv2.putText(picture, title, (320 * i + 10, 32), 0, 0.55, (255, 255, 255))
+        path = self.path.with_suffix(".calibration.png")
+        write(path, cv2.imencode(".png", picture[..., ::-1])[1].tobytes())
+        print(f"Saved {self.path}. The screen now {reading}: see {path}.")
+        if profile.digits.missing:
+            print(
+                f"Not yet learned: {', '.join(profile.digits.missing)}. Calibrate again to add them."
+            )
+        if not profile.game_over:
+            print("No sign of game over is known, so episodes will only time out.")
+        print(f"  train: {command('train', '--algo', 'dqn', '--env', self.path)}")
+
+
+def window_corner(region: Region) -> list[int]:
+    """Where the window that holds this region begins, on X11: the inside, not its frame."""
+    from Xlib.display import Display
+
+    x, y, corner = region[0] + region[2] // 2, region[1] + region[3] // 2, [0, 0]
+    with closing(Display()) as server:
+        root = window = server.screen().root
+        while window := window.translate_coords(root, x, y).child:
+            if window.get_wm_class() or window.query_tree().parent == root:
+                place = root.translate_coords(window, 0, 0)
+                corner = [place.x, place.y]
+    return corner
+
+
+def ask(question: str, use: Callable[[str], Any] = str) -> Any:
+    """Ask until the answer is of use."""
+    while True:
+        try:
+            return use(input(question + " ").strip())
+        except ValueError as error:
+            print(f"That did not work: {error}")
+        except EOFError:
+            raise UserError(
+                "no answer came. What was given is saved. See calibrate --help for flags."
+            ) from None
+
+
+def point_at(what: str) -> Region:
+    from pynput import mouse
+
+    corners = []
+    for corner in ("top left", "bottom right"):
+        ask(f"Point the mouse at the {corner} corner of {what}, and press Enter.")
+        corners.append(mouse.Controller().position)
+    start, end = np.sort(np.array(corners, int), axis=0)
+    if min(end - start) < 4:
+        print("Those two points enclose nothing. Once more.")
+        return point_at(what)
+    return tuple(np.r_[start, end - start].tolist())
+
+
+def ask_about_digits(work: Calibration, pictures: list[np.ndarray]) -> None:
+    """Show in the terminal each score that cannot be read yet, and have the user read it."""
+    import cv2
+
+    reader, shown = learn_digits(work.entries["digits"]), list[np.ndarray]()
+    for picture in pictures:
+        ink = reader.ink(picture) > 0.5
+        again = any((ink != other).sum() < 4 for other in shown)
+        if reader.missing and ink.sum() > 8 and not again and not reader.text(picture):
+            shown.append(ink)
+            x, y, w, h = cv2.boundingRect(ink.astype(np.uint8))
+            zoom = min(1, (shutil.get_terminal_size().columns - 1) / w)
+            small = cv2.resize(1.0 * ink[y : y + h, x : x + w], None, fx=zoom, fy=zoom) > 0.3
+            for upper, lower in itertools.zip_longest(small[::2], small[1::2], fillvalue=0):
+                print("".join(" ▀▄█"[i] for i in upper + 2 * lower))
+            add = functools.partial(work.add, "digits", picture)
+            ask("What does this say? (Enter skips it.)", lambda text: text and add(reads=text))  # noqa: B023
+            reader = learn_digits(work.entries["digits"])
+
+
+def watch_a_game(work: Calibration, until: str) -> list[np.ndarray]:
+    """Pictures of the score, taken while the user plays."""
+    pictures, done = [work.see("score")], threading.Event()
+
+    def record() -> None:
+        while not done.wait(0.1):
+            if not np.array_equal(picture := work.see("score"), pictures[-1]):
+                pictures.append(picture)
+
+    threading.Thread(target=record, daemon=True).start()
+    try:
+        ask(f"Play, and let the score pass through all ten digits. {until}")
+    finally:
+        done.set()
+    return pictures
+
+
+def ask_for_signs(work: Calibration) -> None:
+    """The screen is captured first, since a game-over banner may not stay while the user points."""
+    whole = tuple(work.screen.camera.monitors[0][k] for k in ("left", "top", "width", "height"))
+    pictures = watch_a_game(work, "As soon as it shows game over, press Enter here.")
+    while True:
+        (shot,) = work.screen.grab([whole])
+        x, y, w, h = region = point_at("what marked that screen, with no part that changes")
+        work.add("game_over", shot[y - whole[1] :, x - whole[0] :][:h, :w], at=list(region))
+        question = (
+            "If another screen comes between games, such as a score table, show it and type y."
+        )
+        if not ask(f"{question} If not, press Enter.").lower().startswith("y"):
+            return ask_about_digits(work, pictures)
+
+
+def interview(work: Calibration) -> None:
+    """Ask for whatever the profile lacks."""
+    new = "keys" not in work.entries  # they come last, so an interview that was cut short goes on
+    print("Keep the game open beside this terminal, with its score in sight, and do not move it.")
+    if "field" not in work.entries:
+        work.field(point_at("the playing field"))
+    if "score" not in work.entries:
+        work.score(point_at("the score, with room for it to grow"))
+    if "digits" not in work.entries:
+        question = "Type the score just as it is shown, with any leading zeros:"
+        ask(question, lambda text: work.add("digits", work.see("score"), reads=text))
+    if new and "game_over" not in work.entries:
+        ask_for_signs(work)
+    while missing := ", ".join(learn_digits(work.entries["digits"]).missing):
+        if ask(f"Not yet learned: {missing}. Play again? [Y/n]").lower().startswith("n"):
+            break
+        ask_about_digits(work, watch_a_game(work, "Then press Enter here."))
+    if new:
+        question = (
+            "The view can follow the player. To use that, start a game, stand still and type y:"
+        )
+        ask(question, lambda y: y.lower().startswith("y") and work.player(point_at("the player")))
+        ask(
+            "The keys that start a new game, in order:", lambda text: work.put(restart=text.split())
+        )
+        ask("The key that pauses it, if any:", lambda text: work.put(pause=text or None))
+        question = "To play many copies out of sight (Linux), the command that starts the game:"
+        ask(question, lambda text: work.put(launch=shlex.split(text) or None))
+        question = "The keys to play with, in groups that exclude each other, as in left,right up:"
+        ask(question, lambda text: work.put(keys=[group.split(",") for group in text.split()]))
+
+
+def calibrate(path: Path, **flags: Any) -> None:
+    if path.suffix.lower() != ".toml":
+        raise UserError(f"{path} cannot be a profile. End its name in .toml.")
+    with closing(Screen()) as screen:
+        work = Calibration(path, screen)
+        if not flags:
+            interview(work)
+        for name in ("field", "score", "player"):
+            if name in flags:
+                getattr(work, name)(flags.pop(name))
+        if "reads" in flags:
+            work.add("digits", work.see("score"), reads=flags.pop("reads"))
+        for region in flags.pop("game_over", []):
+            work.add("game_over", screen.grab([region])[0], at=list(region))
+        work.put(**flags)
+        work.report()
+
+
 # == Command line =================================================================================
 
 
@@ -3077,10 +4126,12 @@ def load_with_game(run: Path, env: str | None, seed: Any) -> tuple[Policy, Calla
 
 def eval_command(run: Path, env: str | None, episodes: Any, seed: Any, as_json: bool) -> None:
     policy, make = load_with_game(run, env, seed)
-    usual = 20 if policy.config["kind"] in EMULATED else 100
+    usual = 20 if policy.config["kind"] in (*EMULATED, "desktop") else 100
     count = usual if episodes is None else read_number("--episodes", episodes, True, 1)
     with ExitStack() as stack:
-        games = [stack.enter_context(make()) for _ in range(min(count, 25))]
+        games = [stack.enter_context(make())]
+        most = 1 if has_one_window(games[0]) else 13 if policy.config["kind"] == "desktop" else 25
+        games += [stack.enter_context(make()) for _ in range(min(count, most) - 1)]
         played = evaluate(policy, games, count)
     scores, lengths = [e.score for e in played], [e.length for e in played]
     mean, std = float(np.mean(scores)), float(np.std(scores))
@@ -3092,6 +4143,9 @@ def eval_command(run: Path, env: str | None, episodes: Any, seed: Any, as_json: 
         result["completed"] = sum(e.completed == 1 for e in played)
         result["game_scores"] = points = [e.game_score for e in played]
         text += f" {result['completed']} reached the flag. Mean game score {np.mean(points):.0f}."
+    if policy.config["kind"] == "desktop":
+        result["late"] = float(np.average([e.late for e in played], weights=lengths))
+        text += f" {result['late']:.1%} of the steps came late."
     print(json.dumps(result) if as_json else text)
 
 
@@ -3102,12 +4156,14 @@ def watch_command(run: Path, env: str | None, seed: Any, file: Path | None) -> N
     with closing(make()) as game:
         if file:
             film = Film(game, policy, frames=500)
-            score = sum(transcript(policy, film, fresh_seed())["rewards"])
+            score = sum(transcript(policy, film, fresh_seed())["rewards"]) + head_start(game)
             film.save(file)
             print(f"Recorded an episode with score {score:.5g} in {file}.")
-            return
-        with closing(open_window(policy, game)) as window:
-            print(f"Score {show(policy, window, fresh_seed()):.5g}.")
+        elif has_one_window(game):  # it is in plain sight, and a second window would take its keys
+            print(f"Score {evaluate(policy, [game], 1)[0].score:.5g}.")
+        else:
+            with closing(open_window(policy, game)) as window:
+                print(f"Score {show(policy, window, fresh_seed()):.5g}.")
 
 
 def plot_command(runs: list[Path], out: Path) -> None:
@@ -3169,9 +4225,7 @@ def other_defaults() -> str:
     """The end of --help: the defaults that go with a kind of game."""
     tables = {f"{kind}, any agent": table for kind, table in GAME_DEFAULTS.items()}
     tables |= {f"{kind}, {algo}": table for (algo, kind), table in KIND_DEFAULTS.items()}
-    lines = [
-        "other defaults for symbols (such as Discrete), pixels (over 16 a side) and emulators:"
-    ]
+    lines = ["other defaults for symbols (such as Discrete), pixels (over 16 a side) and so on:"]
     for title, table in sorted(tables.items()):
         flags = " ".join(
             flag("no_" * (v is False) + k) + f"={as_typed(v)}" * (not isinstance(v, bool))
@@ -3180,6 +4234,25 @@ def other_defaults() -> str:
         indents: Any = {"initial_indent": "  ", "subsequent_indent": " " * 6}
         lines += textwrap.wrap(f"{title}: {flags}", 80, break_on_hyphens=False, **indents)
     return "\n".join(lines)
+
+
+def add_calibration(parser: argparse.ArgumentParser) -> None:
+    def region(text: str) -> Region:
+        return as_region([int(number) for number in text.split(",")])
+
+    add, box = parser.add_argument, dict[str, Any](type=region, metavar="X,Y,W,H")
+    add("path", type=Path, metavar="PROFILE", help="a .toml file to make, or to add to")
+    add("--field", help="the playing field", **box)
+    add("--score", help="the score, with a small margin and room to grow", **box)
+    add("--reads", metavar="TEXT", help="the score as shown now; repeat until all digits are seen")
+    add("--game-over", action="append", help="a sign of game over that is shown now", **box)
+    add("--player", help="where the player is now, for a view that follows it", **box)
+    add("--keys", nargs="+", type=lambda keys: keys.split(","), help="groups, as in left,right up")
+    add("--restart", nargs="*", metavar="KEY", help="the keys that start a new game, in order")
+    add("--pause", metavar="KEY", help="the key that pauses the game, and lets it go on")
+    add("--stop", metavar="KEY", help="the key with which you stop the agent (default: esc)")
+    add("--launch", type=shlex.split, metavar="COMMAND", help="what starts the game, in quotes")
+    add("--rate", type=float, metavar="N", help="decisions a second (default: 10)")
 
 
 def make_parser() -> Parser:
@@ -3198,10 +4271,12 @@ def make_parser() -> Parser:
     sub.add_argument(
         "--algo",
         choices=AGENTS,
-        help=f"the agent (default steps: {budgets}; Atari 400,000, Mario 150,000)",
+        help=f"the agent (default steps: {budgets}; Atari 400,000, Mario 150,000, desktop 300,000)",
     )
     sub.add_argument(
-        "--env", metavar="NAME", help="a Gymnasium id or file.py:Factory (default: CartPole-v1)"
+        "--env",
+        metavar="NAME",
+        help="a Gymnasium id, file.py:Factory or profile.toml (default: CartPole-v1)",
     )
     sub.add_argument("--out", metavar="DIR", help="the run's folder (default: a new one in runs/)")
     sub.add_argument("--resume", metavar="RUN", help="carry on a run; --steps is the new total")
@@ -3214,7 +4289,7 @@ def make_parser() -> Parser:
         sub.add_argument("run", type=Path, help="a run's folder, or one of its snapshots")
         sub.add_argument("--env", metavar="NAME", help="the game, unless it is a registered id")
         sub.add_argument("--seed", default=0, help="picks the episodes (default: 0)")
-    scoring.add_argument("--episodes", metavar="N", help="how many (default: 100, emulated 20)")
+    scoring.add_argument("--episodes", metavar="N", help="how many (default: 100, slow games 20)")
     scoring.add_argument("--json", dest="as_json", action="store_true", help="print one object")
     watching.add_argument(
         "--record", dest="file", type=Path, help="write a .gif or .webp and open no window"
@@ -3227,6 +4302,9 @@ def make_parser() -> Parser:
     sub = add("extract", extract_command, "write one agent as a stand-alone script")
     sub.add_argument("algo", choices=AGENTS, help="the agent")
     sub.add_argument("--out", type=Path, help="the script (default: the agent's name, as a .py)")
+
+    job = "make a desktop game's profile: by questions, or by flags from what the screen shows now"
+    add_calibration(add("calibrate", calibrate, job, argument_default=argparse.SUPPRESS))
     return parser
 
 
