@@ -1267,8 +1267,8 @@ def learn_digits(examples: list[Example]) -> ScoreReader:
             if share > 0 and not wide and all(reader.text(p) == text for text, p in examples):
                 return reader
     raise UserError(
-        f"the score does not look like {examples[-1][0]}. Give all that is in its box, leading zeros "
-        "too, and leave a small margin around it."
+        f"the score does not look like {examples[-1][0]}. Give all that is in its box, leading "
+        "zeros too, and leave a small margin around it."
     )
 
 
@@ -1429,7 +1429,8 @@ def read_profile(path: str | Path) -> Profile:
     for name in ("field", "score", "keys", "digits"):
         if name not in entries:
             raise UserError(f"{path} has no {name} yet. Add it with: rlgames calibrate {path}")
-    return Profile(path.absolute(), **entries | {"digits": learn_digits(entries["digits"])})
+    entries["digits"] = learn_digits(entries["digits"])
+    return Profile(path.absolute(), **entries)
 
 
 # Try: halve `rate` in a profile. Each decision counts for more, but there are half as many.
@@ -1497,12 +1498,12 @@ class Screen:
         import cv2
 
         whole = self.camera.monitors[0]
+        width, height = whole["width"], whole["height"]
         for x, y, w, h in regions:
-            x, y = x - whole["left"], y - whole["top"]
-            if min(x, y) < 0 or x + w > whole["width"] or y + h > whole["height"]:
+            if not (0 <= x - whole["left"] <= width - w and 0 <= y - whole["top"] <= height - h):
                 raise UserError(
-                    f"the region {[x + whole['left'], y + whole['top'], w, h]} is off the screen, which is "
-                    f"{whole['width']} by {whole['height']}. Calibrate again."
+                    f"the region {[x, y, w, h]} is off the screen, which is {width} by {height}. "
+                    "Calibrate again."
                 )
         left, top = (min(region[i] for region in regions) for i in (0, 1))
         right, bottom = (max(region[i] + region[i + 2] for region in regions) for i in (0, 1))
@@ -1542,20 +1543,22 @@ class Screen:
         with suppress(Exception):  # if the display has gone, so have its keys
             self.hold()
             self.camera.close()
+        if connection := vars(self.keyboard).pop("_display", None):
+            with suppress(Exception):  # pynput would close it too late, and complain
+                connection.close()
 
 
 def start_program(stack: ExitStack, words: Sequence[str], **options: Any) -> subprocess.Popen:
     """Run a program until the stack closes. Linux ends it even if we are killed."""
-    if not shutil.which(
-        os.path.join(options.get("cwd", "") if os.path.dirname(words[0]) else "", words[0]),
-        path=options.get("env", os.environ).get("PATH"),
-    ):
+    if not shutil.which(words[0], path=options.get("env", os.environ).get("PATH")):
         raise UserError(f"cannot find the program {words[0]}. Install it, or give its full path.")
     # Linux ties a program to the thread that starts it, so that one has to live as long.
     starter = stack.enter_context(ThreadPoolExecutor(1))
     tie = ["setpriv", "--pdeathsig", "TERM"] * bool(shutil.which("setpriv"))
     options = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL) | options
-    job = starter.submit(subprocess.Popen, [*tie, *words], start_new_session=True, **options)
+    job = starter.submit(
+        lambda: subprocess.Popen([*tie, *words], start_new_session=True, **options)
+    )
     program = stack.enter_context(job.result())
 
     @stack.callback
@@ -1609,7 +1612,9 @@ def launch(stack: ExitStack, profile: Profile) -> tuple[subprocess.Popen, str | 
         env["DISPLAY"] = display = virtual_display(stack, *sides)
         for name in ("WAYLAND_DISPLAY", "SDL_VIDEODRIVER"):  # each would send the game elsewhere
             env.pop(name, None)
-    program = start_program(stack, profile.launch, env=env, cwd=profile.path.parent)
+    first, *rest = profile.launch
+    first = str(profile.path.parent / Path(first).expanduser()) if os.path.dirname(first) else first
+    program = start_program(stack, [first, *rest], env=env, cwd=profile.path.parent)
     deadline = time.monotonic() + 60
     while display and not place_window(display, profile.window):
         if program.poll() or time.monotonic() > deadline:
@@ -1634,8 +1639,10 @@ PATIENCE = 3  # seconds with no score in sight until we give up. A restart gets 
 
 def likeness(a: np.ndarray, b: np.ndarray) -> float:
     """1 for equal pictures, and about 0 or less for unrelated ones."""
-    error = np.square(a - b.astype(np.float32)).mean()
-    return float(1 - error / (a.var((0, 1)).mean() + b.var((0, 1)).mean() + 50))
+    import cv2
+
+    contrast = np.square([cv2.meanStdDev(a)[1], cv2.meanStdDev(b)[1]]).mean()
+    return 1 - cv2.norm(a, b, cv2.NORM_L2SQR) / a.size / (2 * contrast + 50)
 
 
 class View:
@@ -1652,6 +1659,8 @@ class View:
     def __call__(self, field: np.ndarray) -> np.ndarray:
         import cv2
 
+        # Every millisecond here delays the keys, so first throw most of the pixels away.
+        field = cv2.resize(field, (2 * VIEW, 2 * VIEW), interpolation=cv2.INTER_NEAREST)
         view = cv2.resize(field, (VIEW, VIEW), interpolation=cv2.INTER_AREA)
         if not len(self.colours):
             return view
@@ -1659,7 +1668,7 @@ class View:
         centres = [np.median(s.reshape(-1, 2), axis=0) for s in spots if s is not None]
         before = self.place
         if centres:  # of several colours, so that it holds still while the player turns or tumbles
-            self.place = np.mean(centres, axis=0) / field.shape[1::-1]
+            self.place = np.mean(centres, axis=0) / len(field)
         place = np.full(2, 0.5) if self.place is None else self.place
         speed = np.zeros(2) if before is None else (place - before) * self.rate
         view = cv2.warpAffine(view, np.c_[np.eye(2), (0.5 - place) * VIEW], (VIEW, VIEW))
@@ -1701,6 +1710,7 @@ class DesktopGame(gym.Env):
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": self.profile.rate}
         self.render_mode, self.stack, self.lock = render_mode, ExitStack(), threading.RLock()
         self.screen: Any = None
+        self.digits = np.empty(0)  # the picture of the score that was read last
         self.hurry = False  # leave a restart to the next steps, so that other copies need not wait
 
     def open(self) -> None:
@@ -1755,7 +1765,7 @@ class DesktopGame(gym.Env):
             )
         self.field, digits, *places = self.screen.grab(self.profile.regions)
         self.over = any(likeness(p, s) > LIKE for p, (_, s) in zip(places, self.profile.game_over))
-        if not np.array_equal(digits, getattr(self, "digits", None)):
+        if not np.array_equal(digits, self.digits):
             self.digits, self.reading = digits, self.profile.digits.read(digits)
         if self.over or self.reading is not None:
             self.last_read = time.monotonic()
@@ -1784,9 +1794,10 @@ class DesktopGame(gym.Env):
 
     def lost(self) -> UserError:
         missing = ", ".join(self.profile.digits.missing)
+        or_else = missing and f", or shows a digit not yet learned ({missing})"
         return UserError(
-            f"cannot read the score of {self.profile.path.name}, so no more keys are pressed. The game is "
-            f"closed, covered or moved{f', or shows a digit not yet learned ({missing})' * bool(missing)}. Put it back, or calibrate again."
+            f"cannot read the score of {self.profile.path.name}, so no more keys are pressed. The "
+            f"game is closed, covered or moved{or_else}. Put it back, or calibrate again."
         )
 
     def restart(self) -> Iterator[bool]:
@@ -1805,7 +1816,8 @@ class DesktopGame(gym.Env):
         if not self.over:
             raise self.lost()
         raise UserError(
-            f"the game will not restart. Give it the focus, or correct restart in {self.profile.path.name}."
+            "the game will not restart, so no more keys are pressed. Give it the focus, or correct "
+            f"restart in {self.profile.path.name}."
         )
 
     @contextmanager
@@ -2111,7 +2123,7 @@ def raw_game(env: Game, grey: bool) -> gym.Env:
 
 
 def kind_of(game: gym.Env) -> str:
-    """Which defaults suit a game: those for symbols, vector, grid, pixels, atari, mario or desktop."""
+    """Whose defaults suit a game: symbols, vector, grid, pixels, atari, mario or desktop."""
     space = game.observation_space
     if isinstance(game.unwrapped, Console):
         return "mario"
@@ -2928,7 +2940,7 @@ def play_together(policy: Policy, games: Sequence[gym.Env]) -> list[Episode]:
     rewards: list[list[float]] = [[] for _ in games]
     playing, values = list(range(len(games))), [math.nan] * len(games)
     returns, discounts = [0.0] * len(games), [1.0] * len(games)
-    details: list[dict[str, float]] = [{} for _ in games]
+    details: list[dict[str, Any]] = [{} for _ in games]
     policy.reset(*seeds)
     while playing:
         actions = policy.act(obs)
@@ -3295,7 +3307,6 @@ class Run:
     def __init__(self, config: Config, make: Callable[..., gym.Env], network: Any) -> None:
         self.config, self.make, self.agent = config, make, AGENTS[config["algo"]]
         self.emulated = config["kind"] in EMULATED  # then playing takes as long as learning
-        self.background = self.emulated and "replay_size" in config  # it can learn meanwhile
         self.light = sum(weight.numel() for weight in network.parameters()) < 500_000
         self.small = self.light and not any(isinstance(m, nn.Conv2d) for m in network.modules())
         device = pick_device(config["device"], self.small)
@@ -3308,10 +3319,10 @@ class Run:
         self.policy = Policy(copy.deepcopy(network), config)  # holds still while the agent learns
         self.player = "target" if config.get("target_acts") else "network"  # which it is a copy of
         self.games = [make()]  # for evaluation
-        self.desktop, self.copies = (
-            config["kind"] == "desktop",
-            config["copies"] * config.get("actors", 1),
-        )
+        self.desktop = config["kind"] == "desktop"
+        self.copies = config["copies"] * config.get("actors", 1)
+        busy = self.emulated or (self.desktop and self.copies > 1)
+        self.background = busy and "replay_size" in config  # it can learn meanwhile
         if self.copies > 1 and has_one_window(self.games[0]):
             raise UserError(
                 "one window is one copy of a game. For more, the profile needs launch, and Linux."
@@ -3330,7 +3341,7 @@ class Run:
             )
         self.rows: Rows = []
         self.measured = "score", *DETAILS.get(config["kind"], ())
-        self.latest: Rows = []  # the last 20 training episodes, or ten for each copy of a desktop game
+        self.latest: Rows = []  # 20 training episodes, or ten for each copy of a desktop game
         self.stats: dict[str, list[Any]] = {}  # reported since the last row
         self.best: dict[str, Any] = {"score": -math.inf, "completed": 0, "step": 0, "episodes": 0}
         self.seconds, self.first_save, self.solved, self.logs = 0.0, 5.0, False, list[Log]()
@@ -3492,11 +3503,8 @@ class Run:
     def threads(self) -> int:
         """Threads spend longer sharing out a small network's work than doing it."""
         spared = self.background and self.light  # a heavy network makes better use of that core
-        return (
-            1
-            if self.small or (self.desktop and self.light)
-            else max(1, torch.get_num_threads() - spared)
-        )
+        alone = self.small or (self.desktop and self.light)
+        return 1 if alone else max(1, torch.get_num_threads() - spared)
 
     def close(self) -> None:
         for game in filter(None, (*self.games, self.window)):
@@ -3603,9 +3611,7 @@ def keep_best_episode(run: Run) -> list[Path]:
     """Play the best policy's best episode again, and return the files that now hold it."""
     policy, game, folder = run.policy, run.games[0], run.folder
     policy.network.load_state_dict(read_policy(folder)["weights"])
-    unseen = (
-        {"length": 1, "seed": 0, "score": -math.inf} if run.desktop else None
-    )  # no seed repeats it
+    unseen: Any = run.desktop and {"length": 1, "seed": 0, "score": -math.inf}  # no seed repeats it
     best = run.best.get("episode") or unseen or evaluate(policy, [game], 1)[0]._asdict()
     files, episode = [folder / "best_episode.npz"], None
     if game.render_mode == "rgb_array":
@@ -3709,7 +3715,7 @@ def new_run(algo: Any, env: Game, network: Encoder | None, given: Config) -> Run
     kind = game.get_wrapper_attr("kind")
     defaults = game_defaults(game, kind) | KIND_DEFAULTS.get((algo, kind), {})
     if has_one_window(game):
-        defaults |= {"copies": 1, "actors": 1}
+        defaults |= {"copies": 1, "actors": 1, "update_every": 1}
     for name, bent in (("n_step_decay", "n_step"), ("target_acts", "target_every")):
         if bent in given:  # a default must not change the meaning of what the user asked for
             defaults.pop(name, None)
@@ -3961,9 +3967,7 @@ class Calibration:
         write(path, cv2.imencode(".png", picture[..., ::-1])[1].tobytes())
         print(f"Saved {self.path}. The screen now {reading}: see {path}.")
         if profile.digits.missing:
-            print(
-                f"Not yet learned: {', '.join(profile.digits.missing)}. Calibrate again to add them."
-            )
+            print(f"Not yet learned: {', '.join(profile.digits.missing)}. Calibrate to add them.")
         if not profile.game_over:
             print("No sign of game over is known, so episodes will only time out.")
         print(f"  train: {command('train', '--algo', 'dqn', '--env', self.path)}")
@@ -4023,7 +4027,7 @@ def ask_about_digits(work: Calibration, pictures: list[np.ndarray]) -> None:
             x, y, w, h = cv2.boundingRect(ink.astype(np.uint8))
             zoom = min(1, (shutil.get_terminal_size().columns - 1) / w)
             small = cv2.resize(1.0 * ink[y : y + h, x : x + w], None, fx=zoom, fy=zoom) > 0.3
-            for upper, lower in itertools.zip_longest(small[::2], small[1::2], fillvalue=0):
+            for upper, lower in zip(small[::2], [*small[1::2], 0]):
                 print("".join(" ▀▄█"[i] for i in upper + 2 * lower))
             add = functools.partial(work.add, "digits", picture)
             ask("What does this say? (Enter skips it.)", lambda text: text and add(reads=text))  # noqa: B023
@@ -4083,7 +4087,7 @@ def interview(work: Calibration) -> None:
         question = (
             "The view can follow the player. To use that, start a game, stand still and type y:"
         )
-        ask(question, lambda y: y.lower().startswith("y") and work.player(point_at("the player")))
+        ask(question, lambda y: work.player(point_at("the player")) if y.lower() == "y" else None)
         ask(
             "The keys that start a new game, in order:", lambda text: work.put(restart=text.split())
         )

@@ -1,6 +1,6 @@
 """A small game in a real window, which knows nothing of rlgames: catch the falling balls.
 
-Left and Right move the paddle, P pauses, and Space starts a game of ten balls. Each catch is worth a
+Left and Right move the paddle, P pauses, and Space starts a game of ten balls. A catch is worth one
 point, so a score of 9 is 90%. The score is drawn in proportional digits on a changing colour.
 """
 
