@@ -1444,6 +1444,11 @@ def read_profile(path: str | Path) -> Profile:
 CONNECTING = threading.Lock()
 
 
+@functools.cache  # so a worker is sent this function's name, for it cannot be sent a lock
+def connecting() -> threading.Lock:
+    return CONNECTING
+
+
 class Stopped(KeyboardInterrupt, Exception):
     """Like Ctrl-C, which a terminal cannot hear while a game has the focus. Workers pass it on."""
 
@@ -1481,7 +1486,7 @@ class Screen:
         if not display:
             check_desktop()
         # Both libraries find their display through this variable, which all threads share.
-        with CONNECTING, mock.patch.dict(os.environ, {"DISPLAY": display} if display else {}):
+        with connecting(), mock.patch.dict(os.environ, {"DISPLAY": display} if display else {}):
             import mss
 
             try:
@@ -1747,7 +1752,7 @@ class DesktopGame(gym.Env):
             self.screen.hold()
 
     def watchdog(self, closed: threading.Event) -> None:
-        while not closed.wait(0.05):
+        while not closed.wait(0.1):
             with self.lock, suppress(Exception):  # the next step meets any trouble, and tells of it
                 overdue = time.monotonic() - self.due > max(0.15, 1 / self.profile.rate)
                 if overdue and not (self.resting or self.stopped or closed.is_set()):
@@ -1782,7 +1787,8 @@ class DesktopGame(gym.Env):
                 self.look()  # much may have happened since
             in_sight = time.monotonic() - self.last_read < 0.3 + 1 / self.profile.rate
             self.screen.hold(held if in_sight else ())  # or we may be typing into something else
-            beat = round(time.monotonic() * self.profile.rate) + 1  # all copies share the beat
+            # All copies share the beat. One that is nearly here would not show what the keys did.
+            beat = int(time.monotonic() * self.profile.rate + 0.2) + 1
             late = beat - self.due * self.profile.rate > 1.5
             self.due, self.resting = beat / self.profile.rate, False
             if tapped:
@@ -2461,10 +2467,12 @@ KIND_DEFAULTS: dict[tuple[str, str], Config] = {
     | {"gamma": 0.95, "update_every": 2, "copies": 4, "epsilon": "0:1,5000:0.02", "warmup": 500}
     | {"n_step": 3, "n_step_decay": 0, "lr_decay": 30_000},
     ("dqn", "desktop"): DQN_SEEING
-    | {"encoder": "dense", "copies": 16, "update_every": 4, "gamma": 0.95, "replay_size": 300_000}
+    | {"encoder": "dense", "copies": 8, "update_every": 2, "gamma": 0.95, "replay_size": 300_000}
     | {"n_step": 3, "n_step_decay": 0},
-    ("a3c", "desktop"): A3C_SEEING | {"encoder": "dense", "gamma": 0.9, "lstm": False},
-    ("reinforce", "desktop"): SEEING | {"encoder": "dense", "gamma": 0.9, "lr": 3e-4},
+    ("a3c", "desktop"): A3C_SEEING | {"encoder": "dense", "gamma": 0.9, "lstm": False, "copies": 4},
+    ("reinforce", "desktop"): SEEING
+    | {"encoder": "dense", "gamma": 0.9, "lr": 3e-4}
+    | {"copies": 8, "batch_episodes": 2},
     ("a3c", "pixels"): A3C_SEEING,
     ("a3c", "atari"): A3C_SEEING,
     ("a3c", "mario"): A3C_SEEING | {"copies": 4, "gamma": 0.93},
@@ -3503,8 +3511,7 @@ class Run:
     def threads(self) -> int:
         """Threads spend longer sharing out a small network's work than doing it."""
         spared = self.background and self.light  # a heavy network makes better use of that core
-        alone = self.small or (self.desktop and self.light)
-        return 1 if alone else max(1, torch.get_num_threads() - spared)
+        return 1 if self.small or self.desktop else max(1, torch.get_num_threads() - spared)
 
     def close(self) -> None:
         for game in filter(None, (*self.games, self.window)):
