@@ -1259,12 +1259,12 @@ def learn_digits(examples: list[Example]) -> ScoreReader:
         share = (distance < 40).mean((1, 2)) - 2 * (rim < 40).mean((1, 2))
         inks.append((share.min(), colour, np.clip(0.6 * np.median(rim), 20, 100)))
     for share, colour, reach in sorted(inks, key=lambda ink: -ink[0])[:5]:
-        with suppress(IndexError):  # this colour has too few marks for the text
+        with suppress(IndexError, ValueError):  # this colour has too few marks for the text
             reader = ScoreReader(examples, colour, reach)
-            wide = any(
-                s.shape[1] > 2 * (s.max(1) > 0.5).sum() for c, s in reader.shapes if c.isdigit()
-            )
-            if share > 0 and not wide and all(reader.text(p) == text for text, p in examples):
+            digits = [shape for character, shape in reader.shapes if character.isdigit()]
+            heights = [np.ptp(np.flatnonzero(digit.max(1) > 0.5)) + 1 for digit in digits]
+            likely = max(*heights, *(digit.shape[1] for digit in digits)) < 1.7 * min(heights)
+            if share > 0 and likely and all(reader.text(p) == text for text, p in examples):
                 return reader
     raise UserError(
         f"the score does not look like {examples[-1][0]}. Give all that is in its box, leading "
@@ -2468,10 +2468,10 @@ KIND_DEFAULTS: dict[tuple[str, str], Config] = {
     | {"n_step": 3, "n_step_decay": 0, "lr_decay": 30_000},
     ("dqn", "desktop"): DQN_SEEING
     | {"encoder": "dense", "copies": 8, "update_every": 2, "gamma": 0.95, "replay_size": 300_000}
-    | {"n_step": 3, "n_step_decay": 0},
+    | {"n_step": 3, "n_step_decay": 0, "epsilon": "0:1,6000:0.01", "warmup": 500},
     ("a3c", "desktop"): A3C_SEEING | {"encoder": "dense", "gamma": 0.9, "lstm": False, "copies": 4},
     ("reinforce", "desktop"): SEEING
-    | {"encoder": "dense", "gamma": 0.9, "lr": 3e-4}
+    | {"encoder": "dense", "gamma": 0.9, "lr": 7e-4}
     | {"copies": 8, "batch_episodes": 2},
     ("a3c", "pixels"): A3C_SEEING,
     ("a3c", "atari"): A3C_SEEING,
@@ -4141,7 +4141,7 @@ def eval_command(run: Path, env: str | None, episodes: Any, seed: Any, as_json: 
     count = usual if episodes is None else read_number("--episodes", episodes, True, 1)
     with ExitStack() as stack:
         games = [stack.enter_context(make())]
-        most = 1 if has_one_window(games[0]) else 13 if policy.config["kind"] == "desktop" else 25
+        most = 1 if has_one_window(games[0]) else 8 if policy.config["kind"] == "desktop" else 25
         games += [stack.enter_context(make()) for _ in range(min(count, most) - 1)]
         played = evaluate(policy, games, count)
     scores, lengths = [e.score for e in played], [e.length for e in played]

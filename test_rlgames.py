@@ -16,18 +16,23 @@ import signal
 import subprocess
 import sys
 import time
+import tomllib
 from pathlib import Path
+from unittest.mock import Mock
 
+import cv2
 import gymnasium as gym
+import matplotlib
 import numpy as np
 import psutil
 import pytest
+import tomlkit
 import torch
 from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 from pytest import approx
 from scipy.stats import chisquare
 from torch import nn, tensor
@@ -46,6 +51,8 @@ posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and l
 def sandbox(tmp_path, monkeypatch):
     """Each test is seeded, works in an empty folder, and reaches no screen and no server."""
     monkeypatch.chdir(tmp_path)
+    for name in ("DISPLAY", "WAYLAND_DISPLAY", "XDG_SESSION_TYPE"):
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
@@ -1150,6 +1157,431 @@ def test_a_wrong_request_about_mario_is_refused(flags, words, capsys):
     assert words in refusal(capsys, f"train --algo dqn {flags}")
 
 
+# == Reading a score ==
+
+FONTS = Path(matplotlib.get_data_path(), "fonts", "ttf")
+
+
+def rendered(text, font, colour, align="l", seed=0):
+    """A score in a typeface of matplotlib's, over dark blotches that differ with the seed."""
+    blotches = np.random.default_rng(seed).integers(0, 110, (3, 8, 3), np.uint8)
+    picture = Image.fromarray(blotches).resize((150, 40), Image.BILINEAR)
+    face = ImageFont.truetype(FONTS / font, 26)
+    x = {"l": 6, "m": 75, "r": 144}[align]
+    ImageDraw.Draw(picture).text((x, 20), text, colour, face, anchor=align + "m")
+    return np.array(picture)
+
+
+def reader_of(texts, *style):
+    return rl.learn_digits([(t, rendered(t, *style, seed=i)) for i, t in enumerate(texts)])
+
+
+@pytest.mark.parametrize(
+    "style",
+    [
+        ("DejaVuSans-Bold.ttf", "gold", "l"),
+        ("DejaVuSerif-Italic.ttf", "cyan", "r"),
+        ("STIXGeneralBol.ttf", "white", "m"),
+    ],
+)
+def test_the_reader_is_right_on_coloured_scores_of_any_length_over_a_changing_backdrop(style):
+    reader, dice = reader_of(["0", "135", "2468", "790"], *style), np.random.default_rng(0)
+    scores = dice.integers(0, 10 ** dice.integers(1, 8, 1000))
+    seen = [reader.read(rendered(str(n), *style, seed=9 + i)) for i, n in enumerate(scores)]
+    assert np.mean(seen == scores) >= 0.999
+
+
+def test_the_reader_is_right_on_digits_that_each_take_only_their_own_width():
+    def packed(text, seed):  # typefaces give all digits one width, but games' sprites do not
+        glyphs = [np.array(face.getmask(c)).reshape(face.getmask(c).size[::-1]) for c in text]
+        glyphs = [np.pad(g[:18, g.any(0)], ((0, max(0, 18 - len(g))), (0, 1))) for g in glyphs]
+        ink = np.zeros((40, 150, 1))
+        ink[10:28, 6:][:, : sum(g.shape[1] for g in glyphs), 0] = np.hstack(glyphs) / 255
+        backdrop = rendered("", "DejaVuSans.ttf", "red", seed=seed)
+        return (backdrop * (1 - ink) + ink * (255, 120, 200)).astype(np.uint8)
+
+    face, dice = ImageFont.truetype(FONTS / "STIXGeneralBol.ttf", 26), np.random.default_rng(0)
+    reader = rl.learn_digits([(t, packed(t, i)) for i, t in enumerate(["10", "2345", "6789"])])
+    widths = {digit: shape.shape[1] for digit, shape in reader.shapes}
+    assert widths["1"] <= widths["4"] - 2
+    scores = dice.integers(0, 10 ** dice.integers(1, 8, 1000))
+    seen = [reader.read(packed(str(n), 9 + i)) for i, n in enumerate(scores)]
+    assert np.mean(seen == scores) >= 0.999
+
+
+def test_the_reader_knows_signs_and_separators_and_makes_no_guesses():
+    style = "DejaVuSans-Bold.ttf", "gold"
+    reader = reader_of(["0", "-135", "2,468", "790"], *style)
+    assert reader.read(rendered("-7,010", *style)) == -7010
+    assert reader.read(rendered("", *style)) is None
+    assert reader.read(rendered("Hello", *style)) is None
+    assert reader.read(np.roll(rendered("57", *style), 60, axis=1)) is None  # it has moved
+    beginner = reader_of(["0", "356"], *style)
+    assert beginner.missing == list("124789")
+    assert [beginner.read(rendered(t, *style)) for t in ("65", "8", "39")] == [65, None, None]
+
+
+@pytest.mark.parametrize("shown, typed", [("000120", "12"), ("", "0"), ("7", "1234")])
+def test_an_example_that_is_not_what_it_says_is_refused(shown, typed):
+    with pytest.raises(rl.UserError, match=f"does not look like {typed}"):
+        rl.learn_digits([(typed, rendered(shown, "DejaVuSans-Bold.ttf", "gold"))])
+
+
+# == Profiles ==
+
+XJUMP, CATCH = HERE.parent / ".ci" / "xjump.toml", HERE.parent / ".ci" / "catch.toml"
+
+
+def profile(source=XJUMP, **changes):
+    """A copy of a profile, with these entries changed. None removes one."""
+    entries = tomllib.loads(source.read_text()) | changes
+    Path("game.toml").write_text(tomlkit.dumps({k: v for k, v in entries.items() if v is not None}))
+    return "game.toml"
+
+
+def test_a_profile_reads_the_same_with_a_bom_crlf_and_capitals():
+    text = XJUMP.read_text().replace('"left"', '"LEFT"').replace('"p"', '"P"')
+    Path("saved.toml").write_text(text.replace('"space"', '"Space"'), "utf-8-sig", newline="\r\n")
+    saved, plain = rl.read_profile("saved.toml"), rl.read_profile(XJUMP)
+    assert (saved.keys, saved.restart, saved.pause) == ([["left", "right"], ["up"]], ["space"], "p")
+    assert saved.regions == plain.regions and saved.launch == plain.launch
+    assert not saved.digits.missing
+
+
+@pytest.mark.parametrize(
+    "changes, words",
+    [
+        ({"feild": [0, 0, 9, 9]}, "unknown entry, feild"),
+        ({"field": [0, 0, 9]}, "field must be [left, top, width, height]"),
+        ({"field": None}, "has no field"),
+        ({"score": [0, 0, 50, 50]}, "digits and score differ"),
+        ({"keys": [["lfet"]]}, "not 'lfet'"),
+        ({"keys": ["left"]}, "keys must be groups"),
+        ({"keys": [["esc"]]}, "needs the stop key"),
+        ({"launch": "xjump; echo"}, "launch must be a list of words"),
+        ({"rate": 0}, "rate must be"),
+        ({"rate": True}, "rate must be"),
+        ({"game_over": [{"at": [0, 0, 9, 9], "picture": "AAAA"}]}, "picture is damaged"),
+        ({"digits": []}, "digits must be"),
+    ],
+)
+def test_a_wrong_entry_of_a_profile_is_named(changes, words, capsys):
+    assert words in refusal(capsys, f"train --algo dqn --env {profile(**changes)}")
+    assert not Path("runs").exists()
+
+
+def test_a_missing_or_broken_profile_is_refused(capsys):
+    assert "calibrate game.toml" in refusal(capsys, "train --algo dqn --env game.toml")
+    Path("game.toml").write_text("rate = 1\nfield = [")
+    assert "line 2" in refusal(capsys, "train --algo dqn --env game.toml")
+
+
+# == Screen and keyboard ==
+
+HAS_XJUMP = shutil.which("Xvfb") and Path("/usr/games/xjump").exists()
+desktop = pytest.mark.skipif(not (HAS_XJUMP or os.getenv("CI")), reason="needs Xvfb and xjump")
+
+
+class Desk:
+    """A virtual display in the place of the user's own, and a second pair of eyes on it."""
+
+    def __init__(self, stack):
+        from Xlib.display import Display
+
+        self.stack, self.name = stack, rl.virtual_display(stack, 900, 700)
+        self.server = stack.enter_context(contextlib.closing(Display(self.name)))
+        self.root = self.server.screen().root
+        self.screen = stack.enter_context(contextlib.closing(rl.Screen(self.name)))
+
+    def open_xjump(self, font="10x20"):
+        words = ["/usr/games/xjump", "-xrm", f"XJump*font: {font}"]
+        self.game = rl.start_program(self.stack, words)
+        wait_for(lambda: rl.place_window(self.name, (0, 0)))
+        wait_for(lambda: self.screen.grab([(0, 490, 546, 200)])[0].any())
+
+    def keys_down(self):
+        from Xlib import XK
+
+        bits = self.server.query_keymap()
+        codes = [code for code in range(256) if bits[code // 8] >> code % 8 & 1]
+        names = {getattr(XK, name): name[3:] for name in dir(XK) if name.startswith("XK_")}
+        return {names[self.server.keycode_to_keysym(code, 0)].lower() for code in codes}
+
+    def cover(self, region):
+        window = self.root.create_window(*region, 0, 24, background_pixel=0, override_redirect=1)
+        window.map()
+        self.server.sync()
+        return window
+
+    def write(self, window, text, font="10x20", at=(6, 18)):
+        """White text on black, drawn by the server just as it draws xjump's."""
+        pen = window.create_gc(font=(face := self.server.open_font(font)), foreground=0xFFFFFF)
+        window.clear_area()
+        window.draw_text(pen, *at, text.encode())
+        pen.free()
+        face.close()
+        self.server.sync()
+
+    def lose(self):
+        """Jump once, which sets the tower sinking, and wait for the banner."""
+        self.screen.tap("up")
+        banner = rl.read_profile(XJUMP).game_over[1]
+        wait_for(lambda: np.array_equal(self.screen.grab([banner[0]])[0], banner[1]))
+
+
+@pytest.fixture
+def desk(monkeypatch):
+    with contextlib.ExitStack() as stack:
+        desk = Desk(stack)
+        monkeypatch.setenv("DISPLAY", desk.name)
+        yield desk
+
+
+@desktop
+def test_just_the_wanted_keys_are_down_and_none_after_closing(desk):
+    screen = rl.Screen()
+    screen.hold(["left", "z", "shift", "7"])
+    assert desk.keys_down() == {"left", "z", "shift_l", "7"}
+    screen.hold(["z", "space"])
+    assert desk.keys_down() == {"z", "space"}
+    screen.close()
+    assert not desk.keys_down()
+
+
+@desktop
+def test_a_high_dpi_screen_gives_the_regions_in_the_units_that_were_asked_for(desk, monkeypatch):
+    desk.open_xjump()
+    regions, grab = rl.read_profile(XJUMP).regions, desk.screen.camera.grab
+    plain = desk.screen.grab(regions)
+    double = lambda _, box: np.asarray(grab(box)).repeat(2, 0).repeat(2, 1)  # noqa: E731
+    monkeypatch.setattr(type(desk.screen.camera), "grab", double)
+    assert plain[1].any() and data_equivalence(desk.screen.grab(regions), plain)
+
+
+@desktop
+def test_a_region_off_the_screen_is_refused(desk, capsys):
+    game = profile(launch=None, field=[600, 0, 512, 384])
+    assert "off the screen, which is 900 by 700" in refusal(
+        capsys, f"train --algo dqn --env {game}"
+    )
+
+
+def test_no_display_wayland_and_missing_permissions_each_get_their_message(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "platform", "linux")
+    for line in ("calibrate game.toml", f"train --algo dqn --env {profile(launch=None)}"):
+        monkeypatch.delenv("XDG_SESSION_TYPE", raising=False)
+        assert "there is no display" in refusal(capsys, line)
+        monkeypatch.setenv("XDG_SESSION_TYPE", "wayland")
+        assert "Wayland" in refusal(capsys, line)
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setitem(sys.modules, "Quartz", Mock(CGPreflightScreenCaptureAccess=lambda: True))
+    monkeypatch.setitem(sys.modules, "HIServices", Mock(AXIsProcessTrusted=lambda: False))
+    assert "not allowed Accessibility for" in refusal(capsys, "calibrate game.toml")
+
+
+@desktop
+@pytest.mark.parametrize(
+    "launch, words",
+    [(["no-such-game"], "cannot find the program"), (["false", ";", "touch", "x"], "no window")],
+)
+def test_a_launch_command_that_gives_no_game_is_refused(launch, words, capsys):
+    before = psutil.Process().children()
+    assert words in refusal(capsys, f"train --algo dqn --env {profile(launch=launch)}")
+    assert psutil.Process().children() == before and not Path("x").exists()
+
+
+# == Desktop games ==
+
+
+def test_a_misread_is_ignored_but_a_real_leap_is_paid_in_full():
+    tally = rl.Tally(rl.read_profile(CATCH), 50)
+    readings = [51, 951, None, 52, 2, 53, 400, 401, 402, 403, 390]
+    assert [tally.update(n) for n in readings] == [1, 0, 0, 1, 0, 1, 0, 0, 349, 1, -13]
+
+
+def test_the_view_keeps_the_player_in_the_middle_and_shows_its_place_and_speed():
+    view, seen = rl.View(rl.read_profile(CATCH)), []
+    for x in (60, 60, 180):
+        field = np.zeros((240, 240, 3), np.uint8)
+        field[110:130, x - 10 : x + 10], field[50:70, x + 20 : x + 40] = (0, 255, 0), (255, 0, 0)
+        seen.append(view(field))
+    assert all(s[48, 48, 1] == s[24, 60, 0] == 255 for s in seen)
+    gauges = np.array([s[-1, ::24, 0] for s in seen]) / 255
+    assert gauges == approx(np.array([[1, 2, 2, 2], [1, 2, 2, 2], [3, 2, 4, 2]]) / 4, abs=0.02)
+
+
+@desktop
+@pytest.mark.parametrize("font", ["10x20", "-adobe-*-*-*-*-*-24-*-*-*-*-*-*-*"])  # xjump's default
+def test_the_reader_is_right_in_xjumps_fonts(font, desk):
+    """The truth about a real frame is the drawn score that equals it in every pixel."""
+    desk.open_xjump(font)
+    board = desk.cover((600, 600, 170, 36))
+
+    def drawn(number):
+        desk.write(board, f"{number:010}", font, (8, 27))
+        return desk.screen.grab([(600, 600, 170, 36)])[0]
+
+    whole = desk.screen.grab([(0, 0, 590, 200)])[0]
+    region = *cv2.minMaxLoc(cv2.matchTemplate(whole, drawn(0), cv2.TM_SQDIFF))[2], 170, 36
+    reader = rl.learn_digits([(f"{n:010}", drawn(n)) for n in (0, 12, 345, 6789)])
+    dice = np.random.default_rng(0)
+    scores = dice.integers(0, 10 ** dice.integers(1, 11, 1000))
+    assert np.mean([reader.read(drawn(n)) == n for n in scores]) >= 0.999
+
+    truth, seen = {drawn(n).tobytes(): n for n in range(30)}, set()
+
+    def play():
+        desk.screen.hold([dice.choice(["left", "right"]), *["up"] * dice.integers(2)])
+        time.sleep(0.05)
+        (frame,) = desk.screen.grab([region])
+        seen.add((reader.read(frame), truth.get(frame.tobytes())))
+        return len(seen) > 4
+
+    wait_for(play)
+    assert all(reading == score for reading, score in seen)
+
+
+@desktop
+def test_a_desktop_game_passes_gymnasiums_checks_but_for_being_repeatable():
+    from gymnasium.utils import env_checker
+
+    with rl.DesktopGame(XJUMP, "rgb_array") as game, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(env_checker, "check_step_determinism", lambda _: None)
+        game.spec = gym.envs.registration.EnvSpec("Desktop-v0", "", nondeterministic=True)
+        env_checker.check_env(game, skip_render_check=True, skip_close_check=True)
+        assert game.render().shape == (384, 512, 3)
+
+
+@desktop
+def test_xjump_is_played_to_game_over_and_restarted_and_pays_its_score(desk):
+    desk.open_xjump()
+    with rl.DesktopGame(profile(launch=None, countdown=0)) as game:
+        game.action_space.seed(0)
+        floors = []
+        while len(floors) < 2 or max(floors) < 3:
+            assert game.reset()[1]["score"] == 1 and len(floors) < 20
+            total, ended = 1, False
+            while not ended:
+                _, reward, ended, _, info = game.step(game.action_space.sample())
+                total += reward
+            assert game.over and not desk.keys_down()
+            assert total == info["score"]
+            floors.append(total)
+
+
+@desktop
+def test_a_game_that_is_kept_waiting_is_paused_with_no_key_down_and_the_step_is_late(desk):
+    desk.open_xjump()
+    with rl.DesktopGame(profile(launch=None, countdown=0, rate=4)) as game:
+        game.reset()
+        game.step([1, 1])
+        wait_for(lambda: game.paused)
+        assert not desk.keys_down()
+        time.sleep(0.5)
+        (before,) = desk.screen.grab([game.profile.field])
+        time.sleep(0.5)
+        assert np.array_equal(before, desk.screen.grab([game.profile.field])[0])
+        steps = [game.step([2, 0]) for _ in range(3)]
+        assert steps[0][4]["late"] >= 0.5
+        assert not np.array_equal(steps[1][0], steps[2][0])  # it has gone on
+
+
+@desktop
+@pytest.mark.parametrize("mishap", ["closed", "moved", "covered"])
+def test_no_key_is_pressed_once_the_game_is_out_of_sight(mishap, desk):
+    desk.open_xjump()
+    with rl.DesktopGame(profile(launch=None, countdown=0, pause=None)) as game:
+        game.reset()
+        if mishap == "closed":
+            desk.game.kill()
+        elif mishap == "moved":
+            rl.place_window(desk.name, (30, 0))
+        else:
+            desk.cover((0, 0, 600, 600))
+        pressed = []
+        with pytest.raises(rl.UserError, match="closed, covered or moved"):
+            for _ in range(200):
+                game.step([1, 0])
+                pressed.append(desk.keys_down())
+        assert len(pressed) > 1 and not pressed[-1] and not desk.keys_down()
+
+
+@desktop
+def test_a_game_that_will_not_restart_is_given_up(monkeypatch):
+    monkeypatch.setattr(rl, "PATIENCE", 0.4)
+    with pytest.raises(rl.UserError, match="will not restart"):
+        rl.DesktopGame(profile(restart=["x"])).reset()
+
+
+@desktop
+@pytest.mark.parametrize(
+    "algo, way_out, code",
+    [("dqn", "esc", 130), ("a3c", "esc", 130), ("reinforce", "SIGINT", 130)]
+    + [("dqn", "SIGTERM", 143), ("a3c", "SIGTERM", 143), ("dqn", "closed", 2)],
+)
+def test_every_way_out_saves_and_leaves_no_key_down(algo, way_out, code, desk):
+    desk.open_xjump()
+    game = profile(launch=None, countdown=1, rate=30)
+    with running(f"train --algo {algo} --env {game} --out run --snapshot-every 8") as process:
+        wait_for(has_learned("run"))
+        wait_for(desk.keys_down)
+        if way_out == "esc":
+            desk.screen.tap("esc")
+        elif way_out == "closed":
+            desk.game.kill()
+        else:
+            os.killpg(process.pid, getattr(signal, way_out))
+        _, err = process.communicate(timeout=60)
+    assert process.returncode == code and "Traceback" not in err and "esc stops them" in err
+    assert not desk.keys_down() and last("run")["state"]["steps"] >= 8
+
+
+@desktop
+def test_another_library_that_is_terminated_leaves_no_key_down(desk):
+    desk.open_xjump()
+    game = profile(launch=None, countdown=0)
+    code = f"import rlgames\ng = rlgames.DesktopGame({game!r})\ng.reset()\nwhile 1: g.step([1, 0])"
+    program = rl.start_program(desk.stack, [sys.executable, "-c", code])
+    wait_for(lambda: "left" in desk.keys_down())
+    program.terminate()
+    assert program.wait(60) == 143 and not desk.keys_down()
+
+
+@desktop
+def test_copies_train_on_displays_of_their_own_and_end_with_us(capsys):
+    game, before = profile(rate=30), psutil.Process().children()
+    run = rl.train("dqn", game, copies=3, **QUICK)
+    assert updates(last(run)["state"]) > 0 and (run / "best.gif").exists()
+    assert last(run)["weights"]["head.bias"].shape == (3 * 2 + 1,)  # and one for dueling
+    assert "--env" in refusal(capsys, f"eval {run}")
+    assert cli(f"eval {run} --env {game} --episodes 2 --json") == 0
+    result = json.loads(capsys.readouterr().out)
+    assert min(result["returns"]) >= 1 and 0 <= result["late"] <= 1
+    new = {p.name() for p in psutil.Process().children(recursive=True) if p not in before}
+    assert not new & {"Xvfb", "xjump"}
+
+
+@desktop
+def test_launched_games_end_even_if_we_are_killed():
+    line = f"train --algo reinforce --env {profile(rate=30)} --out run --copies 2"
+    with running(line + " --snapshot-every 8") as process:
+        wait_for(has_learned("run"))
+        family = psutil.Process(process.pid).children(recursive=True)
+        assert [p.name() for p in family].count("xjump") == 2
+    wait_for(lambda: not alive(family))
+
+
+@desktop
+def test_the_catch_game_is_won_through_its_profile_by_following_the_ball():
+    with rl.DesktopGame(CATCH) as game:
+        obs, ended = game.reset()[0], False
+        while not ended:
+            ball = np.nonzero(game.render().min(2) > 200)[1]
+            lead = ball.mean() - 240 * game.view.place[0] if len(ball) else 0
+            obs, _, ended, _, info = game.step([(lead < -20) + 2 * (lead > 20)])
+    assert info["score"] >= 6  # standing still catches about three
+
+
 # == Shaping ==
 
 
@@ -1957,6 +2389,92 @@ def test_a_definition_names_only_what_stands_above_it():
             if isinstance(getattr(n, "ctx", 0), ast.Store) and isinstance(n, ast.Name)
         }
         assert not (rl.names_in(node) - local) & below, rl.defined_name(node)
+
+
+# == Calibrating ==
+
+
+@desktop
+def test_the_interview_gets_from_an_open_game_to_a_profile_that_plays(desk, monkeypatch, capsys):
+    desk.open_xjump()
+    looks, see = [], rl.Calibration.see
+    monkeypatch.setattr(rl.Calibration, "see", lambda *a: looks.append(a) or see(*a))
+
+    def point(x, y, w, h):
+        for corner in ((x + w, y), (x, y + h)):  # the other two corners do as well
+            desk.root.warp_pointer(*corner)
+            desk.server.sync()
+            yield ""
+
+    def user():
+        yield from point(16, 136, 512, 384)
+        yield from point(216, 80, 112, 24)
+        yield "0"  # which is refused
+        yield "0000000000"
+        board = desk.cover((216, 80, 112, 24))  # a stand-in for a climb through every digit
+        desk.write(board, "0123456789")
+        looks.clear()
+        wait_for(lambda: len(looks) > 1)
+        board.destroy()
+        desk.server.sync()
+        desk.screen.tap("space")
+        time.sleep(0.3)
+        desk.lose()
+        yield ""
+        yield from point(200, 216, 98, 24)
+        desk.screen.tap("space")
+        time.sleep(0.5)
+        yield "y"
+        yield from point(14, 134, 16, 16)
+        yield ""
+        yield "0123456789"
+        desk.screen.tap("space")
+        time.sleep(0.5)
+        yield "y"
+        yield from point(255, 424, 32, 32)
+        yield from (
+            "Space",
+            "p",
+            "/usr/games/xjump -xrm 'XJump*font: 10x20'",
+            "lfet",
+            "left,right up",
+        )
+
+    answers = user()
+    monkeypatch.setattr("builtins.input", lambda _: next(answers))
+    assert cli("calibrate game.toml") == 0 and next(answers, None) is None
+    out = capsys.readouterr().out
+    assert out.count("That did not work") == 2 and "█" in out and "now reads 0000000001" in out
+    made, shipped = rl.read_profile("game.toml"), rl.read_profile(XJUMP)
+    for name in ("field", "score", "keys", "restart", "pause", "launch", "player", "window"):
+        assert getattr(made, name) == getattr(shipped, name)
+    assert data_equivalence(made.game_over[::-1], shipped.game_over) and not made.digits.missing
+    assert Image.open("game.calibration.png").size == (960, 360)
+    with rl.DesktopGame(made) as game:
+        assert game.reset()[1]["score"] == 1
+
+
+@desktop
+def test_flags_add_to_a_profile_and_a_mistake_loses_nothing(desk, capsys):
+    desk.open_xjump()
+    rl.place_window(desk.name, (40, 30))
+    time.sleep(0.5)
+    Path("game.toml").write_text("rate = 5  # my own note\n")
+    assert cli("calibrate game.toml --field 56,166,512,384 --score 256,110,112,24") == 0
+    assert "still needs --keys, --reads" in capsys.readouterr().out
+    before = Path("game.toml").read_bytes()
+    assert "does not look like 7" in refusal(capsys, "calibrate game.toml --reads 7")
+    assert "--field" in refusal(capsys, "calibrate game.toml --field 1,2,3")
+    assert Path("game.toml").read_bytes() == before
+    flags = "--reads 0000000000 --game-over 54,164,16,16 --keys left,right up --restart space"
+    launch = "--launch \"/usr/games/xjump -xrm 'XJump*font: 10x20'\""
+    assert cli(f"calibrate game.toml {flags} {launch}") == 0
+    out = capsys.readouterr().out
+    assert "reads 0000000000, game over" in out and "Not yet learned: 1, 2" in out
+    assert "# my own note" in Path("game.toml").read_text()
+    with rl.DesktopGame("game.toml") as game:  # a launched copy is put where the original stood
+        game.open()
+        wait_for(lambda: game.look() or (game.over and game.reading == 0))
 
 
 # == Command line ==
