@@ -1735,9 +1735,10 @@ class DesktopGame(gym.Env):
 
     def take_over(self) -> None:
         """These are the user's own keys. Give warning, and a way to get them back."""
+        self.stack.enter_context(suppress(ValueError))  # only the main thread may set a handler
         for number in filter(None, (signal.SIGTERM, getattr(signal, "SIGHUP", None))):
             if signal.getsignal(number) == signal.SIG_DFL:  # which would leave the keys down
-                with suppress(ValueError):  # only the main thread may do this
+                with suppress(ValueError):
                     signal.signal(number, lambda number, _: sys.exit(128 + number))
                     self.stack.callback(signal.signal, number, signal.SIG_DFL)
         self.stack.enter_context(self.screen.listen(self.profile.stop, self.stop))
@@ -2239,9 +2240,12 @@ def random_play(game: gym.Env) -> tuple[float, dict[str, Tensor]]:
     count, episodes, score = 0, 0, 0.0
     total, low, high = (np.full(game.observation_space.shape or (), x) for x in (0.0, 1e38, -1e38))
     kind = game.get_wrapper_attr("kind")
-    while episodes < 3 or count < {"mario": 400, "desktop": 150}.get(kind, 2000):  # slow games
+    least, enough = {"mario": (400, math.inf), "desktop": (100, 250)}.get(kind, (2000, math.inf))
+    while count < least or (episodes < 3 and count < enough):  # in decisions
         episodes += 1
         for obs, reward in play(game, lambda _: game.action_space.sample(), fresh_seed()):
+            if kind == "desktop" and not count:
+                print("First a little random play, to see what the game is like.", file=sys.stderr)
             count, score, total = count + 1, score + reward, total + obs
             low, high = np.minimum(low, obs), np.maximum(high, obs)
         score += head_start(game)

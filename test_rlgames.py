@@ -1335,6 +1335,7 @@ def desk(monkeypatch):
         desk = Desk(stack)
         monkeypatch.setenv("DISPLAY", desk.name)
         yield desk
+        desk.screen.tap("shift")  # pynput's stopped listeners end only at the next key
 
 
 @desktop
@@ -1532,7 +1533,7 @@ def test_every_way_out_saves_and_leaves_no_key_down(algo, way_out, code, desk):
         else:
             os.killpg(process.pid, getattr(signal, way_out))
         _, err = process.communicate(timeout=60)
-    assert process.returncode == code and "Traceback" not in err and "esc stops them" in err
+    assert process.returncode == code and "Traceback" not in err and "esc stops them" in err, err
     assert not desk.keys_down() and last("run")["state"]["steps"] >= 8
 
 
