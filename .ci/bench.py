@@ -5,7 +5,7 @@
 
 A time is the wall time of a whole command, from the start of Python to its exit. A score is the
 mean of 100 fresh episodes (20 on an emulator), played afterwards by the policy that was saved.
-Both we and the peer use a GPU where there is one and it helps. Everything takes about three hours.
+Both we and the peer use a GPU where there is one and it helps. Everything takes about six hours.
 """
 
 import argparse
@@ -226,6 +226,33 @@ def marios(first: int) -> None:
     shutil.copy(Path(runs[0], "best.gif"), ROOT / ".github/mario.gif")
 
 
+def desktop(algo: str, name: str, seed: int, flags: str) -> str:
+    """Train on one of the profiles beside this file, and play 50 fresh episodes."""
+    run, game = kept(f"{name}-{algo}-{seed}"), ("--env", ROOT / ".ci" / f"{name}.toml")
+    seconds, _ = rlgames(
+        "train", "--algo", algo, *game, "--seed", seed, "--out", run, *flags.split()
+    )
+    result = json.loads(rlgames("eval", run, *game, "--episodes", 50, "--json")[1])
+    print(
+        f"{run}: {result['mean']:.2f} ± {result['std']:.2f} after {seconds / 60:.1f} minutes and "
+        f"{metrics(run)[-1]['step']} decisions; {result['late']:.1%} of the test's steps were late",
+        flush=True,
+    )
+    return run
+
+
+def catch(first: int) -> None:
+    for seed in range(first, first + 2):
+        for algo in ("dqn", "reinforce"):
+            desktop(algo, "catch", seed, "--stop-at 9.3 --minutes 9")
+
+
+def xjump(first: int) -> None:
+    run = desktop("dqn", "xjump", first, "--minutes 58")
+    shutil.copy(Path(run, "best.gif"), ROOT / ".github" / "xjump.gif")
+    desktop("reinforce", "xjump", first, "--minutes 58")
+
+
 def peer_pong_speed(seed: int, seconds: float) -> tuple[float, str]:
     """Stable-Baselines3's decisions a second after its warm-up, and its device."""
     import ale_py  # noqa: F401 (it registers the games)
@@ -323,6 +350,8 @@ PARTS: dict[str, Callable[[int], None]] = {
     "sticky-pong": lambda first: atari("ALE/Pong-v5", 18, 12, range(first, first + 1)),
     "breakout": lambda first: atari("BreakoutNoFrameskip-v4", 30, 30, range(first, first + 1)),
     "mario": marios,
+    "catch": catch,
+    "xjump": xjump,
     "same-work": same_work,
     "memory": memory,
     "pictures": pictures,
