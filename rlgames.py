@@ -2457,6 +2457,9 @@ AGENTS = {
 #
 # Mario: a decision lasts twice as long as on Atari and is paid at once, so the horizon is shorter
 # still. It also takes far longer to play, so each one is replayed more often.
+#
+# Desktop: decisions are scarcer still. A small dense network makes many updates between two beats,
+# and weight decay keeps it from learning so few pictures by heart.
 SEEING: Config = {"encoder": "light", "hidden": 256, "lr": 1e-3}
 DQN_SEEING = SEEING | {"gamma": 0.97, "batch_size": 64, "tau": 0.04, "warmup": 1000}
 DQN_SEEING |= {"epsilon": "0:1,20000:0.01", "lr_decay": 100_000, "n_step_decay": 100_000}
@@ -2472,7 +2475,8 @@ KIND_DEFAULTS: dict[tuple[str, str], Config] = {
     | {"n_step": 3, "n_step_decay": 0, "lr_decay": 30_000},
     ("dqn", "desktop"): DQN_SEEING
     | {"encoder": "dense", "copies": 8, "update_every": 2, "gamma": 0.95, "replay_size": 300_000}
-    | {"n_step": 3, "n_step_decay": 0, "epsilon": "0:1,6000:0.01", "warmup": 500},
+    | {"n_step": 2, "n_step_decay": 0, "epsilon": "0:1,6000:0.01", "warmup": 500}
+    | {"lr": 5e-4, "weight_decay": 0.5},
     ("a3c", "desktop"): A3C_SEEING | {"encoder": "dense", "gamma": 0.9, "lstm": False, "copies": 4},
     ("reinforce", "desktop"): SEEING
     | {"encoder": "dense", "gamma": 0.9, "lr": 7e-4}
