@@ -3047,6 +3047,10 @@ def draw_curves(path: Path, config: Config, rows: Rows) -> None:
     lines["loss"] = {"loss": None}
     lines["exploration"] = {"epsilon": "ε", "entropy": "entropy"}
     lines["return from the first step"] = {"value": "predicted", "real_return": "obtained"}
+    if config["kind"] == "desktop":  # which has no evaluation
+        lines["score"]["eval_score"] = "over ten episodes of each copy"
+        lines.popitem()
+        lines["share of late steps"] = {"late": None}
     title = f"{config['algo']} on {config['env']}, seed {config['seed']}"
     with chart(path, title, (2, len(lines) // 2)) as panels:
         for panel, (heading, names) in zip(panels, lines.items()):
