@@ -1268,7 +1268,8 @@ def learn_digits(examples: list[Example]) -> ScoreReader:
                 return reader
     raise UserError(
         f"the score does not look like {examples[-1][0]}. Give all that is in its box, leading "
-        "zeros too, and leave a small margin around it."
+        "zeros too, with a small margin around it. If an earlier example was wrong, use "
+        "calibrate --forget digits."
     )
 
 
@@ -1298,6 +1299,7 @@ class Profile:
     launch: Sequence[str] = ()
     window: Sequence[int] = (0, 0)  # where the window's corner was when the regions were measured
     player: Sequence[Sequence[int]] = ()  # colours that only the player has
+    anchor: Sequence[float] = (0.5, 0.5)  # where the view keeps the player, across and down
     rate: float = 10
     countdown: float = 3
     max_rise: float = 100
@@ -1384,6 +1386,7 @@ ENTRIES: dict[str, tuple[Callable[[Any], Any], str]] = {
         list_of(list_of(between(0, 255, int), 3, 3)),
         "a list of colours, each [red, green, blue]",
     ),
+    "anchor": (list_of(between(0, 1), 2, 2), "[across, down], each from 0 to 1"),
     "rate": (between(0.5, 120), "from 0.5 to 120 decisions a second"),
     "countdown": (between(0, 600), "from 0 to 600 seconds"),
     "max_rise": (between(0, math.inf), "a number of at least 0"),
@@ -1409,6 +1412,9 @@ def read_entries(path: Path, table: dict[str, Any]) -> dict[str, Any]:
     for name, value in table.items():
         if name not in ENTRIES:
             raise UserError(f"{path} has an unknown entry, {name}. Use {', '.join(ENTRIES)}.")
+        for inner in value[-1:] if isinstance(value, list) else ():
+            for stray in inner.keys() & ENTRIES if isinstance(inner, dict) else ():
+                raise UserError(f"in {path}, {stray} is part of [[{name}]]. Move it to the top.")
         read, wanted = ENTRIES[name]
         try:
             entries[name] = read(value)
@@ -1659,6 +1665,7 @@ class View:
 
     def __init__(self, profile: Profile) -> None:
         self.colours, self.rate = np.array(profile.player, float), profile.rate
+        self.anchor = profile.anchor
         self.place: Any = None  # as shares of the field's width and height
 
     def __call__(self, field: np.ndarray) -> np.ndarray:
@@ -1676,7 +1683,7 @@ class View:
             self.place = np.mean(centres, axis=0) / len(field)
         place = np.full(2, 0.5) if self.place is None else self.place
         speed = np.zeros(2) if before is None else (place - before) * self.rate
-        view = cv2.warpAffine(view, np.c_[np.eye(2), (0.5 - place) * VIEW], (VIEW, VIEW))
+        view = cv2.warpAffine(view, np.c_[np.eye(2), (self.anchor - place) * VIEW], (VIEW, VIEW))
         view[-8:] = 255 * np.r_[place, 0.5 + np.tanh(speed) / 2].repeat(VIEW // 4)[:, None]
         return view
 
@@ -1694,6 +1701,7 @@ class Tally:
         if reading is None:
             return 0
         if not self.low <= reading - self.score <= self.high:
+            self.doubted = [n for n in self.doubted if self.low <= reading - n <= self.high]
             self.doubted.append(reading)
             if len(self.doubted) < 3:
                 return 0
@@ -3641,6 +3649,8 @@ def keep_best_episode(run: Run) -> list[Path]:
             files.insert(0, folder / "best.gif")
         except Exception as error:  # a game that cannot draw has still been learned
             print(f"No recording: {one_line(error)}.", file=sys.stderr)
+            if run.desktop:  # it was stopped or has gone, so press no more keys
+                return []
     episode = episode or transcript(policy, game, best["seed"])
     with replacing(files[-1]) as file:
         np.savez_compressed(file, **episode)
@@ -3959,7 +3969,18 @@ class Calibration:
             raise UserError(
                 "nothing there has a colour of its own. Try again, or go on with no player."
             )
-        self.put(player=colours[:3])
+        # A paddle at the field's edge, if kept in the middle, would see only half of the field.
+        (x, y, w, h), (left, top, *sides) = region, self.entries["field"]
+        place = np.array([x + w / 2 - left, y + h / 2 - top]) / sides
+        anchor = np.where(abs(place - 0.5) > 0.38, place.clip(0.12, 0.88), 0.5)
+        self.put(player=colours[:3], anchor=anchor.tolist() if any(anchor != 0.5) else None)
+
+    def sign(self, region: Region, picture: np.ndarray) -> None:
+        if picture.std((0, 1)).max() < 5:
+            raise UserError(
+                "that is one plain colour, which may show in play too. Mark some detail."
+            )
+        self.add("game_over", picture, at=list(region))
 
     def report(self) -> None:
         """Draw the field, the agent's view and the score, and say what the profile still lacks."""
@@ -3982,14 +4003,25 @@ class Calibration:
             part = cv2.resize(part, None, fx=zoom, fy=zoom, interpolation=cv2.INTER_NEAREST_EXACT)
             picture[50:, 320 * i + 10 :][: len(part), : part.shape[1]] = part
             cv2.putText(picture, title, (320 * i + 10, 32), 0, 0.55, (255, 255, 255))
+        shapes = sorted(dict(profile.digits.shapes).items())
+        row = np.hstack([np.pad(shape, ((0, 0), (0, 2))) for _, shape in shapes])
+        row = cv2.resize(row, (25 * len(shapes), 50))[:, :300, None]
+        picture[300:350, 650:][:, : row.shape[1]] = 255 * row
+        learned = "learned as " + "".join(character for character, _ in shapes)
+        cv2.putText(picture, learned, (650, 290), 0, 0.55, (255, 255, 255))
         path = self.path.with_suffix(".calibration.png")
         write(path, cv2.imencode(".png", picture[..., ::-1])[1].tobytes())
         print(f"Saved {self.path}. The screen now {reading}: see {path}.")
         if profile.digits.missing:
             print(f"Not yet learned: {', '.join(profile.digits.missing)}. Calibrate to add them.")
+        if not profile.player:
+            print(
+                "The view does not follow the player. Many games are learned far sooner if it does."
+            )
         if not profile.game_over:
             print("No sign of game over is known, so episodes will only time out.")
-        print(f"  train: {command('train', '--algo', 'dqn', '--env', self.path)}")
+        print(f"  change: {command('calibrate', '--help')}")
+        print(f"  train:  {command('train', '--algo', 'dqn', '--env', self.path)}")
 
 
 def window_corner(region: Region) -> list[int]:
@@ -4037,6 +4069,10 @@ def ask_about_digits(work: Calibration, pictures: list[np.ndarray]) -> None:
     """Show in the terminal each score that cannot be read yet, and have the user read it."""
     import cv2
 
+    def add(picture: np.ndarray, text: str) -> None:
+        if text:
+            work.add("digits", picture, reads=text.zfill(reader.padded))
+
     reader, shown = learn_digits(work.entries["digits"]), list[np.ndarray]()
     for picture in pictures:
         ink = reader.ink(picture) > 0.5
@@ -4048,8 +4084,7 @@ def ask_about_digits(work: Calibration, pictures: list[np.ndarray]) -> None:
             small = cv2.resize(1.0 * ink[y : y + h, x : x + w], None, fx=zoom, fy=zoom) > 0.3
             for upper, lower in zip(small[::2], [*small[1::2], 0]):
                 print("".join(" ▀▄█"[i] for i in upper + 2 * lower))
-            add = functools.partial(work.add, "digits", picture)
-            ask("What does this say? (Enter skips it.)", lambda text: text and add(reads=text))  # noqa: B023
+            ask("What does this say? (Enter skips it.)", functools.partial(add, picture))
             reader = learn_digits(work.entries["digits"])
 
 
@@ -4077,12 +4112,20 @@ def ask_for_signs(work: Calibration) -> None:
     while True:
         (shot,) = work.screen.grab([whole])
         x, y, w, h = region = point_at("what marked that screen, with no part that changes")
-        work.add("game_over", shot[y - whole[1] :, x - whole[0] :][:h, :w], at=list(region))
+        try:
+            work.sign(region, shot[y - whole[1] :, x - whole[0] :][:h, :w])
+        except UserError as error:
+            ask(f"That did not work: {error} Show game over again, and press Enter.")
+            continue
         question = (
             "If another screen comes between games, such as a score table, show it and type y."
         )
         if not ask(f"{question} If not, press Enter.").lower().startswith("y"):
             return ask_about_digits(work, pictures)
+
+
+def key_groups(text: str) -> list[list[str]]:
+    return [group.split(",") for group in re.sub(r"\s*,\s*", ",", text).split()]
 
 
 def interview(work: Calibration) -> None:
@@ -4093,28 +4136,27 @@ def interview(work: Calibration) -> None:
         work.field(point_at("the playing field"))
     if "score" not in work.entries:
         work.score(point_at("the score, with room for it to grow"))
-    if "digits" not in work.entries:
-        question = "Type the score just as it is shown, with any leading zeros:"
-        ask(question, lambda text: work.add("digits", work.see("score"), reads=text))
-    if new and "game_over" not in work.entries:
+    while "digits" not in work.entries:
+        question = "Type the score as it is shown, with any leading zeros (Enter points again):"
+        if not ask(question, lambda t: t and (work.add("digits", work.see("score"), reads=t), t)):
+            work.score(point_at("the score alone, with a small margin and room to grow"))
+    if "game_over" not in work.entries:
         ask_for_signs(work)
     while missing := ", ".join(learn_digits(work.entries["digits"]).missing):
         if ask(f"Not yet learned: {missing}. Play again? [Y/n]").lower().startswith("n"):
             break
         ask_about_digits(work, watch_a_game(work, "Then press Enter here."))
     if new:
-        question = (
-            "The view can follow the player. To use that, start a game, stand still and type y:"
-        )
+        question = "The view can follow the player. For that, start a game, pause it and type y:"
         ask(question, lambda y: work.player(point_at("the player")) if y.lower() == "y" else None)
         ask(
             "The keys that start a new game, in order:", lambda text: work.put(restart=text.split())
         )
         ask("The key that pauses it, if any:", lambda text: work.put(pause=text or None))
         question = "To play many copies out of sight (Linux), the command that starts the game:"
-        ask(question, lambda text: work.put(launch=shlex.split(text) or None))
+        ask(question, lambda text: work.put(launch=shlex.split(text.rstrip("&")) or None))
         question = "The keys to play with, in groups that exclude each other, as in left,right up:"
-        ask(question, lambda text: work.put(keys=[group.split(",") for group in text.split()]))
+        ask(question, lambda text: work.put(keys=key_groups(text)))
 
 
 def calibrate(path: Path, **flags: Any) -> None:
@@ -4122,6 +4164,7 @@ def calibrate(path: Path, **flags: Any) -> None:
         raise UserError(f"{path} cannot be a profile. End its name in .toml.")
     with closing(Screen()) as screen:
         work = Calibration(path, screen)
+        work.put(**dict.fromkeys(flags.pop("forget", [])))
         if not flags:
             interview(work)
         for name in ("field", "score", "player"):
@@ -4130,7 +4173,7 @@ def calibrate(path: Path, **flags: Any) -> None:
         if "reads" in flags:
             work.add("digits", work.see("score"), reads=flags.pop("reads"))
         for region in flags.pop("game_over", []):
-            work.add("game_over", screen.grab([region])[0], at=list(region))
+            work.sign(region, screen.grab([region])[0])
         work.put(**flags)
         work.report()
 
@@ -4275,6 +4318,7 @@ def add_calibration(parser: argparse.ArgumentParser) -> None:
     add("--pause", metavar="KEY", help="the key that pauses the game, and lets it go on")
     add("--stop", metavar="KEY", help="the key with which you stop the agent (default: esc)")
     add("--launch", type=shlex.split, metavar="COMMAND", help="what starts the game, in quotes")
+    add("--forget", nargs="+", choices=ENTRIES, metavar="ENTRY", help="remove these entries first")
     add("--rate", type=float, metavar="N", help="decisions a second (default: 10)")
 
 
@@ -4343,7 +4387,9 @@ def main(words: Sequence[str] | None = None) -> int:
     except ChildProcessError as error:  # it holds the only traceback that matters
         print(f"rlgames: {error}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as error:
+        if isinstance(error, Stopped):
+            print(f"rlgames: {error}.", file=sys.stderr)
         return 130
     return 0
 

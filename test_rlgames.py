@@ -1274,6 +1274,8 @@ def test_a_missing_or_broken_profile_is_refused(capsys):
     assert "calibrate game.toml" in refusal(capsys, "train --algo dqn --env game.toml")
     Path("game.toml").write_text("rate = 1\nfield = [")
     assert "line 2" in refusal(capsys, "train --algo dqn --env game.toml")
+    Path("game.toml").write_text(XJUMP.read_text() + "rate = 5")
+    assert "rate is part of [[game_over]]" in refusal(capsys, "train --algo dqn --env game.toml")
 
 
 # == Screen and keyboard ==
@@ -1396,17 +1398,17 @@ def test_a_launch_command_that_gives_no_game_is_refused(launch, words, capsys):
 
 def test_a_misread_is_ignored_but_a_real_leap_is_paid_in_full():
     tally = rl.Tally(rl.read_profile(CATCH), 50)
-    readings = [51, 951, None, 52, 2, 53, 400, 401, 402, 403, 390]
-    assert [tally.update(n) for n in readings] == [1, 0, 0, 1, 0, 1, 0, 0, 349, 1, -13]
+    readings = [51, 951, None, 700, 333, 52, 2, 53, 400, 401, 402, 403, 390]
+    assert [tally.update(n) for n in readings] == [1, 0, 0, 0, 0, 1, 0, 1, 0, 0, 349, 1, -13]
 
 
-def test_the_view_keeps_the_player_in_the_middle_and_shows_its_place_and_speed():
-    view, seen = rl.View(rl.read_profile(CATCH)), []
+def test_the_view_keeps_the_player_at_its_anchor_and_shows_its_place_and_speed():
+    view, seen = rl.View(rl.read_profile(profile(CATCH, anchor=[0.5, 0.75]))), []
     for x in (60, 60, 180):
         field = np.zeros((240, 240, 3), np.uint8)
         field[110:130, x - 10 : x + 10], field[50:70, x + 20 : x + 40] = (0, 255, 0), (255, 0, 0)
         seen.append(view(field))
-    assert all(s[48, 48, 1] == s[24, 60, 0] == 255 for s in seen)
+    assert all(s[72, 48, 1] == s[48, 60, 0] == 255 for s in seen)
     gauges = np.array([s[-1, ::24, 0] for s in seen]) / 255
     assert gauges == approx(np.array([[1, 2, 2, 2], [1, 2, 2, 2], [3, 2, 4, 2]]) / 4, abs=0.02)
 
@@ -2428,7 +2430,7 @@ def test_the_interview_gets_from_an_open_game_to_a_profile_that_plays(desk, monk
         yield "y"
         yield from point(14, 134, 16, 16)
         yield ""
-        yield "0123456789"
+        yield "123456789"
         desk.screen.tap("space")
         time.sleep(0.5)
         yield "y"
@@ -2438,7 +2440,7 @@ def test_the_interview_gets_from_an_open_game_to_a_profile_that_plays(desk, monk
             "p",
             "/usr/games/xjump -xrm 'XJump*font: 10x20'",
             "lfet",
-            "left,right up",
+            "left, right up",
         )
 
     answers = user()
@@ -2466,8 +2468,11 @@ def test_flags_add_to_a_profile_and_a_mistake_loses_nothing(desk, capsys):
     before = Path("game.toml").read_bytes()
     assert "does not look like 7" in refusal(capsys, "calibrate game.toml --reads 7")
     assert "--field" in refusal(capsys, "calibrate game.toml --field 1,2,3")
+    assert "one plain colour" in refusal(capsys, "calibrate game.toml --game-over 700,0,40,30")
     assert Path("game.toml").read_bytes() == before
-    flags = "--reads 0000000000 --game-over 54,164,16,16 --keys left,right up --restart space"
+    assert cli("calibrate game.toml --reads 1111111111") == 0  # a slip that cannot be noticed
+    assert "--forget digits" in refusal(capsys, "calibrate game.toml --reads 0000000000")
+    flags = "--forget digits --reads 0000000000 --game-over 54,164,16,16 --keys left,right up --restart space"
     launch = "--launch \"/usr/games/xjump -xrm 'XJump*font: 10x20'\""
     assert cli(f"calibrate game.toml {flags} {launch}") == 0
     out = capsys.readouterr().out
