@@ -4138,7 +4138,8 @@ def interview(work: Calibration) -> None:
         work.score(point_at("the score, with room for it to grow"))
     while "digits" not in work.entries:
         question = "Type the score as it is shown, with any leading zeros (Enter points again):"
-        if not ask(question, lambda t: t and (work.add("digits", work.see("score"), reads=t), t)):
+        ask(question, lambda text: text and work.add("digits", work.see("score"), reads=text))
+        if "digits" not in work.entries:
             work.score(point_at("the score alone, with a small margin and room to grow"))
     if "game_over" not in work.entries:
         ask_for_signs(work)

@@ -2472,7 +2472,8 @@ def test_flags_add_to_a_profile_and_a_mistake_loses_nothing(desk, capsys):
     assert Path("game.toml").read_bytes() == before
     assert cli("calibrate game.toml --reads 1111111111") == 0  # a slip that cannot be noticed
     assert "--forget digits" in refusal(capsys, "calibrate game.toml --reads 0000000000")
-    flags = "--forget digits --reads 0000000000 --game-over 54,164,16,16 --keys left,right up --restart space"
+    flags = "--forget digits --reads 0000000000 --game-over 54,164,16,16"
+    flags += " --keys left,right up --restart space"
     launch = "--launch \"/usr/games/xjump -xrm 'XJump*font: 10x20'\""
     assert cli(f"calibrate game.toml {flags} {launch}") == 0
     out = capsys.readouterr().out
