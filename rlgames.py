@@ -4130,6 +4130,11 @@ def key_groups(text: str) -> list[list[str]]:
 
 def interview(work: Calibration) -> None:
     """Ask for whatever the profile lacks."""
+
+    def add(text: str) -> None:
+        if text:
+            work.add("digits", work.see("score"), reads=text)
+
     new = "keys" not in work.entries  # they come last, so an interview that was cut short goes on
     print("Keep the game open beside this terminal, with its score in sight, and do not move it.")
     if "field" not in work.entries:
@@ -4137,8 +4142,7 @@ def interview(work: Calibration) -> None:
     if "score" not in work.entries:
         work.score(point_at("the score, with room for it to grow"))
     while "digits" not in work.entries:
-        question = "Type the score as it is shown, with any leading zeros (Enter points again):"
-        ask(question, lambda text: text and work.add("digits", work.see("score"), reads=text))
+        ask("Type the score as it is shown, with any leading zeros (Enter points again):", add)
         if "digits" not in work.entries:
             work.score(point_at("the score alone, with a small margin and room to grow"))
     if "game_over" not in work.entries:
