@@ -1597,8 +1597,10 @@ def place_window(display: str, corner: Sequence[int]) -> bool:
     """Do a window manager's job: move the game's window there and focus it, if it has one yet."""
     from Xlib import X
     from Xlib.display import Display
+    from Xlib.error import XError
 
-    with closing(Display(display)) as server:
+    # A program that is starting may open a window and close it again while we ask about it.
+    with closing(Display(display)) as server, suppress(XError):
         root = server.screen().root
         shown = [
             w for w in root.query_tree().children if w.get_attributes().map_state == X.IsViewable
@@ -1610,7 +1612,8 @@ def place_window(display: str, corner: Sequence[int]) -> bool:
             window.set_input_focus(X.RevertToPointerRoot, X.CurrentTime)
             window.warp_pointer(1, 1)
             server.sync()
-    return bool(shown)
+            return True
+    return False
 
 
 def launch(stack: ExitStack, profile: Profile) -> tuple[subprocess.Popen, str | None]:
@@ -1771,6 +1774,7 @@ class DesktopGame(gym.Env):
                     if self.profile.pause and self.reading is not None and not self.over:
                         self.screen.tap(self.profile.pause)
                         self.paused = True
+                        time.sleep(0.035)  # or a tap that follows at once passes for the same one
 
     def look(self) -> None:
         if self.program and self.program.poll():
@@ -2467,7 +2471,8 @@ AGENTS = {
 # still. It also takes far longer to play, so each one is replayed more often.
 #
 # Desktop: decisions are scarcer still. A small dense network makes many updates between two beats,
-# and weight decay keeps it from learning so few pictures by heart.
+# and weight decay keeps it from learning so few pictures by heart. REINFORCE is not shown its last
+# action: the first thing that it would learn is to repeat it.
 SEEING: Config = {"encoder": "light", "hidden": 256, "lr": 1e-3}
 DQN_SEEING = SEEING | {"gamma": 0.97, "batch_size": 64, "tau": 0.04, "warmup": 1000}
 DQN_SEEING |= {"epsilon": "0:1,20000:0.01", "lr_decay": 100_000, "n_step_decay": 100_000}
@@ -2488,7 +2493,7 @@ KIND_DEFAULTS: dict[tuple[str, str], Config] = {
     ("a3c", "desktop"): A3C_SEEING | {"encoder": "dense", "gamma": 0.9, "lstm": False, "copies": 4},
     ("reinforce", "desktop"): SEEING
     | {"encoder": "dense", "gamma": 0.9, "lr": 7e-4}
-    | {"copies": 8, "batch_episodes": 2},
+    | {"copies": 8, "entropy": 0.01, "show_action": False},
     ("a3c", "pixels"): A3C_SEEING,
     ("a3c", "atari"): A3C_SEEING,
     ("a3c", "mario"): A3C_SEEING | {"copies": 4, "gamma": 0.93},

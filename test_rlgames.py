@@ -1393,7 +1393,30 @@ def test_a_launch_command_that_gives_no_game_is_refused(launch, words, capsys):
     assert psutil.Process().children() == before and not Path("x").exists()
 
 
+@desktop
+def test_a_window_that_closes_while_a_game_starts_is_no_error(desk, monkeypatch):
+    from Xlib.display import Display
+    from Xlib.xobject.drawable import Window
+
+    with contextlib.closing(Display(desk.name)) as server:
+        splash, ask = server.screen().root.create_window(0, 0, 9, 9, 0, 0), Window.get_attributes
+        server.sync()
+        vanish = lambda window: (splash.destroy(), server.sync(), ask(window))[-1]  # noqa: E731
+        monkeypatch.setattr(Window, "get_attributes", vanish)
+        assert rl.place_window(desk.name, (0, 0)) is False
+
+
 # == Desktop games ==
+
+
+@desktop
+def test_a_step_that_comes_just_as_the_game_is_paused_still_wakes_it():
+    with rl.DesktopGame(CATCH) as game:
+        game.reset()
+        for _ in range(4):
+            while not game.resting:
+                time.sleep(0.001)
+            assert len({game.step([0])[0].tobytes() for _ in range(5)}) > 2  # the ball falls
 
 
 def test_a_misread_is_ignored_but_a_real_leap_is_paid_in_full():
