@@ -5,7 +5,7 @@
 
 A time is the wall time of a whole command, from the start of Python to its exit. A score is the
 mean of 100 fresh episodes (20 on an emulator), played afterwards by the policy that was saved.
-Both we and the peer use a GPU where there is one and it helps. Everything takes about six hours.
+Both we and the peer use a GPU where there is one and it helps. Everything takes about seven hours.
 """
 
 import argparse
@@ -248,9 +248,9 @@ def catch(first: int) -> None:
 
 
 def xjump(first: int) -> None:
-    run = desktop("dqn", "xjump", first, "--minutes 58")
-    shutil.copy(Path(run, "best.gif"), ROOT / ".github" / "xjump.gif")
-    desktop("reinforce", "xjump", first, "--minutes 58")
+    run = desktop("dqn", "xjump", first, "--minutes 36")
+    rlgames("watch", run, "--env", ROOT / ".ci/xjump.toml", "--record", ROOT / ".github/xjump.webp")
+    desktop("reinforce", "xjump", first, "--minutes 20")
 
 
 def peer_pong_speed(seed: int, seconds: float) -> tuple[float, str]:
