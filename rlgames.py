@@ -6,7 +6,7 @@ The file is also a book. A chapter uses only what stands above it, so read from 
 stop where you like. To find a chapter, search for its name after "# == ".
 
     I.   Lessons     Playing, Returns and networks, REINFORCE, Workers, A3C, Replay, Double DQN,
-                     Prioritized replay
+                     Prioritized replay, RBI, Sequences
     II.  Games       Pixels, Atari, Mario, Reading a score, Profiles, Screen and keyboard,
                      Desktop games, Shaping, Preparing games, Playing in the background
     III. Machinery   Agents, Settings, Files, Policies, Pictures, Logs, Runs, Training,
@@ -304,9 +304,9 @@ def workers(count: int, job: Callable[..., Generator], shared: tuple, copied: tu
     """Run `job(*shared, *copied)` in `count` processes, and yield lists of their newest results."""
     spawn, processes = torch.multiprocessing.get_context("spawn"), {}
     try:
-        for _ in range(count):
+        for number in range(count):
             pipe, far_end = spawn.Pipe()
-            process = spawn.Process(target=work, args=(far_end, job, shared))
+            process = spawn.Process(target=work, args=(far_end, job, shared), name=str(number))
             process.start()
             processes[pipe] = process
             far_end.close()
@@ -629,7 +629,7 @@ def exploration(config: DQNConfig, step: int) -> float:
     return float(np.interp(step, steps, values))
 
 
-def learning_rate(config: DQNConfig, step: int) -> float:
+def learning_rate(config: Any, step: int) -> float:
     """Big steps find the rough shape of Q quickly. Only small ones can tell close actions apart."""
     return config.lr * min(1, max(0.05, (config.lr_decay or step) / step))
 
@@ -787,6 +787,366 @@ class PrioritizedReplay(Replay):
 
 # Try: python rlgames.py train --algo dqn --env MountainCar-v0 --prioritized --beta 0 --beta-steps 0
 # leaves the bias in. Does the predicted value in curves.png still match the real return?
+
+
+# == RBI ==========================================================================================
+#
+# A greedy step trusts Q most where it has been tried least, for rare actions have the wildest
+# guesses. Rerouted Behavior Improvement (Sarafian, Tamar and Kraus, 2019) takes a safer step. It
+# learns the *behaviour* β that gathered the data, and lets no action's chance move far from it:
+#
+#     π  =  argmax Σ_a π(a)·Q(s, a)      such that  c_min·β(a) ≤ π(a) ≤ c_max·β(a)
+#
+# The actors play π, β learns to follow them, and so the policy improves in bounded steps. Q learns
+# the value of π, squashed by h so that rewards need no clipping (Pohlen et al., 2018):
+#
+#     Q(s[t], a[t])  →  h( r[t] + ... + γⁿ⁻¹·r[t+n−1] + γⁿ·h⁻¹(Σ_a π(a)·Q_target(s[t+n], a)) )
+#
+# Unlike A3C's workers, these actors do not learn. They feed one learner's prioritized replay, each
+# copy of the game exploring with an ε of its own. With --greedy 1, π is the greedy policy and the
+# target is double DQN's. What is then left is the idea of Ape-X (Horgan et al., 2018).
+
+
+@dataclass(frozen=True)
+class RBIConfig:
+    bw: float = 1.0  # tmp
+    gamma: float = 0.99  # the discount: what a reward is worth one step earlier
+    lr: float = 3e-3  # the learning rate of Adam
+    lr_decay: int = 10_000  # if not 0, after N decisions the rate falls as 1/step, to a twentieth
+    hidden: int = 64  # the width of the network's hidden layers
+    copies: int = 8  # copies of the game played side by side
+    actors: int = 2  # worker processes, each with its own copies of the game
+    rollout: int = 8  # steps that a worker plays before it reports, and fetches new weights
+    batch_size: int = 128  # replayed steps in one update
+    replay_size: int = 100_000  # observations that the replay keeps
+    warmup: int = 500  # decisions before the first update
+    update_every: int = 16  # decisions for each update
+    n_step: int = 5  # real rewards in a target before the guess takes over
+    tau: float = 0.05  # soft target: the share of its distance to the network closed at each update
+    target_every: int = 0  # if not 0, a hard target instead: a full copy every N decisions
+    publish_every: int = 64  # decisions between new weights for the actors
+    c_min: float = 0.1  # an action keeps at least this multiple of its chance under the behaviour
+    c_max: float = 2.0  # an action gets at most this multiple of its chance under the behaviour
+    greedy: float = 0.1  # the share of the policy that goes to the highest Q with no bound
+    smoothing: float = 0.00164  # the share of the behaviour spread out, so that no action dies out
+    ladder: float = 0.4  # the copies' epsilons fall from this to its eighth power
+    lstm: bool = False  # give the agent a memory, for games that do not show everything at once
+
+
+def max_reroute(beta: Tensor, q: Tensor, c_min: float, c_max: float) -> Tensor:
+    """Give each action its least, then hand out the rest from the best action down."""
+    order = q.argsort(dim=-1, descending=True, stable=True)  # (batch, actions), like all here
+    room = (c_max - c_min) * beta.gather(-1, order)
+    left = 1 - c_min - (room.cumsum(-1) - room)  # once the better actions have had their fill
+    return (c_min * beta).scatter_add(-1, order, left.clamp(min=0).minimum(room))
+
+
+def smooth(policy: Tensor, epsilon: float | Tensor) -> Tensor:
+    """Move a share ε of each action's chance to the other actions."""
+    return (1 - epsilon) * policy + epsilon * (1 - policy) / max(1, policy.shape[-1] - 1)
+
+
+def improve(config: RBIConfig, q: Tensor, log_beta: Tensor) -> Tensor:
+    """π: the rerouted behaviour, and a little greed, which lets a rare action recover quickly."""
+    safe = max_reroute(smooth(log_beta.exp(), config.smoothing), q, config.c_min, config.c_max)
+    return safe.lerp(nn.functional.one_hot(q.argmax(-1), q.shape[-1]).to(q), config.greedy)
+
+
+def squash(x: Tensor) -> Tensor:
+    """h(x) = sign(x)·(√(|x|+1) − 1) + x/1000, with no subtraction in which to lose digits."""
+    return x / ((x.abs() + 1).sqrt() + 1) + x / 1000
+
+
+def unsquash(y: Tensor) -> Tensor:
+    """h⁻¹. With u = √(|x|+1) − 1, h is a quadratic: |y| = 1.002·u + u²/1000."""
+    u = y / (0.501 + (0.501**2 + y.abs() / 1000).sqrt())  # its root, with y's sign
+    return u * (u.abs() + 2)
+
+
+class RBINetwork(nn.Module):
+    """Observations in; the squashed Q and log β out, each (batch, actions)."""
+
+    def __init__(self, encoder: nn.Module, width: int, actions: int) -> None:
+        super().__init__()
+        self.encoder, self.head = encoder, nn.Linear(width, 1 + 2 * actions)
+        self.actions, self.memory_size = actions, 0
+
+    def heads(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        value, advantages, logits = self.head(features).split([1, self.actions, self.actions], -1)
+        return value + advantages - advantages.mean(-1, keepdim=True), logits.log_softmax(-1)
+
+    def forward(self, obs: Any) -> tuple[Tensor, Tensor]:
+        return self.heads(self.encoder(obs.float()))
+
+    def step(self, obs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """For playing. The memory is empty until the next chapter."""
+        return *self.forward(obs), memory
+
+
+def rbi_loss(
+    config: RBIConfig, network: nn.Module, target: nn.Module, batch: Batch, played: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The loss, and each row's priority. `played` is the π that the actor had at each row."""
+    with torch.no_grad():
+        pi = improve(config, *network(batch.later_obs))  # today's, not the actor's of long ago
+        later_value = unsquash((pi * target(batch.later_obs)[0]).sum(1))  # (batch,)
+        wanted = squash(discounted_returns(batch.rewards, batch.discounts, later_value)[0])
+    all_q, log_beta = network(batch.obs)
+    q = all_q.gather(1, batch.actions.unsqueeze(1)).squeeze(1)  # (batch,)
+    losses = nn.functional.huber_loss(q, wanted, reduction="none")
+    losses = losses - config.bw * (played * log_beta).sum(1)  # the cross-entropy
+    # Priorities are relative: an error of 1 matters more where the value is 2 than where it is 200.
+    priorities = ((wanted - q).abs() + 0.01) / ((played * all_q).sum(1).abs() + 0.01)
+    return (batch.weights * losses).mean(), priorities.detach()
+
+
+class Decision(NamedTuple):
+    """What an actor tells of one step. These are arrays, since tensors travel by shared memory."""
+
+    actions: np.ndarray  # (copies,)
+    pi: np.ndarray  # (copies, actions)
+    memory: np.ndarray  # (copies, memory_size), from before the step
+    step: Step
+
+
+class RBIReplay(PrioritizedReplay):
+    """Also keeps the policy with which each row was played."""
+
+    def __init__(self, size: int, space: gym.Space, config: PriorityConfig, actions: int) -> None:
+        super().__init__(size, space, config)
+        self.pi = np.zeros((size, actions), np.float32)
+
+    def record(self, rows: np.ndarray, decision: Decision, gamma: float) -> np.ndarray:
+        self.pi[rows] = decision.pi
+        return self.add(rows, torch.as_tensor(decision.actions), decision.step, gamma)
+
+
+def ladder(config: RBIConfig) -> Tensor:
+    """ε for each (actor, copy). Bold copies find new things, and careful ones get far."""
+    count = config.actors * config.copies
+    rungs = torch.linspace(0, 1, count) if count > 1 else torch.tensor([0.5])
+    return (config.ladder ** (1 + 7 * rungs)).reshape(config.copies, config.actors).T
+
+
+def rbi_actor(
+    config: RBIConfig, number: int, network: RBINetwork, fetch: Callable, make_games: MakeGames
+) -> Generator:
+    """Fetch weights, play and yield experience. That is all, so it could run on any computer."""
+    epsilon = ladder(config)[number, :, None]
+    memory = torch.zeros(config.copies, network.memory_size)
+    with closing(make_games(config.copies)) as games:
+        obs, _ = games.reset(seed=fresh_seed())
+        while True:
+            if weights := fetch():
+                network.load_state_dict(weights)
+            first, decisions = obs, []
+            for _ in range(config.rollout):
+                with torch.no_grad():
+                    q, log_beta, next_memory = network.step(torch.as_tensor(obs), memory)
+                pi = improve(config, q, log_beta) if weights else torch.ones_like(q) / q.shape[1]
+                actions = torch.multinomial(smooth(pi, epsilon), 1).squeeze(1)
+                step = take(games, actions)
+                decisions.append(Decision(actions.numpy(), pi.numpy(), memory.numpy(), step))
+                obs, memory = step.obs, next_memory * torch.tensor(~step.ended)[:, None]
+            yield number, first, decisions
+
+
+def rbi_worker(board: dict, ready: Tensor, config: RBIConfig, network: Any, games: Any) -> Any:
+    """An actor on this computer, where the learner publishes on a board in shared memory."""
+    number = int(multiprocessing.current_process().name)
+    return rbi_actor(config, number, network, lambda: board if ready else None, games)
+
+
+@dataclass
+class RBIState:
+    network: RBINetwork
+    target: RBINetwork
+    optimiser: torch.optim.Optimizer
+    replay: RBIReplay
+    steps: int = 0  # decisions so far, over all copies of the game
+
+
+def rbi(config: RBIConfig, state: RBIState, make_games: MakeGames) -> Reports:
+    """The learner: store what an actor has played, learn from the replay, publish, and again.
+
+    An actor waits until its last rollout is taken, and each rollout earns a fixed number of
+    updates. So no queue grows, and neither side runs ahead, whichever is the slower.
+    """
+    network, target, replay = state.network, state.target, state.replay
+    weights, target_weights = list(network.parameters()), list(target.parameters())
+    device, player = weights[0].device, copy.deepcopy(network).cpu().eval()
+    board, ready = player.state_dict(), torch.tensor(state.steps > config.warmup)
+    rows, heard = {}, [-math.inf] * config.actors  # where each actor's games are, and since when
+    with closing(
+        workers(config.actors, rbi_worker, (board, ready), (config, player, make_games))
+    ) as news:
+        for rollouts in news:
+            scores, stats, before = [], {}, state.steps
+            for number, first, decisions in rollouts:
+                if replay.written - heard[number] > replay.size / 2:  # it is new, or long silent
+                    rows[number] = replay.begin(first)
+                for decision in decisions:
+                    rows[number] = replay.record(rows[number], decision, config.gamma)
+                    scores += decision.step.scores
+                heard[number] = replay.written
+                state.steps += config.rollout * config.copies
+
+            for t in range(max(before, config.warmup) + 1, state.steps + 1):
+                if t % config.update_every == 0:
+                    batch = replay.sample(config.batch_size, config.n_step, device)
+                    played = torch.as_tensor(replay.pi[batch.rows], device=device)
+                    loss, priorities = rbi_loss(config, network, target, batch, played)
+                    state.optimiser.param_groups[0]["lr"] = learning_rate(config, t)
+                    state.optimiser.zero_grad()
+                    loss.backward()
+                    state.optimiser.step()
+                    replay.learned(batch.rows, priorities)
+                    stats = {"loss": loss.detach(), "entropy": -played.xlogy(played).sum(1).mean()}
+                    if not config.target_every:
+                        blend(target_weights, weights, config.tau)
+                if config.target_every and t % config.target_every == 0:
+                    blend(target_weights, weights, 1.0)
+                if t % config.publish_every == 0:  # no lock: a mix of two versions plays as well
+                    player.load_state_dict(network.state_dict())
+                    ready.fill_(True)
+            yield scores, stats
+
+
+def demo_rbi(seed: int, game: str = "CartPole-v1", steps: int = 40_000) -> list[float]:
+    """Put the parts together, train, and return the score of every training episode."""
+    torch.manual_seed(seed)
+    config, make_game = RBIConfig(), functools.partial(gym.make, game)
+    sample: Any = make_game()
+    space, actions = sample.observation_space, int(sample.action_space.n)
+    network = RBINetwork(small_encoder(space.shape, config.hidden), config.hidden, actions)
+    optimiser = torch.optim.Adam(network.parameters(), config.lr, fused=True)
+    replay = RBIReplay(config.replay_size, space, PriorityConfig(), actions)
+    state = RBIState(network, copy.deepcopy(network), optimiser, replay)
+    return scores_of(rbi, config, state, make_game, steps)
+
+
+def bandit(chance: float, pulls: int = 10, trials: int = 200_000) -> dict[str, float]:
+    """What one step of each kind gains, after a behaviour that pulls the better arm so often."""
+    means, spreads, beta = torch.tensor([[-1, 1], [1, 10], [1 - chance, chance]])
+    pulled = nn.functional.one_hot((torch.rand(trials, pulls) < chance).long(), 2)
+    paid = pulled * (means + spreads * torch.randn(trials, pulls, 2))
+    q = paid.sum(1) / pulled.sum(1).clamp(min=1)  # (trials, arms); an untried arm is worth 0
+    steps = {"greedy": torch.eye(2)[q.argmax(1)]}
+    steps["rerouted"] = max_reroute(beta.expand_as(q), q, 0.1, 2)
+    return {name: float(((pi - beta) @ means).mean()) for name, pi in steps.items()}
+
+
+# Try: python -c "import rlgames; print(rlgames.bandit(0.8), rlgames.bandit(0.5))"
+# The better arm of this slot machine is also the noisier. When does a greedy step do harm?
+
+
+# == Sequences ====================================================================================
+#
+# An LSTM learns from stretches of play, not single steps, and needs the memory that it had when the
+# stretch began. R2D2 (Kapturowski et al., 2019) stores the actor's memory in the replay. But that
+# came from older weights, so the learner first runs through a few earlier steps to refresh it, with
+# no gradient: the *burn-in*. RBI's loss and loop stay as they are, and with --greedy 1 are R2D2's.
+
+
+@dataclass(frozen=True)
+class SequenceConfig:
+    sequence: int = 8  # with --lstm, the steps in a replayed sequence; sequences overlap by half
+    burn_in: int = 4  # with --lstm, the steps before a sequence that only refresh the memory
+
+
+class Stretch(NamedTuple):
+    """What stands for a batch of observations, for a network with a memory."""
+
+    obs: Tensor  # (time, sequences, ...)
+    wanted: Tensor  # (length, sequences): the times for which outputs are wanted
+    memory: Tensor  # (sequences, memory_size): the actor's, at time 0
+    past: Tensor  # (burn_in, sequences, ...): what was seen before time 0...
+    past_memory: Tensor  # ...and the actor's memory before that
+    has_past: Tensor  # (sequences, 1): not so at an episode's start
+
+
+class RecurrentNetwork(RBINetwork):
+    def __init__(self, encoder: nn.Module, width: int, actions: int) -> None:
+        super().__init__(encoder, width, actions)
+        self.lstm, self.memory_size = nn.LSTM(width, width), 2 * width
+
+    def unroll(self, obs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """The features of (time, batch, ...) observations, and the memory after the last."""
+        features = self.encoder(obs.flatten(0, 1).float()).unflatten(0, obs.shape[:2])
+        recalled, parts = self.lstm(features, [m.contiguous() for m in memory[None].chunk(2, -1)])
+        return features + recalled, torch.cat(parts, -1)[0]
+
+    def step(self, obs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        features, memory = self.unroll(obs[None], memory)
+        return *self.heads(features[0]), memory
+
+    def forward(self, stretch: Stretch) -> tuple[Tensor, Tensor]:
+        memory = stretch.memory
+        if len(stretch.past):
+            with torch.no_grad():
+                _, refreshed = self.unroll(stretch.past, stretch.past_memory)
+            memory = torch.where(stretch.has_past, refreshed, memory)
+        features, _ = self.unroll(stretch.obs, memory)
+        return self.heads(features.take_along_dim(stretch.wanted[..., None], 0).flatten(0, 1))
+
+
+class SequenceReplay(RBIReplay):
+    """Draws sequences. Each has its priority at its first row, and the other rows have none."""
+
+    def __init__(self, *args: Any, shape: SequenceConfig, memory_size: int, **more: Any) -> None:
+        super().__init__(*args, **more)
+        self.length, self.burn_in = shape.sequence, shape.burn_in
+        self.memory = np.zeros((self.size, memory_size), np.float32)
+        self.time, self.previous = np.zeros((2, self.size), np.int64)
+
+    def begin(self, obs: np.ndarray) -> np.ndarray:
+        rows = super().begin(obs)
+        self.time[rows], self.previous[rows] = 0, rows
+        return rows
+
+    def record(self, rows: np.ndarray, decision: Decision, gamma: float) -> np.ndarray:
+        following = super().record(rows, decision, gamma)
+        self.memory[rows] = decision.memory
+        self.time[self.next[rows]], self.previous[self.next[rows]] = self.time[rows] + 1, rows
+        self.tree.set(rows[self.time[rows] % max(1, self.length // 2) > 0], 0)
+        return following
+
+    def sample(self, count: int, n: int, device: torch.device) -> Batch:
+        """About `count` rows, from whole sequences. Those past an episode's end weigh nothing."""
+        starts = super().sample(max(1, count // self.length), 1, device)
+        walk = [starts.rows]
+        for _ in range(self.length + n - 1):
+            walk.append(self.next[walk[-1]])
+        for _ in range(self.burn_in):
+            walk.insert(0, self.previous[walk[0]])
+        past, path = np.split(np.array(walk), [self.burn_in])  # each (time, sequences)
+        has_past = (self.next[past] == walk[1 : self.burn_in + 1]).all(0)  # and not overwritten
+        acted = self.next[path] != path
+        seen = self.seen(np.ravel(walk))
+        seen = torch.as_tensor(seen, device=device).unflatten(0, (len(walk), -1))
+        put = functools.partial(torch.as_tensor, device=device)
+        memory, past_memory = put(self.memory[path[0]]), put(self.memory[walk[0]])
+        earlier = memory, seen[: self.burn_in], past_memory, put(has_past[:, None])
+
+        def stretch(ahead: int) -> Any:  # a walk waits at an episode's end, but a memory would not
+            times = np.minimum(ahead + np.arange(self.length)[:, None], acted.sum(0))
+            return Stretch(seen[self.burn_in :][: ahead + self.length], put(times), *earlier)
+
+        steps = np.array([path[k : k + self.length].ravel() for k in range(n)])  # (n, rows)
+        facts = map(put, (self.action[steps[0]], self.reward[steps], self.discount[steps]))
+        weights = (starts.weights * put(acted[: self.length])).ravel()
+        return Batch(steps[0], stretch(0), *facts, stretch(n), weights)  # type: ignore[call-arg]
+
+    def learned(self, rows: np.ndarray, errors: Tensor) -> None:
+        """Mostly the worst row counts, or a long sequence would drown its one surprise."""
+        acted = torch.as_tensor(self.next[rows] != rows).reshape(self.length, -1)
+        errors = errors.cpu().reshape(acted.shape) * acted
+        mixed = 0.9 * errors.amax(0) + 0.1 * errors.sum(0) / acted.sum(0)
+        super().learned(rows[: len(mixed)], mixed)
+
+
+# Try: python rlgames.py train --algo rbi --lstm --env PongNoFrameskip-v4 --stack 1
+# One frame shows no motion, so the memory has to. Does it learn as quickly as with a stack?
 
 
 # ######################################### PART II. GAMES #########################################
@@ -956,8 +1316,14 @@ class FrameReplay(Replay):
         return self.obs[self.history(rows)].reshape(len(rows), -1, *self.obs.shape[2:])
 
 
-class PrioritizedFrameReplay(FrameReplay, PrioritizedReplay):
-    """Both extensions at once."""
+# The extensions know nothing of each other, so they combine.
+class PrioritizedFrameReplay(FrameReplay, PrioritizedReplay): ...
+
+
+class RBIFrameReplay(FrameReplay, RBIReplay): ...
+
+
+class SequenceFrameReplay(FrameReplay, SequenceReplay): ...
 
 
 # Try: python rlgames.py train --algo dqn --env PongNoFrameskip-v4 --stack 1
@@ -2411,31 +2777,55 @@ def policy_network(_: Any, encoder: nn.Module, width: int, sizes: list[int]) -> 
     return nn.Sequential(OrderedDict(encoder=encoder, actor=Heads(width, sizes)))  # A3C's names
 
 
-def make_replay(config: Config, space: Any, device: torch.device) -> Replay:
-    size, copies, stack = config["replay_size"], config["copies"], config["stack"]
-    if size < (least := (2 + 2 * stack) * copies):  # or a row could be overwritten while in use
+def make_replay(config: Config, space: Any, network: Any) -> Any:
+    size, stack, device = config["replay_size"], config["stack"], next(network.parameters()).device
+    kinds: Any = Replay, FrameReplay
+    options: dict[str, Any] = {}
+    row, copies = space.low.nbytes // stack + 40, config["copies"] * config.get("actors", 1)
+    if config["prioritized"]:
+        kinds = PrioritizedReplay, PrioritizedFrameReplay
+        options["config"] = part_of(config, PriorityConfig)
+    if isinstance(network, RBINetwork):  # which draws all rows alike when alpha is 0
+        ranks = part_of(config | ({} if options else {"alpha": 0}), PriorityConfig)
+        kinds, options = (RBIReplay, RBIFrameReplay), {"config": ranks, "actions": network.actions}
+        row += 4 * (network.actions + network.memory_size)
+    if isinstance(network, RecurrentNetwork):
+        kinds = SequenceReplay, SequenceFrameReplay
+        options |= {"shape": part_of(config, SequenceConfig), "memory_size": network.memory_size}
+    rounds = 2 + 2 * stack + 2 * config.get("rollout", 0)
+    if size < (least := rounds * copies):  # or a row could be overwritten while in use
         raise UserError(
             f"--replay-size {size} is too small for {copies} copies of the game. "
             f"Make it {least} or more, or lower --copies."
         )
-    row, memory = space.low.nbytes // stack + 40, psutil.virtual_memory().total
-    if size * row > memory:
+    if size * row > (memory := psutil.virtual_memory().total):
         raise UserError(
             f"--replay-size {size} needs {size * row / 1e9:,.1f} GB, and this computer has "
             f"{memory / 1e9:.1f}. Try {memory // row // 2} or less."
         )
-    options = {"config": part_of(config, PriorityConfig)} if config["prioritized"] else {}
     if stack == 1 and len(space.shape) != 3:
-        return (PrioritizedReplay if options else Replay)(size, space, **options)
-    replay = (PrioritizedFrameReplay if options else FrameReplay)(size, space, stack, **options)
+        return kinds[0](size, space, **options)
+    replay = kinds[1](size, space, stack, **options)
     if device.type == "cuda" and size * row + 2e9 < torch.cuda.mem_get_info(device)[0]:
         replay.keep_frames_on(device)  # which leaves 2 GB for learning
     return replay
 
 
 def dqn_state(config: Config, network: QNetwork, optimiser: Any, space: Any) -> DQNState:
-    replay = make_replay(config, space, next(network.parameters()).device)
-    return DQNState(network, copy.deepcopy(network), optimiser, replay)
+    return DQNState(network, copy.deepcopy(network), optimiser, make_replay(config, space, network))
+
+
+def rbi_network(config: RBIConfig, encoder: nn.Module, width: int, actions: int) -> RBINetwork:
+    return (RecurrentNetwork if config.lstm else RBINetwork)(encoder, width, actions)
+
+
+def rbi_state(config: Config, network: RBINetwork, optimiser: Any, space: Any) -> RBIState:
+    return RBIState(network, copy.deepcopy(network), optimiser, make_replay(config, space, network))
+
+
+@dataclass(frozen=True)
+class RBIPriorityConfig(PriorityConfig):
+    prioritized: bool = True
 
 
 class Agent(NamedTuple):
@@ -2453,6 +2843,16 @@ AGENTS = {
     "reinforce": Agent(ReinforceConfig, reinforce, policy_network, 1_000_000, 10_000),
     "a3c": Agent(A3CConfig, a3c, ActorCritic, 1_000_000, 15_000),
     "dqn": Agent(DQNConfig, dqn, QNetwork, 200_000, 1000, dqn_state, False, (PriorityConfig,)),
+    "rbi": Agent(
+        RBIConfig,
+        rbi,
+        rbi_network,
+        400_000,
+        4000,
+        rbi_state,
+        False,
+        (RBIPriorityConfig, SequenceConfig),
+    ),
 }
 
 # Defaults that suit a kind of game better than the config's own.
@@ -2479,6 +2879,8 @@ DQN_SEEING |= {"epsilon": "0:1,20000:0.01", "lr_decay": 100_000, "n_step_decay":
 DQN_SEEING |= {"double": False, "gap": 0.5, "target_acts": True}
 A3C_SEEING = SEEING | {"lstm": True, "copies": 8, "lr": 3e-4, "gae_lambda": 0.9}
 A3C_SEEING |= {"value_scale": 1.0, "value_weight": 0.25}
+RBI_SEEING = SEEING | {"gamma": 0.97, "batch_size": 64, "update_every": 8, "warmup": 1000}
+RBI_SEEING |= {"actors": 1, "lr_decay": 100_000}
 KIND_DEFAULTS: dict[tuple[str, str], Config] = {
     ("dqn", "symbols"): {"epsilon": "0:1,80000:0.1", "n_step": 1, "gamma": 0.97},
     ("dqn", "pixels"): DQN_SEEING,
@@ -2494,6 +2896,11 @@ KIND_DEFAULTS: dict[tuple[str, str], Config] = {
     ("reinforce", "desktop"): SEEING
     | {"encoder": "dense", "gamma": 0.9, "lr": 7e-4}
     | {"copies": 8, "entropy": 0.01, "show_action": False},
+    ("rbi", "symbols"): {"n_step": 1, "gamma": 0.97},
+    ("rbi", "pixels"): RBI_SEEING,
+    ("rbi", "atari"): RBI_SEEING | {"replay_size": 200_000, "clip_rewards": False},
+    ("rbi", "mario"): RBI_SEEING | {"gamma": 0.95, "update_every": 2, "copies": 2, "actors": 2},
+    ("rbi", "desktop"): RBI_SEEING | {"encoder": "dense", "gamma": 0.95, "update_every": 2},
     ("a3c", "pixels"): A3C_SEEING,
     ("a3c", "atari"): A3C_SEEING,
     ("a3c", "mario"): A3C_SEEING | {"copies": 4, "gamma": 0.93},
@@ -2541,7 +2948,9 @@ RANGES: dict[str, tuple[float, ...]] = {
     **{"skip": (1, 1000), "stack": (1, 64), "noops": (0, 1000), "alpha": (0, 1), "beta": (0, 1)},
     **{"life_reward": (-1e9, 1e9), "score_cap": (-math.inf,), "stuck": (1,)},
     **{"gamma": (0, 1), "lr": (1e-9,), "tau": (1e-9, 1), "gap": (0, 0.99)},
-    **{"reward_scale": (1e-9,)},
+    **{"reward_scale": (1e-9,), "c_max": (1,), "publish_every": (1,), "sequence": (1, 1000)},
+    **dict.fromkeys(("c_min", "greedy", "smoothing", "ladder"), (0, 1)),
+    **{"burn_in": (0, 1000)},
 }
 CHOICES = {"encoder": ["dense", *CONVOLUTIONS], "actions": [*MARIO_ACTIONS], "shaping": [*SHAPINGS]}
 
@@ -2834,7 +3243,7 @@ def build_network(config: Config, own: Encoder | None, scale: Any = None) -> Any
 class Policy:
     """Call it with an observation of the prepared game, and it gives the action.
 
-    DQN takes the action with the highest Q. REINFORCE and A3C draw theirs from π.
+    DQN and RBI take the action with the highest Q. REINFORCE and A3C draw theirs from π.
     """
 
     def __init__(self, network: Any, config: Config) -> None:
@@ -2844,7 +3253,7 @@ class Policy:
 
     def reset(self, *seeds: int) -> None:
         """Forget the episode so far. Call it before each new one. A seed fixes what is drawn."""
-        self.memory = ()
+        self.memory: Any = ()
         self.dice = [np.random.default_rng(seed) for seed in seeds or [fresh_seed()]]
         self.opinion: Any = None  # behind the last actions: the Q-values, or π
         self.actions: Any = None
@@ -2857,6 +3266,10 @@ class Policy:
         if isinstance(self.network, ActorCritic):
             fresh = torch.zeros(1, len(obs), dtype=torch.bool)
             self.opinion, self.value, self.memory = self.network(obs[None], self.memory, fresh)
+        elif isinstance(self.network, RBINetwork):
+            (memory,) = self.memory or [obs.new_zeros(len(obs), self.network.memory_size)]
+            q, _, *self.memory = self.network.step(obs, memory)
+            self.opinion = unsquash(q)
         else:
             self.opinion = self.network(obs)
         if isinstance(self.opinion, Tensor):
@@ -3343,10 +3756,10 @@ class Run:
         self.light = sum(weight.numel() for weight in network.parameters()) < 500_000
         self.small = self.light and not any(isinstance(m, nn.Conv2d) for m in network.modules())
         device = pick_device(config["device"], self.small)
-        if "actors" in config and device.type != "cpu":
+        if config["algo"] == "a3c" and device.type != "cpu":
             print("A3C shares its weights in main memory, so it uses the CPU.", file=sys.stderr)
             device = torch.device("cpu")
-        if "actors" in config and any("running_mean" in name for name in network.state_dict()):
+        if config["algo"] == "a3c" and any("running_mean" in name for name in network.state_dict()):
             raise UserError("A3C's workers cannot share BatchNorm's statistics. Use LayerNorm.")
         network.to(device).train()
         self.policy = Policy(copy.deepcopy(network), config)  # holds still while the agent learns
@@ -3355,7 +3768,7 @@ class Run:
         self.desktop = config["kind"] == "desktop"
         self.copies = config["copies"] * config.get("actors", 1)
         busy = self.emulated or (self.desktop and self.copies > 1)
-        self.background = busy and "replay_size" in config  # it can learn meanwhile
+        self.background = busy and config["algo"] == "dqn"  # it can learn meanwhile
         if self.copies > 1 and has_one_window(self.games[0]):
             raise UserError(
                 "one window is one copy of a game. For more, the profile needs launch, and Linux."
@@ -3535,7 +3948,8 @@ class Run:
 
     def threads(self) -> int:
         """Threads spend longer sharing out a small network's work than doing it."""
-        spared = self.background and self.light  # a heavy network makes better use of that core
+        players = self.config.get("actors", self.background)
+        spared = players * self.light  # a heavy network makes better use of their cores
         return 1 if self.small or self.desktop else max(1, torch.get_num_threads() - spared)
 
     def close(self) -> None:
