@@ -1120,7 +1120,7 @@ class SequenceReplay(RBIReplay):
         for _ in range(self.burn_in):
             walk.insert(0, self.previous[walk[0]])
         past, path = np.split(np.array(walk), [self.burn_in])  # each (time, sequences)
-        has_past = (self.next[past] == walk[1 : self.burn_in + 1]).all(0)  # and not overwritten
+        has_past = (self.next[past] == np.r_[past, path[:1]][1:]).all(0)  # and not overwritten
         acted = self.next[path] != path
         seen = self.seen(np.ravel(walk))
         seen = torch.as_tensor(seen, device=device).unflatten(0, (len(walk), -1))

@@ -34,6 +34,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw, ImageFont
 from pytest import approx
+from scipy.optimize import brentq, linprog
 from scipy.stats import chisquare
 from torch import nn, tensor
 
@@ -781,6 +782,212 @@ def test_a_new_step_gets_the_highest_priority_so_far_and_an_overwritten_one_none
     replay.learned(np.array([0]), tensor([0.0]))
     replay.add(np.array([2, 3]), torch.zeros(2), quiet_step(np.zeros((2, 3))), 1)
     assert replay.priority == approx([0, 1, 9, 9, 0], abs=0.01) and replay.priority[0] == 0
+
+
+# == RBI ==
+
+
+def best_by_linear_programming(beta, q, c_min, c_max):
+    bounds = [(c_min * b, c_max * b) for b in beta]
+    return linprog(-np.array(q), A_eq=[[1] * len(q)], b_eq=[1], bounds=bounds)
+
+
+@pytest.mark.parametrize(
+    "beta, q, bounds, pi",
+    [
+        ([0.25] * 4, [1, 2, 3, 4], (0.1, 2), [0.025, 0.025, 0.45, 0.5]),
+        ([0.7, 0.2, 0.1], [0, 1, 5], (0.5, 1.5), [0.55, 0.3, 0.15]),
+        ([0.5, 0.3, 0.2, 0], [1, -1, 2, 10], (0.1, 2), [0.57, 0.03, 0.4, 0]),
+    ],
+)
+def test_max_reroute_gives_the_worked_values(beta, q, bounds, pi):
+    assert rl.max_reroute(tensor([beta]), tensor([q]), *bounds)[0].tolist() == approx(pi, abs=1e-6)
+    assert best_by_linear_programming(beta, q, *bounds).x == approx(pi)
+
+
+@pytest.mark.parametrize("c_min, c_max", [(0.1, 2), (0, 1.2), (0.9, 50), (1, 1)])
+def test_max_reroute_is_as_good_as_a_linear_programme_with_ties_and_zeros(c_min, c_max):
+    counts = torch.randint(3, (60, 5)).double() + torch.eye(5)[torch.randint(5, (60,))]
+    beta, q = counts / counts.sum(1, keepdim=True), torch.randint(-1, 3, (60, 5)).double()
+    pi = rl.max_reroute(beta, q, c_min, c_max)
+    best = [-best_by_linear_programming(b, v, c_min, c_max).fun for b, v in zip(beta, q.tolist())]
+    assert (pi * q).sum(1).tolist() == approx(best) and pi.sum(1).tolist() == approx([1] * 60)
+    assert (c_min * beta - 1e-12 <= pi).all() and (pi <= c_max * beta + 1e-12).all()
+
+
+def test_the_policy_smooths_then_reroutes_then_adds_greed():
+    # ε′ = 0.3 makes β (0.8, 0.1, 0.1), which is rerouted to (0.6, 0.2, 0.2).
+    config = rl.RBIConfig(smoothing=0.2, greedy=0.5)
+    pi = rl.improve(config, tensor([[0.0, 1, 2]]), tensor([[1.0, 0, 0]]).log())
+    assert pi[0].tolist() == approx([0.3, 0.1, 0.6])
+
+
+def test_squashing_gives_the_worked_values_and_is_undone_in_float32():
+    assert rl.squash(tensor([3.0, -8, 0])).tolist() == approx([1.003, -2.008, 0])
+    x = torch.logspace(-6, 7, 200) * tensor([[1], [-1]])
+    torch.testing.assert_close(rl.unsquash(rl.squash(x)), x, rtol=2e-6, atol=0)
+
+
+@pytest.mark.parametrize("chance, greedy, rerouted", [(0.8, -0.21, 0.13), (0.5, 0.34, 0.31)])
+def test_on_the_bandit_a_greedy_step_can_lose_where_a_rerouted_one_gains(chance, greedy, rerouted):
+    assert rl.bandit(chance) == approx({"greedy": greedy, "rerouted": rerouted}, abs=0.015)
+
+
+@pytest.mark.parametrize("greedy, later", [(1, 1.003), (0, 0.95 * 1.003 + 0.05 * 2.008)])
+def test_rbis_target_values_todays_policy_with_the_target_network(greedy, later):
+    """With all greed it is double DQN's: the network chooses, though the target disagrees."""
+    config, halves = rl.RBIConfig(greedy=greedy), tensor([[0.5, 0.5]]).log()
+    network = lambda _: (tensor([[2.0, 1]]), halves)  # noqa: E731
+    target = lambda _: (tensor([[1.003, 2.008]]), None)  # noqa: E731
+    batch = rl.Batch(
+        0, 0, tensor([1]), tensor([[1.0], [2]]), tensor([[0.5], [0.5]]), 0, tensor([3])
+    )
+    loss, priority = rl.rbi_loss(config, network, target, batch, tensor([[0.25, 0.75]]))
+    h = lambda x: math.sqrt(x + 1) - 1 + x / 1000  # noqa: E731
+    error = h(1 + 0.5 * 2 + 0.25 * brentq(lambda x: h(x) - later, 0, 99)) - 1
+    assert loss.item() == approx(3 * (error**2 / 2 + math.log(2)), rel=1e-5)
+    assert priority.item() == approx((abs(error) + 0.01) / (1.25 + 0.01), rel=1e-4)
+
+
+def test_every_copy_has_its_rung_of_the_ladder_and_a_lone_one_explores():
+    epsilons = rl.ladder(rl.RBIConfig(actors=2, copies=4))
+    assert epsilons.shape == (2, 4)
+    assert epsilons.T.ravel().tolist() == approx([0.4 ** (1 + i) for i in range(8)])
+    assert 0.4**8 < rl.ladder(rl.RBIConfig(actors=1, copies=1)).item() < 0.4
+
+
+def test_an_actor_is_a_plain_function_that_plays_uniformly_until_it_can_fetch_weights():
+    config = rl.RBIConfig(actors=1, copies=2, rollout=400, greedy=1)
+    network, board = rl.RBINetwork(nn.Identity(), 1, 2), {}
+    actor = rl.rbi_actor(config, 0, network, lambda: board, copies_of(OneRoom))
+    assert all((decision.pi == 0.5).all() for decision in next(actor)[2])
+    board |= {"head.weight": torch.zeros(5, 1), "head.bias": tensor([0.0, 0, 1, 0, 0])}
+    decisions = next(actor)[2]
+    assert all((decision.pi == [0, 1]).all() for decision in decisions)
+    assert np.mean([d.actions for d in decisions], axis=0) == approx([0.6, 1], abs=0.07)
+
+
+@pytest.mark.parametrize("ending, value", [("terminated", 1), ("truncated", 2)])
+def test_rbi_bootstraps_from_a_time_out_and_earns_a_fixed_number_of_updates(ending, value):
+    settings = {"gamma": 0.5, "greedy": 1, "update_every": 4, "warmup": 100, "hidden": 16}
+    run = rl.train("rbi", lambda: OneRoom(ending, 1), steps=2500, actors=1, **settings)
+    state, policy = last(run)["state"], rl.load(run)
+    assert policy(np.ones(1)) == 1 and policy.value.item() == approx(value, abs=0.1)
+    assert updates(state) == (state["steps"] - 100) // 4
+
+
+def test_actors_wait_for_a_slow_learner_and_a_stalled_actor_spoils_no_row():
+    run = rl.new_run(
+        "rbi",
+        lambda: Counter(length=999),
+        None,
+        {"replay_size": 400, "warmup": 99_999, "episode_cap": 99},
+    )
+    before, replay = psutil.Process().children(), run.state.replay
+    games = copies_of(lambda: Counter(length=99))
+    with contextlib.closing(rl.rbi(rl.agent_config(run.config), run.state, games)) as reports:
+        while run.state.steps < 2000:
+            next(reports)
+        time.sleep(0.5)
+        steps, _ = run.state.steps, next(reports)
+        assert run.state.steps - steps <= 2 * 8 * 8  # one rollout of each
+        actor = [p for p in psutil.Process().children() if p not in before][-1]
+        for change in (actor.suspend, actor.resume):
+            change()
+            for _ in range(40):
+                next(reports)
+                acted = np.flatnonzero(replay.next != np.arange(400))
+                assert (replay.obs[replay.next[acted]] == replay.obs[acted] + 1).all()
+
+
+@posix
+def test_a_killed_actor_or_learner_leaves_a_run_and_no_process_or_shared_memory():
+    for victim in ("actor", "learner"):
+        line = f"train --algo rbi --out {victim} --stop-at inf --snapshot-every 900"
+        with running(line) as process:
+            wait_for(has_learned(victim))
+            family = psutil.Process(process.pid).children(recursive=True)
+            mapped = [m.path for m in family[-1].memory_maps()] if sys.platform == "linux" else []
+            (family[-1] if victim == "actor" else process).kill()
+            _, err = process.communicate(timeout=60)
+        wait_for(lambda: not alive(family))  # noqa: B023
+        assert not [path for path in mapped if path.startswith("/dev/shm") and Path(path).exists()]
+        assert victim == "learner" or ("a worker was killed" in err and process.returncode == 1)
+    assert last("actor")["state"]["steps"] >= 900
+
+
+# == Sequences ==
+
+
+def filled_with_sequences(size=200, length=4, burn_in=3, rounds=23):
+    """Two copies of a ten-step episode, played by a recurrent actor with fixed weights."""
+    network = rl.RecurrentNetwork(nn.Linear(1, 6), 6, 2)
+    config, shape = (
+        rl.RBIConfig(actors=1, copies=2, rollout=rounds),
+        rl.SequenceConfig(length, burn_in),
+    )
+    replay = rl.SequenceReplay(
+        size, Counter.observation_space, rl.PriorityConfig(alpha=1), 2, shape=shape, memory_size=12
+    )
+    _, first, decisions = next(
+        rl.rbi_actor(config, 0, network, dict, copies_of(lambda: Counter(length=10)))
+    )
+    rows = replay.begin(first)
+    for decision in decisions:
+        rows = replay.record(rows, decision, 0.5)
+    return network, replay
+
+
+@pytest.mark.parametrize("size, burn_in", [(200, 3), (200, 0), (21, 3)])
+def test_a_replayed_sequence_gives_what_the_whole_episode_would(size, burn_in):
+    network, replay = filled_with_sequences(size, burn_in=burn_in)
+    features, _ = network.unroll(torch.arange(11.0)[:, None, None], torch.zeros(1, 12))
+    truth, batch = network.heads(features[:, 0])[0], replay.sample(400, 3, CPU)
+    real = batch.weights.numpy() > 0
+    rows = batch.rows[real]
+    times, later = replay.obs[rows, 0], replay.obs[replay.next[replay.next[replay.next[rows]]], 0]
+    assert (real == (replay.next[batch.rows] != batch.rows)).all()
+    assert size < 200 or set(times) == set(range(10))  # an episode's first steps too
+    torch.testing.assert_close(network(batch.obs)[0][real], truth[times.astype(int)])
+    torch.testing.assert_close(network(batch.later_obs)[0][real], truth[later.astype(int)])
+    assert (batch.rewards[0, real] == batch.actions[real]).all()
+    assert (batch.discounts.prod(0)[real].numpy() == 0.5 ** (later - times)).all()
+
+
+def test_the_burn_in_refreshes_a_stale_memory_and_passes_no_gradient():
+    network, replay = filled_with_sequences()
+    stretch = replay.sample(200, 1, CPU).obs
+    stale = network(stretch._replace(memory=stretch.memory + 1))[0]
+    same = (stale == network(stretch)[0]).all(1).reshape(4, -1).all(0)
+    assert same.tolist() == (stretch.obs[0, :, 0] >= 3).tolist()
+    network(stretch._replace(past=(past := stretch.past.requires_grad_())))[0].sum().backward()
+    assert past.grad is None
+
+
+def test_sequences_overlap_by_half_and_rank_mostly_by_their_worst_row():
+    _, replay = filled_with_sequences()
+    assert set(replay.obs[replay.priority > 0, 0]) == {0, 2, 4, 6, 8}
+    for start, wanted in ((0, 0.9 * 8 + 0.1 * 4), (8, 0.9 * 2 + 0.1 * 1.5)):  # the second is short
+        walk = [np.flatnonzero(replay.obs[:, 0] == start)[0]]
+        for _ in range(3):
+            walk.append(replay.next[walk[-1]])
+        replay.learned(np.array(walk), tensor([1.0, 2, 8, 5]))
+        assert replay.priority[walk[0]] == approx(wanted, abs=0.002)
+
+
+@pytest.mark.parametrize("lstm", [True, False])
+def test_only_rbi_with_a_memory_recalls_the_cue(lstm):
+    run = rl.train("rbi", Recall, lstm=lstm, stop_at=0.95, steps=40_000 if lstm else 6000)
+    policy, game = rl.load(run), rl.make_env(Recall)
+    score = rl.mean_score(rl.evaluate(policy, [game], 200))
+    assert score > 0.95 if lstm else score < 0.65
+
+
+@pytest.mark.parametrize("lstm", [True, False])
+def test_rbi_learns_from_stacked_pictures_and_resumes(lstm):
+    settings = {"warmup": 100, "hidden": 32, "batch_size": 32, "lstm": lstm, "sequence": 2}
+    run = rl.train("rbi", Spot, steps=500, **settings)
+    assert column(rl.train(resume=run, env=Spot, steps=2000), "eval_score")[-1] > 0.9
 
 
 # == Pixels ==
@@ -2375,7 +2582,9 @@ def test_frames_live_on_cuda_where_they_fit_and_move_with_the_run(monkeypatch):
 # == Extracting ==
 
 
-@pytest.mark.parametrize("algo, most_lines", [("reinforce", 220), ("a3c", 325), ("dqn", 350)])
+@pytest.mark.parametrize(
+    "algo, most_lines", [("reinforce", 220), ("a3c", 325), ("dqn", 350), ("rbi", 600)]
+)
 def test_an_extracted_script_is_short_clean_and_learns_on_its_own(algo, most_lines):
     assert cli(f"extract {algo}") == 0
     script = Path(f"{algo}.py").read_text("utf-8")
