@@ -2777,8 +2777,8 @@ def policy_network(_: Any, encoder: nn.Module, width: int, sizes: list[int]) -> 
     return nn.Sequential(OrderedDict(encoder=encoder, actor=Heads(width, sizes)))  # A3C's names
 
 
-def make_replay(config: Config, space: Any, network: Any) -> Any:
-    size, stack, device = config["replay_size"], config["stack"], next(network.parameters()).device
+def make_replay(config: Config, space: Any, device: torch.device, network: Any = None) -> Any:
+    size, stack = config["replay_size"], config["stack"]
     kinds: Any = Replay, FrameReplay
     options: dict[str, Any] = {}
     row, copies = space.low.nbytes // stack + 40, config["copies"] * config.get("actors", 1)
@@ -2812,7 +2812,8 @@ def make_replay(config: Config, space: Any, network: Any) -> Any:
 
 
 def dqn_state(config: Config, network: QNetwork, optimiser: Any, space: Any) -> DQNState:
-    return DQNState(network, copy.deepcopy(network), optimiser, make_replay(config, space, network))
+    replay = make_replay(config, space, next(network.parameters()).device)
+    return DQNState(network, copy.deepcopy(network), optimiser, replay)
 
 
 def rbi_network(config: RBIConfig, encoder: nn.Module, width: int, actions: int) -> RBINetwork:
@@ -2820,7 +2821,8 @@ def rbi_network(config: RBIConfig, encoder: nn.Module, width: int, actions: int)
 
 
 def rbi_state(config: Config, network: RBINetwork, optimiser: Any, space: Any) -> RBIState:
-    return RBIState(network, copy.deepcopy(network), optimiser, make_replay(config, space, network))
+    replay = make_replay(config, space, next(network.parameters()).device, network)
+    return RBIState(network, copy.deepcopy(network), optimiser, replay)
 
 
 @dataclass(frozen=True)
