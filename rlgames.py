@@ -356,7 +356,7 @@ class A3CConfig:
     hidden: int = 64  # the width of the network's hidden layers
     copies: int = 16  # copies of the game played side by side
     actors: int = 2  # worker processes, each with its own copies of the game
-    rollout: int = 8  # steps that a worker plays for each update
+    rollout: int = 8  # steps that a worker plays before it fetches new weights
     gae_lambda: float = 1.0  # GAE's lambda: how far real rewards are trusted over the critic
     entropy: float = 0.01  # the bonus for staying undecided, which keeps the agent exploring
     value_scale: float = 10.0  # the critic's unit: large returns need a large one
@@ -816,7 +816,7 @@ class RBIConfig:
     hidden: int = 64  # the width of the network's hidden layers
     copies: int = 8  # copies of the game played side by side
     actors: int = 2  # worker processes, each with its own copies of the game
-    rollout: int = 8  # steps that a worker plays before it reports, and fetches new weights
+    rollout: int = 8  # steps that a worker plays before it fetches new weights
     batch_size: int = 128  # replayed steps in one update
     replay_size: int = 100_000  # observations that the replay keeps
     warmup: int = 500  # decisions before the first update

@@ -11,6 +11,7 @@ Both we and the peer use a GPU where there is one and it helps. Everything takes
 import argparse
 import csv
 import functools
+import itertools
 import json
 import shutil
 import subprocess
@@ -74,15 +75,15 @@ def child(job: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
     return seconds, json.loads(out.splitlines()[-1])
 
 
-def scored(run: str, seconds: float, seed: int) -> Result:
-    score = json.loads(rlgames("eval", run, "--json", "--seed", seed)[1])["mean"]
+def scored(run: str, seconds: float, seed: int, game: str) -> Result:
+    score = json.loads(rlgames("eval", run, "--env", game, "--json", "--seed", seed)[1])["mean"]
     return Result(seconds, int(metrics(run)[-1]["step"]), score)
 
 
 def ours(algo: str, game: str, seed: int, *flags: Any) -> Result:
     with tempfile.TemporaryDirectory() as run:
         words = "--algo", algo, "--env", game, "--seed", seed, "--out", run, *flags
-        return scored(run, rlgames("train", *words)[0], seed)
+        return scored(run, rlgames("train", *words)[0], seed, game)
 
 
 def train_peer(algo: str, seed: int) -> tuple[int, float]:
@@ -129,7 +130,8 @@ def race(algo: str, rival: str, seeds: range) -> None:
 
 
 def solve(algo: str, game: str, goal: float, seeds: range, *flags: Any) -> None:
-    report(f"{algo} on {game}", [ours(algo, game, seed, *flags) for seed in seeds], goal)
+    label = " ".join(map(str, (algo, *flags, "on", game)))
+    report(label, [ours(algo, game, seed, *flags) for seed in seeds], goal)
 
 
 def games(first: int) -> None:
@@ -156,6 +158,31 @@ def actors(first: int) -> None:
     one, two = zip(*((a3c_speed(1, seed), a3c_speed(2, seed)) for seed in range(first, first + 3)))
     print("a3c decisions/s with 1 worker:", *map(round, one), "and with 2:", *map(round, two))
     print(f"Two workers are {median(two) / median(one):.2f} times as fast.", flush=True)
+
+
+def rbi(first: int) -> None:
+    for flags in ((), ("--greedy", 1)):
+        solve("rbi", "CartPole-v1", 475, range(first, first + 5), *flags)
+
+
+def blind(first: int) -> None:
+    game, seeds = f"{ROOT / '.ci/blind.py'}:blind_cartpole", range(first, first + 3)
+    solve("rbi", game, 400, seeds, "--lstm", "--minutes", 9)
+    solve("rbi", game, 400, seeds)
+
+
+def rbi_actors(first: int) -> None:
+    """After the warm-up, with saving but with no evaluation."""
+    for game, count in itertools.product(("CartPole-v1", PONG), (1, 2, 4)):
+        with tempfile.TemporaryDirectory() as run:
+            flags = f"--algo rbi --env {game} --actors {count} --seed {first} --eval-every 1e9"
+            rlgames("train", *flags.split(), "--minutes", 0.5, "--out", run)
+            rows = [row for row in metrics(run) if row["loss"] and not row["eval_score"]]
+            ratio = json.loads(Path(run, "config.json").read_text())["update_every"]
+        rate = speed(rows[0], rows[-1])
+        print(
+            f"rbi on {game}, {count} actors: {rate:.0f} decisions/s, {rate / ratio:.0f} updates/s"
+        )
 
 
 def train_timing_saves(*words: str) -> float:
@@ -195,9 +222,18 @@ def atari(game: str, goal: float, budget: float, seeds: range) -> None:
         run = kept(f"{Path(game).name}-{seed}")
         flags = f"--algo dqn --env {game} --seed {seed} --stop-at {goal} --minutes {minutes}"
         seconds, saving = child(train_timing_saves, *flags.split(), "--out", run)
-        results.append(scored(run, seconds, seed))
+        results.append(scored(run, seconds, seed, game))
         print(f"{run}: {results[-1]}, {saving / seconds:.1%} of it saving", flush=True)
     report(f"dqn on {game}", results, goal)
+
+
+def rbi_pong(first: int) -> None:
+    runs = []
+    for algo in ("rbi", "dqn"):
+        runs.append(run := kept(f"pong-{algo}"))
+        flags = f"--algo {algo} --env {PONG} --seed {first} --stop-at 18 --minutes 28"
+        print(run, scored(run, rlgames("train", *flags.split(), "--out", run)[0], first, PONG))
+    rlgames("plot", *runs, "--out", ROOT / ".github/pong.png")
 
 
 def random_distances(run: str, seed: int) -> list[float]:
@@ -346,6 +382,10 @@ PARTS: dict[str, Callable[[int], None]] = {
     "a3c": lambda first: race("a3c", "a2c", range(first, first + 5)),
     "a3c-acrobot": lambda first: solve("a3c", "Acrobot-v1", -100, range(first, first + 5)),
     "actors": actors,
+    "rbi": rbi,
+    "blind": blind,
+    "rbi-actors": rbi_actors,
+    "rbi-pong": rbi_pong,
     "pong": lambda first: atari(PONG, 18, 12, range(first, first + 3)),
     "sticky-pong": lambda first: atari("ALE/Pong-v5", 18, 12, range(first, first + 1)),
     "breakout": lambda first: atari("BreakoutNoFrameskip-v4", 30, 30, range(first, first + 1)),
