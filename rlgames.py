@@ -2926,7 +2926,7 @@ class RunConfig:
     steps: int | None = None  # budget in decisions, over all copies of the game
     minutes: float | None = None  # budget in time for this command; alone, it is the only budget
     stop_at: float | None = None  # goal score (default: the game's own threshold); inf trains on
-    seed: int = 0  # the same seed gives the same scores on a CPU, except with a3c
+    seed: int = 0  # the same seed gives the same scores on a CPU, unless there are actors
     device: str = "auto"  # auto, cpu, cuda, cuda:N or mps
     log: Logs = ()  # also log to tensorboard, wandb or notebook
     render: bool = False  # play an episode in a window after each evaluation
