@@ -809,7 +809,6 @@ class PrioritizedReplay(Replay):
 
 @dataclass(frozen=True)
 class RBIConfig:
-    bw: float = 1.0  # tmp
     gamma: float = 0.99  # the discount: what a reward is worth one step earlier
     lr: float = 3e-3  # the learning rate of Adam
     lr_decay: int = 10_000  # if not 0, after N decisions the rate falls as 1/step, to a twentieth
@@ -868,11 +867,12 @@ class RBINetwork(nn.Module):
 
     def __init__(self, encoder: nn.Module, width: int, actions: int) -> None:
         super().__init__()
-        self.encoder, self.head = encoder, nn.Linear(width, 1 + 2 * actions)
-        self.actions, self.memory_size = actions, 0
+        self.encoder, self.actions, self.memory_size = encoder, actions, 0
+        self.head, self.behaviour = nn.Linear(width, 1 + actions), nn.Linear(width, actions)
 
     def heads(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        value, advantages, logits = self.head(features).split([1, self.actions, self.actions], -1)
+        value, advantages = self.head(features).split([1, self.actions], -1)
+        logits = self.behaviour(features.detach())  # or β's large gradients would drown out Q's
         return value + advantages - advantages.mean(-1, keepdim=True), logits.log_softmax(-1)
 
     def forward(self, obs: Any) -> tuple[Tensor, Tensor]:
@@ -894,7 +894,7 @@ def rbi_loss(
     all_q, log_beta = network(batch.obs)
     q = all_q.gather(1, batch.actions.unsqueeze(1)).squeeze(1)  # (batch,)
     losses = nn.functional.huber_loss(q, wanted, reduction="none")
-    losses = losses - config.bw * (played * log_beta).sum(1)  # the cross-entropy
+    losses = losses - (played * log_beta).sum(1)  # the cross-entropy
     # Priorities are relative: an error of 1 matters more where the value is 2 than where it is 200.
     priorities = ((wanted - q).abs() + 0.01) / ((played * all_q).sum(1).abs() + 0.01)
     return (batch.weights * losses).mean(), priorities.detach()
@@ -1012,7 +1012,7 @@ def rbi(config: RBIConfig, state: RBIState, make_games: MakeGames) -> Reports:
             yield scores, stats
 
 
-def demo_rbi(seed: int, game: str = "CartPole-v1", steps: int = 40_000) -> list[float]:
+def demo_rbi(seed: int, game: str = "CartPole-v1", steps: int = 80_000) -> list[float]:
     """Put the parts together, train, and return the score of every training episode."""
     torch.manual_seed(seed)
     config, make_game = RBIConfig(), functools.partial(gym.make, game)

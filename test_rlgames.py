@@ -861,7 +861,7 @@ def test_an_actor_is_a_plain_function_that_plays_uniformly_until_it_can_fetch_we
     network, board = rl.RBINetwork(nn.Identity(), 1, 2), {}
     actor = rl.rbi_actor(config, 0, network, lambda: board, copies_of(OneRoom))
     assert all((decision.pi == 0.5).all() for decision in next(actor)[2])
-    board |= {"head.weight": torch.zeros(5, 1), "head.bias": tensor([0.0, 0, 1, 0, 0])}
+    board |= network.state_dict() | {"head.bias": tensor([0.0, 0, 99])}
     decisions = next(actor)[2]
     assert all((decision.pi == [0, 1]).all() for decision in decisions)
     assert np.mean([d.actions for d in decisions], axis=0) == approx([0.6, 1], abs=0.07)
