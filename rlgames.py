@@ -753,7 +753,7 @@ class SumTree:
 
 
 class PrioritizedReplay(Replay):
-    """A Replay that listens to the errors. The DQN loop cannot tell the two apart."""
+    """A Replay that listens to the errors. An agent's loop cannot tell the two apart."""
 
     def __init__(self, size: int, space: gym.Space, config: PriorityConfig) -> None:
         super().__init__(size, space)
@@ -829,7 +829,6 @@ class RBIConfig:
     greedy: float = 0.1  # the share of the policy that goes to the highest Q with no bound
     smoothing: float = 0.00164  # the share of the behaviour spread out, so that no action dies out
     ladder: float = 0.4  # the copies' epsilons fall from this to its eighth power
-    lstm: bool = False  # give the agent a memory, for games that do not show everything at once
 
 
 def max_reroute(beta: Tensor, q: Tensor, c_min: float, c_max: float) -> Tensor:
@@ -879,7 +878,7 @@ class RBINetwork(nn.Module):
         return self.heads(self.encoder(obs.float()))
 
     def step(self, obs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For playing. The memory is empty until the next chapter."""
+        """For playing. A network with a memory would renew it here, and this one has none."""
         return *self.forward(obs), memory
 
 
@@ -1020,7 +1019,7 @@ def demo_rbi(seed: int, game: str = "CartPole-v1", steps: int = 80_000) -> list[
     space, actions = sample.observation_space, int(sample.action_space.n)
     network = RBINetwork(small_encoder(space.shape, config.hidden), config.hidden, actions)
     optimiser = torch.optim.Adam(network.parameters(), config.lr, fused=True)
-    replay = RBIReplay(config.replay_size, space, PriorityConfig(), actions)
+    replay = RBIReplay(config.replay_size, space, PriorityConfig(prioritized=True), actions)
     state = RBIState(network, copy.deepcopy(network), optimiser, replay)
     return scores_of(rbi, config, state, make_game, steps)
 
@@ -1049,7 +1048,8 @@ def bandit(chance: float, pulls: int = 10, trials: int = 200_000) -> dict[str, f
 
 
 @dataclass(frozen=True)
-class SequenceConfig:
+class SequenceConfig(RBIConfig):
+    lstm: bool = False  # give the agent a memory, for games that do not show everything at once
     sequence: int = 8  # with --lstm, the steps in a replayed sequence; sequences overlap by half
     burn_in: int = 4  # with --lstm, the steps before a sequence that only refresh the memory
 
@@ -2816,7 +2816,7 @@ def dqn_state(config: Config, network: QNetwork, optimiser: Any, space: Any) -> 
     return DQNState(network, copy.deepcopy(network), optimiser, replay)
 
 
-def rbi_network(config: RBIConfig, encoder: nn.Module, width: int, actions: int) -> RBINetwork:
+def rbi_network(config: SequenceConfig, encoder: nn.Module, width: int, actions: int) -> RBINetwork:
     return (RecurrentNetwork if config.lstm else RBINetwork)(encoder, width, actions)
 
 
@@ -2846,14 +2846,7 @@ AGENTS = {
     "a3c": Agent(A3CConfig, a3c, ActorCritic, 1_000_000, 15_000),
     "dqn": Agent(DQNConfig, dqn, QNetwork, 200_000, 1000, dqn_state, False, (PriorityConfig,)),
     "rbi": Agent(
-        RBIConfig,
-        rbi,
-        rbi_network,
-        400_000,
-        4000,
-        rbi_state,
-        False,
-        (RBIPriorityConfig, SequenceConfig),
+        SequenceConfig, rbi, rbi_network, 400_000, 4000, rbi_state, False, (RBIPriorityConfig,)
     ),
 }
 
@@ -2900,7 +2893,8 @@ KIND_DEFAULTS: dict[tuple[str, str], Config] = {
     | {"copies": 8, "entropy": 0.01, "show_action": False},
     ("rbi", "symbols"): {"n_step": 1, "gamma": 0.97},
     ("rbi", "pixels"): RBI_SEEING,
-    ("rbi", "atari"): RBI_SEEING | {"replay_size": 200_000, "clip_rewards": False},
+    ("rbi", "atari"): RBI_SEEING
+    | {"replay_size": 200_000, "weight_decay": 0.1, "clip_rewards": False},
     ("rbi", "mario"): RBI_SEEING | {"gamma": 0.95, "update_every": 2, "copies": 2, "actors": 2},
     ("rbi", "desktop"): RBI_SEEING | {"encoder": "dense", "gamma": 0.95, "update_every": 2},
     ("a3c", "pixels"): A3C_SEEING,

@@ -922,12 +922,9 @@ def test_a_killed_actor_or_learner_leaves_a_run_and_no_process_or_shared_memory(
 def filled_with_sequences(size=200, length=4, burn_in=3, rounds=23):
     """Two copies of a ten-step episode, played by a recurrent actor with fixed weights."""
     network = rl.RecurrentNetwork(nn.Linear(1, 6), 6, 2)
-    config, shape = (
-        rl.RBIConfig(actors=1, copies=2, rollout=rounds),
-        rl.SequenceConfig(length, burn_in),
-    )
+    config = rl.SequenceConfig(actors=1, copies=2, rollout=rounds, sequence=length, burn_in=burn_in)
     replay = rl.SequenceReplay(
-        size, Counter.observation_space, rl.PriorityConfig(alpha=1), 2, shape=shape, memory_size=12
+        size, Counter.observation_space, rl.PriorityConfig(alpha=1), 2, shape=config, memory_size=12
     )
     _, first, decisions = next(
         rl.rbi_actor(config, 0, network, dict, copies_of(lambda: Counter(length=10)))
