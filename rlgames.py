@@ -4678,7 +4678,7 @@ def as_typed(value: Any) -> str:
 
 def meaning(name: str) -> str:
     """The comment beside a config's field, so that the lessons and --help cannot disagree."""
-    comment = re.search(rf"\n    {name}: .* = .*  # (.*)", own_source())
+    comment = re.search(rf"class \w+Config.*\n(?:    .*\n)*?    {name}: .*  # (.*)", own_source())
     return comment[1].replace("%", "%%") if comment else ""
 
 
@@ -4698,7 +4698,7 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
         spec, defaults = next(iter(specs.values())), [as_typed(s.default) for s in specs.values()]
         shown = defaults[:1] if len(set(defaults)) == 1 else map(" ".join, zip(specs, defaults))
         note = "" if spec.default in (None, ()) else f" (default: {', '.join(shown)})"
-        options: dict[str, Any] = {"metavar": "X" if spec.type is not int else "N"}
+        options: dict[str, Any] = {"metavar": "N" if spec.type in (int, int | None) else "X"}
         if spec.type is bool:
             options = {"action": argparse.BooleanOptionalAction}
         elif spec.type is Logs:

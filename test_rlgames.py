@@ -2722,6 +2722,7 @@ def test_help_explains_every_setting(capsys):
     text = " ".join(capsys.readouterr().out.split())
     assert text.isascii()  # so that any console can show it
     assert "what a reward is worth one step earlier (default: 0.99)" in text
+    assert "--steps N budget in decisions" in text  # a state has a field of that name too
     assert "atari, any agent: --crop=26,16,0,0 --resize=42 --grey" in text
     for name in {name for algo in rl.AGENTS for name in rl.read_settings(algo, {})}:
         assert rl.flag(name) in text and rl.meaning(name)
