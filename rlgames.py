@@ -821,7 +821,7 @@ class RBIConfig:
     warmup: int = 500  # decisions before the first update
     update_every: int = 16  # decisions for each update
     n_step: int = 5  # real rewards in a target before the guess takes over
-    tau: float = 0.05  # soft target: the share of its distance to the network closed at each update
+    tau: float = 0.15  # soft target: the share of its distance to the network closed at each update
     target_every: int = 0  # if not 0, a hard target instead: a full copy every N decisions
     publish_every: int = 64  # decisions between new weights for the actors
     c_min: float = 0.1  # an action keeps at least this multiple of its chance under the behaviour
@@ -1011,7 +1011,7 @@ def rbi(config: RBIConfig, state: RBIState, make_games: MakeGames) -> Reports:
             yield scores, stats
 
 
-def demo_rbi(seed: int, game: str = "CartPole-v1", steps: int = 80_000) -> list[float]:
+def demo_rbi(seed: int, game: str = "CartPole-v1", steps: int = 100_000) -> list[float]:
     """Put the parts together, train, and return the score of every training episode."""
     torch.manual_seed(seed)
     config, make_game = RBIConfig(), functools.partial(gym.make, game)
@@ -1019,7 +1019,7 @@ def demo_rbi(seed: int, game: str = "CartPole-v1", steps: int = 80_000) -> list[
     space, actions = sample.observation_space, int(sample.action_space.n)
     network = RBINetwork(small_encoder(space.shape, config.hidden), config.hidden, actions)
     optimiser = torch.optim.Adam(network.parameters(), config.lr, fused=True)
-    replay = RBIReplay(config.replay_size, space, PriorityConfig(prioritized=True), actions)
+    replay = RBIReplay(config.replay_size, space, PriorityConfig(prioritized=True, beta=1), actions)
     state = RBIState(network, copy.deepcopy(network), optimiser, replay)
     return scores_of(rbi, config, state, make_game, steps)
 
@@ -2852,6 +2852,8 @@ AGENTS = {
 
 # Defaults that suit a kind of game better than the config's own.
 #
+# Vectors: RBI's relative priorities dwell on the steps before a failure, so all that bias is undone.
+#
 # Symbols: what DQN learns about one, such as a square's number, says nothing about the next, so it
 # must explore for longer. And then n-step targets would blame each action for random ones after it.
 #
@@ -2875,7 +2877,7 @@ DQN_SEEING |= {"double": False, "gap": 0.5, "target_acts": True}
 A3C_SEEING = SEEING | {"lstm": True, "copies": 8, "lr": 3e-4, "gae_lambda": 0.9}
 A3C_SEEING |= {"value_scale": 1.0, "value_weight": 0.25}
 RBI_SEEING = SEEING | {"gamma": 0.97, "batch_size": 64, "update_every": 8, "warmup": 1000}
-RBI_SEEING |= {"actors": 1, "lr_decay": 100_000}
+RBI_SEEING |= {"actors": 1, "lr_decay": 100_000, "tau": 0.05}
 KIND_DEFAULTS: dict[tuple[str, str], Config] = {
     ("dqn", "symbols"): {"epsilon": "0:1,80000:0.1", "n_step": 1, "gamma": 0.97},
     ("dqn", "pixels"): DQN_SEEING,
@@ -2891,6 +2893,7 @@ KIND_DEFAULTS: dict[tuple[str, str], Config] = {
     ("reinforce", "desktop"): SEEING
     | {"encoder": "dense", "gamma": 0.9, "lr": 7e-4}
     | {"copies": 8, "entropy": 0.01, "show_action": False},
+    ("rbi", "vector"): {"beta": 1.0},
     ("rbi", "symbols"): {"n_step": 1, "gamma": 0.97},
     ("rbi", "pixels"): RBI_SEEING,
     ("rbi", "atari"): RBI_SEEING
