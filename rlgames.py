@@ -2852,7 +2852,7 @@ AGENTS = {
 
 # Defaults that suit a kind of game better than the config's own.
 #
-# Vectors: RBI's relative priorities dwell on the steps before a failure, so all that bias is undone.
+# Vectors: RBI's relative priorities dwell on the steps before a failure. That bias is undone.
 #
 # Symbols: what DQN learns about one, such as a square's number, says nothing about the next, so it
 # must explore for longer. And then n-step targets would blame each action for random ones after it.

@@ -168,7 +168,7 @@ def rbi(first: int) -> None:
 def blind(first: int) -> None:
     game, seeds = f"{ROOT / '.ci/blind.py'}:blind_cartpole", range(first, first + 3)
     solve("rbi", game, 400, seeds, "--lstm", "--minutes", 9)
-    solve("rbi", game, 400, seeds)
+    solve("rbi", game, 400, seeds, "--steps", 100_000)
 
 
 def rbi_actors(first: int) -> None:
@@ -228,11 +228,12 @@ def atari(game: str, goal: float, budget: float, seeds: range) -> None:
 
 
 def rbi_pong(first: int) -> None:
+    """Two seeds of RBI, and for the chart DQN over as many decisions."""
     runs = []
-    for algo in ("rbi", "dqn"):
+    for algo, seed in (("rbi", first), ("rbi", first + 1), ("dqn", first)):
         runs.append(run := kept(f"pong-{algo}"))
-        flags = f"--algo {algo} --env {PONG} --seed {first} --stop-at 18 --minutes 28"
-        print(run, scored(run, rlgames("train", *flags.split(), "--out", run)[0], first, PONG))
+        flags = f"--algo {algo} --env {PONG} --seed {seed} --stop-at 18 --steps 140000"
+        print(run, scored(run, rlgames("train", *flags.split(), "--out", run)[0], seed, PONG))
     rlgames("plot", *runs, "--out", ROOT / ".github/pong.png")
 
 
