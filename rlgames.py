@@ -3,7 +3,8 @@
     python rlgames.py train --algo dqn
 
 The file is also a book. A chapter uses only what stands above it, so read from the top and
-stop where you like. To find a chapter, search for its name after "# == ".
+stop where you like. Part I holds all the learning. Each chapter opens with a problem and its
+remedy, and ends with something to try. To find one, search for its name after "# == ".
 
     I.   Lessons     Playing, Returns and networks, REINFORCE, Workers, A3C, Replay, Double DQN,
                      Prioritized replay, RBI, Sequences
@@ -77,8 +78,8 @@ __all__ = ["DesktopGame", "UserError", "load", "make_env", "train"]
 
 # == Playing ======================================================================================
 #
-# A game, or "environment", shows an observation, takes an action and pays a reward, until the
-# episode ends. A policy is any rule that turns observations into actions. Reinforcement learning
+# A game, or "environment", shows an observation s[t], takes an action a[t] and pays a reward r[t],
+# until the episode ends. A policy is any rule that turns observations into actions. An agent
 # searches, by playing, for the policy whose rewards add up to the highest score.
 
 
@@ -145,7 +146,7 @@ def scores_of(agent: Callable, config: Any, state: Any, game: Callable, steps: i
 # == Returns and networks =========================================================================
 #
 # An action is judged by all that follows it. Its *return* is the sum of the later rewards, each
-# shrunk by a discount γ for every step of delay:
+# shrunk by a discount γ for every step of delay (Sutton and Barto, 2018, chapter 3):
 #
 #     G[t] = r[t] + γ·r[t+1] + γ²·r[t+2] + ...  =  r[t] + γ·G[t+1]
 
@@ -159,12 +160,16 @@ def discounted_returns(rewards: Tensor, discounts: Tensor, last_value: Tensor) -
 
 
 def small_encoder(shape: Sequence[int], width: int) -> nn.Module:
-    """Turns observations into `width` features. LayerNorm keeps them in scale as targets move."""
+    """Turns observations into `width` features. LayerNorm keeps their size from drifting."""
     return nn.Sequential(
         nn.Flatten(),
         *(nn.Linear(math.prod(shape), width), nn.LayerNorm(width), nn.ReLU()),
         *(nn.Linear(width, width), nn.LayerNorm(width), nn.ReLU()),
     )
+
+
+# Try: python rlgames.py train --algo reinforce --gamma 0.8
+# Rewards more than about 1/(1−γ) = 5 steps away now hardly count. Is that enough to hold a pole?
 
 
 # == REINFORCE ====================================================================================
@@ -371,7 +376,7 @@ class ActorCritic(nn.Module):
     def __init__(self, config: A3CConfig, encoder: nn.Module, width: int, sizes: list[int]) -> None:
         super().__init__()
         self.encoder, self.actor, self.critic = encoder, Heads(width, sizes), nn.Linear(width, 1)
-        self.lstm = nn.LSTMCell(width, width) if config.lstm else None
+        self.lstm = nn.LSTMCell(width, width) if config.lstm else None  # a layer with a memory
         self.unit = config.value_scale  # or reaching large returns would use up the shared features
 
     def forward(self, obs: Tensor, memory: tuple, fresh: Tensor) -> tuple:
@@ -548,7 +553,7 @@ class Replay:
 #
 # Let Q(s, a) be the return that we get by taking a in s and playing well from then on. If we knew
 # Q, the best policy would be to take the action with the highest Q. Q-learning (Watkins, 1989)
-# keeps a table of guesses, and after each step moves one of them towards a better-informed guess:
+# keeps a table of guesses, and after each step moves one a share α towards a better-informed guess:
 #
 #     Q(s, a)  ←  Q(s, a) + α·(r + γ·max Q(s', ·) − Q(s, a))
 #
@@ -622,7 +627,7 @@ def dqn_loss(
 
 
 def exploration(config: DQNConfig, step: int) -> float:
-    """ε. An agent that only takes what looks best never finds out about the other actions."""
+    """ε, the chance of a random action. Without one, we never find out about the other actions."""
     steps, values = zip(*config.epsilon)
     if config.epsilon_decay:
         return values[-1] + (values[0] - values[-1]) * math.exp(-step / config.epsilon_decay)
@@ -719,7 +724,7 @@ def demo_dqn(seed: int, game: str = "CartPole-v1", steps: int = 20_000) -> list[
 # proportion to how wrong the network last was about it (Schaul et al., 2016). That makes surprises
 # look commoner than they are, and a weight w in the loss takes some or all of that bias out again:
 #
-#     P(i) ∝ |error(i)|^α      w(i) = (N·P(i))^−β, over the batch's largest
+#     P(i) ∝ |error(i)|^α      w(i) = (N·P(i))^−β, over the batch's largest      for N rows
 
 
 @dataclass(frozen=True)
@@ -779,7 +784,7 @@ class PrioritizedReplay(Replay):
         return batch._replace(weights=(weights / weights.max()).float().to(device))
 
     def learned(self, rows: np.ndarray, errors: Tensor) -> None:
-        sizes = np.nan_to_num(errors.abs().cpu().numpy())  # a NaN is told of later, from the loss
+        sizes = np.nan_to_num(errors.abs().cpu().numpy())  # one NaN would spoil the tree's sums
         priorities = (sizes.astype(float) + 1e-3) ** self.config.alpha  # no row's chance is 0
         self.tree.set(rows, priorities)
         self.highest = max(self.highest, float(priorities.max()))
@@ -791,20 +796,21 @@ class PrioritizedReplay(Replay):
 
 # == RBI ==========================================================================================
 #
-# A greedy step trusts Q most where it has been tried least, for rare actions have the wildest
-# guesses. Rerouted Behavior Improvement (Sarafian, Tamar and Kraus, 2019) takes a safer step. It
-# learns the *behaviour* β that gathered the data, and lets no action's chance move far from it:
+# To take the highest Q is a *greedy* step. It trusts Q most where it has been tried least, for rare
+# actions have the wildest guesses. Rerouted Behavior Improvement (Sarafian, Tamar and Kraus, 2019)
+# takes a safer step. It learns β(a), the *behaviour*: each action's chance in the play that it has
+# seen. The new policy gives each action a chance π(a) that is not far from that:
 #
 #     π  =  argmax Σ_a π(a)·Q(s, a)      such that  c_min·β(a) ≤ π(a) ≤ c_max·β(a)
 #
-# The actors play π, β learns to follow them, and so the policy improves in bounded steps. Q learns
+# The agent plays π, β learns to follow them, and so the policy improves in bounded steps. Q learns
 # the value of π, squashed by h so that rewards need no clipping (Pohlen et al., 2018):
 #
 #     Q(s[t], a[t])  →  h( r[t] + ... + γⁿ⁻¹·r[t+n−1] + γⁿ·h⁻¹(Σ_a π(a)·Q_target(s[t+n], a)) )
 #
-# Unlike A3C's workers, these actors do not learn. They feed one learner's prioritized replay, each
-# copy of the game exploring with an ε of its own. With --greedy 1, π is the greedy policy and the
-# target is double DQN's. What is then left is the idea of Ape-X (Horgan et al., 2018).
+# Workers that only play, the *actors*, feed one learner's prioritized replay. Each copy of the game
+# has its own ε, the chance of straying from π. With `greedy` at 1 (--greedy 1), π is the greedy
+# policy and the target is double DQN's. What is left is the idea of Ape-X (Horgan et al., 2018).
 
 
 @dataclass(frozen=True)
@@ -2560,6 +2566,7 @@ def prepare(env: Game, training: bool = False, **settings: Any) -> gym.Env:
         game = gym.wrappers.TimeLimit(game, config.episode_cap or EPISODE_CAP)
     if config.idle_cap or config.score_cap is not None:
         game = Caps(game, config)
+    # A wrapper of your own goes here. Evaluation gets it too, unless it stands under the `if`.
     if training:
         game = gym.wrappers.RecordEpisodeStatistics(game)  # inside the shaping: the real score
     shapes = config.shaping, config.clip_rewards, config.life_ends, config.life_reward
@@ -2909,6 +2916,9 @@ KIND_DEFAULTS: dict[tuple[str, str], Config] = {
 }
 
 
+# Try: add your own loop to AGENTS. It gets flags, evaluation, saving and curves for nothing.
+
+
 # == Settings =====================================================================================
 #
 # A run is described by its config.json. Values come from flags, keywords or that file, and all pass
@@ -3039,6 +3049,9 @@ def pick_device(name: str, small: bool) -> torch.device:
     if name not in ("auto", *found):
         raise UserError(f"torch finds no device {name} here. Use --device {' or '.join(found)}.")
     return torch.device(found[-1] if name == "auto" else name)
+
+
+# Try: add a field with a comment to DQNConfig, and find it in python rlgames.py train --help
 
 
 # == Files ========================================================================================
@@ -3206,6 +3219,9 @@ def new_folder(config: Config) -> Path:
             if not folder.exists():
                 raise UserError(f"cannot make {folder}: {error.strerror}. Use --out.") from None
     return folder
+
+
+# Try: end a run with kill -9, and go on with --resume. How many decisions were lost?
 
 
 # == Policies =====================================================================================
@@ -3422,6 +3438,10 @@ def merit(episodes: Sequence[Episode]) -> tuple[float, float]:
     return sum(e.completed == 1 for e in episodes) / len(episodes), mean_score(episodes)
 
 
+# Try: python rlgames.py eval runs/CartPole-v1-dqn-1 --episodes 5 --seed 1
+# and other seeds, on a run that was stopped early. How many episodes does a fair score need?
+
+
 # == Pictures =====================================================================================
 #
 # Curves and recordings. Their libraries are slow to import, so that waits until they are needed.
@@ -3634,6 +3654,10 @@ def show(policy: Policy, window: gym.Env, seed: int) -> float:
     return head_start(window) + score
 
 
+# Try: python rlgames.py watch runs/CartPole-v1-dqn-1
+# The two bars are nearly equal. Why does one wrong push cost so little?
+
+
 # == Logs =========================================================================================
 #
 # metrics.csv is always written. Each of these takes the same rows somewhere else as they come.
@@ -3684,6 +3708,9 @@ def notebook_view(path: Path) -> Callable[[], None]:
     handle = DisplayHandle()
     handle.display({"text/plain": "The curves will appear here."}, raw=True)
     return lambda: handle.update(Image(path.read_bytes()))
+
+
+# Try: rlgames.train("dqn", log="notebook") in a notebook's cell.
 
 
 # == Runs =========================================================================================
@@ -3963,6 +3990,10 @@ class Run:
             score += f", {self.rows[-1]['late']:.1%} late"
         best = f", best {self.best['score']:.4g}" if self.best["episodes"] else ""
         return f"step {self.state.steps:,}{score}{best}, {speed:,.0f} steps/s"
+
+
+# Try: python rlgames.py train --algo dqn --stop-at inf --steps 60000 --eval-every 500
+# Is the last policy the best one?
 
 
 # == Training =====================================================================================
@@ -4254,6 +4285,10 @@ def train(
     return run.folder
 
 
+# Try: python rlgames.py train --algo dqn --init-from runs/CartPole-v1-dqn-1
+# starts with good weights, but with an empty replay and a high ε. How much does it save?
+
+
 # == Extracting ===================================================================================
 #
 # A script for coursework is cut from this very file, so no algorithm is written twice.
@@ -4322,6 +4357,10 @@ def extract(algo: str, name: str) -> str:
             body += re.sub(r"(?s).*\n(?=# == )", "\n\n", text)  # drop the last chapter's "Try"
     gap = "\n" * (not body.startswith("\n\n#"))
     return SCRIPT_HEAD.format(algo=algo, name=name) + imports + gap + body[1:] + "\n" + ending
+
+
+# Try: python rlgames.py extract dqn
+# and in dqn.py swap huber_loss for mse_loss, or put your own network in small_encoder.
 
 
 # == Calibrating ==================================================================================
@@ -4601,7 +4640,13 @@ def calibrate(path: Path, **flags: Any) -> None:
         work.report()
 
 
+# Try: python rlgames.py calibrate game.toml
+# with any game that shows its score, open beside the terminal.
+
+
 # == Command line =================================================================================
+#
+# Each command is a function, and argparse calls it. The flags of `train` are the configs' fields.
 
 
 def load_with_game(run: Path, env: str | None, seed: Any) -> tuple[Policy, Callable[..., gym.Env]]:
@@ -4757,6 +4802,7 @@ def make_parser() -> Parser:
 
     sub = add("train", train, "train an agent", argument_default=argparse.SUPPRESS)
     sub.usage = "%(prog)s (--algo ALGO | --resume RUN) [--env NAME] [settings]"
+    sub.description = "Train an agent. To begin with, --algo, --env and --minutes are all you need."
     budgets = ", ".join(f"{name} {agent.steps:,}" for name, agent in AGENTS.items())
     sub.add_argument(
         "--algo",
