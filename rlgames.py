@@ -4368,6 +4368,20 @@ def extract(algo: str, name: str) -> str:
 # From an open game to a profile, by questions or by flags. Each answer is saved as it is given.
 
 
+def window_corner(region: Region) -> list[int]:
+    """Where the window that holds this region begins, on X11: the inside, not its frame."""
+    from Xlib.display import Display
+
+    x, y, corner = region[0] + region[2] // 2, region[1] + region[3] // 2, [0, 0]
+    with closing(Display()) as server:
+        root = window = server.screen().root
+        while window := window.translate_coords(root, x, y).child:
+            if window.get_wm_class() or window.query_tree().parent == root:
+                place = root.translate_coords(window, 0, 0)
+                corner = [place.x, place.y]
+    return corner
+
+
 class Calibration:
     """A profile in the making. What the user has written in it by hand stays as it is."""
 
@@ -4479,20 +4493,6 @@ class Calibration:
             print("No sign of game over is known, so episodes will only time out.")
         print(f"  change: {command('calibrate', '--help')}")
         print(f"  train:  {command('train', '--algo', 'dqn', '--env', self.path)}")
-
-
-def window_corner(region: Region) -> list[int]:
-    """Where the window that holds this region begins, on X11: the inside, not its frame."""
-    from Xlib.display import Display
-
-    x, y, corner = region[0] + region[2] // 2, region[1] + region[3] // 2, [0, 0]
-    with closing(Display()) as server:
-        root = window = server.screen().root
-        while window := window.translate_coords(root, x, y).child:
-            if window.get_wm_class() or window.query_tree().parent == root:
-                place = root.translate_coords(window, 0, 0)
-                corner = [place.x, place.y]
-    return corner
 
 
 def ask(question: str, use: Callable[[str], Any] = str) -> Any:
