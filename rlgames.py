@@ -3526,7 +3526,7 @@ def group_runs(runs: Sequence[Path]) -> dict[str, list[Rows]]:
     return groups
 
 
-def plot(runs: Sequence[Path], path: Path) -> None:
+def plot(runs: Sequence[Path], path: Path, columns: Sequence[str] = ()) -> None:
     """Several runs on one chart. A seed that stopped early counts on with its last score."""
     groups, configs = group_runs(runs), [read_config(run) for run in runs]
     shown = measures(config["kind"] for config in configs)
@@ -3535,8 +3535,12 @@ def plot(runs: Sequence[Path], path: Path) -> None:
         for name, heading in shown.items()
         for prefix, when in (("", "training"), ("eval_", "evaluation"))
     }
+    kept = {name for seeds in groups.values() for rows in seeds for row in rows for name in row}
+    for name in set(columns) - kept:
+        raise UserError(f"these runs have no curve {name}. Choose among {', '.join(sorted(kept))}.")
+    titles = {name: titles.get(name, name.replace("_", " ")) for name in columns} or titles
     games = ", ".join(dict.fromkeys(config["env"] for config in configs))
-    with chart(path, games, (len(shown), 2)) as panels:
+    with chart(path, games, (1, len(titles)) if columns else (len(shown), 2)) as panels:
         for panel, (name, title) in zip(panels, titles.items()):
             panel.set_title(title)
             for colour, (label, seeds) in enumerate(groups.items()):
@@ -4700,8 +4704,8 @@ def watch_command(run: Path, env: str | None, seed: Any, file: Path | None) -> N
                 print(f"Score {show(policy, window, fresh_seed()):.5g}.")
 
 
-def plot_command(runs: list[Path], out: Path) -> None:
-    plot(runs, out)
+def plot_command(runs: list[Path], out: Path, columns: Sequence[str] = ()) -> None:
+    plot(runs, out, columns)
     print(f"Drew {out}.")
 
 
@@ -4834,6 +4838,9 @@ def make_parser() -> Parser:
     sub = add("plot", plot_command, "draw runs on one chart, with seeds as a mean and a band")
     sub.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="the folders of the runs")
     sub.add_argument("--out", type=Path, default="plot.png", help="the chart (default: plot.png)")
+    sub.add_argument(
+        "--columns", nargs="+", default=(), metavar="NAME", help="of metrics.csv (default: scores)"
+    )
 
     sub = add("extract", extract_command, "write one agent as a stand-alone script")
     sub.add_argument("algo", choices=AGENTS, help="the agent")

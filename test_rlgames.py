@@ -2729,6 +2729,20 @@ def test_help_explains_every_setting(capsys):
         assert rl.flag(name) in text and rl.meaning(name)
 
 
+def test_every_command_in_the_readme_and_the_comments_parses():
+    readme = (HERE.parent / "README.md").read_text("utf-8").replace("\\\n", " ")
+    texts = readme, rl.own_source().partition("PART III")[0]
+    verbs = "train|eval|watch|plot|extract|calibrate"
+    lines = [re.findall(rf"rlgames(?:\.py)? ((?:{verbs}) [^`#;&{{\n]*)", text) for text in texts]
+    assert min(map(len, lines)) > 10
+    for line in itertools.chain(*lines):
+        if "--help" not in line:
+            options = vars(rl.make_parser().parse_args(shlex.split(re.sub(r"\$\w+", "0", line))))
+            if options.pop("call") is rl.train and "algo" in options:
+                known = rl.read_settings(options["algo"], options)
+                assert options.keys() - known.keys() <= {"algo", "env", "out"}, line
+
+
 def test_importing_loads_nothing_heavy_and_changes_nothing():
     code = """
 import os, signal, sys, torch

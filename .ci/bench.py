@@ -13,6 +13,7 @@ import csv
 import functools
 import itertools
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -40,6 +41,7 @@ ZOO_DQN: dict[str, Any] = {
 }
 
 PONG = "PongNoFrameskip-v4"
+BLIND = os.path.relpath(ROOT / ".ci" / "blind.py") + ":blind_cartpole"
 # The work of the peer's DQN: its network, input, batch and ratio, and none of our extensions.
 SAME_WORK = (
     "--encoder nature --hidden 512 --resize 84 --crop 0,0,0,0 --batch-size 32 --update-every 4 "
@@ -166,9 +168,8 @@ def rbi(first: int) -> None:
 
 
 def blind(first: int) -> None:
-    game, seeds = f"{ROOT / '.ci/blind.py'}:blind_cartpole", range(first, first + 3)
-    solve("rbi", game, 400, seeds, "--lstm", "--minutes", 9)
-    solve("rbi", game, 400, seeds, "--steps", 100_000)
+    solve("rbi", BLIND, 400, range(first, first + 3), "--lstm", "--minutes", 9)
+    solve("rbi", BLIND, 400, range(first, first + 3), "--steps", 100_000)
 
 
 def rbi_actors(first: int) -> None:
@@ -369,6 +370,32 @@ def memory(_: int) -> None:
         print(child(replay_costs, rows)[1], flush=True)
 
 
+# A student's questions: what the runs share, how they differ, and the curves to draw.
+DQN = "--algo dqn --steps 30000 --eval-every 1000"
+EXPERIMENTS = {
+    "double": (f"{DQN} --n-step 1", ["--double", "--no-double"], "eval_score value real_return"),
+    "stable": (f"{DQN} --n-step 1", ["", "--tau 1", "--replay-size 128"], "eval_score value"),
+    "replay": (DQN, ["--n-step 1", "--n-step 1 --prioritized", "--n-step 5"], "score eval_score"),
+    "normalise": ("--algo reinforce --steps 150000", ["", "--no-normalise"], "score entropy"),
+    "memory": (f"--algo rbi --steps 100000 --env {BLIND}", ["", "--lstm", "--stack 2"], "score"),
+}
+
+
+def experiments(first: int) -> None:
+    """Five seeds of each. Nothing is timed, so two run at once."""
+    for name, (shared, variants, columns) in EXPERIMENTS.items():
+        cases = list(itertools.product(variants, range(first, first + 5)))
+        runs = [kept(f"{name}-{i}") for i in range(len(cases))]
+        jobs = [
+            f"train {shared} {flags} --stop-at inf --seed {seed} --out".split() + [run]
+            for (flags, seed), run in zip(cases, runs)
+        ]
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(lambda words: rlgames(*words), jobs))
+        chart = ROOT / ".github" / f"{name}.png"
+        rlgames("plot", *runs, "--out", chart, "--columns", *columns.split())
+
+
 def pictures(first: int) -> None:
     with tempfile.TemporaryDirectory() as run:
         rlgames("train", "--algo", "dqn", "--seed", first, "--out", run)
@@ -395,6 +422,7 @@ PARTS: dict[str, Callable[[int], None]] = {
     "xjump": xjump,
     "same-work": same_work,
     "memory": memory,
+    "experiments": experiments,
     "pictures": pictures,
 }
 
