@@ -2265,7 +2265,7 @@ def test_a_students_own_encoder_trains_resumes_and_loads(algo):
 # == Pictures ==
 
 
-def test_seeds_of_the_same_settings_become_a_mean_and_a_band(run, monkeypatch):
+def test_seeds_of_the_same_settings_become_a_mean_and_a_band(run, monkeypatch, capsys):
     import matplotlib.figure
 
     for name, changes, scores in [
@@ -2282,6 +2282,9 @@ def test_seeds_of_the_same_settings_become_a_mean_and_a_band(run, monkeypatch):
     assert [line.get_ydata().tolist() for line in panel.lines] == [[2, 20, 30], [7, 7]]
     assert panel.lines[1].get_label() == "dqn n_step=1"
     assert set(panel.collections[0].get_paths()[0].vertices[:, 1]) == {0, 4, 10, 30, 50}
+    assert cli("plot a b c --columns step") == 0
+    assert [line.get_ydata().tolist() for line in drawn[1].axes[0].lines] == [[0, 1, 1.5], [0, 1]]
+    assert "Choose among score, step" in refusal(capsys, "plot a b c --columns scare")
 
 
 @pytest.mark.parametrize("name", ["a.gif", "new/a.webp"])
