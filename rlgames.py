@@ -4348,19 +4348,20 @@ def extract(algo: str, name: str) -> str:
     for node in reversed(nodes):  # a definition names only those above it, so one pass finds all
         if defined_name(node) in needed:
             needed |= names_in(node)
-    imports, body, group = "", "", True
+    imports, body, opening, group = "", "", "", True
     for above, node in itertools.pairwise(nodes):
+        text = "\n".join(lines[above.end_lineno : node.end_lineno]) + "\n"
+        if chapter := re.search(r"(?m)^# == .*\n(#.*\n)*", text):  # above it is the last "Try"
+            opening, text = "\n\n" + chapter[0], text[chapter.end() :]
         if isinstance(node, ast.Import | ast.ImportFrom):
             group |= node.lineno > (above.end_lineno or 0) + 1
             node.names = [a for a in node.names if (a.asname or a.name) in needed]
             if node.names:
                 imports += "\n" * (group and bool(imports)) + ast.unparse(node) + "\n"
                 group = False
-        elif defined_name(node) in needed:
-            text = "\n".join(lines[above.end_lineno : node.end_lineno]) + "\n"
-            body += re.sub(r"(?s).*\n(?=# == )", "\n\n", text)  # drop the last chapter's "Try"
-    gap = "\n" * (not body.startswith("\n\n#"))
-    return SCRIPT_HEAD.format(algo=algo, name=name) + imports + gap + body[1:] + "\n" + ending
+        elif defined_name(node) in needed:  # the first from a chapter brings its opening along
+            body, opening = body + opening + text, ""
+    return SCRIPT_HEAD.format(algo=algo, name=name) + imports + body[1:] + "\n" + ending
 
 
 # Try: python rlgames.py extract dqn

@@ -2583,7 +2583,7 @@ def test_frames_live_on_cuda_where_they_fit_and_move_with_the_run(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "algo, most_lines", [("reinforce", 220), ("a3c", 325), ("dqn", 350), ("rbi", 600)]
+    "algo, most_lines", [("reinforce", 220), ("a3c", 350), ("dqn", 360), ("rbi", 600)]
 )
 def test_an_extracted_script_is_short_clean_and_learns_on_its_own(algo, most_lines):
     assert cli(f"extract {algo}") == 0
@@ -2606,6 +2606,17 @@ def test_an_extract_carries_the_licence_and_the_lessons_comments():
     assert " ".join(licence) in " ".join(re.findall(r"\w+", script))
     assert "van Hasselt" in script and "a time-out still has a future" in script
     assert "rlgames.py" not in script
+
+
+@pytest.mark.parametrize("algo", rl.AGENTS)
+def test_an_extract_explains_its_terms_and_names_nothing_that_it_lacks(algo):
+    script = rl.extract(algo, "script.py")
+    assert "# == Playing" in script and "# Try" not in script and "chapter." not in script
+    assert ("Let Q(s, a) be" in script) == ("Q(s" in script)
+    assert ("# == REINFORCE" in script) == ("REINFORCE" in script)
+    known = {rl.defined_name(node) for node in ast.parse(rl.own_source()).body}
+    for name in known & set(re.findall(r"`(\w+)`", script)):
+        assert re.search(rf"(?m)^(def |class )?{name}\b", script)
 
 
 def test_extract_never_overwrites_coursework(capsys):
