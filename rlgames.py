@@ -9,8 +9,9 @@ remedy, and ends with something to try. To find one, search for its name after "
     I.   Lessons     Playing, Returns and networks, REINFORCE, Workers, A3C, Replay, Double DQN,
                      Prioritized replay, RBI, Sequences
     II.  Games       Pixels, Atari, Mario, Reading a score, Profiles, Screen and keyboard,
-                     Desktop games, Shaping, Preparing games, Playing in the background
-    III. Machinery   Agents, Settings, Files, Policies, Pictures, Logs, Runs, Training,
+                     Desktop games, Shaping, Naming games, Preparing games, Scaling inputs,
+                     Playing in the background
+    III. Machinery   Agents, Settings, Files, Policies, Evaluation, Pictures, Logs, Runs, Training,
                      Extracting, Calibrating, Command line
 
 Notation: at time t an agent sees the observation s[t], takes the action a[t] and is paid the
@@ -51,7 +52,7 @@ import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, redirect_stderr, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, redirect_stderr, suppress
 from dataclasses import dataclass
 from multiprocessing import resource_tracker
 from multiprocessing.connection import wait
@@ -1172,7 +1173,7 @@ class GameConfig:
     fire: bool = False  # Atari: press FIRE at the start of each life
     actions: str | None = None  # Mario: the set of moves: right (5), simple (7), complex (12), full
     shaping: str | None = None  # Mario: what a learner is paid for: progress or score
-    stuck: int | None = None  # Mario: end after N decisions with no progress (default: by shaping)
+    stuck: int | None = None  # Mario: end after N decisions with no progress (default: 40 or 300)
     life_ends: bool = False  # for learning, a lost life is an end (the game must report its lives)
     life_reward: float = 0.0  # for learning, an extra reward on losing a life, such as -1
     clip_rewards: bool = False  # for learning, hold each reward between -1 and 1
@@ -1227,9 +1228,8 @@ def pixel_encoder(shape: Sequence[int], width: int, name: str = "light") -> nn.M
 def channels_last(picture: np.ndarray) -> np.ndarray:
     """As (height, width, channels). The channels are the odd axis out, or else the shorter one."""
     a, b, c = np.atleast_3d(picture).shape
-    return (
-        picture.transpose(1, 2, 0) if a != b and (b == c > 1 or a < c) else np.atleast_3d(picture)
-    )
+    channels_first = a != b and (b == c > 1 or a < c)
+    return picture.transpose(1, 2, 0) if channels_first else np.atleast_3d(picture)
 
 
 class Frames(gym.ObservationWrapper):
@@ -1249,9 +1249,8 @@ class Frames(gym.ObservationWrapper):
         sides = width - left - right, height - top - bottom
         self.size = [min(side, config.resize or side) for side in sides]
         shape = 1 if self.grey else channels, *reversed(self.size)
-        self.observation_space = gym.spaces.Box(
-            space.low.min(), space.high.max(), shape, space.dtype
-        )
+        low, high = space.low.min(), space.high.max()
+        self.observation_space = gym.spaces.Box(low, high, shape, space.dtype)
 
     def observation(self, obs: np.ndarray) -> np.ndarray:
         import cv2
@@ -1264,7 +1263,7 @@ class Frames(gym.ObservationWrapper):
 
 
 class ShowAction(gym.Wrapper):
-    """What a button does may depend on whether it is down already, and no picture shows that."""
+    """No picture shows which buttons are down, yet Mario's A jumps only if it was not already."""
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict]:
         frame, *rest = self.env.step(action)
@@ -1342,6 +1341,7 @@ class SequenceFrameReplay(FrameReplay, SequenceReplay): ...
 # drawn only in every other frame, so a decision sees the brighter of its last two. And a game with
 # no randomness could be learned by heart, so it starts after a random wait. Ids such as ALE/Pong-v5
 # add *sticky actions*: in one frame of four, the joystick stays as it was (Machado et al., 2018).
+# The ids that end in NoFrameskip-v4 do not.
 
 
 def register_atari(name: str) -> None:
@@ -1407,7 +1407,8 @@ def atari(game: Any, config: GameConfig) -> gym.Env:
 #
 # In Super Mario Bros the aim is the flag at the level's right end. It is a thousand frames away,
 # and random play never sees it, so a reward at the flag alone would teach nothing. We pay for each
-# pixel of the way instead. An episode is one life on one level, and its score is the distance.
+# pixel of the way instead. An episode is one life on one level, and its score is the distance: a
+# leap through a pipe adds nothing to it, and going round a castle's maze again does.
 
 A, B, UP, DOWN, LEFT, RIGHT = 1, 2, 16, 32, 64, 128  # the controller's bits. A jumps, and B runs.
 RIGHTWARDS, LEFTWARDS = ([way, way + A, way + B, way + A + B] for way in (RIGHT, LEFT))
@@ -1428,7 +1429,8 @@ def score_reward(moved: int, points: int, seconds: int, won: bool, lost: bool) -
     return (moved + points / 40 - seconds + 350 * won - 50 * lost) / 10
 
 
-# Each shaping's reward, its default for `stuck`, and the `reward_scale` that pays 1 for 100 pixels.
+# A *shaping* is a reward made for the learner. Here is each one's formula, its default for `stuck`,
+# and the `reward_scale` that pays 1 for 100 pixels.
 SHAPINGS = {"progress": (progress_reward, 300, 0.02), "score": (score_reward, 40, 0.1)}
 
 
@@ -1455,7 +1457,8 @@ class Console(gym.Env):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
         self.nes.reset()
-        return self.step(0)[::4]
+        obs, *_, info = self.step(0)
+        return obs, info
 
     def step(self, buttons: Any) -> tuple[Any, float, bool, bool, dict]:
         info = self.nes.step(buttons)[-1]  # the packages' rewards differ, so we make our own
@@ -1510,12 +1513,8 @@ class Mario(gym.Wrapper):
         won = bool(info["flag_get"])  # the emulator calls this an end, just as it does a death
         points, seconds = info["score"] - before["score"], max(0, before["time"] - info["time"])
         shaped = self.shaping(moved, points, seconds, won, (over or stuck) and not won)
-        info = info | {
-            "shaped_reward": float(shaped),
-            "completed": won,
-            "game_score": info["score"],
-        }
-        return obs, gain, over or stuck, False, info
+        details = {"shaped_reward": float(shaped), "completed": won, "game_score": info["score"]}
+        return obs, gain, over or stuck, False, info | details
 
 
 # Try: python rlgames.py train --algo dqn --env SuperMarioBros-1-1-v0 --actions full --minutes 20
@@ -1582,17 +1581,16 @@ class ScoreReader:
         widths = np.array([shape.shape[1] for _, shape in self.shapes])
         gains = np.full((ink.shape[1] + 1, len(widths)), -np.inf)  # for a shape that ends there
         for i, (_, shape) in enumerate(self.shapes):  # how much it lowers the squared error
-            gains[widths[i] :, i] = (
-                2 * cv2.matchTemplate(ink, shape, cv2.TM_CCORR) - (shape**2).sum()
-            )
+            overlap = cv2.matchTemplate(ink, shape, cv2.TM_CCORR)
+            gains[widths[i] :, i] = 2 * overlap - (shape**2).sum()
         best, rows = np.zeros(len(gains)), [list[tuple[int, int]]()]
         strides = widths - widths // 6  # slanted neighbours share a few columns
         for x in range(1, len(gains)):
             totals = best[np.maximum(x - strides, 0)] + gains[x]
-            best[x] = max(totals[i := int(totals.argmax())], best[x - 1])
-            rows.append(
-                rows[x - strides[i]] + [(i, x - widths[i])] if best[x] > best[x - 1] else rows[-1]
-            )
+            i = int(totals.argmax())
+            best[x] = max(totals[i], best[x - 1])
+            longer = rows[x - strides[i]] + [(i, x - widths[i])]
+            rows.append(longer if best[x] > best[x - 1] else rows[-1])
         return rows[-1]
 
     def text(self, picture: np.ndarray) -> str:
@@ -1650,32 +1648,36 @@ def learn_digits(examples: list[Example]) -> ScoreReader:
 
 # == Profiles =====================================================================================
 #
-# All that we know about a desktop game is in its *profile*, a TOML file that `calibrate` writes.
+# Where is the score? Which keys count, and how does game over look? That differs for every desktop
+# game, so it is data and not code: a *profile*, the TOML file that `calibrate` writes. Its entries
+# are the fields below, and each is checked as it is read.
 
-Region = tuple[int, int, int, int]  # left, top, width and height on the screen
-KEY_NAMES = "left right up down space enter tab esc backspace delete home end page_up page_down "
-KEY_NAMES += "shift ctrl alt shift_r ctrl_r alt_r " + " ".join(f"f{n}" for n in range(1, 13))
+Region = tuple[int, int, int, int]
+Sign = tuple[Region, np.ndarray]
+KEY_NAMES = ["left", "right", "up", "down", "space", "enter", "tab", "esc", "backspace", "delete"]
+KEY_NAMES += ["home", "end", "page_up", "page_down", "shift", "ctrl", "alt"]
+KEY_NAMES += ["shift_r", "ctrl_r", "alt_r"]
 
 
 @dataclass(frozen=True)
 class Profile:
     path: Path
-    field: Region
-    score: Region
-    keys: list[list[str]]
-    digits: ScoreReader
-    game_over: Sequence[tuple[Region, np.ndarray]] = ()  # *signs*: a place, and how it looks then
-    restart: Sequence[str] = ()
-    pause: str | None = None
-    stop: str = "esc"
-    launch: Sequence[str] = ()
-    window: Sequence[int] = (0, 0)  # where the window's corner was when the regions were measured
-    player: Sequence[Sequence[int]] = ()  # colours that only the player has
-    anchor: Sequence[float] = (0.5, 0.5)  # where the view keeps the player, across and down
-    rate: float = 10
-    countdown: float = 3
-    max_rise: float = 100
-    max_fall: float = 30
+    field: Region  # the playing field, as [left, top, width, height]
+    score: Region  # the score, as [left, top, width, height]
+    keys: list[list[str]]  # groups such as [["left", "right"], ["z"]]: one key of each is held
+    digits: ScoreReader  # pictures of the score, each with what it reads
+    game_over: Sequence[Sign] = ()  # signs: places and their pictures; any one ends an episode
+    restart: Sequence[str] = ()  # the keys that start a new game, tapped while game over shows
+    pause: str | None = None  # the key that pauses the game while the agent is busy
+    stop: str = "esc"  # the key with which you stop the agent
+    launch: Sequence[str] = ()  # the words of the command that starts the game, in this folder
+    window: Sequence[int] = (0, 0)  # where the window's corner was; a launched copy is put there
+    player: Sequence[Sequence[int]] = ()  # colours that only the player has; the view follows them
+    anchor: Sequence[float] = (0.5, 0.5)  # where the view keeps the player: shares across and down
+    rate: float = 10  # decisions a second
+    countdown: float = 3  # seconds before the first key
+    max_rise: float = 100  # a larger rise of the score is a misread, until it is read three times
+    max_fall: float = 30  # the same for a fall
 
     @property
     def regions(self) -> list[Region]:
@@ -1693,9 +1695,7 @@ def checked(value: Any, kind: Any, holds: Callable[[Any], Any] = lambda _: True)
     return value
 
 
-def list_of(
-    read: Callable[[Any], Any], least: int = 0, most: float = math.inf
-) -> Callable[..., list]:
+def list_of(read: Callable, least: int = 0, most: float = math.inf) -> Callable[..., list]:
     return lambda items: [*map(read, checked(items, list, lambda x: least <= len(x) <= most))]
 
 
@@ -1704,14 +1704,13 @@ def between(low: float, high: float, kind: Any = int | float) -> Callable[[Any],
 
 
 def as_key(name: Any) -> str:
-    known = [*KEY_NAMES.split(), *map(chr, range(33, 127))]
+    known = [*KEY_NAMES, *(f"f{n}" for n in range(1, 13)), *map(chr, range(33, 127))]
     return checked(name, str, lambda name: name.lower() in known).lower()
 
 
 def as_region(value: Any) -> Region:
-    return tuple(
-        checked(list_of(between(-1e5, 1e5, int), 4, 4)(value), list, lambda r: min(r[2:]) > 3)
-    )
+    numbers = list_of(between(-1e5, 1e5, int), 4, 4)(value)
+    return tuple(checked(numbers, list, lambda region: min(region[2:]) > 3))
 
 
 def as_picture(text: Any) -> np.ndarray:
@@ -1720,7 +1719,7 @@ def as_picture(text: Any) -> np.ndarray:
     return np.array(Image.open(io.BytesIO(base64.b64decode(text)), formats=["PNG"]).convert("RGB"))
 
 
-def as_sign(table: Any) -> tuple[Region, np.ndarray]:
+def as_sign(table: Any) -> Sign:
     checked(table, dict, lambda table: table.keys() == {"at", "picture"})
     region, picture = as_region(table["at"]), as_picture(table["picture"])
     return checked(region, tuple, lambda _: picture.shape[1::-1] == region[2:]), picture
@@ -1733,31 +1732,20 @@ def as_example(table: Any) -> Example:
 
 
 # How to read each entry of a profile, and what to tell a user whose entry cannot be read.
-A_KEY = (
-    "a letter, a digit or one of " + KEY_NAMES.replace(" ", ", ").partition(", f2")[0] + " to f12"
-)
+A_KEY = f"a letter, a digit, f1 to f12 or one of {', '.join(KEY_NAMES)}"
 A_REGION = "[left, top, width, height] in whole pixels, at least 4 by 4"
 ENTRIES: dict[str, tuple[Callable[[Any], Any], str]] = {
     "field": (as_region, A_REGION),
     "score": (as_region, A_REGION),
-    "keys": (
-        list_of(list_of(as_key, 1), 1),
-        f'groups such as [["left", "right"], ["z"]], each key {A_KEY}',
-    ),
+    "keys": (list_of(list_of(as_key, 1), 1), f'groups such as [["a", "d"], ["z"]], of {A_KEY}'),
     "digits": (list_of(as_example, 1), "tables with reads and picture, as calibrate writes them"),
     "game_over": (list_of(as_sign), "tables with at and picture, as calibrate writes them"),
     "restart": (list_of(as_key), f"a list of keys, each {A_KEY}"),
     "pause": (as_key, A_KEY),
     "stop": (as_key, A_KEY),
-    "launch": (
-        list_of(lambda word: checked(word, str)),
-        'a list of words, such as ["game", "--easy"]',
-    ),
+    "launch": (list_of(lambda word: checked(word, str)), 'a list of words, such as ["game", "-x"]'),
     "window": (list_of(between(-1e5, 1e5, int), 2, 2), "[left, top] in whole pixels"),
-    "player": (
-        list_of(list_of(between(0, 255, int), 3, 3)),
-        "a list of colours, each [red, green, blue]",
-    ),
+    "player": (list_of(list_of(between(0, 255, int), 3, 3)), "a list of [red, green, blue]"),
     "anchor": (list_of(between(0, 1), 2, 2), "[across, down], each from 0 to 1"),
     "rate": (between(0.5, 120), "from 0.5 to 120 decisions a second"),
     "countdown": (between(0, 600), "from 0 to 600 seconds"),
@@ -1774,9 +1762,7 @@ def read_toml(path: Path) -> Any:
     except FileNotFoundError:
         raise UserError(f"{path} does not exist. Make it with: rlgames calibrate {path}") from None
     except (OSError, ValueError, tomlkit.exceptions.TOMLKitError) as error:
-        raise UserError(
-            f"cannot read {path}: {one_line(error)}. It must be TOML in UTF-8."
-        ) from None
+        raise UserError(f"cannot read {path}: {one_line(error)}. Use TOML in UTF-8.") from None
 
 
 def read_entries(path: Path, table: dict[str, Any]) -> dict[str, Any]:
@@ -1784,9 +1770,9 @@ def read_entries(path: Path, table: dict[str, Any]) -> dict[str, Any]:
     for name, value in table.items():
         if name not in ENTRIES:
             raise UserError(f"{path} has an unknown entry, {name}. Use {', '.join(ENTRIES)}.")
-        for inner in value[-1:] if isinstance(value, list) else ():
-            for stray in inner.keys() & ENTRIES if isinstance(inner, dict) else ():
-                raise UserError(f"in {path}, {stray} is part of [[{name}]]. Move it to the top.")
+        last = value[-1] if value and isinstance(value, list) else None
+        if isinstance(last, dict) and (stray := last.keys() & ENTRIES):  # typed at the file's end
+            raise UserError(f"in {path}, {min(stray)} is part of [[{name}]]. Move it to the top.")
         read, wanted = ENTRIES[name]
         try:
             entries[name] = read(value)
@@ -1816,8 +1802,9 @@ def read_profile(path: str | Path) -> Profile:
 
 # == Screen and keyboard ==========================================================================
 #
-# The agent's eyes and hands. On Linux they can also be those of a *virtual display*: a screen that
-# exists only in memory, with a keyboard of its own. One computer can run dozens.
+# A program with no API can still be seen, and can still hear keys. But one screen and keyboard are
+# one copy of a game. So on Linux each copy can have a *virtual display*: a screen that exists only
+# in memory, with a keyboard of its own. One computer can run dozens.
 
 CONNECTING = threading.Lock()
 
@@ -1871,9 +1858,7 @@ class Screen:
                 self.camera = mss.MSS()  # first, as it makes Windows count in real pixels
                 from pynput import keyboard
             except (ImportError, mss.ScreenShotError) as error:
-                raise UserError(
-                    f"cannot use the screen: {one_line(error)}. Check DISPLAY."
-                ) from None
+                raise UserError(f"cannot see a screen: {one_line(error)}. Check DISPLAY.") from None
             self.library, self.keyboard, self.down = keyboard, keyboard.Controller(), set[str]()
 
     def grab(self, regions: Sequence[Region]) -> list[np.ndarray]:
@@ -1937,12 +1922,10 @@ def start_program(stack: ExitStack, words: Sequence[str], **options: Any) -> sub
         raise UserError(f"cannot find the program {words[0]}. Install it, or give its full path.")
     # Linux ties a program to the thread that starts it, so that one has to live as long.
     starter = stack.enter_context(ThreadPoolExecutor(1))
-    tie = ["setpriv", "--pdeathsig", "TERM"] * bool(shutil.which("setpriv"))
+    tie = ["setpriv", "--pdeathsig", "TERM"] if shutil.which("setpriv") else []
     options = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL) | options
-    job = starter.submit(
-        lambda: subprocess.Popen([*tie, *words], start_new_session=True, **options)
-    )
-    program = stack.enter_context(job.result())
+    start = functools.partial(subprocess.Popen, [*tie, *words], start_new_session=True, **options)
+    program = stack.enter_context(starter.submit(start).result())
 
     @stack.callback
     def end() -> None:
@@ -1973,11 +1956,8 @@ def place_window(display: str, corner: Sequence[int]) -> bool:
 
     # A program that is starting may open a window and close it again while we ask about it.
     with closing(Display(display)) as server, suppress(XError):
-        root = server.screen().root
-        shown = [
-            w for w in root.query_tree().children if w.get_attributes().map_state == X.IsViewable
-        ]
-        if shown:
+        windows = server.screen().root.query_tree().children
+        if shown := [w for w in windows if w.get_attributes().map_state == X.IsViewable]:
             window = max(shown, key=lambda window: window.get_geometry().width)
             border = window.get_geometry().border_width
             window.configure(x=corner[0] - border, y=corner[1] - border)
@@ -2150,9 +2130,7 @@ class DesktopGame(gym.Env):
 
     def look(self) -> None:
         if self.program and self.program.poll():
-            raise UserError(
-                f"{self.profile.launch[0]} has quit. Mend that, and go on with --resume."
-            )
+            raise UserError(f"{self.profile.launch[0]} has quit. Mend that, and use --resume.")
         self.field, digits, *places = self.screen.grab(self.profile.regions)
         self.over = any(likeness(p, s) > LIKE for p, (_, s) in zip(places, self.profile.game_over))
         if not np.array_equal(digits, self.digits):
@@ -2185,7 +2163,7 @@ class DesktopGame(gym.Env):
 
     def lost(self) -> UserError:
         missing = ", ".join(self.profile.digits.missing)
-        or_else = missing and f", or shows a digit not yet learned ({missing})"
+        or_else = f", or shows a digit not yet learned ({missing})" if missing else ""
         return UserError(
             f"cannot read the score of {self.profile.path.name}, so no more keys are pressed. The "
             f"game is closed, covered or moved{or_else}. Put it back, or calibrate again."
@@ -2224,7 +2202,7 @@ class DesktopGame(gym.Env):
         super().reset(seed=seed)
         with self.closing_on_error():
             if self.screen and self.program and not self.over:
-                self.close()  # the one sure way out of a game that is still going
+                self.close()  # the sure way out of a live game; an open one may ignore `restart`
             if fresh := not self.screen:
                 self.open()
             self.restarting, self.lateness = self.restart(), list[bool]()
@@ -2249,9 +2227,8 @@ class DesktopGame(gym.Env):
                     raise self.lost()
                 change = self.tally.update(self.reading)
                 # A new game can begin between two looks. Then all we see is the score's collapse.
-                ended = self.over or (
-                    change < self.tally.low and self.tally.score <= self.tally.first + 1
-                )
+                collapsed = change < self.tally.low and self.tally.score <= self.tally.first + 1
+                ended = self.over or collapsed
                 if ended and change < 0:
                     change, self.tally.score = 0, self.tally.score - change
                 if ended:
@@ -2346,12 +2323,99 @@ class Caps(gym.Wrapper):
 # and plot it beside a run without the flag.
 
 
+# == Naming games =================================================================================
+#
+# A user names a game by its Gymnasium id, as file.py:Factory, by a profile or by a function. We
+# play many copies, some in other processes, so each name becomes a *factory* that makes new ones.
+
+Game = str | Callable[[], gym.Env]
+
+
+@functools.cache
+def run_file(path: Path, version: int) -> Any:
+    """Import a user's file, once for each version of it. It may import the files beside it."""
+    sys.path.append(str(path.parent))
+    spec: Any = path.stem.isidentifier() and importlib.util.find_spec(path.stem)
+    if not spec or spec.origin != str(path):  # its own name is best: new processes can find that
+        spec = importlib.util.spec_from_file_location(f"rlgames_game_{uuid.uuid4().hex}", path)
+    module = sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(module)
+    return module
+
+
+def from_file(path: Path, version: int, factory: str) -> gym.Env:
+    return getattr(run_file(path, version), factory)()
+
+
+def game_name(env: Game) -> str:
+    return getattr(env, "__name__", "game").strip("<>") if callable(env) else str(env)
+
+
+@contextmanager
+def making(env: Game) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise UserError(
+            f"cannot make {game_name(env)}: {one_line(error)}. A game is a Gymnasium id, or "
+            "file.py:Factory for a class or function that takes no argument."
+        ) from error
+
+
+def factory_of(env: Game) -> Callable[[], gym.Env]:
+    """Makes the game as it is now, even after its file is edited, and also in a worker."""
+    if isinstance(env, gym.Env):
+        raise UserError("env is one game, and we play many copies. Pass a function that makes it.")
+    if callable(env):
+        return env
+    file, _, name = (env := str(env)).rpartition(":")
+    if env.endswith(".py"):
+        raise UserError(f"{env} needs the name of the game in it. Use {env}:YourClass.")
+    factory: Any = mario_level(env) if env.startswith("SuperMarioBros") and not file else None
+    if env.lower().endswith(".toml"):
+        factory, file = functools.partial(DesktopGame, read_profile(env)), ""
+    register_atari(env)
+    with making(env):
+        if file.endswith(".py"):
+            path = Path(file).expanduser().resolve()
+            factory = functools.partial(from_file, path, path.stat().st_mtime_ns, name)
+        elif not factory:
+            spec: Any = copy.copy(gym.registry.get(env, env))  # workers lack the user's own ids
+            factory = functools.partial(gym.make, spec, disable_env_checker=True)
+            if isinstance(getattr(spec, "entry_point", None), str):
+                shows_ram = spec.kwargs.get("obs_type") == "ram"
+                vars(factory)["is_atari"] = spec.entry_point.startswith("ale_py.") and not shows_ram
+                spec.entry_point = gym.envs.registration.load_env_creator(spec.entry_point)
+    vars(factory)["__name__"] = env
+    return factory
+
+
+def raw_game(env: Game, grey: bool) -> gym.Env:
+    """The game as its author made it, able to draw itself if it knows how."""
+    factory: Any = factory_of(env)
+    options = atari_options(grey) if getattr(factory, "is_atari", False) else {}
+    with making(env):
+        game = factory(**options)
+    has_spaces = hasattr(game, "observation_space") and hasattr(game, "action_space")
+    if not (isinstance(game, gym.Env) and has_spaces):
+        raise UserError(
+            f"{game_name(env)} is not a game. Make it a gymnasium.Env with an observation_space "
+            "and an action_space."
+        )
+    if not game.render_mode and "rgb_array" in game.metadata.get("render_modes", ()):
+        game.unwrapped.render_mode = "rgb_array"  # costs nothing until a frame is asked for
+    return game
+
+
+# Try: python rlgames.py train --algo dqn --env .ci/blind.py:blind_cartpole --steps 20000
+# That file hides CartPole's velocities. Does --stack 2 give them back?
+
+
 # == Preparing games ==============================================================================
 #
 # The lessons assume a tidy game: an observation is one array, actions count from 0, and every
-# episode ends. This chapter makes such a game out of whatever the user names.
+# episode ends. `prepare` makes any game so, with the wrappers that suit its *kind*.
 
-Game = str | Callable[[], gym.Env]
 EPISODE_CAP = 5000  # for games that declare no time limit
 
 # How each kind of game is prepared, unless the user says otherwise.
@@ -2433,84 +2497,8 @@ class Tidy(gym.Wrapper):
         return self.tidy(obs, reward), reward, bool(terminated), bool(truncated), self.brief(info)
 
 
-@functools.cache
-def run_file(path: Path, version: int) -> Any:
-    """Import a user's file, once for each version of it. It may import the files beside it."""
-    sys.path.append(str(path.parent))
-    spec: Any = path.stem.isidentifier() and importlib.util.find_spec(path.stem)
-    if not spec or spec.origin != str(path):  # its own name is best: new processes can find that
-        spec = importlib.util.spec_from_file_location(f"rlgames_game_{uuid.uuid4().hex}", path)
-    module = sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec))
-    spec.loader.exec_module(module)
-    return module
-
-
-def from_file(path: Path, version: int, factory: str) -> gym.Env:
-    return getattr(run_file(path, version), factory)()
-
-
-def game_name(env: Game) -> str:
-    return getattr(env, "__name__", "game").strip("<>") if callable(env) else str(env)
-
-
-@contextmanager
-def making(env: Game) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise UserError(
-            f"cannot make {game_name(env)}: {one_line(error)}. A game is a Gymnasium id, or "
-            "file.py:Factory for a class or function that takes no argument."
-        ) from error
-
-
-def factory_of(env: Game) -> Callable[[], gym.Env]:
-    """Makes the game as it is now, even after its file is edited, and also in a worker."""
-    if isinstance(env, gym.Env):
-        raise UserError("env is one game, and we play many copies. Pass a function that makes it.")
-    if callable(env):
-        return env
-    file, _, name = (env := str(env)).rpartition(":")
-    if env.endswith(".py"):
-        raise UserError(f"{env} needs the name of the game in it. Use {env}:YourClass.")
-    factory: Any = mario_level(env) if env.startswith("SuperMarioBros") and not file else None
-    if env.lower().endswith(".toml"):
-        factory, file = functools.partial(DesktopGame, read_profile(env)), ""
-    register_atari(env)
-    with making(env):
-        if file.endswith(".py"):
-            path = Path(file).expanduser().resolve()
-            factory = functools.partial(from_file, path, path.stat().st_mtime_ns, name)
-        elif not factory:
-            spec: Any = copy.copy(gym.registry.get(env, env))  # workers lack the user's own ids
-            factory = functools.partial(gym.make, spec, disable_env_checker=True)
-            if isinstance(getattr(spec, "entry_point", None), str):
-                shows_ram = spec.kwargs.get("obs_type") == "ram"
-                vars(factory)["is_atari"] = spec.entry_point.startswith("ale_py.") and not shows_ram
-                spec.entry_point = gym.envs.registration.load_env_creator(spec.entry_point)
-    vars(factory)["__name__"] = env
-    return factory
-
-
 def layers_of(game: gym.Env) -> list[gym.Env]:
     return [game, *layers_of(game.env)] if isinstance(game, gym.Wrapper) else [game]
-
-
-def raw_game(env: Game, grey: bool) -> gym.Env:
-    """The game as its author made it, able to draw itself if it knows how."""
-    factory: Any = factory_of(env)
-    options = atari_options(grey) if getattr(factory, "is_atari", False) else {}
-    with making(env):
-        game = factory(**options)
-    has_spaces = hasattr(game, "observation_space") and hasattr(game, "action_space")
-    if not (isinstance(game, gym.Env) and has_spaces):
-        raise UserError(
-            f"{game_name(env)} is not a game. Make it a gymnasium.Env with an observation_space "
-            "and an action_space."
-        )
-    if not game.render_mode and "rgb_array" in game.metadata.get("render_modes", ()):
-        game.unwrapped.render_mode = "rgb_array"  # costs nothing until a frame is asked for
-    return game
 
 
 def kind_of(game: gym.Env) -> str:
@@ -2605,9 +2593,21 @@ def training_game(make: Callable[..., gym.Env], has_heads: bool) -> gym.Env:
     return gym.wrappers.TransformAction(game, lambda a: np.unravel_index(a, sizes), space)
 
 
-class Rescale(nn.Module):
-    """Brings every input to about ±1. A speed of 0.01 may matter as much as a height of 500."""
+# Try: python rlgames.py train --algo dqn --env FrozenLake-v1
+# Its observation is the number of a square, which reaches the network as a one-hot vector.
 
+
+# == Scaling inputs ===============================================================================
+#
+# A speed of 0.01 may matter as much as a height of 500, but a new network hardly notices it. A
+# game's declared bounds are often far too wide to help, so we measure its inputs in random play:
+#
+#     input = (observation − centre) / spread      which is about ±1
+#
+# The mean of a game's pictures is its backdrop. With that taken away, what moves stands out.
+
+
+class Rescale(nn.Module):
     def __init__(self, shape: Sequence[int]) -> None:
         super().__init__()
         self.centre, self.spread = nn.Buffer(torch.zeros(*shape)), nn.Buffer(torch.ones(*shape))
@@ -2617,10 +2617,7 @@ class Rescale(nn.Module):
 
 
 def random_play(game: gym.Env) -> tuple[float, dict[str, Tensor]]:
-    """The score to beat, and the numbers for Rescale. Declared bounds are often far too wide.
-
-    The mean of the pictures is a game's backdrop. With it taken away, what moves stands out.
-    """
+    """The score to beat, and the numbers for Rescale."""
     game.action_space.seed(fresh_seed())
     count, episodes, score = 0, 0, 0.0
     total, low, high = (np.full(game.observation_space.shape or (), x) for x in (0.0, 1e38, -1e38))
@@ -2641,8 +2638,8 @@ def random_play(game: gym.Env) -> tuple[float, dict[str, Tensor]]:
     return score / episodes, {"centre": torch.tensor(centre), "spread": torch.tensor(spread)}
 
 
-# Try: python rlgames.py train --algo dqn --env FrozenLake-v1
-# Its observation is the number of a square, which reaches the network as a one-hot vector.
+# Try: python rlgames.py train --algo dqn --env MountainCar-v0
+# and again with Rescale returning `obs` as it is. The car's speed is never above 0.07.
 
 
 # == Playing in the background ====================================================================
@@ -2738,7 +2735,8 @@ class Background(VectorEnv):
 
 # == Agents =======================================================================================
 #
-# What the harness knows about each agent: how to build its parts, and which loop to run.
+# Each demo in Part I builds its own parts. To run any agent on any game, the harness needs that in
+# a table: how to build an agent's parts, which loop to run, and the defaults for a kind of game.
 
 Config = dict[str, Any]  # a run's settings, all in one flat dictionary
 
@@ -2785,15 +2783,17 @@ def policy_network(_: Any, encoder: nn.Module, width: int, sizes: list[int]) -> 
 
 
 def make_replay(config: Config, space: Any, device: torch.device, network: Any = None) -> Any:
+    """The replay with the extensions that these settings need, if it fits in memory."""
     size, stack = config["replay_size"], config["stack"]
-    kinds: Any = Replay, FrameReplay
+    kinds: Any = Replay, FrameReplay  # for whole observations, and for frames
     options: dict[str, Any] = {}
-    row, copies = space.low.nbytes // stack + 40, config["copies"] * config.get("actors", 1)
+    row = space.low.nbytes // stack + 40  # in bytes
+    copies = config["copies"] * config.get("actors", 1)
     if config["prioritized"]:
         kinds = PrioritizedReplay, PrioritizedFrameReplay
         options["config"] = part_of(config, PriorityConfig)
     if isinstance(network, RBINetwork):  # which draws all rows alike when alpha is 0
-        ranks = part_of(config | ({} if options else {"alpha": 0}), PriorityConfig)
+        ranks = part_of(config if config["prioritized"] else config | {"alpha": 0}, PriorityConfig)
         kinds, options = (RBIReplay, RBIFrameReplay), {"config": ranks, "actions": network.actions}
         row += 4 * (network.actions + network.memory_size)
     if isinstance(network, RecurrentNetwork):
@@ -2814,7 +2814,7 @@ def make_replay(config: Config, space: Any, device: torch.device, network: Any =
         return kinds[0](size, space, **options)
     replay = kinds[1](size, space, stack, **options)
     if device.type == "cuda" and size * row + 2e9 < torch.cuda.mem_get_info(device)[0]:
-        replay.keep_frames_on(device)  # which leaves 2 GB for learning
+        replay.keep_frames_on(device)  # 2 GB stay free for learning; a save copies them back
     return replay
 
 
@@ -2870,6 +2870,13 @@ AGENTS = {
 # DQN would spend on network(later_obs) goes into more play. On Atari, weight decay wears away what
 # the network has learned by heart, such as one wall of bricks. Returns are near 1, so A3C's critic
 # needs a small unit and small steps, or each update would shake it by as much as it has to predict.
+# That is all for speed. The papers' double DQN needs 7 GB, and over a day on two cores:
+#
+#     python rlgames.py train --algo dqn --env PongNoFrameskip-v4 --steps 10000000 \
+#       --encoder nature --hidden 512 --resize 84 --crop 0,0,0,0 --replay-size 1000000 \
+#       --warmup 50000 --batch-size 32 --update-every 4 --lr 4e-4 --lr-decay 0 --gamma 0.99 \
+#       --epsilon 0:1,1000000:0.1 --target-every 10000 --n-step 1 --gap 0 --double --no-dueling \
+#       --weight-decay 0
 #
 # Mario: a decision lasts twice as long as on Atari and is paid at once, so the horizon is shorter
 # still. It also takes far longer to play, so each one is replayed more often.
@@ -2934,7 +2941,7 @@ class RunConfig:
     minutes: float | None = None  # budget in time for this command; alone, it is the only budget
     stop_at: float | None = None  # goal score (default: the game's own threshold); inf trains on
     seed: int = 0  # the same seed gives the same scores on a CPU, unless there are actors
-    device: str = "auto"  # auto, cpu, cuda, cuda:N or mps
+    device: str = "auto"  # cpu, cuda, cuda:N or mps; auto keeps a small dense network on the cpu
     log: Logs = ()  # also log to tensorboard, wandb or notebook
     render: bool = False  # play an episode in a window after each evaluation
     eval_every: int | None = None  # decisions between evaluations (default: grows with the run)
@@ -2973,7 +2980,7 @@ def read_number(name: str, value: Any, whole: bool, low: float, high: float = ma
     if endless or not low <= number <= high or (whole and not number.is_integer()):
         limits = f" from {low} to {high}" if high < math.inf else f" of at least {low}"
         kind = "a whole number" if whole else "a number"
-        raise UserError(f"{name} must be {kind}{limits * (low > -math.inf)}, not {value}.")
+        raise UserError(f"{name} must be {kind}{limits if low > -math.inf else ''}, not {value}.")
     return int(number) if whole else number
 
 
@@ -3041,7 +3048,7 @@ def agent_config(config: Config) -> Any:
 
 
 def pick_device(name: str, small: bool) -> torch.device:
-    found = ["cpu"] + ["mps"] * torch.backends.mps.is_available()
+    found = ["cpu", "mps"] if torch.backends.mps.is_available() else ["cpu"]
     if name == "auto" and small:  # handing work to a GPU takes longer than a small network's sums
         return torch.device("cpu")
     if torch.cuda.is_available():
@@ -3056,7 +3063,8 @@ def pick_device(name: str, small: bool) -> torch.device:
 
 # == Files ========================================================================================
 #
-# A run's folder must survive a crash at any instant, and may have come from a stranger.
+# A run's folder must survive a crash at any instant, so each file is written beside its place and
+# then renamed. And it may have come from a stranger, so it is read as data and never as code.
 
 FORMAT = 1  # the version of a run's files
 RUN_FILES = ["config.json", "metrics.csv", "best.pt", "last.pt", "curves.png"]
@@ -3065,7 +3073,7 @@ RUN_FILES += ["best.gif", "best_episode.npz"]
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Write beside the file, then rename: a reader finds the old file or the new, never half."""
+    """A reader finds the old file or the new one, never half of it."""
     draft = path.with_name(f".{path.name}.part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -3137,7 +3145,7 @@ def read_checkpoint(path: Path, run_id: str | None = None) -> dict[str, Any]:
     with zipfile.ZipFile(path) as archive:
         if archive.testzip():  # torch stores checksums, but does not look at them
             raise ValueError("wrong checksum")
-    # Data only, never code. And mapped, not read, so that memory need not hold a replay twice.
+    # Mapped, not read, so that memory need not hold a replay twice.
     saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     if run_id not in (None, saved["config"]["id"]):
         raise ValueError("another run's checkpoint")
@@ -3226,7 +3234,8 @@ def new_folder(config: Config) -> Path:
 
 # == Policies =====================================================================================
 #
-# A trained network, with no optimiser and no exploration: building it, loading it, scoring it.
+# Once it is trained, an agent is only a network, with no optimiser and no exploration. A run's
+# settings say how to build that network again, and the game as it expects to see it.
 
 Encoder = Callable[[tuple[int, ...]], nn.Module]
 
@@ -3347,8 +3356,8 @@ def make_env(env: Game = "CartPole-v1", *, training: bool = False, **settings: A
     settings that `train` was given, such as resize=84.
     """
     specs = {spec.name: spec for spec in fields_of(GameConfig)}
-    for name in settings.keys() - specs.keys():
-        raise UserError(f"make_env has no setting {name}. It takes {', '.join(specs)}.")
+    if unknown := settings.keys() - specs.keys():
+        raise UserError(f"make_env has no setting {min(unknown)}. It takes {', '.join(specs)}.")
     checked = {k: read_setting(specs[k], v) for k, v in settings.items() if v is not None}
     return prepare(env, training, **checked)
 
@@ -3375,6 +3384,16 @@ def game_of(config: Config, env: Game | None) -> Callable[..., gym.Env]:
                 f"Use --env {config['env']}."
             )
     return make
+
+
+# Try: python rlgames.py train --algo dqn --snapshot-every 1000
+# and `watch` each file in the run's snapshots folder. What does the agent learn first?
+
+
+# == Evaluation ===================================================================================
+#
+# Training scores mix old policies with new ones, and with exploration. A fair score comes from one
+# policy on fresh episodes. The mean of n is still off by about a *standard error*, deviation / √n.
 
 
 class Episode(NamedTuple):
@@ -3444,7 +3463,8 @@ def merit(episodes: Sequence[Episode]) -> tuple[float, float]:
 
 # == Pictures =====================================================================================
 #
-# Curves and recordings. Their libraries are slow to import, so that waits until they are needed.
+# A score does not say why an agent fails. Its curves often do, and so does watching it play with
+# its opinion of each action in view. The libraries are slow to import, so that waits until here.
 
 Rows = list[dict[str, float]]
 
@@ -3517,11 +3537,12 @@ def group_runs(runs: Sequence[Path]) -> dict[str, list[Rows]]:
     groups: dict[str, list[Rows]] = {}
     for run, config, own in zip(runs, configs, settings):
         rivals = [s for s, c in zip(settings, configs) if c["algo"] == config["algo"]]
-        apart = [
-            k for k in own if any(s[k] != own[k] for s in (settings if k == "env" else rivals))
-        ]
-        label = [config["algo"], *(f"{k}={own[k]}" for k in apart)]
-        label += ["own network"] * config["own_network"]
+        label = [config["algo"]]
+        for name, value in own.items():
+            if any(other[name] != value for other in (settings if name == "env" else rivals)):
+                label.append(f"{name}={value}")
+        if config["own_network"]:
+            label.append("own network")
         groups.setdefault(" ".join(label), []).append(read_metrics(run))
     return groups
 
@@ -3536,8 +3557,8 @@ def plot(runs: Sequence[Path], path: Path, columns: Sequence[str] = ()) -> None:
         for prefix, when in (("", "training"), ("eval_", "evaluation"))
     }
     kept = {name for seeds in groups.values() for rows in seeds for row in rows for name in row}
-    for name in set(columns) - kept:
-        raise UserError(f"these runs have no curve {name}. Choose among {', '.join(sorted(kept))}.")
+    if unknown := set(columns) - kept:
+        raise UserError(f"no run has {min(unknown)}. Choose among {', '.join(sorted(kept))}.")
     titles = {name: titles.get(name, name.replace("_", " ")) for name in columns} or titles
     games = ", ".join(dict.fromkeys(config["env"] for config in configs))
     with chart(path, games, (1, len(titles)) if columns else (len(shown), 2)) as panels:
@@ -3549,7 +3570,7 @@ def plot(runs: Sequence[Path], path: Path, columns: Sequence[str] = ()) -> None:
                     continue
                 steps = np.unique(np.concatenate([c[0] for c in curves]))
                 scores = np.array([np.interp(steps, *c) for c in curves])  # (seeds, steps)
-                text = label + f" (mean and range of {len(curves)})" * (len(curves) > 1)
+                text = f"{label} (mean and range of {len(curves)})" if len(curves) > 1 else label
                 panel.plot(steps, scores.mean(0), f"C{colour}", label=text)
                 panel.fill_between(steps, scores.min(0), scores.max(0), fc=f"C{colour}", alpha=0.2)
 
@@ -3620,9 +3641,8 @@ class Film(WithBars):
         first, *rest = self.pictures
         pause = round(np.clip(1000 * self.skip / self.metadata["render_fps"], 20, 250))
         with replacing(path) as file:
-            first.save(
-                file, path.suffix[1:], save_all=True, append_images=rest, duration=pause, loop=0
-            )
+            kind = path.suffix[1:]
+            first.save(file, kind, save_all=True, append_images=rest, duration=pause, loop=0)
 
 
 def transcript(policy: Policy, game: gym.Env, seed: int) -> dict[str, Any]:
@@ -3719,7 +3739,8 @@ def notebook_view(path: Path) -> Callable[[], None]:
 
 # == Runs =========================================================================================
 #
-# The harness. It draws reports from an agent's loop, and between them it evaluates, logs and saves.
+# An agent's loop knows nothing of files or scores to reach. It only yields. So one harness can draw
+# reports from any loop, and between them evaluate, log and save.
 
 PROGRESS = ("rows", "latest", "seconds", "next_evaluation")  # what the harness itself saves
 PACE = {"atari": (400_000, 30_000), "mario": (150_000, 5000)}  # for Agent's steps and eval_every
@@ -3824,16 +3845,18 @@ class Run:
         self.eval_every *= self.copies if self.desktop else 1
         self.next_evaluation = config["eval_every"] or self.eval_every
 
-    def freeze(self) -> dict[str, Any]:
-        """Copy the player's weights to the policy, and return what `load` needs."""
-        self.policy.network.load_state_dict(getattr(self.state, self.player).state_dict())
-        weights = self.policy.network.state_dict()
-        numbers = [*weights.values(), *self.state.network.parameters(), *self.stats.get("loss", [])]
+    def check_finite(self, *numbers: Any) -> None:
         if not all(torch.as_tensor(number).isfinite().all() for number in numbers):
             raise Diverged(
                 f"the loss became NaN or infinite by step {self.state.steps:,}. The last good "
                 "checkpoint is kept. Start again with a lower --lr, or with smaller rewards."
             )
+
+    def freeze(self) -> dict[str, Any]:
+        """Copy the player's weights to the policy, and return what `load` needs."""
+        self.policy.network.load_state_dict(getattr(self.state, self.player).state_dict())
+        weights, losses = self.policy.network.state_dict(), self.stats.get("loss", [])
+        self.check_finite(*weights.values(), *self.state.network.parameters(), *losses)
         return {"config": self.config, "weights": weights}
 
     def save(self) -> None:
@@ -3862,24 +3885,31 @@ class Run:
         self.games += [self.make() for _ in range(count - len(self.games))]
         return evaluate(self.policy, self.games, count, steps)
 
-    def judge(self) -> dict[str, float]:
-        """Evaluate the policy, keep it if it is the best, and decide whether the game is solved.
+    def examine(self) -> tuple[list[Episode], list[Episode]]:
+        """A quick look at the policy, and the episodes that count. Decides if the game is solved.
 
         Of many quick looks some are bound to be lucky. So one that reaches the goal, or narrowly
-        beats the best, only earns a longer test on fresh episodes, and that is the one that counts.
+        beats the best, only earns a longer test on fresh episodes. To solve the game, that test's
+        mean must clear the goal by three standard errors.
         """
-        saved, goal = self.freeze(), self.config["stop_at"]
-        looks = QUICK_LOOK.get(self.config["kind"], (5, 1000))
+        goal, looks = self.config["stop_at"], QUICK_LOOK.get(self.config["kind"], (5, 1000))
         episodes = quick = self.test(*looks)
+        flags = merit(quick)[0]
         if mean_score(quick) >= goal:
-            episodes = self.test(20 if self.emulated else 40, 15_000 * bool(looks[1]))
+            episodes = self.test(20 if self.emulated else 40, 15_000 if looks[1] else 0)
             if self.agent.has_heads and not self.emulated and mean_score(episodes, -3) >= goal:
                 episodes += self.test(80, 0)  # a policy that draws its actions has rare bad days
             self.solved = mean_score(episodes, -3) >= goal
         elif not self.emulated and mean_score(quick, -1) <= self.best["score"] <= mean_score(quick):
             episodes = self.test(10, 3000)
-        elif 0 < merit(quick)[0] >= self.best["completed"] < 1:
+        elif flags > 0 and flags >= self.best["completed"] and self.best["completed"] < 1:
             episodes = quick + self.test(9, 0)  # with the quick ones, so that no flag is forgotten
+        return quick, episodes
+
+    def judge(self) -> dict[str, float]:
+        """Evaluate the policy, keep it if it is the best, and plan the next evaluation."""
+        saved = self.freeze()
+        quick, episodes = self.examine()
         mean, (completed, score) = Episode(*np.mean(episodes, axis=0).tolist()), merit(episodes)
         lucky = episodes is quick and completed > 0  # the best has passed the longer test in full
         beats = (completed, score) >= (self.best["completed"], self.best["score"]) and not lucky
@@ -3916,8 +3946,7 @@ class Run:
 
     def add_row(self, evaluation: dict[str, float]) -> None:
         means = {name: sum(map(float, seen)) / len(seen) for name, seen in self.stats.items()}
-        if not math.isfinite(means.get("loss", 0)):
-            self.freeze()  # which raises Diverged
+        self.check_finite(np.float64(means.get("loss", 0)))
         names = self.latest[-1] if self.latest else ()
         played = {name: float(np.mean([e[name] for e in self.latest[-20:]])) for name in names}
         numbers = {"seconds": self.seconds} | played | evaluation | means
@@ -3927,32 +3956,35 @@ class Run:
         for log in self.logs:
             log(self.rows[-1])
 
+    def make_games(self) -> MakeGames:
+        """What the agent's loop is handed: copies that play in turn, in threads or in a worker."""
+        game = functools.partial(training_game, self.make, self.agent.has_heads)
+        threaded = self.desktop or (self.config["kind"] == "mario" and "actors" not in self.config)
+        games = functools.partial(Threaded if threaded else side_by_side, game)
+        return functools.partial(Background, games) if self.background else games
+
+    def hear(self, scores: list[float], stats: dict[str, Any]) -> None:
+        for score in scores:
+            self.latest.append(dict(zip(self.measured, np.ravel(score).tolist())))
+        del self.latest[: -max(20, 10 * self.copies if self.desktop else 0)]
+        for name, value in stats.items():
+            self.stats.setdefault(name, []).append(value)
+
     def learn(self, signals: Signals, bar: tqdm, draw: Callable[[], None]) -> None:
         """Run the agent's loop until the game is solved, a budget is spent or a signal comes."""
         config, state, began = self.config, self.state, time.monotonic()
         first_step, earlier = state.steps, self.seconds
         next_row, next_save = 0, began + self.first_save
         time_budget, every = 60 * (config["minutes"] or math.inf), config["snapshot_every"]
-        game = functools.partial(training_game, self.make, self.agent.has_heads)
-        threaded = self.desktop or (config["kind"] == "mario" and "actors" not in config)
         judge = self.judge_by_training if self.desktop else self.judge
-        kept = max(20, 10 * self.copies * self.desktop)
-        games: MakeGames = functools.partial(Threaded if threaded else side_by_side, game)
-        if self.background:
-            games = functools.partial(Background, games)
-        with closing(self.agent.loop(agent_config(config), state, games)) as reports:
-            done = state.steps / self.budget
-            first = starting_workers if "actors" in config or self.background else ExitStack
+        with closing(self.agent.loop(agent_config(config), state, self.make_games())) as reports:
+            done, starting = state.steps / self.budget, "actors" in config or self.background
             while done < 1 and not self.solved and not signals.caught:
                 before = state.steps
-                with signals.patience(1), first():
-                    (scores, stats), first = next(reports), ExitStack
-                for score in scores:
-                    episode = dict(zip(self.measured, np.ravel(score).tolist()))
-                    self.latest = [*self.latest, episode][-kept:]
-                for name, value in stats.items():
-                    self.stats.setdefault(name, []).append(value)
-                elapsed = time.monotonic() - began
+                with signals.patience(1), starting_workers() if starting else nullcontext():
+                    report = next(reports)
+                self.hear(*report)
+                elapsed, starting = time.monotonic() - began, False
                 done = max(state.steps / self.budget, elapsed / time_budget)
 
                 if every and state.steps // every > before // every:
@@ -3979,7 +4011,7 @@ class Run:
     def threads(self) -> int:
         """Threads spend longer sharing out a small network's work than doing it."""
         players = self.config.get("actors", self.background)
-        spared = players * self.light  # a heavy network makes better use of their cores
+        spared = players if self.light else 0  # a heavy network makes better use of their cores
         return 1 if self.small or self.desktop else max(1, torch.get_num_threads() - spared)
 
     def close(self) -> None:
@@ -4020,8 +4052,8 @@ def next_steps(run: Run, env: Game | None, finished: bool) -> str:
         more["steps"] = max(2 * run.state.steps, int(run.budget))
     in_script = type(run.games[0].unwrapped).__module__ == "__main__" != __name__
     if callable(env) or in_script or config["own_network"]:  # a command line cannot name these
-        network = ", network=..." * config["own_network"]
-        again = ", env=..." * (not config["registered"]) + network
+        network = ", network=..." if config["own_network"] else ""
+        again = network if config["registered"] else f", env=...{network}"
         again += "".join(f", {k}={v!r}" for k, v in more.items())
         return (
             f"  play:     rlgames.load({folder.as_posix()!r}{network})\n"
@@ -4034,8 +4066,8 @@ def next_steps(run: Run, env: Game | None, finished: bool) -> str:
     return "\n".join(f"  {label + ':':9} {command(*line, *game)}" for label, line in lines.items())
 
 
-def conduct(run: Run, env: Game | None, stack: ExitStack) -> None:
-    """Train with a bar and the logs. However it ends, save first, then say what was reached."""
+def open_logs(run: Run, stack: ExitStack) -> Callable[[], None]:
+    """Start the logs that were asked for, and return the function that redraws the curves."""
     config, folder = run.config, run.folder
     if "tensorboard" in config["log"]:
         run.logs.append(stack.enter_context(tensorboard_log(folder, run.state.steps)))
@@ -4048,7 +4080,12 @@ def conduct(run: Run, env: Game | None, stack: ExitStack) -> None:
             draw_curves(folder / "curves.png", config, run.rows)
             view()
 
-    signals = Signals(stack)
+    return draw
+
+
+def conduct(run: Run, env: Game | None, stack: ExitStack) -> None:
+    """Train with a bar and the logs. However it ends, save first."""
+    config, folder, draw, signals = run.config, run.folder, open_logs(run, stack), Signals(stack)
     write_config(folder, config)
     if not (folder / "best.pt").exists():
         write_checkpoint(folder / "best.pt", run.freeze() | {"best": run.best})
@@ -4091,8 +4128,9 @@ def keep_best_episode(run: Run) -> list[Path]:
     """Play the best policy's best episode again, and return the files that now hold it."""
     policy, game, folder = run.policy, run.games[0], run.folder
     policy.network.load_state_dict(read_policy(folder)["weights"])
-    unseen: Any = run.desktop and {"length": 1, "seed": 0, "score": -math.inf}  # no seed repeats it
-    best = run.best.get("episode") or unseen or evaluate(policy, [game], 1)[0]._asdict()
+    best: Config = {"length": 1, "seed": 0, "score": -math.inf}
+    if not run.desktop:  # where no seed repeats an episode
+        best = run.best.get("episode") or evaluate(policy, [game], 1)[0]._asdict()
     files, episode = [folder / "best_episode.npz"], None
     if game.render_mode == "rgb_array":
         try:
@@ -4116,7 +4154,7 @@ def keep_best_episode(run: Run) -> list[Path]:
 def conclude(run: Run, env: Game | None) -> None:
     """Tell the user where things stand."""
     best, files = run.best, [run.folder / "curves.png", *keep_best_episode(run)]
-    flags = f", {best['completed']:.0%} of them to the flag" * (run.config["kind"] == "mario")
+    flags = f", {best['completed']:.0%} to the flag" if run.config["kind"] == "mario" else ""
     print(
         f"{'Solved' if run.solved else 'Budget spent'} after {run.state.steps:,} decisions and "
         f"{run.seconds:.1f} s. The best policy scored {best['score']:.5g} over {best['episodes']} "
@@ -4189,11 +4227,7 @@ def start_run(config: Config, make: Callable[..., gym.Env], own: Encoder | None,
     return Run(config, make, network)
 
 
-def new_run(algo: Any, env: Game, network: Encoder | None, given: Config) -> Run:
-    """Check all that can be checked, and build the agent. Nothing is written yet."""
-    settings, factory = read_settings(algo, given), factory_of(env)
-    seed_everything(settings["seed"])
-    game = look_over(env, functools.partial(prepare, factory), settings["seed"])
+def defaults_for(algo: str, game: gym.Env, given: Config) -> Config:
     kind = game.get_wrapper_attr("kind")
     defaults = game_defaults(game, kind) | KIND_DEFAULTS.get((algo, kind), {})
     if has_one_window(game):
@@ -4201,14 +4235,23 @@ def new_run(algo: Any, env: Game, network: Encoder | None, given: Config) -> Run
     for name, bent in (("n_step_decay", "n_step"), ("target_acts", "target_every")):
         if bent in given:  # a default must not change the meaning of what the user asked for
             defaults.pop(name, None)
-    source = read_policy(settings["init_from"])["config"] if settings["init_from"] else {}
+    source = read_policy(given["init_from"])["config"] if given.get("init_from") else {}
     if source.get("kind") == kind:  # build the network alike, so that as many layers fit as can
         alike = ["encoder", "hidden", "dueling", "lstm", "crop", "resize", "grey", "stack"]
         alike += ["show_action", "actions"]
         defaults |= {name: source[name] for name in alike if name in source}
     if kind == "mario":
         defaults["reward_scale"] = SHAPINGS[(defaults | given)["shaping"]][2]
-    settings = read_settings(algo, defaults | given)
+    return defaults
+
+
+def new_run(algo: Any, env: Game, network: Encoder | None, given: Config) -> Run:
+    """Check all that can be checked, and build the agent. Nothing is written yet."""
+    seed, factory = read_settings(algo, given)["seed"], factory_of(env)
+    seed_everything(seed)
+    game = look_over(env, functools.partial(prepare, factory), seed)
+    kind = game.get_wrapper_attr("kind")
+    settings = read_settings(algo, defaults_for(algo, game, given) | given)
     make = functools.partial(prepare, factory, **vars(part_of(settings, GameConfig)))
     with closing(make()) as game:
         random_score, scale = random_play(game)
@@ -4261,8 +4304,9 @@ def train(
     """
     algo = algo or (read_config(Path(resume))["algo"] if resume else None)
     known = read_settings(algo, settings)
-    for name in settings.keys() - known.keys():
-        raise UserError(f"{algo} has no setting {flag(name)}. See {command('train', '--help')}.")
+    if unknown := settings.keys() - known.keys():
+        listed = command("train", "--help")
+        raise UserError(f"{algo} has no setting {flag(min(unknown))}. See {listed}.")
     check_logs(known["log"])
     given = {name: value for name, value in settings.items() if value is not None}
     with ExitStack() as stack:
@@ -4370,7 +4414,8 @@ def extract(algo: str, name: str) -> str:
 
 # == Calibrating ==================================================================================
 #
-# From an open game to a profile, by questions or by flags. Each answer is saved as it is given.
+# Nobody should need an image editor to write a profile. So the user points at the open game and
+# answers questions, or gives flags. Each answer is checked and saved as it comes.
 
 
 def window_corner(region: Region) -> list[int]:
@@ -4421,9 +4466,8 @@ class Calibration:
 
     def field(self, region: Region) -> None:
         self.screen.grab([region])
-        self.put(
-            field=list(region), window=window_corner(region) if sys.platform == "linux" else None
-        )
+        corner = window_corner(region) if sys.platform == "linux" else None
+        self.put(field=list(region), window=corner)
 
     def score(self, region: Region) -> None:
         self.screen.grab([region])
@@ -4433,18 +4477,13 @@ class Calibration:
     def player(self, region: Region) -> None:
         import cv2
 
-        field, (player,) = self.see("field"), self.screen.grab([region])
-        colours = []
-        for colour in common_colours(player.reshape(-1, 3), 12):
-            own, anywhere = (
-                cv2.inRange(p, colour - 20, colour + 20).sum() for p in (player, field)
-            )
+        pictures, colours = [*self.screen.grab([region]), self.see("field")], []
+        for colour in common_colours(pictures[0].reshape(-1, 3), 12):
+            own, anywhere = (cv2.inRange(p, colour - 20, colour + 20).sum() for p in pictures)
             if own >= max(0.9 * anywhere, 255 * 8):
                 colours.append(colour.astype(int).tolist())
         if not colours:
-            raise UserError(
-                "nothing there has a colour of its own. Try again, or go on with no player."
-            )
+            raise UserError("nothing there has a colour of its own. Try again, or use no player.")
         # A paddle at the field's edge, if kept in the middle, would see only half of the field.
         (x, y, w, h), (left, top, *sides) = region, self.entries["field"]
         place = np.array([x + w / 2 - left, y + h / 2 - top]) / sides
@@ -4453,9 +4492,7 @@ class Calibration:
 
     def sign(self, region: Region, picture: np.ndarray) -> None:
         if picture.std((0, 1)).max() < 5:
-            raise UserError(
-                "that is one plain colour, which may show in play too. Mark some detail."
-            )
+            raise UserError("that is one plain colour, which play may show too. Mark some detail.")
         self.add("game_over", picture, at=list(region))
 
     def report(self) -> None:
@@ -4470,11 +4507,12 @@ class Calibration:
         over = any(likeness(p, sign) > LIKE for p, (_, sign) in zip(places, profile.game_over))
         frames = Frames(DesktopGame(profile), GameConfig(resize=GAME_DEFAULTS["desktop"]["resize"]))
         seen = channels_last(frames.observation(View(profile)(field)))
-        reading = f"reads {profile.digits.text(score) or 'nothing'}" + ", game over" * over
+        reading = f"reads {profile.digits.text(score) or 'nothing'}" + (
+            ", game over" if over else ""
+        )
         picture = np.full((360, 960, 3), 60, np.uint8)
-        for i, (title, part) in enumerate(
-            {"field": field, "the agent sees": seen, reading: score}.items()
-        ):
+        parts = {"field": field, "the agent sees": seen, reading: score}
+        for i, (title, part) in enumerate(parts.items()):
             zoom = 300 / max(part.shape[:2])
             part = cv2.resize(part, None, fx=zoom, fy=zoom, interpolation=cv2.INTER_NEAREST_EXACT)
             picture[50:, 320 * i + 10 :][: len(part), : part.shape[1]] = part
@@ -4491,9 +4529,7 @@ class Calibration:
         if profile.digits.missing:
             print(f"Not yet learned: {', '.join(profile.digits.missing)}. Calibrate to add them.")
         if not profile.player:
-            print(
-                "The view does not follow the player. Many games are learned far sooner if it does."
-            )
+            print("The view does not follow the player. That would speed up learning many games.")
         if not profile.game_over:
             print("No sign of game over is known, so episodes will only time out.")
         print(f"  change: {command('calibrate', '--help')}")
@@ -4508,9 +4544,7 @@ def ask(question: str, use: Callable[[str], Any] = str) -> Any:
         except ValueError as error:
             print(f"That did not work: {error}")
         except EOFError:
-            raise UserError(
-                "no answer came. What was given is saved. See calibrate --help for flags."
-            ) from None
+            raise UserError("no answer came. The others are saved. See calibrate --help.") from None
 
 
 def point_at(what: str) -> Region:
@@ -4579,9 +4613,7 @@ def ask_for_signs(work: Calibration) -> None:
         except UserError as error:
             ask(f"That did not work: {error} Show game over again, and press Enter.")
             continue
-        question = (
-            "If another screen comes between games, such as a score table, show it and type y."
-        )
+        question = "If another screen comes between games, like a score table, show it and type y."
         if not ask(f"{question} If not, press Enter.").lower().startswith("y"):
             return ask_about_digits(work, pictures)
 
@@ -4616,9 +4648,7 @@ def interview(work: Calibration) -> None:
     if new:
         question = "The view can follow the player. For that, start a game, pause it and type y:"
         ask(question, lambda y: work.player(point_at("the player")) if y.lower() == "y" else None)
-        ask(
-            "The keys that start a new game, in order:", lambda text: work.put(restart=text.split())
-        )
+        ask("The keys that start a game, in order:", lambda text: work.put(restart=text.split()))
         ask("The key that pauses it, if any:", lambda text: work.put(pause=text or None))
         question = "To play many copies out of sight (Linux), the command that starts the game:"
         ask(question, lambda text: work.put(launch=shlex.split(text.rstrip("&")) or None))
@@ -4729,21 +4759,19 @@ def as_typed(value: Any) -> str:
     return ",".join(f"{x[0]}:{x[1]:g}" if isinstance(x, tuple) else str(x) for x in value)
 
 
-def meaning(name: str) -> str:
-    """The comment beside a config's field, so that the lessons and --help cannot disagree."""
-    comment = re.search(rf"class \w+Config.*\n(?:    .*\n)*?    {name}: .*  # (.*)", own_source())
+def meaning(name: str, owner: str = r"\w+Config") -> str:
+    """The comment beside a class's field, so that the lessons and --help cannot disagree."""
+    comment = re.search(rf"class {owner}.*\n(?:    .*\n)*?    {name}: .*  # (.*)", own_source())
     return comment[1].replace("%", "%%") if comment else ""
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
     """A flag for every field of every config, grouped by the agents that have it."""
     owners: dict[str, dict[str, dataclasses.Field]] = {}
-    general: Any = {
-        "any run": [RunConfig],
-        "the game": [GameConfig],
-        "the network": [NetworkConfig],
-    }
-    for owner, kinds in (general | {k: [a.config, *a.extras] for k, a in AGENTS.items()}).items():
+    configs: dict[str, list] = {"any run": [RunConfig]}
+    configs |= {k: [a.config, *a.extras] for k, a in AGENTS.items()}
+    configs |= {"the network": [NetworkConfig], "the game": [GameConfig]}
+    for owner, kinds in configs.items():
         for spec in fields_of(*kinds):
             owners.setdefault(spec.name, {})[owner] = spec
     group = functools.cache(parser.add_argument_group)
@@ -4756,7 +4784,7 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
             options = {"action": argparse.BooleanOptionalAction}
         elif spec.type is Logs:
             options |= {"action": "extend", "nargs": "*"}
-        title = f"settings of {', '.join(specs)}"
+        title = "settings of " + ("every agent" if len(specs) == len(AGENTS) else ", ".join(specs))
         group(title).add_argument(flag(name), help=meaning(name) + note, **options)
 
 
@@ -4767,7 +4795,7 @@ def other_defaults() -> str:
     lines = ["other defaults for symbols (such as Discrete), pixels (over 16 a side) and so on:"]
     for title, table in sorted(tables.items()):
         flags = " ".join(
-            flag("no_" * (v is False) + k) + f"={as_typed(v)}" * (not isinstance(v, bool))
+            flag(k if v else f"no_{k}") if isinstance(v, bool) else f"{flag(k)}={as_typed(v)}"
             for k, v in table.items()
         )
         indents: Any = {"initial_indent": "  ", "subsequent_indent": " " * 6}
@@ -4793,6 +4821,8 @@ def add_calibration(parser: argparse.ArgumentParser) -> None:
     add("--launch", type=shlex.split, metavar="COMMAND", help="what starts the game, in quotes")
     add("--forget", nargs="+", choices=ENTRIES, metavar="ENTRY", help="remove these entries first")
     add("--rate", type=float, metavar="N", help="decisions a second (default: 10)")
+    entries = (f"  {name:10} {meaning(name, 'Profile')}" for name in ENTRIES)
+    parser.epilog = "\n".join(["a profile's entries, which you may also edit by hand:", *entries])
 
 
 def make_parser() -> Parser:
@@ -4802,27 +4832,21 @@ def make_parser() -> Parser:
     def add(name: str, call: Callable[..., Any], job: str, **options: Any) -> Parser:
         sub = commands.add_parser(name, help=job, description=job, **options)
         sub.set_defaults(call=call)
-        sub.allow_abbrev = False
+        sub.allow_abbrev, sub.formatter_class = False, argparse.RawDescriptionHelpFormatter
         return sub
 
     sub = add("train", train, "train an agent", argument_default=argparse.SUPPRESS)
     sub.usage = "%(prog)s (--algo ALGO | --resume RUN) [--env NAME] [settings]"
     sub.description = "Train an agent. To begin with, --algo, --env and --minutes are all you need."
     budgets = ", ".join(f"{name} {agent.steps:,}" for name, agent in AGENTS.items())
-    sub.add_argument(
-        "--algo",
-        choices=AGENTS,
-        help=f"the agent (default steps: {budgets}; Atari 400,000, Mario 150,000, desktop 300,000)",
-    )
-    sub.add_argument(
-        "--env",
-        metavar="NAME",
-        help="a Gymnasium id, file.py:Factory or profile.toml (default: CartPole-v1)",
-    )
+    budgets += "; " + ", ".join(f"{kind} {steps:,}" for kind, (steps, _) in PACE.items())
+    games = "a Gymnasium id, file.py:Factory or profile.toml (default: CartPole-v1)"
+    sub.add_argument("--algo", choices=AGENTS, help="the agent")
+    sub.add_argument("--env", metavar="NAME", help=games)
     sub.add_argument("--out", metavar="DIR", help="the run's folder (default: a new one in runs/)")
     sub.add_argument("--resume", metavar="RUN", help="carry on a run; --steps is the new total")
     add_settings(sub)
-    sub.epilog, sub.formatter_class = other_defaults(), argparse.RawDescriptionHelpFormatter
+    sub.epilog = textwrap.fill(f"default --steps: {budgets}", 80) + "\n\n" + other_defaults()
 
     scoring = add("eval", eval_command, "score a run's best policy on fresh episodes")
     watching = add("watch", watch_command, "see a run's best policy play an episode")
@@ -4832,16 +4856,13 @@ def make_parser() -> Parser:
         sub.add_argument("--seed", default=0, help="picks the episodes (default: 0)")
     scoring.add_argument("--episodes", metavar="N", help="how many (default: 100, slow games 20)")
     scoring.add_argument("--json", dest="as_json", action="store_true", help="print one object")
-    watching.add_argument(
-        "--record", dest="file", type=Path, help="write a .gif or .webp and open no window"
-    )
+    watching.add_argument("--record", dest="file", type=Path, help="a .gif or .webp, and no window")
 
     sub = add("plot", plot_command, "draw runs on one chart, with seeds as a mean and a band")
     sub.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="the folders of the runs")
     sub.add_argument("--out", type=Path, default="plot.png", help="the chart (default: plot.png)")
-    sub.add_argument(
-        "--columns", nargs="+", default=(), metavar="NAME", help="of metrics.csv (default: scores)"
-    )
+    columns = "the columns of metrics.csv to draw (default: the scores)"
+    sub.add_argument("--columns", nargs="+", default=(), metavar="NAME", help=columns)
 
     sub = add("extract", extract_command, "write one agent as a stand-alone script")
     sub.add_argument("algo", choices=AGENTS, help="the agent")
