@@ -2,9 +2,10 @@
 
     python rlgames.py train --algo dqn
 
-The file is also a book. A chapter uses only what stands above it, so read from the top and
+The file is also a book. A chapter's code uses only what stands above it, so read from the top and
 stop where you like. Part I holds all the learning. Each chapter opens with a problem and its
-remedy, and ends with something to try. To find one, search for its name after "# == ".
+remedy, and ends with something to try on the whole program. A run leaves its curves in runs/, as
+curves.png. To find a chapter, search for its name after "# == ".
 
     I.   Lessons     Playing, Returns and networks, REINFORCE, Workers, A3C, Replay, Double DQN,
                      Prioritized replay, RBI, Sequences
@@ -81,7 +82,8 @@ __all__ = ["DesktopGame", "UserError", "load", "make_env", "train"]
 #
 # A game, or "environment", shows an observation s[t], takes an action a[t] and pays a reward r[t],
 # until the episode ends. A policy is any rule that turns observations into actions. An agent
-# searches, by playing, for the policy whose rewards add up to the highest score.
+# searches, by playing, for the policy whose rewards add up to the highest score. Each action is a
+# *decision*. In CartPole it pushes a cart left or right, and is paid 1 while a pole on it stands.
 
 
 def play(game: gym.Env, policy: Callable[[Any], Any], seed: int) -> Iterator[tuple[Any, float]]:
@@ -106,7 +108,7 @@ def fresh_seed() -> int:
 class Step(NamedTuple):
     reward: np.ndarray  # (copies,), like the others
     outcome: np.ndarray  # s', the observation that the action led to
-    terminated: np.ndarray  # no later reward counts: the game is really over, or a life is lost
+    terminated: np.ndarray  # no later reward counts: the game is really over
     ended: np.ndarray  # the episode is over, if only because time ran out (it was *truncated*)
     obs: np.ndarray  # what to act on next: s', or a new episode's start where one has ended
     scores: list[float]  # of the episodes that have ended
@@ -118,9 +120,9 @@ def take(games: VectorEnv, actions: Tensor) -> Step:
     obs, reward, terminated, truncated, info = games.step(shaped)
     ended, outcome, scores = terminated | truncated, obs.copy(), []
     for i in np.flatnonzero(ended):
-        outcome[i] = info["final_obs"][i]
-        scores.append(info["final_info"]["episode"]["r"].item(i))
-    terminated = terminated | info.get("life_lost", False)  # in games with several lives
+        outcome[i] = info["final_obs"][i]  # Gymnasium keeps the old episode's end here...
+        scores.append(info["final_info"]["episode"]["r"].item(i))  # ...and its score here
+    terminated = terminated | info.get("life_lost", False)  # a lost life may count too (Part II)
     return Step(reward.astype(np.float32), outcome, terminated, ended, obs, scores)
 
 
@@ -136,12 +138,12 @@ def scores_of(agent: Callable, config: Any, state: Any, game: Callable, steps: i
     games = functools.partial(side_by_side, lambda: gym.wrappers.RecordEpisodeStatistics(game()))
     with closing(agent(config, state, games)) as reports:
         while state.steps < steps:
-            scores += next(reports)[0]
+            scores += next(reports)[0]  # [1] holds the loss and such, if you want to print them
     return scores
 
 
-# Try: python -c "import rlgames as r; print(*r.play(r.make_env('CartPole-v1'), lambda s: 1, 0))"
-# always pushes right. Does `lambda s: int(s[3] > 0)`, which follows the pole, last longer?
+# Try: python -c "import rlgames as r; print(*r.play(r.gym.make('CartPole-v1'), lambda o: 1, 0))"
+# always pushes right. o[3] is how fast the pole turns. Does `lambda o: int(o[3] > 0)` last longer?
 
 
 # == Returns and networks =========================================================================
@@ -162,11 +164,9 @@ def discounted_returns(rewards: Tensor, discounts: Tensor, last_value: Tensor) -
 
 def small_encoder(shape: Sequence[int], width: int) -> nn.Module:
     """Turns observations into `width` features. LayerNorm keeps their size from drifting."""
-    return nn.Sequential(
-        nn.Flatten(),
-        *(nn.Linear(math.prod(shape), width), nn.LayerNorm(width), nn.ReLU()),
-        *(nn.Linear(width, width), nn.LayerNorm(width), nn.ReLU()),
-    )
+    first = nn.Linear(math.prod(shape), width), nn.LayerNorm(width), nn.ReLU()
+    second = nn.Linear(width, width), nn.LayerNorm(width), nn.ReLU()
+    return nn.Sequential(nn.Flatten(), *first, *second)
 
 
 # Try: python rlgames.py train --algo reinforce --gamma 0.8
@@ -175,16 +175,17 @@ def small_encoder(shape: Sequence[int], width: int) -> nn.Module:
 
 # == REINFORCE ====================================================================================
 #
-# Let the policy be a network π(a|s) that gives each action a probability. We want the gradient of
-# the expected return J, but cannot differentiate the game. So write J as a sum over all episodes τ,
-# each with its probability p(τ), and use ∇p = p·∇log p:
+# Let the policy be a network π(a|s) that gives each action a probability. We want the gradient ∇ of
+# the mean return J by its weights, but cannot differentiate the game. So write J as a sum over all
+# episodes e, each with its probability p(e) and its return G(e), and use ∇p = p·∇log p:
 #
-#     ∇J  =  Σ_τ ∇p(τ)·G(τ)  =  Σ_τ p(τ)·∇log p(τ)·G(τ)  =  E[ Σ_t ∇log π(a[t]|s[t])·G[t] ]
+#     ∇J  =  Σ_e ∇p(e)·G(e)  =  Σ_e p(e)·∇log p(e)·G(e)  =  the mean of Σ_t ∇log π(a[t]|s[t])·G[t]
 #
-# In the last step, log p(τ) is a sum of the policy's terms and the game's, and the game's have no
-# gradient. An action cannot change the rewards before it, so G(τ) becomes γᵗ·G[t], and by custom we
-# drop the γᵗ. What is left is an average, which we estimate by playing (Williams, 1992): make each
-# action likelier in proportion to the return that followed it.
+# In the last step, log p(e) is a sum of the policy's terms and the game's, and the game's have no
+# gradient. An action cannot change the rewards before it, so G(e) becomes γᵗ·G[t], and by custom we
+# drop the γᵗ. We estimate that mean by playing (Williams, 1992): make each action likelier in
+# proportion to the return that followed it. Taking one *baseline* b from all returns leaves the
+# mean as it is, since Σ p·∇log p·b = b·∇Σ p = b·∇1 = 0, and can take much of the noise away.
 
 
 @dataclass(frozen=True)
@@ -195,11 +196,11 @@ class ReinforceConfig:
     copies: int = 16  # copies of the game played side by side
     batch_episodes: int = 8  # whole episodes in one update
     normalise: bool = True  # give the batch's returns a mean of 0 and a standard deviation of 1
-    entropy: float = 0.0  # the bonus for staying undecided, which keeps the agent exploring
+    entropy: float = 0.0  # the bonus for entropy, the mean of -log(chance): it pays for exploring
 
 
 class Heads(nn.Module):
-    """Features in, π out. Each part of an action, such as direction and jump, has its softmax."""
+    """Features in, π out. An action may have parts: `sizes` [3, 2] is a direction and a jump."""
 
     def __init__(self, width: int, sizes: list[int]) -> None:
         super().__init__()
@@ -218,7 +219,7 @@ def reinforce_loss(
 ) -> Tensor:
     """For whole episodes, laid end to end. With no guess at the future, a time-out is an end."""
     returns = discounted_returns(rewards, config.gamma * ~ended, rewards.new_zeros(()))  # (steps,)
-    if config.normalise:  # or, where all returns are positive, every action is made likelier
+    if config.normalise:  # the batch's mean is the baseline, and its spread the unit
         returns = (returns - returns.mean()) / (returns.std() + 1e-8)
     return -(pi.log_prob(actions) * returns + config.entropy * pi.entropy()).mean()
 
@@ -265,22 +266,23 @@ def reinforce(config: ReinforceConfig, state: State, make_games: MakeGames) -> R
 def demo_reinforce(seed: int, game: str = "CartPole-v1", steps: int = 100_000) -> list[float]:
     """Put the parts together, train, and return the score of every training episode."""
     torch.manual_seed(seed)
-    config, make_game = ReinforceConfig(), functools.partial(gym.make, game)
+    config, make_game = ReinforceConfig(), lambda: gym.make(game)  # a wrapper of your own goes here
     sample: Any = make_game()
-    encoder = small_encoder(sample.observation_space.shape, config.hidden)
+    encoder = small_encoder(sample.observation_space.shape, config.hidden)  # or yours, as wide
     network = nn.Sequential(encoder, Heads(config.hidden, [sample.action_space.n]))
     state = State(network, torch.optim.Adam(network.parameters(), config.lr))
     return scores_of(reinforce, config, state, make_game, steps)
 
 
 # Try: python rlgames.py train --algo reinforce --no-normalise
-# The gradient is as true on average as before. See what its noise costs.
+# With no baseline, all returns are positive and every action is made likelier. What does that cost?
 
 
 # == Workers ======================================================================================
 #
 # One Python process uses one core. To use more, we run a generator in each of several processes and
-# gather what they yield. Tensors in `shared` stay the same memory in all; `copied` is copied.
+# gather what they yield. Tensors in `shared` stay the same memory in all; `copied` is copied. That
+# is all that the agents need of this chapter, so on a first reading, skip its code.
 
 
 def work(pipe: Any, job: Callable[..., Generator], shared: tuple) -> None:
@@ -297,7 +299,7 @@ def work(pipe: Any, job: Callable[..., Generator], shared: tuple) -> None:
     try:
         seed, copied = pipe.recv()
         torch.manual_seed(seed)
-        with closing(job(*shared, *copied.fn)) as results:  # .fn unwraps what cloudpickle carried
+        with closing(job(*shared, *copied.fn)) as results:  # .fn takes it out of its wrapper
             for result in results:
                 pipe.send(result)
                 pipe.recv()  # do not run on while nobody listens
@@ -316,7 +318,7 @@ def workers(count: int, job: Callable[..., Generator], shared: tuple, copied: tu
             process.start()
             processes[pipe] = process
             far_end.close()
-        for pipe in processes:  # cloudpickle also carries lambdas, and a notebook's classes
+        for pipe in processes:  # unlike plain pickling, this wrapper can carry a lambda
             pipe.send((fresh_seed(), CloudpickleWrapper(copied)))  # type: ignore[arg-type]
         while True:
             ready: list[Any] = wait(list(processes), timeout=0.5)
@@ -351,8 +353,8 @@ def workers(count: int, job: Callable[..., Generator], shared: tuple, copied: tu
 #
 #     A[t] = δ[t] + γ·λ·A[t+1]      λ = 0 trusts the critic; λ = 1 trusts the real rewards
 #
-# Now a short rollout is enough to learn from. In A3C (Mnih et al., 2016) several workers play such
-# rollouts, and each applies its gradient to shared weights when it is ready, waiting for no other.
+# Now a few steps, a *rollout*, are enough to learn from. In A3C (Mnih et al., 2016) several workers
+# play rollouts, and each applies its gradient to shared weights when ready, waiting for no other.
 
 
 @dataclass(frozen=True)
@@ -364,10 +366,10 @@ class A3CConfig:
     actors: int = 2  # worker processes, each with its own copies of the game
     rollout: int = 8  # steps that a worker plays before it fetches new weights
     gae_lambda: float = 1.0  # GAE's lambda: how far real rewards are trusted over the critic
-    entropy: float = 0.01  # the bonus for staying undecided, which keeps the agent exploring
-    value_scale: float = 10.0  # the critic's unit: large returns need a large one
+    entropy: float = 0.01  # the bonus for entropy, the mean of -log(chance): it pays for exploring
+    value_scale: float = 10.0  # the critic's output is multiplied by this, to reach large returns
     value_weight: float = 0.02  # how much the critic's squared error counts in the loss
-    max_grad_norm: float = 1.0  # a longer gradient is shortened to this
+    max_grad_norm: float = 1.0  # gradient clipping: a longer gradient is shortened to this
     lstm: bool = False  # give the agent a memory, for games that do not show everything at once
 
 
@@ -377,15 +379,16 @@ class ActorCritic(nn.Module):
     def __init__(self, config: A3CConfig, encoder: nn.Module, width: int, sizes: list[int]) -> None:
         super().__init__()
         self.encoder, self.actor, self.critic = encoder, Heads(width, sizes), nn.Linear(width, 1)
-        self.lstm = nn.LSTMCell(width, width) if config.lstm else None  # a layer with a memory
-        self.unit = config.value_scale  # or reaching large returns would use up the shared features
+        self.lstm = nn.LSTMCell(width, width) if config.lstm else None  # its memory is two tensors
+        self.unit = config.value_scale  # else large returns would use up the shared features
 
     def forward(self, obs: Tensor, memory: tuple, fresh: Tensor) -> tuple:
         features = self.encoder(obs.flatten(0, 1).float()).unflatten(0, obs.shape[:2])
         if self.lstm:
             recalled = []
-            for feature, keep in zip(features, ~fresh[..., None]):  # a fresh episode has no past
-                memory = self.lstm(feature, [part * keep for part in memory] if memory else None)
+            for feature, keep in zip(features, ~fresh[..., None]):
+                kept = [part * keep for part in memory]  # a fresh episode has no past
+                memory = self.lstm(feature, kept or None)
                 recalled.append(memory[0])
             features = features + torch.stack(recalled)
         return self.actor(features), self.unit * self.critic(features).squeeze(-1), memory
@@ -423,8 +426,10 @@ def a3c_worker(config: A3CConfig, optimiser: Any, network: Any, make_games: Make
             first_memory, moments, scores = memory, [], list[float]()
             for _ in range(config.rollout):
                 pi, _, memory = look(obs, memory, fresh)
-                step = take(games, action := pi.sample()[0])
-                if (timed_out := step.ended & ~step.terminated).any():  # pay for the lost future
+                action = pi.sample()[0]
+                step = take(games, action)
+                timed_out = step.ended & ~step.terminated
+                if timed_out.any():  # the game would have gone on, so add γ·V(s') to the reward
                     _, future, _ = look(step.outcome, memory, np.zeros_like(fresh))
                     step.reward[timed_out] += config.gamma * future[0].numpy()[timed_out]
                 moments.append((obs, fresh, action, step.reward, step.ended | step.terminated))
@@ -445,10 +450,10 @@ def a3c_worker(config: A3CConfig, optimiser: Any, network: Any, make_games: Make
 
 
 def a3c(config: A3CConfig, state: State, make_games: MakeGames) -> Reports:
-    """Start the workers, and pass on what they report."""
-    for weight in state.network.parameters():  # Adam's moments must exist now, to be shared too
-        moments = {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight)}
-        state.optimiser.state.setdefault(weight, {"step": torch.zeros(()), **moments})
+    """Each worker gets a copy of the network, and shares the optimiser that holds the original."""
+    for weight in state.network.parameters():  # Adam's running means must exist now, to be shared
+        means = {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight)}
+        state.optimiser.state.setdefault(weight, {"step": torch.zeros(()), **means})
     shared, copied = (config, state.optimiser), (state.network, make_games)
     with closing(workers(config.actors, a3c_worker, shared, copied)) as news:
         for reports in news:
@@ -459,9 +464,9 @@ def a3c(config: A3CConfig, state: State, make_games: MakeGames) -> Reports:
 def demo_a3c(seed: int, game: str = "CartPole-v1", steps: int = 80_000) -> list[float]:
     """Put the parts together, train, and return the score of every training episode."""
     torch.manual_seed(seed)
-    config, make_game = A3CConfig(), functools.partial(gym.make, game)
+    config, make_game = A3CConfig(), lambda: gym.make(game)  # a wrapper of your own goes here
     sample: Any = make_game()
-    encoder = small_encoder(sample.observation_space.shape, config.hidden)
+    encoder = small_encoder(sample.observation_space.shape, config.hidden)  # or yours, as wide
     network = ActorCritic(config, encoder, config.hidden, [sample.action_space.n])
     state = State(network, torch.optim.Adam(network.parameters(), config.lr, fused=True))
     return scores_of(a3c, config, state, make_game, steps)
@@ -537,13 +542,13 @@ class Replay:
         walk = [rows]
         for _ in range(n):
             walk.append(self.next[walk[-1]])
-        path, weights = np.array(walk[:-1]), np.ones(count, np.float32)  # (n, batch), (batch,)
-        parts = self.seen(rows), self.action[rows], self.reward[path], self.discount[path]
-        tensors = map(torch.as_tensor, (*parts, self.seen(walk[-1]), weights))
-        return Batch(rows, *(tensor.to(device) for tensor in tensors))
+        path = np.array(walk[:-1])  # (n, batch)
+        arrays: Any = self.seen(rows), self.action[rows], self.reward[path], self.discount[path]
+        arrays += self.seen(walk[-1]), np.ones(count, np.float32)  # in the order of Batch's fields
+        return Batch(rows, *(torch.as_tensor(array).to(device) for array in arrays))
 
     def learned(self, rows: np.ndarray, errors: Tensor) -> None:
-        """Hear how wrong the network was about these rows. A plain replay treats all alike."""
+        """Hear how wrong the network was. A subclass can favour such rows, and weigh them less."""
 
 
 # Try: python rlgames.py train --algo dqn --replay-size 128
@@ -553,10 +558,11 @@ class Replay:
 # == Double DQN ===================================================================================
 #
 # Let Q(s, a) be the return that we get by taking a in s and playing well from then on. If we knew
-# Q, the best policy would be to take the action with the highest Q. Q-learning (Watkins, 1989)
-# keeps a table of guesses, and after each step moves one a share α towards a better-informed guess:
+# Q, the best policy would be *greedy*: take the highest Q. To learn about the other actions, we act
+# at random with a chance ε. Q-learning (Watkins, 1989) keeps a table of guesses, and after each
+# step moves one a little towards a better-informed guess, which is called *bootstrapping*:
 #
-#     Q(s, a)  ←  Q(s, a) + α·(r + γ·max Q(s', ·) − Q(s, a))
+#     Q(s, a)  ←  Q(s, a) + lr·(r + γ·max Q(s', ·) − Q(s, a))
 #
 # Most games have too many observations for a table, so DQN (Mnih et al., 2015) makes Q a network
 # and the move a gradient step on a replayed batch. Two things then go wrong. The target shifts with
@@ -580,14 +586,14 @@ class DQNConfig:
     replay_size: int = 100_000  # observations that the replay keeps
     warmup: int = 500  # decisions before the first update
     update_every: int = 8  # decisions for each update
-    n_step: int = 5  # real rewards in a target before the guess takes over
+    n_step: int = 5  # real rewards in a target before it bootstraps
     n_step_decay: int = 0  # if not 0, n falls by one every N decisions, until it is 3
-    gap: float = 0.0  # stretch the best action's lead in Q to 1/(1-gap) times the true one
+    gap: float = 0.0  # lower the worse actions' Q: at 0.5 they trail the best twice as far
     double: bool = True  # let one network pick the next action and the other value it
     dueling: bool = True  # learn Q as a state's value plus each action's advantage
     tau: float = 0.05  # soft target: the share of its distance to the network closed at each update
     target_every: int = 0  # if not 0, a hard target instead: a full copy every N decisions
-    target_acts: bool = False  # play, evaluate and keep the target network, which is steadier
+    target_acts: bool = False  # the agent's policy is the target network, which is steadier
     epsilon: Schedule = ((0, 1.0), (8000, 0.03))  # the chance of a random action, as step:chance
     epsilon_decay: int = 0  # if not 0, epsilon falls from first to last as exp(-step/N) instead
 
@@ -598,7 +604,7 @@ class QNetwork(nn.Module):
     def __init__(self, config: DQNConfig, encoder: nn.Module, width: int, actions: int) -> None:
         super().__init__()
         self.encoder, self.dueling = encoder, config.dueling
-        self.head = nn.Linear(width, actions + self.dueling)
+        self.head = nn.Linear(width, 1 + actions if self.dueling else actions)
 
     def forward(self, obs: Tensor) -> Tensor:
         out = self.head(self.encoder(obs.float()))
@@ -628,7 +634,7 @@ def dqn_loss(
 
 
 def exploration(config: DQNConfig, step: int) -> float:
-    """ε, the chance of a random action. Without one, we never find out about the other actions."""
+    """ε. It starts high, since a new network's opinions are worth nothing."""
     steps, values = zip(*config.epsilon)
     if config.epsilon_decay:
         return values[-1] + (values[0] - values[-1]) * math.exp(-step / config.epsilon_decay)
@@ -637,7 +643,7 @@ def exploration(config: DQNConfig, step: int) -> float:
 
 def learning_rate(config: Any, step: int) -> float:
     """Big steps find the rough shape of Q quickly. Only small ones can tell close actions apart."""
-    return config.lr * min(1, max(0.05, (config.lr_decay or step) / step))
+    return config.lr * (min(1, max(0.05, config.lr_decay / step)) if config.lr_decay else 1)
 
 
 def lookahead(config: DQNConfig, step: int) -> int:
@@ -677,7 +683,7 @@ def dqn(config: DQNConfig, state: DQNState, make_games: MakeGames) -> Reports:
                 q = player(torch.as_tensor(obs, device=device))  # (copies, actions)
             dice = torch.randint(q.shape[1], (config.copies,))
             actions = torch.where(torch.rand(config.copies) < epsilon, dice, q.argmax(1).cpu())
-            if hasattr(games, "begin_step"):  # games in another process can move while we learn
+            if hasattr(games, "begin_step"):  # an emulator can move while we learn (Part II)
                 games.begin_step(actions.numpy())
 
             # Intervals count decisions, however many copies play: t runs over the previous round's.
@@ -705,9 +711,9 @@ def dqn(config: DQNConfig, state: DQNState, make_games: MakeGames) -> Reports:
 def demo_dqn(seed: int, game: str = "CartPole-v1", steps: int = 20_000) -> list[float]:
     """Put the parts together, train, and return the score of every training episode."""
     torch.manual_seed(seed)
-    config, make_game = DQNConfig(), functools.partial(gym.make, game)
+    config, make_game = DQNConfig(), lambda: gym.make(game)  # a wrapper of your own goes here
     sample: Any = make_game()
-    encoder = small_encoder(sample.observation_space.shape, config.hidden)
+    encoder = small_encoder(sample.observation_space.shape, config.hidden)  # or yours, as wide
     network = QNetwork(config, encoder, config.hidden, sample.action_space.n)
     optimiser = torch.optim.Adam(network.parameters(), config.lr, fused=True)
     replay = Replay(config.replay_size, sample.observation_space)
@@ -725,7 +731,7 @@ def demo_dqn(seed: int, game: str = "CartPole-v1", steps: int = 20_000) -> list[
 # proportion to how wrong the network last was about it (Schaul et al., 2016). That makes surprises
 # look commoner than they are, and a weight w in the loss takes some or all of that bias out again:
 #
-#     P(i) ∝ |error(i)|^α      w(i) = (N·P(i))^−β, over the batch's largest      for N rows
+#     P(i) ∝ |error(i)|^alpha      w(i) ∝ P(i)^−beta, with the batch's largest w at 1
 
 
 @dataclass(frozen=True)
@@ -737,24 +743,25 @@ class PriorityConfig:
 
 
 class SumTree:
-    """Draws a row in proportion to its number, in O(log N). Each node is the sum of 32 below it."""
+    """Draws a row in proportion to its priority, in O(log N). Each node sums 32 below it."""
 
     def __init__(self, size: int) -> None:
         self.levels = [np.zeros((math.ceil(size / 32), 32))]  # from the leaves up to the root
         while len(self.levels[-1]) > 1:
             self.levels.append(np.zeros((math.ceil(len(self.levels[-1]) / 32), 32)))
 
-    def set(self, rows: np.ndarray, numbers: Any) -> None:
+    def set(self, rows: np.ndarray, priorities: Any) -> None:
         for level in self.levels:
-            level.ravel()[rows] = numbers
+            level.ravel()[rows] = priorities
             rows = rows // 32
-            numbers = level[rows].sum(1)
+            priorities = level[rows].sum(1)
 
     def draw(self, count: int) -> np.ndarray:
         rows = np.zeros(count, np.int64)
         for level in reversed(self.levels):  # all walk down together, each choosing among 32
             edges = level[rows].cumsum(1)  # (count, 32)
-            rows = 32 * rows + (edges <= torch.rand(count, 1).numpy() * edges[:, -1:]).sum(1)
+            darts = torch.rand(count, 1).numpy() * edges[:, -1:]
+            rows = 32 * rows + (edges <= darts).sum(1)
         return rows
 
 
@@ -764,7 +771,7 @@ class PrioritizedReplay(Replay):
     def __init__(self, size: int, space: gym.Space, config: PriorityConfig) -> None:
         super().__init__(size, space)
         self.config, self.tree, self.highest = config, SumTree(size), 1.0
-        self.priority = self.tree.levels[0].ravel()[:size]  # |error|^α: the leaves, as a column
+        self.priority = self.tree.levels[0].ravel()[:size]  # the tree's leaves, as a column
 
     def begin(self, obs: np.ndarray) -> np.ndarray:
         rows = super().begin(obs)
@@ -781,7 +788,7 @@ class PrioritizedReplay(Replay):
     def sample(self, count: int, n: int, device: torch.device) -> Batch:
         batch, config = super().sample(count, n, device), self.config
         beta = np.interp(self.written / (config.beta_steps or math.inf), (0, 1), (config.beta, 1))
-        weights = torch.tensor(self.priority[batch.rows] ** -beta)  # N and ΣP cancel out below
+        weights = torch.tensor(self.priority[batch.rows] ** -beta)
         return batch._replace(weights=(weights / weights.max()).float().to(device))
 
     def learned(self, rows: np.ndarray, errors: Tensor) -> None:
@@ -797,21 +804,21 @@ class PrioritizedReplay(Replay):
 
 # == RBI ==========================================================================================
 #
-# To take the highest Q is a *greedy* step. It trusts Q most where it has been tried least, for rare
-# actions have the wildest guesses. Rerouted Behavior Improvement (Sarafian, Tamar and Kraus, 2019)
-# takes a safer step. It learns β(a), the *behaviour*: each action's chance in the play that it has
-# seen. The new policy gives each action a chance π(a) that is not far from that:
+# A greedy policy trusts Q most where it has been tried least, for rare actions have the wildest
+# guesses. Rerouted Behavior Improvement (Sarafian, Tamar and Kraus, 2019) takes a safer step. It
+# learns β(a), the *behaviour*: each action's mean chance under the policies that filled the replay.
+# (It is not the priorities' beta.) The new policy gives each a chance π(a) not far from that:
 #
 #     π  =  argmax Σ_a π(a)·Q(s, a)      such that  c_min·β(a) ≤ π(a) ≤ c_max·β(a)
 #
-# The agent plays π, β learns to follow them, and so the policy improves in bounded steps. Q learns
+# The agent plays π, β learns to follow it, and so the policy improves in bounded steps. Q learns
 # the value of π, squashed by h so that rewards need no clipping (Pohlen et al., 2018):
 #
 #     Q(s[t], a[t])  →  h( r[t] + ... + γⁿ⁻¹·r[t+n−1] + γⁿ·h⁻¹(Σ_a π(a)·Q_target(s[t+n], a)) )
 #
 # Workers that only play, the *actors*, feed one learner's prioritized replay. Each copy of the game
-# has its own ε, the chance of straying from π. With `greedy` at 1 (--greedy 1), π is the greedy
-# policy and the target is double DQN's. What is left is the idea of Ape-X (Horgan et al., 2018).
+# has its own ε, the chance of straying from π. With `greedy` at 1, π is the greedy policy and
+# the target is double DQN's. What is left is the idea of Ape-X (Horgan et al., 2018).
 
 
 @dataclass(frozen=True)
@@ -827,23 +834,27 @@ class RBIConfig:
     replay_size: int = 100_000  # observations that the replay keeps
     warmup: int = 500  # decisions before the first update
     update_every: int = 16  # decisions for each update
-    n_step: int = 5  # real rewards in a target before the guess takes over
+    n_step: int = 5  # real rewards in a target before it bootstraps
     tau: float = 0.15  # soft target: the share of its distance to the network closed at each update
     target_every: int = 0  # if not 0, a hard target instead: a full copy every N decisions
     publish_every: int = 64  # decisions between new weights for the actors
     c_min: float = 0.1  # an action keeps at least this multiple of its chance under the behaviour
     c_max: float = 2.0  # an action gets at most this multiple of its chance under the behaviour
     greedy: float = 0.1  # the share of the policy that goes to the highest Q with no bound
-    smoothing: float = 0.00164  # the share of the behaviour spread out, so that no action dies out
+    smoothing: float = 0.00164  # each action's chance gives the others this share, so none dies out
     ladder: float = 0.4  # the copies' epsilons fall from this to its eighth power
 
 
 def max_reroute(beta: Tensor, q: Tensor, c_min: float, c_max: float) -> Tensor:
-    """Give each action its least, then hand out the rest from the best action down."""
+    """Give each action its least, then hand out the rest from the best action down.
+
+    With β = (0.7, 0.2, 0.1), Q = (0, 1, 5) and bounds of 0.5 and 1.5, π is (0.55, 0.3, 0.15).
+    """
     order = q.argsort(dim=-1, descending=True, stable=True)  # (batch, actions), like all here
     room = (c_max - c_min) * beta.gather(-1, order)
     left = 1 - c_min - (room.cumsum(-1) - room)  # once the better actions have had their fill
-    return (c_min * beta).scatter_add(-1, order, left.clamp(min=0).minimum(room))
+    extra = left.clamp(min=0).minimum(room)
+    return (c_min * beta).scatter_add(-1, order, extra)
 
 
 def smooth(policy: Tensor, epsilon: float | Tensor) -> Tensor:
@@ -877,8 +888,9 @@ class RBINetwork(nn.Module):
         self.head, self.behaviour = nn.Linear(width, 1 + actions), nn.Linear(width, actions)
 
     def heads(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Q is the state's value plus each action's advantage: dueling (Wang et al., 2016)."""
         value, advantages = self.head(features).split([1, self.actions], -1)
-        logits = self.behaviour(features.detach())  # or β's large gradients would drown out Q's
+        logits = self.behaviour(features.detach())  # else β's large gradients would drown Q's
         return value + advantages - advantages.mean(-1, keepdim=True), logits.log_softmax(-1)
 
     def forward(self, obs: Any) -> tuple[Tensor, Tensor]:
@@ -892,7 +904,7 @@ class RBINetwork(nn.Module):
 def rbi_loss(
     config: RBIConfig, network: nn.Module, target: nn.Module, batch: Batch, played: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The loss, and each row's priority. `played` is the π that the actor had at each row."""
+    """The loss, and each row's error. `played` is the π that the actor had at each row."""
     with torch.no_grad():
         pi = improve(config, *network(batch.later_obs))  # today's, not the actor's of long ago
         later_value = unsquash((pi * target(batch.later_obs)[0]).sum(1))  # (batch,)
@@ -900,10 +912,10 @@ def rbi_loss(
     all_q, log_beta = network(batch.obs)
     q = all_q.gather(1, batch.actions.unsqueeze(1)).squeeze(1)  # (batch,)
     losses = nn.functional.huber_loss(q, wanted, reduction="none")
-    losses = losses - (played * log_beta).sum(1)  # the cross-entropy
-    # Priorities are relative: an error of 1 matters more where the value is 2 than where it is 200.
-    priorities = ((wanted - q).abs() + 0.01) / ((played * all_q).sum(1).abs() + 0.01)
-    return (batch.weights * losses).mean(), priorities.detach()
+    losses = losses - (played * log_beta).sum(1)  # the cross-entropy, least where β is `played`
+    # The errors are relative: 1 matters more where the value is 2 than where it is 200.
+    errors = ((wanted - q).abs() + 0.01) / ((played * all_q).sum(1).abs() + 0.01)
+    return (batch.weights * losses).mean(), errors.detach()
 
 
 class Decision(NamedTuple):
@@ -981,16 +993,16 @@ def rbi(config: RBIConfig, state: RBIState, make_games: MakeGames) -> Reports:
     network, target, replay = state.network, state.target, state.replay
     weights, target_weights = list(network.parameters()), list(target.parameters())
     device, player = weights[0].device, copy.deepcopy(network).cpu().eval()
-    board, ready = player.state_dict(), torch.tensor(state.steps > config.warmup)
+    board = player.state_dict()  # the player's own tensors, so whatever it loads is published
+    ready = torch.tensor(state.steps > config.warmup)
     rows, heard = {}, [-math.inf] * config.actors  # where each actor's games are, and since when
-    with closing(
-        workers(config.actors, rbi_worker, (board, ready), (config, player, make_games))
-    ) as news:
+    shared, copied = (board, ready), (config, player, make_games)
+    with closing(workers(config.actors, rbi_worker, shared, copied)) as news:
         for rollouts in news:
             scores, stats, before = [], {}, state.steps
             for number, first, decisions in rollouts:
-                if replay.written - heard[number] > replay.size / 2:  # it is new, or long silent
-                    rows[number] = replay.begin(first)
+                if replay.written - heard[number] > replay.size / 2:  # it is new, or long silent...
+                    rows[number] = replay.begin(first)  # ...and its old rows may be overwritten
                 for decision in decisions:
                     rows[number] = replay.record(rows[number], decision, config.gamma)
                     scores += decision.step.scores
@@ -1001,12 +1013,12 @@ def rbi(config: RBIConfig, state: RBIState, make_games: MakeGames) -> Reports:
                 if t % config.update_every == 0:
                     batch = replay.sample(config.batch_size, config.n_step, device)
                     played = torch.as_tensor(replay.pi[batch.rows], device=device)
-                    loss, priorities = rbi_loss(config, network, target, batch, played)
+                    loss, errors = rbi_loss(config, network, target, batch, played)
                     state.optimiser.param_groups[0]["lr"] = learning_rate(config, t)
                     state.optimiser.zero_grad()
                     loss.backward()
                     state.optimiser.step()
-                    replay.learned(batch.rows, priorities)
+                    replay.learned(batch.rows, errors)
                     stats = {"loss": loss.detach(), "entropy": -played.xlogy(played).sum(1).mean()}
                     if not config.target_every:
                         blend(target_weights, weights, config.tau)
@@ -1021,10 +1033,11 @@ def rbi(config: RBIConfig, state: RBIState, make_games: MakeGames) -> Reports:
 def demo_rbi(seed: int, game: str = "CartPole-v1", steps: int = 100_000) -> list[float]:
     """Put the parts together, train, and return the score of every training episode."""
     torch.manual_seed(seed)
-    config, make_game = RBIConfig(), functools.partial(gym.make, game)
+    config, make_game = RBIConfig(), lambda: gym.make(game)  # a wrapper of your own goes here
     sample: Any = make_game()
     space, actions = sample.observation_space, int(sample.action_space.n)
-    network = RBINetwork(small_encoder(space.shape, config.hidden), config.hidden, actions)
+    encoder = small_encoder(space.shape, config.hidden)  # or yours, as wide
+    network = RBINetwork(encoder, config.hidden, actions)
     optimiser = torch.optim.Adam(network.parameters(), config.lr, fused=True)
     replay = RBIReplay(config.replay_size, space, PriorityConfig(prioritized=True, beta=1), actions)
     state = RBIState(network, copy.deepcopy(network), optimiser, replay)
@@ -1032,7 +1045,10 @@ def demo_rbi(seed: int, game: str = "CartPole-v1", steps: int = 100_000) -> list
 
 
 def bandit(chance: float, pulls: int = 10, trials: int = 200_000) -> dict[str, float]:
-    """What one step of each kind gains, after a behaviour that pulls the better arm so often."""
+    """A slot machine has two arms, and the behaviour pulls the better one with this chance.
+
+    From so many pulls we guess Q. What does one step of each kind then gain, on average?
+    """
     means, spreads, beta = torch.tensor([[-1, 1], [1, 10], [1 - chance, chance]])
     pulled = nn.functional.one_hot((torch.rand(trials, pulls) < chance).long(), 2)
     paid = pulled * (means + spreads * torch.randn(trials, pulls, 2))
@@ -1043,7 +1059,8 @@ def bandit(chance: float, pulls: int = 10, trials: int = 200_000) -> dict[str, f
 
 
 # Try: python -c "import rlgames; print(rlgames.bandit(0.8), rlgames.bandit(0.5))"
-# The better arm of this slot machine is also the noisier. When does a greedy step do harm?
+# The better arm is also the noisier. When does a greedy step do harm? Then race Ape-X's idea:
+#      python rlgames.py train --algo rbi --greedy 1
 
 
 # == Sequences ====================================================================================
@@ -1051,7 +1068,9 @@ def bandit(chance: float, pulls: int = 10, trials: int = 200_000) -> dict[str, f
 # An LSTM learns from stretches of play, not single steps, and needs the memory that it had when the
 # stretch began. R2D2 (Kapturowski et al., 2019) stores the actor's memory in the replay. But that
 # came from older weights, so the learner first runs through a few earlier steps to refresh it, with
-# no gradient: the *burn-in*. RBI's loss and loop stay as they are, and with --greedy 1 are R2D2's.
+# no gradient: the *burn-in*. RBI's loss and loop stay, and --greedy 1 --lstm is R2D2's idea.
+#
+#     time:   | burn-in | the sequence, whose rows are learned | n more steps, for the targets |
 
 
 @dataclass(frozen=True)
@@ -1115,23 +1134,28 @@ class SequenceReplay(RBIReplay):
         following = super().record(rows, decision, gamma)
         self.memory[rows] = decision.memory
         self.time[self.next[rows]], self.previous[self.next[rows]] = self.time[rows] + 1, rows
-        self.tree.set(rows[self.time[rows] % max(1, self.length // 2) > 0], 0)
+        starts_one = self.time[rows] % max(1, self.length // 2) == 0
+        self.tree.set(rows[~starts_one], 0)
         return following
 
-    def sample(self, count: int, n: int, device: torch.device) -> Batch:
-        """About `count` rows, from whole sequences. Those past an episode's end weigh nothing."""
-        starts = super().sample(max(1, count // self.length), 1, device)
-        walk = [starts.rows]
+    def around(self, starts: np.ndarray, n: int) -> np.ndarray:
+        """The rows of the burn-in, the sequence and n more steps, as (time, sequences)."""
+        walk = [starts]
         for _ in range(self.length + n - 1):
             walk.append(self.next[walk[-1]])
         for _ in range(self.burn_in):
             walk.insert(0, self.previous[walk[0]])
-        past, path = np.split(np.array(walk), [self.burn_in])  # each (time, sequences)
-        has_past = (self.next[past] == np.r_[past, path[:1]][1:]).all(0)  # and not overwritten
-        acted = self.next[path] != path
-        seen = self.seen(np.ravel(walk))
-        seen = torch.as_tensor(seen, device=device).unflatten(0, (len(walk), -1))
+        return np.array(walk)
+
+    def sample(self, count: int, n: int, device: torch.device) -> Batch:
+        """About `count` rows, from whole sequences. Those past an episode's end weigh nothing."""
         put = functools.partial(torch.as_tensor, device=device)
+        starts = super().sample(max(1, count // self.length), 1, device)
+        walk = self.around(starts.rows, n)
+        past, path = walk[: self.burn_in], walk[self.burn_in :]
+        has_past = (self.next[past] == walk[1 : self.burn_in + 1]).all(0)  # each leads to the next
+        acted = self.next[path] != path
+        seen = put(self.seen(walk.ravel())).unflatten(0, walk.shape)
         memory, past_memory = put(self.memory[path[0]]), put(self.memory[walk[0]])
         earlier = memory, seen[: self.burn_in], past_memory, put(has_past[:, None])
 
@@ -1152,8 +1176,8 @@ class SequenceReplay(RBIReplay):
         super().learned(rows[: len(mixed)], mixed)
 
 
-# Try: python rlgames.py train --algo rbi --lstm --env PongNoFrameskip-v4 --stack 1
-# One frame shows no motion, so the memory has to. Does it learn as quickly as with a stack?
+# Try: python rlgames.py train --algo rbi --lstm --env .ci/blind.py:blind_cartpole
+# That is CartPole with both velocities hidden. How far does the agent get without --lstm?
 
 
 # ######################################### PART II. GAMES #########################################
@@ -1172,12 +1196,12 @@ class GameConfig:
     noops: int = 0  # Atari and Mario: wait up to N frames at the start, so that episodes differ
     fire: bool = False  # Atari: press FIRE at the start of each life
     actions: str | None = None  # Mario: the set of moves: right (5), simple (7), complex (12), full
-    shaping: str | None = None  # Mario: what a learner is paid for: progress or score
+    shaping: str | None = None  # Mario: what a learner is paid for: score or progress
     stuck: int | None = None  # Mario: end after N decisions with no progress (default: 40 or 300)
     life_ends: bool = False  # for learning, a lost life is an end (the game must report its lives)
     life_reward: float = 0.0  # for learning, an extra reward on losing a life, such as -1
     clip_rewards: bool = False  # for learning, hold each reward between -1 and 1
-    reward_scale: float = 1.0  # for learning, multiply each reward by this (Mario: by shaping)
+    reward_scale: float = 1.0  # for learning, multiply each reward by this (Mario: 0.1 or 0.02)
     episode_cap: int | None = None  # cut episodes at N decisions (default: the game's, or 5000)
     idle_cap: int = 0  # if not 0, cut an episode after N decisions with no reward
     score_cap: float | None = None  # cut an episode once it has this score
@@ -2408,7 +2432,7 @@ def raw_game(env: Game, grey: bool) -> gym.Env:
 
 
 # Try: python rlgames.py train --algo dqn --env .ci/blind.py:blind_cartpole --steps 20000
-# That file hides CartPole's velocities. Does --stack 2 give them back?
+# Read that file, and then hide the cart's position too.
 
 
 # == Preparing games ==============================================================================
@@ -2554,13 +2578,13 @@ def prepare(env: Game, training: bool = False, **settings: Any) -> gym.Env:
         game = gym.wrappers.TimeLimit(game, config.episode_cap or EPISODE_CAP)
     if config.idle_cap or config.score_cap is not None:
         game = Caps(game, config)
-    # A wrapper of your own goes here. Evaluation gets it too, unless it stands under the `if`.
+    # A wrapper of your own goes here. It changes the game for evaluation and the scores too.
     if training:
         game = gym.wrappers.RecordEpisodeStatistics(game)  # inside the shaping: the real score
     shapes = config.shaping, config.clip_rewards, config.life_ends, config.life_reward
     if any(shapes) or config.reward_scale != 1:
         game = Shaping(game, config, training)
-    return game
+    return game  # one that changes only what is learned goes above this line, under `if training:`
 
 
 def has_one_window(game: gym.Env) -> bool:
@@ -3344,7 +3368,8 @@ def load(run: str | Path, *, network: Encoder | None = None) -> Policy:
     try:
         built.load_state_dict(saved["weights"])
     except RuntimeError as error:
-        raise UserError(f"the weights in {run} do not fit this network. Check network=.") from error
+        way_out = "Pass the network= that it had." if network else "Undo any edit to the network."
+        raise UserError(f"the weights in {run} do not fit. {way_out}") from error
     return Policy(built, saved["config"])
 
 
@@ -3474,11 +3499,11 @@ def curve(rows: Rows, name: str) -> tuple[list[float], list[float]]:
 
 
 @contextmanager
-def chart(path: Path, title: str, shape: tuple[int, int]) -> Iterator[Any]:
+def chart(path: Path, title: str, shape: tuple[int, int], **layout: Any) -> Iterator[Any]:
     """Panels to draw on, which are then labelled and saved."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 1.5 + 2.5 * shape[0]))
+    figure = Figure(figsize=(10, 1.5 + 2.5 * shape[0]), **layout)
     kind = path.suffix[1:].lower()
     if kind not in figure.canvas.get_supported_filetypes():
         raise UserError(f"cannot draw into {path}. End its name in .png, .svg or .pdf.")
@@ -3489,7 +3514,7 @@ def chart(path: Path, title: str, shape: tuple[int, int]) -> Iterator[Any]:
     for panel in panels.ravel():
         panel.locator_params(nbins=5)
         panel.grid(alpha=0.3)
-        if panel.get_legend_handles_labels()[0]:
+        if panel.get_legend_handles_labels()[0] and not figure.legends:
             panel.legend(fontsize="small")
     for panel in panels[-1]:
         panel.set_xlabel("decisions")
@@ -3559,9 +3584,11 @@ def plot(runs: Sequence[Path], path: Path, columns: Sequence[str] = ()) -> None:
     kept = {name for seeds in groups.values() for rows in seeds for row in rows for name in row}
     if unknown := set(columns) - kept:
         raise UserError(f"no run has {min(unknown)}. Choose among {', '.join(sorted(kept))}.")
-    titles = {name: titles.get(name, name.replace("_", " ")) for name in columns} or titles
+    known = titles | {"value": "predicted return", "real_return": "obtained return"}
+    titles = {name: known.get(name, name) for name in columns} or titles
     games = ", ".join(dict.fromkeys(config["env"] for config in configs))
-    with chart(path, games, (1, len(titles)) if columns else (len(shown), 2)) as panels:
+    shape, lines = (1, len(titles)) if columns else (len(shown), 2), {}
+    with chart(path, games, shape, layout="constrained") as panels:
         for panel, (name, title) in zip(panels, titles.items()):
             panel.set_title(title)
             for colour, (label, seeds) in enumerate(groups.items()):
@@ -3571,8 +3598,9 @@ def plot(runs: Sequence[Path], path: Path, columns: Sequence[str] = ()) -> None:
                 steps = np.unique(np.concatenate([c[0] for c in curves]))
                 scores = np.array([np.interp(steps, *c) for c in curves])  # (seeds, steps)
                 text = f"{label} (mean and range of {len(curves)})" if len(curves) > 1 else label
-                panel.plot(steps, scores.mean(0), f"C{colour}", label=text)
+                (lines[label],) = panel.plot(steps, scores.mean(0), f"C{colour}", label=text)
                 panel.fill_between(steps, scores.min(0), scores.max(0), fc=f"C{colour}", alpha=0.2)
+        panels[0].figure.legend(handles=lines.values(), loc="outside lower center", ncols=2)
 
 
 def has_screen() -> bool:
@@ -4339,10 +4367,12 @@ def train(
 
 # == Extracting ===================================================================================
 #
-# A script for coursework is cut from this very file, so no algorithm is written twice.
+# Coursework needs one agent, not this whole file, and a second copy of it would drift. So a script
+# is cut from this very text: the agent's demo, what that names, what those name, and so on.
 
 SCRIPT_HEAD = """\
-# {algo}, as a stand-alone script from rlgames. Run it with: python {name} [SEED]
+# {algo} from rlgames: of each chapter, the parts that it needs. Run: python {name} [SEED]
+# Make it yours: the loss is in {algo}_loss, the game and the network are in demo_{algo}.
 # MIT License. Copyright (c) 2026 The rlgames authors. Permission is hereby granted, free of charge,
 # to any person obtaining a copy of this software and associated documentation files (the
 # "Software"), to deal in the Software without restriction, including without limitation the rights
@@ -4359,8 +4389,10 @@ SCRIPT_HEAD = """\
 """
 SCRIPT_MAIN = """
 def main() -> None:
+    parser = argparse.ArgumentParser(description="Train, and print the scores as CSV.")
+    parser.add_argument("seed", type=int, nargs="?", default=0)
     torch.set_num_threads(1)  # the quickest, for a network this small
-    scores = demo_{algo}(seed=int(sys.argv[-1]) if sys.argv[1:] else 0)
+    scores = demo_{algo}(parser.parse_args().seed)
     print("episode,score", *(f"{{i}},{{score}}" for i, score in enumerate(scores, 1)), sep="\\n")
 
 
@@ -4395,8 +4427,9 @@ def extract(algo: str, name: str) -> str:
     imports, body, opening, group = "", "", "", True
     for above, node in itertools.pairwise(nodes):
         text = "\n".join(lines[above.end_lineno : node.end_lineno]) + "\n"
+        text = re.sub(r"(?m)^( +).*\(Part II\)\n(\1 .*\n)*", "", text)  # a script has no Part II
         if chapter := re.search(r"(?m)^# == .*\n(#.*\n)*", text):  # above it is the last "Try"
-            opening, text = "\n\n" + chapter[0], text[chapter.end() :]
+            opening, text = "\n\n" + chapter[0].replace("=\n#\n", "=\n"), text[chapter.end() :]
         if isinstance(node, ast.Import | ast.ImportFrom):
             group |= node.lineno > (above.end_lineno or 0) + 1
             node.names = [a for a in node.names if (a.asname or a.name) in needed]
@@ -4779,7 +4812,8 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
         spec, defaults = next(iter(specs.values())), [as_typed(s.default) for s in specs.values()]
         shown = defaults[:1] if len(set(defaults)) == 1 else map(" ".join, zip(specs, defaults))
         note = "" if spec.default in (None, ()) else f" (default: {', '.join(shown)})"
-        options: dict[str, Any] = {"metavar": "N" if spec.type in (int, int | None) else "X"}
+        metavars: Any = {int: "N", int | None: "N", float: "X", float | None: "X"}
+        options: dict[str, Any] = {"metavar": metavars.get(spec.type)}  # the others show their name
         if spec.type is bool:
             options = {"action": argparse.BooleanOptionalAction}
         elif spec.type is Logs:
@@ -4837,16 +4871,20 @@ def make_parser() -> Parser:
 
     sub = add("train", train, "train an agent", argument_default=argparse.SUPPRESS)
     sub.usage = "%(prog)s (--algo ALGO | --resume RUN) [--env NAME] [settings]"
-    sub.description = "Train an agent. To begin with, --algo, --env and --minutes are all you need."
+    sub.description = """\
+Train an agent, as in: train --algo dqn --env Acrobot-v1 --minutes 2
+Those three flags are all that you need at first. A step, or decision, is one
+action in one copy of the game."""
     budgets = ", ".join(f"{name} {agent.steps:,}" for name, agent in AGENTS.items())
     budgets += "; " + ", ".join(f"{kind} {steps:,}" for kind, (steps, _) in PACE.items())
     games = "a Gymnasium id, file.py:Factory or profile.toml (default: CartPole-v1)"
-    sub.add_argument("--algo", choices=AGENTS, help="the agent")
+    sub.add_argument("--algo", choices=AGENTS, help="the agent; if in doubt, dqn")
     sub.add_argument("--env", metavar="NAME", help=games)
     sub.add_argument("--out", metavar="DIR", help="the run's folder (default: a new one in runs/)")
     sub.add_argument("--resume", metavar="RUN", help="carry on a run; --steps is the new total")
     add_settings(sub)
     sub.epilog = textwrap.fill(f"default --steps: {budgets}", 80) + "\n\n" + other_defaults()
+    sub.epilog += "\n\nThe flags that a beginner needs are at the top."
 
     scoring = add("eval", eval_command, "score a run's best policy on fresh episodes")
     watching = add("watch", watch_command, "see a run's best policy play an episode")

@@ -1,6 +1,7 @@
 """Every test, in the order of the module's chapters."""
 
 import ast
+import builtins
 import contextlib
 import copy
 import csv
@@ -10,10 +11,12 @@ import json
 import math
 import os
 import re
+import runpy
 import shlex
 import shutil
 import signal
 import subprocess
+import symtable
 import sys
 import time
 import tomllib
@@ -135,6 +138,19 @@ def running(line):
             yield process
         finally:
             process.kill()
+
+
+def has_learned(run):
+    """Whether a running job has got as far as its first snapshot."""
+    return lambda: any(Path(run).glob("snapshots/*.pt"))
+
+
+def alive(processes):
+    def runs(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.status() != psutil.STATUS_ZOMBIE
+
+    return list(filter(runs, processes))
 
 
 class OneRoom(gym.Env):
@@ -378,14 +394,6 @@ def test_reinforce_learns_a_one_step_game_from_one_copy():
 # == Workers ==
 
 
-def alive(processes):
-    def runs(process):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return process.status() != psutil.STATUS_ZOMBIE
-
-    return list(filter(runs, processes))
-
-
 def add_and_tell(total, amount):
     import multiprocessing
 
@@ -543,7 +551,7 @@ def test_workers_share_adams_moments_also_after_a_resume():
 
 
 @pytest.mark.parametrize("lstm, low, high", [(True, 0.9, 1), (False, 0.4, 0.6)])
-def test_a_cue_is_recalled_with_the_lstm_and_not_without(lstm, low, high, capsys):
+def test_a_cue_is_recalled_with_the_lstm_and_not_without(lstm, low, high):
     run = rl.train("a3c", Recall, lstm=lstm, stop_at=0.95, steps=100_000 if lstm else 30_000)
     policy, game, scores = rl.load(run), rl.make_env(Recall), []
     for seed in range(400):
@@ -594,11 +602,8 @@ def test_the_replay_agrees_with_plain_lists_of_episodes(copies, spare, n, data):
     moment = st.lists(st.sampled_from("....TX"), min_size=copies, max_size=copies)
     for events in data.draw(st.lists(moment, min_size=1, max_size=40)):
         terminated, ended = np.array(events) == "X", np.array(events) != "."
-        actions, rewards, outcome = (
-            torch.randint(9, (copies,)),
-            np.random.rand(copies),
-            show(copies),
-        )
+        actions, rewards = torch.randint(9, (copies,)), torch.rand(copies).numpy()
+        outcome = show(copies)
         for i in range(copies):
             after[obs[i, 0]] = actions[i], rewards[i], terminated[i], outcome[i, 0]
         obs = outcome.copy()
@@ -877,12 +882,7 @@ def test_rbi_bootstraps_from_a_time_out_and_earns_a_fixed_number_of_updates(endi
 
 
 def test_actors_wait_for_a_slow_learner_and_a_stalled_actor_spoils_no_row():
-    run = rl.new_run(
-        "rbi",
-        lambda: Counter(length=999),
-        None,
-        {"replay_size": 400, "warmup": 99_999, "episode_cap": 99},
-    )
+    run = rl.new_run("rbi", Counter, None, {"replay_size": 400, "warmup": 99_999})
     before, replay = psutil.Process().children(), run.state.replay
     games = copies_of(lambda: Counter(length=99))
     with contextlib.closing(rl.rbi(rl.agent_config(run.config), run.state, games)) as reports:
@@ -1086,15 +1086,12 @@ def test_frames_stored_once_give_the_stacks_that_were_seen(
     games = rl.side_by_side(lambda: rl.make_env(Noise, training=True, stack=stack), copies)
     size, space = (2 + 2 * stack) * copies + spare - 1, games.single_observation_space
     given = {"replay_size": size, "copies": copies, "stack": stack, "prioritized": priorities}
-    replay, whole = (
-        rl.make_replay(rl.read_settings("dqn", given), space, CPU),
-        rl.Replay(size, space),
-    )
+    replay, loaded = (rl.make_replay(rl.read_settings("dqn", given), space, CPU) for _ in range(2))
+    whole = rl.Replay(size, space)
     if as_tensor:  # as on a GPU
         replay.keep_frames_on(CPU)
     fill([replay, whole], games, rounds)
     assert replay.obs.shape == (size, 2, 3, 3)
-    loaded = rl.make_replay(rl.read_settings("dqn", given), space, CPU)
     rl.refill(loaded, rl.contents(replay))
     acted = {row for row in range(min(size, whole.written)) if whole.next[row] != row}
     for drawn in (assert_same_stacks(replay, whole, n), assert_same_stacks(loaded, whole, n)):
@@ -1843,6 +1840,42 @@ def test_a_score_cap_cuts_an_episode_as_a_time_out_does():
     assert [game.step(0)[2:4] for _ in range(2)] == [(False, False), (False, True)]
 
 
+# == Naming games ==
+
+
+def test_a_game_file_may_use_dataclasses_and_the_files_beside_it():
+    Path("my games").mkdir()
+    Path("my games/rules_beside.py").write_text("NAME = 'Acrobot-v1'")
+    Path("my games/game.py").write_text(
+        "from __future__ import annotations\nimport dataclasses, gymnasium, rules_beside\n"
+        "@dataclasses.dataclass\nclass Rules:\n    name: str = rules_beside.NAME\n"
+        "def make():\n    return gymnasium.make(Rules().name)\n"
+    )
+    assert rl.make_env("my games/game.py:make").action_space == spaces.Discrete(3)
+
+
+def test_editing_a_game_file_changes_the_next_run_but_not_this_one():
+    def save(actions):
+        text = f"import gymnasium\nmake = lambda: gymnasium.make({actions!r})"
+        Path("edited.py").write_text(text)
+        os.utime("edited.py", (len(text), len(text)))
+
+    save("CartPole-v1")
+    run = rl.new_run("dqn", "edited.py:make", None, {})
+    save("MountainCar-v0")
+    assert (run.make().action_space.n, rl.make_env("edited.py:make").action_space.n) == (2, 3)
+
+
+def test_a_game_file_may_start_a_process_on_its_own_function():
+    Path("spawner.py").write_text(
+        "import multiprocessing, gymnasium\ndef helper():\n    open('helped', 'w').close()\n"
+        "def make():\n    child = multiprocessing.get_context('spawn').Process(target=helper)\n"
+        "    child.start(); child.join()\n    return gymnasium.make('CartPole-v1')\n"
+    )
+    rl.make_env("spawner.py:make")
+    assert Path("helped").exists()
+
+
 # == Preparing games ==
 
 SPACES = [
@@ -1893,37 +1926,7 @@ def test_only_a_game_with_no_time_limit_is_given_one():
     assert length(lambda: gym.wrappers.TimeLimit(OneRoom("never"), 6000)) == 6000
 
 
-def test_a_game_file_may_use_dataclasses_and_the_files_beside_it():
-    Path("my games").mkdir()
-    Path("my games/rules_beside.py").write_text("NAME = 'Acrobot-v1'")
-    Path("my games/game.py").write_text(
-        "from __future__ import annotations\nimport dataclasses, gymnasium, rules_beside\n"
-        "@dataclasses.dataclass\nclass Rules:\n    name: str = rules_beside.NAME\n"
-        "def make():\n    return gymnasium.make(Rules().name)\n"
-    )
-    assert rl.make_env("my games/game.py:make").action_space == spaces.Discrete(3)
-
-
-def test_editing_a_game_file_changes_the_next_run_but_not_this_one():
-    def save(actions):
-        text = f"import gymnasium\nmake = lambda: gymnasium.make({actions!r})"
-        Path("edited.py").write_text(text)
-        os.utime("edited.py", (len(text), len(text)))
-
-    save("CartPole-v1")
-    run = rl.new_run("dqn", "edited.py:make", None, {})
-    save("MountainCar-v0")
-    assert (run.make().action_space.n, rl.make_env("edited.py:make").action_space.n) == (2, 3)
-
-
-def test_a_game_file_may_start_a_process_on_its_own_function():
-    Path("spawner.py").write_text(
-        "import multiprocessing, gymnasium\ndef helper():\n    open('helped', 'w').close()\n"
-        "def make():\n    child = multiprocessing.get_context('spawn').Process(target=helper)\n"
-        "    child.start(); child.join()\n    return gymnasium.make('CartPole-v1')\n"
-    )
-    rl.make_env("spawner.py:make")
-    assert Path("helped").exists()
+# == Scaling inputs ==
 
 
 def test_random_play_gives_its_score_and_the_scale_of_the_observations():
@@ -1943,11 +1946,8 @@ def test_games_in_the_background_play_as_they_would_here_and_end_with_us():
         if t % 2:
             there.begin_step(actions.numpy())
         assert data_equivalence(tuple(rl.take(here, actions)), tuple(rl.take(there, actions)))
-    new = [
-        p
-        for p in psutil.Process().children()
-        if p not in before and "spawn_main" in str(p.cmdline())
-    ]
+    children = set(psutil.Process().children()) - set(before)
+    new = [p for p in children if "spawn_main" in str(p.cmdline())]
     there.close()
     assert len(new) == 1 and not alive(new)
 
@@ -2046,16 +2046,15 @@ def test_bad_input_gets_one_line_and_leaves_nothing_behind(capsys, flags, advice
     assert not os.listdir()
 
 
-def test_a_missing_emulator_is_answered_with_its_install_command(capsys, monkeypatch):
-    monkeypatch.setitem(sys.modules, "ale_py", None)
+@pytest.mark.parametrize(
+    "module, extra, flags",
+    [("ale_py", "atari", "--env ALE/Pong-v5"), ("gym_super_mario_bros", "mario", f"--env {LEVEL}")]
+    + [(name, name, f"--log {name}") for name in ("tensorboard", "wandb")],
+)
+def test_a_missing_extra_gets_its_install_command(capsys, monkeypatch, module, extra, flags):
+    monkeypatch.setitem(sys.modules, module, None)
     monkeypatch.delitem(gym.registry, "ALE/Pong-v5", raising=False)
-    assert 'pip install ".[atari]"' in refusal(capsys, "train --algo dqn --env ALE/Pong-v5")
-
-
-@pytest.mark.parametrize("extra", ["tensorboard", "wandb"])
-def test_a_missing_extra_is_answered_with_its_install_command(capsys, monkeypatch, extra):
-    monkeypatch.setitem(sys.modules, extra, None)
-    assert f'pip install ".[{extra}]"' in refusal(capsys, f"train --algo dqn --log {extra}")
+    assert f'pip install ".[{extra}]"' in refusal(capsys, f"train --algo dqn {flags}")
 
 
 def test_symbols_get_their_own_defaults_and_a_flag_still_wins():
@@ -2192,26 +2191,9 @@ def test_a_policy_draws_each_action_as_often_as_it_says():
     assert shares == approx([0.25, 0.25, 0.5, 0.25, 0.75], abs=0.03)
 
 
-def test_eval_prints_one_object_of_whole_episodes(run, capsys):
-    def scores(flags):
-        assert cli(f"eval run --episodes 30 --json {flags}") == 0
-        return json.loads(capsys.readouterr().out)
-
-    first = scores("")
-    assert len(first["returns"]) == 30 and first["returns"] == first["lengths"]  # CartPole pays 1
-    assert (first["mean"], first["std"]) == (np.mean(first["returns"]), np.std(first["returns"]))
-    assert first == scores("--seed 0") != scores("--seed 1")
-
-
 def test_snapshots_are_kept_and_can_be_played(run):
     assert sorted(os.listdir(run / "snapshots")) == ["100.pt", "200.pt", "300.pt"]
     assert cli("eval run/snapshots/200.pt --episodes 1") == 0
-
-
-def test_evaluation_sets_the_discounted_return_beside_the_prediction():
-    policy = rl.load(rl.train("dqn", OneRoom, gamma=0.5, steps=1600))
-    (episode,) = rl.evaluate(policy, [rl.make_env(OneRoom)], 1)
-    assert episode[:4] == approx((3, 3, 1.75, policy.network(torch.ones(1, 1)).max().item()))
 
 
 @pytest.mark.parametrize("name", ["trap.py:Game", "trap:CartPole-v1"])
@@ -2243,13 +2225,6 @@ def test_a_target_that_acts_is_the_policy_and_both_networks_are_resumed():
         torch.testing.assert_close(getattr(state, name).state_dict(), saved[name])
 
 
-def test_pixel_defaults_do_not_bend_an_n_or_a_hard_target_that_was_asked_for():
-    usual = rl.new_run("dqn", Spot, None, {}).config
-    asked = rl.new_run("dqn", Spot, None, {"n_step": 5, "target_every": 100}).config
-    assert usual["n_step_decay"] and usual["target_acts"]
-    assert not asked["n_step_decay"] and not asked["target_acts"]
-
-
 @pytest.mark.parametrize("algo", rl.AGENTS)
 def test_a_students_own_encoder_trains_resumes_and_loads(algo):
     def network(shape):
@@ -2260,6 +2235,26 @@ def test_a_students_own_encoder_trains_resumes_and_loads(algo):
     assert next(rl.load(run, network=network).network.parameters()).shape == (7, 1)
     with pytest.raises(rl.UserError, match="network="):
         rl.load(run)
+
+
+# == Evaluation ==
+
+
+def test_eval_prints_one_object_of_whole_episodes(run, capsys):
+    def scores(flags):
+        assert cli(f"eval run --episodes 30 --json {flags}") == 0
+        return json.loads(capsys.readouterr().out)
+
+    first = scores("")
+    assert len(first["returns"]) == 30 and first["returns"] == first["lengths"]  # CartPole pays 1
+    assert (first["mean"], first["std"]) == (np.mean(first["returns"]), np.std(first["returns"]))
+    assert first == scores("--seed 0") != scores("--seed 1")
+
+
+def test_evaluation_sets_the_discounted_return_beside_the_prediction():
+    policy = rl.load(rl.train("dqn", OneRoom, gamma=0.5, steps=1600))
+    (episode,) = rl.evaluate(policy, [rl.make_env(OneRoom)], 1)
+    assert episode[:4] == approx((3, 3, 1.75, policy.network(torch.ones(1, 1)).max().item()))
 
 
 # == Pictures ==
@@ -2391,21 +2386,6 @@ run = rlgames.train("{algo}", game, steps=1000, log="notebook")
 # == Runs ==
 
 
-def test_the_main_job_solves_cartpole_and_its_advice_works(capsys):
-    assert cli("train --algo dqn --seed 3") == 0
-    out, err = capsys.readouterr()
-    assert out.startswith("Solved") and all(word in err for word in ("score", "steps/s", "left"))
-    assert cli(re.search(r"rlgames (eval .*)", out)[1] + " --json") == 0
-    assert json.loads(capsys.readouterr().out)["mean"] >= 475
-
-
-def test_the_printed_commands_name_a_game_from_a_file_again(capsys):
-    rl.train("dqn", mine("OneRoom"), out="my run", **QUICK)
-    lines = re.findall(r": +rlgames (.*)", capsys.readouterr().out)
-    assert [cli(line) for line in lines] == [0, 0]
-    assert last("my run")["state"]["steps"] == 640
-
-
 def test_the_same_seed_gives_the_same_scores_and_another_does_not():
     runs = [rl.train("dqn", "Blackjack-v1", seed=seed, **QUICK) for seed in (0, 0, 1)]
     for name in ("score", "eval_score", "loss"):
@@ -2457,44 +2437,6 @@ def test_a_resume_carries_on_the_curves_and_drops_rows_past_its_checkpoint(run):
     assert state["replay"]["written"] > 640 and rl.read_config(run)["hidden"] == 16
 
 
-def test_a_resume_refuses_to_change_how_the_agent_learns(run, capsys):
-    assert "keeps its --gamma" in refusal(capsys, "train --resume run --gamma 0.5")
-    assert "keeps its --a" in refusal(capsys, "train --resume run --algo a3c --actors 1")
-
-
-def test_init_from_keeps_the_layers_that_fit_and_names_the_others(run, capsys):
-    source = torch.load(run / "best.pt")["weights"]
-    same = rl.new_run("dqn", "CartPole-v1", None, {"init_from": run, "seed": 5}).state
-    for network in (same.network, same.target):
-        torch.testing.assert_close(network.state_dict(), source)
-    assert "All fit" in capsys.readouterr().err
-    other = rl.new_run("a3c", "Acrobot-v1", None, {"init_from": run}).state.network.state_dict()
-    kept = {name for name in source if name in other and torch.equal(source[name], other[name])}
-    assert kept == {f"encoder.1.{i}.{part}" for i in (2, 4, 5) for part in ("weight", "bias")}
-    assert "afresh: encoder.1.1 (Linear), actor.layer (Linear), critic" in capsys.readouterr().err
-    assert "no layer" in refusal(capsys, "train --algo dqn --init-from run --hidden 5")
-
-
-def test_init_from_takes_over_the_view_but_not_the_backdrop_and_a_resume_needs_no_source():
-    source = rl.train("dqn", Spot, resize=20, encoder="a3c", **QUICK)
-    theirs = torch.load(source / "best.pt")["weights"]
-
-    def negative():
-        return gym.wrappers.TransformObservation(Spot(), np.invert, None)
-
-    run = rl.train("dqn", negative, init_from=source, **QUICK | {"lr": 1e-9})
-    shutil.rmtree(source)
-    ours = last(rl.train(resume=run, env=negative, steps=400))["weights"]
-    differ = {name for name in ours if not torch.allclose(ours[name], theirs[name], atol=1e-5)}
-    assert differ == {"encoder.0.centre"}
-
-
-def test_a_run_killed_before_its_first_checkpoint_resumes_from_the_start(run):
-    for name in set(rl.RUN_FILES) - {"config.json"}:
-        (run / name).unlink()
-    assert cli("train --resume run") == 0 and last(run)["state"]["steps"] == 320
-
-
 def test_an_exception_in_the_game_saves_first():
     with pytest.raises(ZeroDivisionError):
         rl.train("dqn", breaking(lambda *_: 1 / 0, after=20), out="run", **QUICK | {"steps": 999})
@@ -2515,11 +2457,6 @@ def test_a_nan_stops_the_run_with_its_cause_and_leaves_a_good_checkpoint(how, ca
         rl.train("dqn", breaking(how, after=20), out="run", **QUICK | {"steps": 999})
     assert all(weight.isfinite().all() for weight in last("run")["weights"].values())
     assert rl.load("run")(np.ones(1)) in (0, 1)
-
-
-def has_learned(run):
-    """Whether a running job has got as far as its first snapshot."""
-    return lambda: any(Path(run).glob("snapshots/*.pt"))
 
 
 @posix
@@ -2579,6 +2516,69 @@ def test_frames_live_on_cuda_where_they_fit_and_move_with_the_run(monkeypatch):
     assert column(rl.train(resume=run, env=Spot, steps=4000), "eval_score")[-1] > 0.9
 
 
+# == Training ==
+
+
+def test_the_main_job_solves_cartpole_and_its_advice_works(capsys):
+    assert cli("train --algo dqn --seed 3") == 0
+    out, err = capsys.readouterr()
+    assert out.startswith("Solved") and all(word in err for word in ("score", "steps/s", "left"))
+    assert cli(re.search(r"rlgames (eval .*)", out)[1] + " --json") == 0
+    assert json.loads(capsys.readouterr().out)["mean"] >= 475
+
+
+def test_the_printed_commands_name_a_game_from_a_file_again(capsys):
+    rl.train("dqn", mine("OneRoom"), out="my run", **QUICK)
+    lines = re.findall(r": +rlgames (.*)", capsys.readouterr().out)
+    assert [cli(line) for line in lines] == [0, 0]
+    assert last("my run")["state"]["steps"] == 640
+
+
+def test_pixel_defaults_do_not_bend_an_n_or_a_hard_target_that_was_asked_for():
+    usual = rl.new_run("dqn", Spot, None, {}).config
+    asked = rl.new_run("dqn", Spot, None, {"n_step": 5, "target_every": 100}).config
+    assert usual["n_step_decay"] and usual["target_acts"]
+    assert not asked["n_step_decay"] and not asked["target_acts"]
+
+
+def test_a_resume_refuses_to_change_how_the_agent_learns(run, capsys):
+    assert "keeps its --gamma" in refusal(capsys, "train --resume run --gamma 0.5")
+    assert "keeps its --a" in refusal(capsys, "train --resume run --algo a3c --actors 1")
+
+
+def test_init_from_keeps_the_layers_that_fit_and_names_the_others(run, capsys):
+    source = torch.load(run / "best.pt")["weights"]
+    same = rl.new_run("dqn", "CartPole-v1", None, {"init_from": run, "seed": 5}).state
+    for network in (same.network, same.target):
+        torch.testing.assert_close(network.state_dict(), source)
+    assert "All fit" in capsys.readouterr().err
+    other = rl.new_run("a3c", "Acrobot-v1", None, {"init_from": run}).state.network.state_dict()
+    kept = {name for name in source if name in other and torch.equal(source[name], other[name])}
+    assert kept == {f"encoder.1.{i}.{part}" for i in (2, 4, 5) for part in ("weight", "bias")}
+    assert "afresh: encoder.1.1 (Linear), actor.layer (Linear), critic" in capsys.readouterr().err
+    assert "no layer" in refusal(capsys, "train --algo dqn --init-from run --hidden 5")
+
+
+def test_init_from_takes_over_the_view_but_not_the_backdrop_and_a_resume_needs_no_source():
+    source = rl.train("dqn", Spot, resize=20, encoder="a3c", **QUICK)
+    theirs = torch.load(source / "best.pt")["weights"]
+
+    def negative():
+        return gym.wrappers.TransformObservation(Spot(), np.invert, None)
+
+    run = rl.train("dqn", negative, init_from=source, **QUICK | {"lr": 1e-9})
+    shutil.rmtree(source)
+    ours = last(rl.train(resume=run, env=negative, steps=400))["weights"]
+    differ = {name for name in ours if not torch.allclose(ours[name], theirs[name], atol=1e-5)}
+    assert differ == {"encoder.0.centre"}
+
+
+def test_a_run_killed_before_its_first_checkpoint_resumes_from_the_start(run):
+    for name in set(rl.RUN_FILES) - {"config.json"}:
+        (run / name).unlink()
+    assert cli("train --resume run") == 0 and last(run)["state"]["steps"] == 320
+
+
 # == Extracting ==
 
 
@@ -2611,7 +2611,8 @@ def test_an_extract_carries_the_licence_and_the_lessons_comments():
 @pytest.mark.parametrize("algo", rl.AGENTS)
 def test_an_extract_explains_its_terms_and_names_nothing_that_it_lacks(algo):
     script = rl.extract(algo, "script.py")
-    assert "# == Playing" in script and "# Try" not in script and "chapter." not in script
+    assert "# == Playing" in script
+    assert not re.search(r"# Try|Part II|begin_step|life_lost|curves.png| --[a-z]", script)
     assert ("Let Q(s, a) be" in script) == ("Q(s" in script)
     assert ("# == REINFORCE" in script) == ("REINFORCE" in script)
     known = {rl.defined_name(node) for node in ast.parse(rl.own_source()).body}
@@ -2619,23 +2620,27 @@ def test_an_extract_explains_its_terms_and_names_nothing_that_it_lacks(algo):
         assert re.search(rf"(?m)^(def |class )?{name}\b", script)
 
 
+@pytest.mark.parametrize(
+    "old, new",
+    [
+        ("huber_loss(", "mse_loss("),
+        ("small_encoder(sample.observation_space.shape, ", "nn.Linear(4, "),
+        ("gym.make(game)", "gym.wrappers.NormalizeObservation(gym.make(game))"),
+    ],
+)
+def test_a_new_loss_network_or_wrapper_is_an_edit_of_one_line(old, new):
+    def scores(script):
+        Path("dqn.py").write_text(script, "utf-8")
+        return runpy.run_path("dqn.py")["demo_dqn"](0, steps=2000)
+
+    script = rl.extract("dqn", "dqn.py")
+    assert script.count(old) == 1 and scores(script.replace(old, new)) != scores(script)
+
+
 def test_extract_never_overwrites_coursework(capsys):
     Path("dqn.py").write_text("my work")
     assert "--out" in refusal(capsys, "extract dqn")
     assert Path("dqn.py").read_text() == "my work"
-
-
-def test_a_definition_names_only_what_stands_above_it():
-    nodes = ast.parse(rl.own_source()).body
-    for i, node in enumerate(nodes):
-        below = {rl.defined_name(later) for later in nodes[i + 1 :]}
-        local = {n.arg for n in ast.walk(node) if isinstance(n, ast.arg)}
-        local |= {
-            n.id
-            for n in ast.walk(node)
-            if isinstance(getattr(n, "ctx", 0), ast.Store) and isinstance(n, ast.Name)
-        }
-        assert not (rl.names_in(node) - local) & below, rl.defined_name(node)
 
 
 # == Calibrating ==
@@ -2679,13 +2684,8 @@ def test_the_interview_gets_from_an_open_game_to_a_profile_that_plays(desk, monk
         time.sleep(0.5)
         yield "y"
         yield from point(255, 424, 32, 32)
-        yield from (
-            "Space",
-            "p",
-            "/usr/games/xjump -xrm 'XJump*font: 10x20'",
-            "lfet",
-            "left, right up",
-        )
+        yield from ("Space", "p", "/usr/games/xjump -xrm 'XJump*font: 10x20'")
+        yield from ("lfet", "left, right up")
 
     answers = user()
     monkeypatch.setattr("builtins.input", lambda _: next(answers))
@@ -2741,20 +2741,7 @@ def test_help_explains_every_setting(capsys):
     assert "atari, any agent: --crop=26,16,0,0 --resize=42 --grey" in text
     for name in {name for algo in rl.AGENTS for name in rl.read_settings(algo, {})}:
         assert rl.flag(name) in text and rl.meaning(name)
-
-
-def test_every_command_in_the_readme_and_the_comments_parses():
-    readme = (HERE.parent / "README.md").read_text("utf-8").replace("\\\n", " ")
-    texts = readme, rl.own_source().partition("PART III")[0]
-    verbs = "train|eval|watch|plot|extract|calibrate"
-    lines = [re.findall(rf"rlgames(?:\.py)? ((?:{verbs}) [^`#;&{{\n]*)", text) for text in texts]
-    assert min(map(len, lines)) > 10
-    for line in itertools.chain(*lines):
-        if "--help" not in line:
-            options = vars(rl.make_parser().parse_args(shlex.split(re.sub(r"\$\w+", "0", line))))
-            if options.pop("call") is rl.train and "algo" in options:
-                known = rl.read_settings(options["algo"], options)
-                assert options.keys() - known.keys() <= {"algo", "env", "out"}, line
+    assert all(rl.meaning(name, "Profile") for name in rl.ENTRIES)
 
 
 def test_importing_loads_nothing_heavy_and_changes_nothing():
@@ -2771,3 +2758,44 @@ print(*sys.modules)
     env = os.environ | {"PYTHONPATH": str(Path(rl.__file__).parent)}
     loaded = subprocess.check_output([sys.executable, "-c", code], env=env, text=True).split()
     assert not {"matplotlib", "cv2", "pygame", "wandb", "torch._dynamo"} & set(loaded)
+
+
+# == The book as a whole ==
+
+CHAPTERS = re.split(r"(?m)^# == (.*?) =+$", rl.own_source())[1:]
+
+
+def test_the_contents_and_these_tests_follow_the_chapters_and_each_has_something_to_try():
+    names = CHAPTERS[::2]
+    listed = re.split(r",\s+|\s*\bI+\. +\w+ +", rl.__doc__.split("\n\n")[3])
+    assert listed[1:] == names
+    assert re.findall(r"(?m)^# == (.*) ==$", HERE.read_text("utf-8"))[:-1] == names
+    assert all("\n# Try: " in text for text in CHAPTERS[1:-2:2])
+
+
+def test_no_definition_uses_a_name_that_is_defined_below_it():
+    above = set(dir(builtins)) | {"__file__"}
+    for node in ast.parse(rl.own_source()).body:
+        scopes = [top := symtable.symtable(ast.unparse(node), "rlgames.py", "exec")]
+        above |= {s.get_name() for s in top.get_symbols() if s.is_assigned() or s.is_imported()}
+        for scope in scopes:
+            scopes += scope.get_children()
+            used = {s.get_name() for s in scope.get_symbols() if s.is_global()}
+            assert not used - above, f"line {node.lineno}"
+
+
+def test_every_command_in_the_readme_and_the_comments_parses():
+    readme = (HERE.parent / "README.md").read_text("utf-8")
+    comments = "\n".join([rl.__doc__, *re.findall(r"(?m)^ *#(.*)", rl.own_source())])
+    for code in re.findall(r"(?s)```python\n(.*?)```", readme):
+        ast.parse(code)
+    for code in re.findall(r'python -c "(.*)"', comments):
+        exec(code, {})
+    pattern = r"rlgames(?:\.py)? ((?:train|eval|watch|plot|extract|calibrate) [^`#;&\n]*)"
+    for text in (readme, comments):
+        assert len(lines := re.findall(pattern, text.replace("\\\n", " "))) > 10
+        for line in (line for line in lines if "--help" not in line):
+            options = vars(rl.make_parser().parse_args(shlex.split(line.replace("$seed", "0"))))
+            if options.pop("call") is rl.train and "algo" in options:
+                known = rl.read_settings(options["algo"], options)
+                assert options.keys() - known.keys() <= {"algo", "env", "out"}, line

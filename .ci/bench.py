@@ -169,7 +169,6 @@ def rbi(first: int) -> None:
 
 def blind(first: int) -> None:
     solve("rbi", BLIND, 400, range(first, first + 3), "--lstm", "--minutes", 9)
-    solve("rbi", BLIND, 400, range(first, first + 3), "--steps", 100_000)
 
 
 def rbi_actors(first: int) -> None:
@@ -373,27 +372,34 @@ def memory(_: int) -> None:
 # A student's questions: what the runs share, how they differ, and the curves to draw.
 DQN = "--algo dqn --steps 30000 --eval-every 1000"
 EXPERIMENTS = {
-    "double": (f"{DQN} --n-step 1", ["--double", "--no-double"], "eval_score value real_return"),
-    "stable": (f"{DQN} --n-step 1", ["", "--tau 1", "--replay-size 128"], "eval_score value"),
-    "replay": (DQN, ["--n-step 1", "--n-step 1 --prioritized", "--n-step 5"], "score eval_score"),
-    "normalise": ("--algo reinforce --steps 150000", ["", "--no-normalise"], "score entropy"),
-    "memory": (f"--algo rbi --steps 100000 --env {BLIND}", ["", "--lstm", "--stack 2"], "score"),
+    "double": (f"{DQN} --n-step 1", ["", "--no-double"], "eval_score value real_return"),
+    "target": (f"{DQN} --n-step 1", ["", "--tau 1", "--replay-size 128"], "eval_score value"),
+    "n-step": (DQN, ["--n-step 1", "--n-step 1 --prioritized", "--n-step 5"], "eval_score value"),
+    "normalise": ("--algo reinforce --steps 150000", ["", "--no-normalise"], "score"),
+    "lstm": (f"--algo rbi --steps 100000 --env {BLIND}", ["", "--lstm", "--stack 2"], "eval_score"),
 }
 
 
-def experiments(first: int) -> None:
-    """Five seeds of each. Nothing is timed, so two run at once."""
-    for name, (shared, variants, columns) in EXPERIMENTS.items():
-        cases = list(itertools.product(variants, range(first, first + 5)))
-        runs = [kept(f"{name}-{i}") for i in range(len(cases))]
-        jobs = [
-            f"train {shared} {flags} --stop-at inf --seed {seed} --out".split() + [run]
-            for (flags, seed), run in zip(cases, runs)
-        ]
+def experiment(name: str, first: int) -> None:
+    """Five seeds of each variant. Nothing is timed, so two run at once."""
+    shared, variants, columns = EXPERIMENTS[name]
+
+    def train(flags: str, seed: int) -> str:
+        words = f"train {shared} {flags} --stop-at inf --seed {seed}".split()
+        rlgames(*words, "--out", run := kept(name))
+        return run
+
+    everything = []
+    for flags in variants:
         with ThreadPoolExecutor(2) as pool:
-            list(pool.map(lambda words: rlgames(*words), jobs))
-        chart = ROOT / ".github" / f"{name}.png"
-        rlgames("plot", *runs, "--out", chart, "--columns", *columns.split())
+            runs = list(pool.map(train, [flags] * 5, range(first, first + 5)))
+        for column in columns.split():
+            curves = [[float(row[column]) for row in metrics(run) if row[column]] for run in runs]
+            ends = [mean(curve[-max(1, len(curve) // 5) :]) for curve in curves]
+            print(f"{shared} {flags}: {column} over its last fifth", *map(round, ends), flush=True)
+        everything += runs
+    chart = ROOT / ".github" / f"{name}.png"
+    rlgames("plot", *everything, "--out", chart, "--columns", *columns.split())
 
 
 def pictures(first: int) -> None:
@@ -422,7 +428,7 @@ PARTS: dict[str, Callable[[int], None]] = {
     "xjump": xjump,
     "same-work": same_work,
     "memory": memory,
-    "experiments": experiments,
+    **{name: functools.partial(experiment, name) for name in EXPERIMENTS},
     "pictures": pictures,
 }
 
