@@ -372,7 +372,7 @@ def memory(_: int) -> None:
 # A student's questions: what the runs share, how they differ, and the curves to draw.
 DQN = "--algo dqn --steps 30000 --eval-every 1000"
 EXPERIMENTS = {
-    "double": (f"{DQN} --n-step 1", ["", "--no-double"], "eval_score value real_return"),
+    "double": (f"{DQN} --n-step 1 --gamma 0.9", ["", "--no-double"], "value real_return"),
     "target": (f"{DQN} --n-step 1", ["", "--tau 1", "--replay-size 128"], "eval_score value"),
     "n-step": (DQN, ["--n-step 1", "--n-step 1 --prioritized", "--n-step 5"], "eval_score value"),
     "normalise": ("--algo reinforce --steps 150000", ["", "--no-normalise"], "score"),
@@ -381,7 +381,7 @@ EXPERIMENTS = {
 
 
 def experiment(name: str, first: int) -> None:
-    """Five seeds of each variant. Nothing is timed, so two run at once."""
+    """Five seeds of each variant, and the mean of each curve's last fifth. Two run at once."""
     shared, variants, columns = EXPERIMENTS[name]
 
     def train(flags: str, seed: int) -> str:
@@ -396,7 +396,8 @@ def experiment(name: str, first: int) -> None:
         for column in columns.split():
             curves = [[float(row[column]) for row in metrics(run) if row[column]] for run in runs]
             ends = [mean(curve[-max(1, len(curve) // 5) :]) for curve in curves]
-            print(f"{shared} {flags}: {column} over its last fifth", *map(round, ends), flush=True)
+            told = " ".join(f"{end:.4g}" for end in ends)
+            print(f"{shared} {flags}: {column} ends at {mean(ends):.4g} ({told})", flush=True)
         everything += runs
     chart = ROOT / ".github" / f"{name}.png"
     rlgames("plot", *everything, "--out", chart, "--columns", *columns.split())
