@@ -1613,8 +1613,10 @@ class ScoreReader:
             totals = best[np.maximum(x - strides, 0)] + gains[x]
             i = int(totals.argmax())
             best[x] = max(totals[i], best[x - 1])
-            longer = rows[x - strides[i]] + [(i, x - widths[i])]
-            rows.append(longer if best[x] > best[x - 1] else rows[-1])
+            if best[x] > best[x - 1]:
+                rows.append(rows[x - strides[i]] + [(i, x - widths[i])])
+            else:
+                rows.append(rows[-1])
         return rows[-1]
 
     def text(self, picture: np.ndarray) -> str:
