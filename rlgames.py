@@ -2893,9 +2893,10 @@ AGENTS = {
 # Pictures: a short horizon (a low gamma) is learned sooner. Long targets carry a rare reward back
 # quickly, which Pong needs, but blur the fine control that Breakout needs. So n falls, and
 # `lr_decay`, `gap` and `target_acts` keep noise from swapping close actions. The time that double
-# DQN would spend on network(later_obs) goes into more play. On Atari, weight decay wears away what
-# the network has learned by heart, such as one wall of bricks. Returns are near 1, so A3C's critic
-# needs a small unit and small steps, or each update would shake it by as much as it has to predict.
+# DQN would spend on network(later_obs) goes into more play. With a gap, only the highest Q is a
+# predicted return. On Atari, weight decay wears away what the network has learned by heart, such as
+# one wall of bricks, and RBI squashes its values in place of clipping rewards. Returns are near 1,
+# so A3C's critic needs a small unit and small steps, or each update would shake it too much.
 # That is all for speed. The papers' double DQN needs 7 GB, and over a day on two cores:
 #
 #     python rlgames.py train --algo dqn --env PongNoFrameskip-v4 --steps 10000000 \

@@ -2795,7 +2795,7 @@ def test_every_command_in_the_readme_and_the_comments_parses():
     for text in (readme, comments):
         assert len(lines := re.findall(pattern, text.replace("\\\n", " "))) > 10
         for line in (line for line in lines if "--help" not in line):
-            options = vars(rl.make_parser().parse_args(shlex.split(line.replace("$seed", "0"))))
+            options = vars(rl.make_parser().parse_args(shlex.split(re.sub(r"\$\w+", "1", line))))
             if options.pop("call") is rl.train and "algo" in options:
                 known = rl.read_settings(options["algo"], options)
                 assert options.keys() - known.keys() <= {"algo", "env", "out"}, line
