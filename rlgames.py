@@ -3977,7 +3977,7 @@ class Run:
 
     def add_row(self, evaluation: dict[str, float]) -> None:
         means = {name: sum(map(float, seen)) / len(seen) for name, seen in self.stats.items()}
-        self.check_finite(np.float64(means.get("loss", 0)))
+        self.check_finite(means.get("loss", 0))
         names = self.latest[-1] if self.latest else ()
         played = {name: float(np.mean([e[name] for e in self.latest[-20:]])) for name in names}
         numbers = {"seconds": self.seconds} | played | evaluation | means
@@ -3997,7 +3997,7 @@ class Run:
     def hear(self, scores: list[float], stats: dict[str, Any]) -> None:
         for score in scores:
             self.latest.append(dict(zip(self.measured, np.ravel(score).tolist())))
-        del self.latest[: -max(20, 10 * self.copies if self.desktop else 0)]
+            del self.latest[: -max(20, 10 * self.copies if self.desktop else 0)]
         for name, value in stats.items():
             self.stats.setdefault(name, []).append(value)
 
@@ -4258,7 +4258,7 @@ def start_run(config: Config, make: Callable[..., gym.Env], own: Encoder | None,
     return Run(config, make, network)
 
 
-def defaults_for(algo: str, game: gym.Env, given: Config) -> Config:
+def defaults_for(algo: str, game: gym.Env, given: Config, init_from: str | None) -> Config:
     kind = game.get_wrapper_attr("kind")
     defaults = game_defaults(game, kind) | KIND_DEFAULTS.get((algo, kind), {})
     if has_one_window(game):
@@ -4266,7 +4266,7 @@ def defaults_for(algo: str, game: gym.Env, given: Config) -> Config:
     for name, bent in (("n_step_decay", "n_step"), ("target_acts", "target_every")):
         if bent in given:  # a default must not change the meaning of what the user asked for
             defaults.pop(name, None)
-    source = read_policy(given["init_from"])["config"] if given.get("init_from") else {}
+    source = read_policy(init_from)["config"] if init_from else {}
     if source.get("kind") == kind:  # build the network alike, so that as many layers fit as can
         alike = ["encoder", "hidden", "dueling", "lstm", "crop", "resize", "grey", "stack"]
         alike += ["show_action", "actions"]
@@ -4278,11 +4278,11 @@ def defaults_for(algo: str, game: gym.Env, given: Config) -> Config:
 
 def new_run(algo: Any, env: Game, network: Encoder | None, given: Config) -> Run:
     """Check all that can be checked, and build the agent. Nothing is written yet."""
-    seed, factory = read_settings(algo, given)["seed"], factory_of(env)
-    seed_everything(seed)
-    game = look_over(env, functools.partial(prepare, factory), seed)
+    settings, factory = read_settings(algo, given), factory_of(env)
+    seed_everything(settings["seed"])
+    game = look_over(env, functools.partial(prepare, factory), settings["seed"])
     kind = game.get_wrapper_attr("kind")
-    settings = read_settings(algo, defaults_for(algo, game, given) | given)
+    settings = read_settings(algo, defaults_for(algo, game, given, settings["init_from"]) | given)
     make = functools.partial(prepare, factory, **vars(part_of(settings, GameConfig)))
     with closing(make()) as game:
         random_score, scale = random_play(game)
@@ -4513,9 +4513,11 @@ class Calibration:
     def player(self, region: Region) -> None:
         import cv2
 
-        pictures, colours = [*self.screen.grab([region]), self.see("field")], []
-        for colour in common_colours(pictures[0].reshape(-1, 3), 12):
-            own, anywhere = (cv2.inRange(p, colour - 20, colour + 20).sum() for p in pictures)
+        field, (player,) = self.see("field"), self.screen.grab([region])
+        colours = []
+        for colour in common_colours(player.reshape(-1, 3), 12):
+            low, high = colour - 20, colour + 20
+            own, anywhere = (cv2.inRange(p, low, high).sum() for p in (player, field))
             if own >= max(0.9 * anywhere, 255 * 8):
                 colours.append(colour.astype(int).tolist())
         if not colours:
@@ -4543,9 +4545,9 @@ class Calibration:
         over = any(likeness(p, sign) > LIKE for p, (_, sign) in zip(places, profile.game_over))
         frames = Frames(DesktopGame(profile), GameConfig(resize=GAME_DEFAULTS["desktop"]["resize"]))
         seen = channels_last(frames.observation(View(profile)(field)))
-        reading = f"reads {profile.digits.text(score) or 'nothing'}" + (
-            ", game over" if over else ""
-        )
+        reading = f"reads {profile.digits.text(score) or 'nothing'}"
+        if over:
+            reading += ", game over"
         picture = np.full((360, 960, 3), 60, np.uint8)
         parts = {"field": field, "the agent sees": seen, reading: score}
         for i, (title, part) in enumerate(parts.items()):
@@ -4931,6 +4933,10 @@ def main(words: Sequence[str] | None = None) -> int:
             print(f"rlgames: {error}.", file=sys.stderr)
         return 130
     return 0
+
+
+# Try: python rlgames.py train --help
+# and search this file for the text of any flag. It leads to the lesson that uses it.
 
 
 if __name__ == "__main__":

@@ -2070,6 +2070,7 @@ def test_python_callers_get_the_same_checks():
     for how, advice in [
         ({"gama": 0.9}, "no setting --gama"),
         ({"double": "no"}, "True or False"),
+        ({"init_from": 5}, "does not exist"),
         ({"env": one}, "Pass a function"),
         ({"env": lambda: one}, "one game every time"),
         ({"network": lambda shape: nn.Unflatten(1, (2, 2))}, "Flatten it"),
@@ -2770,7 +2771,7 @@ def test_the_contents_and_these_tests_follow_the_chapters_and_each_has_something
     listed = re.split(r",\s+|\s*\bI+\. +\w+ +", rl.__doc__.split("\n\n")[3])
     assert listed[1:] == names
     assert re.findall(r"(?m)^# == (.*) ==$", HERE.read_text("utf-8"))[:-1] == names
-    assert all("\n# Try: " in text for text in CHAPTERS[1:-2:2])
+    assert all("\n# Try: " in text for text in CHAPTERS[1::2])
 
 
 def test_no_definition_uses_a_name_that_is_defined_below_it():
