@@ -2172,6 +2172,68 @@ def test_a_full_disk_leaves_the_last_checkpoint(run, capsys):
     assert cli("eval run --episodes 1") == cli("train --resume run --steps 640") == 0
 
 
+RELEASED = HERE.parent / ".ci" / "released"
+RELEASED_RUNS = [
+    pytest.param(path.parent.name, marks=[desktop] if "desktop" in path.parent.name else [])
+    for path in sorted(RELEASED.glob("*/config.json"))
+]
+
+
+def released(name):
+    """A copy of a run that a release wrote, and the name of its game."""
+    shutil.copy(RELEASED / "xjump.toml", ".")
+    run = Path(shutil.copytree(RELEASED / name, "run"))
+    return run, json.loads((run / "config.json").read_text())["env"]
+
+
+@pytest.mark.parametrize("name", [run.values[0] for run in RELEASED_RUNS])
+def test_a_released_run_gives_the_actions_that_its_release_gave(name):
+    run, env = released(name)
+    policy, played = rl.load(run), np.load(run / "played.npz")
+    policy.reset(0)
+    for obs, action, bars in zip(played["observations"], played["actions"], played["bars"]):
+        assert np.array_equal(policy(obs), action)
+        assert [bar for bar, _ in policy.bars()] == approx(bars, abs=1e-4)
+    assert cli("plot run") == 0
+    if "desktop" not in name:  # where no seed repeats an episode
+        game = rl.game_of(policy.config, env)()
+        seen = [game.reset(seed=0)[0], *(game.step(action)[0] for action in played["actions"])]
+        np.testing.assert_allclose(seen[:-1], played["observations"], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", RELEASED_RUNS)
+def test_a_released_run_resumes_with_its_replay_and_optimiser_whole(name):
+    run, env = released(name)
+    before, stored = torch.load(RELEASED / name / "last.pt"), rl.read_config(run)
+    rl.train(resume=run, env=env)  # its budget is spent, so this only loads and saves
+    torch.testing.assert_close(
+        *(
+            {k: v for k, v in saved["state"].items() if k != "replay"}
+            for saved in (last(run), before)
+        ),
+        rtol=0,
+        atol=0,
+    )
+    if replay := before["state"].get("replay"):
+        again = last(run)["state"]["replay"]
+        torch.testing.assert_close(again["columns"], replay["columns"], rtol=0, atol=0)
+        assert (again["written"], again["highest"]) == (replay["written"], replay["highest"])
+    assert last(run)["progress"] == before["progress"] and rl.read_config(run) == stored
+    rl.train(resume=run, env=env, steps=360)
+    assert updates(last(run)["state"]) > updates(before["state"]) > 0
+    earlier = column(RELEASED / name, "step")
+    assert column(run, "step")[: len(earlier)] == earlier
+
+
+def test_a_released_profile_reads_the_scores_that_it_was_shown():
+    profile = rl.read_profile(RELEASED / "xjump.toml")
+    assert (profile.field, profile.keys) == ((16, 136, 512, 384), [["left", "right"], ["up"]])
+    assert (profile.pause, profile.max_fall, len(profile.game_over)) == ("p", 0, 2)
+    examples = tomllib.loads((RELEASED / "xjump.toml").read_text())["digits"]
+    pictures = [rl.as_picture(example["picture"]) for example in examples]
+    assert list(map(profile.digits.read, pictures)) == [0, 1, 123456789]
+
+
 # == Policies ==
 
 
