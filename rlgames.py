@@ -25,7 +25,9 @@ import atexit
 import base64
 import copy
 import csv
+import ctypes
 import dataclasses
+import faulthandler
 import functools
 import gc
 import importlib.util
@@ -53,7 +55,15 @@ import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, nullcontext, redirect_stderr, suppress
+from contextlib import (
+    ExitStack,
+    closing,
+    contextmanager,
+    nullcontext,
+    redirect_stderr,
+    redirect_stdout,
+    suppress,
+)
 from dataclasses import dataclass
 from multiprocessing import resource_tracker
 from multiprocessing.connection import wait
@@ -205,8 +215,8 @@ class Heads(nn.Module):
     def __init__(self, width: int, sizes: list[int]) -> None:
         super().__init__()
         self.layer = nn.Linear(width, len(sizes) * max(sizes))  # short parts are padded and masked
-        unused = torch.arange(max(sizes)) >= torch.tensor(sizes)[:, None]
-        self.unused = nn.Buffer(unused, persistent=False)
+        unused = np.arange(max(sizes)) >= np.array(sizes)[:, None]
+        self.unused = nn.Buffer(torch.from_numpy(unused), persistent=False)
 
     def forward(self, features: Tensor) -> Independent:
         logits = self.layer(features).unflatten(-1, self.unused.shape)  # (..., parts, choices)
@@ -285,15 +295,30 @@ def demo_reinforce(seed: int, game: str = "CartPole-v1", steps: int = 100_000) -
 # is all that the agents need of this chapter, so on a first reading, skip its code.
 
 
-def work(pipe: Any, job: Callable[..., Generator], shared: tuple) -> None:
-    """The life of a worker. It ends when the pipe closes, as it does if the parent dies."""
+def follow_parent() -> None:
+    """End this process soon after its parent, even if the job hangs."""
 
-    def follow_parent() -> None:  # in case the job hangs, and never comes back to the pipe
+    def watch() -> None:
         wait([multiprocessing.parent_process().sentinel])  # type: ignore[union-attr]
         time.sleep(2)
         os._exit(1)
 
-    threading.Thread(target=follow_parent, daemon=True).start()
+    threading.Thread(target=watch, daemon=True).start()
+    if sys.platform == "linux":  # a hang inside C code can stop that thread too, so use no Python:
+        libc = ctypes.CDLL(None)
+        libc.prctl(1, signal.SIGQUIT)  # the parent's death sends us signal 3...
+        libc.signal(signal.SIGQUIT, libc.alarm)  # ...which calls alarm(3): we have 3 seconds left
+
+
+class Failure(NamedTuple):
+    report: str  # the traceback
+    error: BaseException | None  # the exception, if it is one of this file's, which can be rebuilt
+
+
+def work(pipe: Any, job: Callable[..., Generator], shared: tuple) -> None:
+    """The life of a worker. It ends when the pipe closes, as it does if the parent dies."""
+    follow_parent()
+    faulthandler.enable(2)  # a crash in C code prints its traceback
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches all, but is the parent's business
     torch.set_num_threads(1)
     try:
@@ -303,41 +328,98 @@ def work(pipe: Any, job: Callable[..., Generator], shared: tuple) -> None:
             for result in results:
                 pipe.send(result)
                 pipe.recv()  # do not run on while nobody listens
-    except Exception:  # noqa: BLE001 (whatever it is, the parent raises it)
+    except BaseException as error:  # noqa: BLE001 (whatever it is, the parent raises it)
+        ours = type(error).__module__ == __name__
         with suppress(OSError):
-            pipe.send(ChildProcessError(f"a worker failed:\n{traceback.format_exc()}"))
+            pipe.send(Failure(traceback.format_exc(), error if ours else None))
+
+
+class Worker:
+    """The parent's view of one process, which may answer, fail, die or hang."""
+
+    START = 300  # seconds of silence that we allow while its games start
+    GRACE = 20  # after that: so many seconds, and four times its longest silence so far
+
+    def __init__(self, number: int, job: Callable[..., Generator], shared: tuple) -> None:
+        spawn = torch.multiprocessing.get_context("spawn")
+        self.pipe, far_end = spawn.Pipe()
+        self.process = spawn.Process(target=work, args=(far_end, job, shared), name=str(number))
+        self.process.start()
+        far_end.close()
+        self.answers = 0
+        self.silence = self.longest_silence = 0.0
+
+    def send(self, message: object) -> None:
+        with suppress(ConnectionError):  # it has died, which `receive` will find
+            self.pipe.send(message)
+
+    def receive(self) -> Any:
+        try:
+            result = self.pipe.recv()
+        except (EOFError, ConnectionError):
+            raise self.death() from None
+        if isinstance(result, Failure):
+            failure = ChildProcessError(f"a worker failed:\n{result.report}")
+            if result.error:
+                raise result.error from failure
+            raise failure
+        self.send("go on")
+        self.answers += 1
+        self.longest_silence = max(self.longest_silence, self.silence)
+        self.silence = 0
+        return result
+
+    def check(self, seconds: float) -> None:
+        """It has said nothing for so many seconds more."""
+        if not self.process.is_alive() and not self.pipe.poll():
+            raise self.death()  # though a child of its own still holds the pipe open
+        self.silence += seconds
+        limit = self.GRACE + 4 * self.longest_silence
+        if self.silence > max(limit, self.START * (self.answers < 2)):
+            self.process.terminate()
+            raise ChildProcessError(
+                f"a worker hung: it gave no answer for {self.silence:.0f} s. Look for a step or a "
+                "reset of the game that never returns."
+            )
+
+    def death(self) -> ChildProcessError:
+        self.process.join(timeout=3)
+        code = self.process.exitcode
+        if code is not None and code < 0:
+            cause = f"was killed by signal {-code} ({signal.strsignal(-code)})"
+        else:
+            cause = f"exited with code {code}"
+        return ChildProcessError(f"a worker {cause}.")
+
+    def end(self) -> None:
+        self.process.join(timeout=3)
+        if self.process.is_alive():
+            self.process.kill()
+            print("A worker did not stop in 3 s: its game has hung, or is slow.", file=sys.stderr)
 
 
 def workers(count: int, job: Callable[..., Generator], shared: tuple, copied: tuple) -> Generator:
     """Run `job(*shared, *copied)` in `count` processes, and yield lists of their newest results."""
-    spawn, processes = torch.multiprocessing.get_context("spawn"), {}
+    team: list[Worker] = []
     try:
         for number in range(count):
-            pipe, far_end = spawn.Pipe()
-            process = spawn.Process(target=work, args=(far_end, job, shared), name=str(number))
-            process.start()
-            processes[pipe] = process
-            far_end.close()
-        for pipe in processes:  # unlike plain pickling, this wrapper can carry a lambda
-            pipe.send((fresh_seed(), CloudpickleWrapper(copied)))  # type: ignore[arg-type]
+            team.append(Worker(number, job, shared))
+        for worker in team:  # unlike plain pickling, this wrapper can carry a lambda
+            worker.send((fresh_seed(), CloudpickleWrapper(copied)))  # type: ignore[arg-type]
+        clock = time.monotonic()
         while True:
-            ready: list[Any] = wait(list(processes), timeout=0.5)
-            results = [pipe.recv() for pipe in ready]
-            for pipe, result in zip(ready, results):
-                if isinstance(result, ChildProcessError):
-                    raise result
-                pipe.send("go on")
-            if not all(process.is_alive() or pipe.poll() for pipe, process in processes.items()):
-                raise EOFError  # a child of the dead worker still holds its pipe open
-            yield results
-    except (EOFError, ConnectionError):
-        raise ChildProcessError("a worker was killed, perhaps for lack of memory") from None
+            ready = wait([worker.pipe for worker in team], timeout=0.5)
+            seconds = min(time.monotonic() - clock, 1)  # any more, and we were the ones held up
+            clock = time.monotonic()
+            for worker in team:
+                if worker.pipe not in ready:
+                    worker.check(seconds)
+            yield [worker.receive() for worker in team if worker.pipe in ready]
     finally:
-        for pipe in processes:
-            pipe.close()
-        for process in processes.values():
-            process.join(timeout=3)
-            process.kill()
+        for worker in team:
+            worker.pipe.close()
+        for worker in team:
+            worker.end()
 
 
 # Try: python rlgames.py train --algo a3c --actors 1
@@ -1124,6 +1206,7 @@ class SequenceReplay(RBIReplay):
         self.length, self.burn_in = shape.sequence, shape.burn_in
         self.memory = np.zeros((self.size, memory_size), np.float32)
         self.time, self.previous = np.zeros((2, self.size), np.int64)
+        self.newest_start = 0  # the count of rows written when a sequence last began
 
     def begin(self, obs: np.ndarray) -> np.ndarray:
         rows = super().begin(obs)
@@ -1135,6 +1218,10 @@ class SequenceReplay(RBIReplay):
         self.memory[rows] = decision.memory
         self.time[self.next[rows]], self.previous[self.next[rows]] = self.time[rows] + 1, rows
         starts_one = self.time[rows] % max(1, self.length // 2) == 0
+        if self.written - self.newest_start > self.size // 4:  # a small replay must not run out
+            starts_one[:] = True
+        if starts_one.any():
+            self.newest_start = self.written
         self.tree.set(rows[~starts_one], 0)
         return following
 
@@ -1205,6 +1292,7 @@ class GameConfig:
     episode_cap: int | None = None  # cut episodes at N decisions (default: the game's, or 5000)
     idle_cap: int = 0  # if not 0, cut an episode after N decisions with no reward
     score_cap: float | None = None  # cut an episode once it has this score
+    lift_limit: bool = False  # remove the game's own time limit (--episode-cap switches this on)
 
 
 class UserError(ValueError):
@@ -1293,7 +1381,10 @@ class ShowAction(gym.Wrapper):
         frame, *rest = self.env.step(action)
         lamps: Any = gym.spaces.flatten(self.action_space, action)  # one-hot
         width, space = frame.shape[2], self.observation_space
-        frame[:, 0] = lamps[np.arange(width) * len(lamps) // width] * space.high.max()  # type: ignore
+        white = space.high.max()  # type: ignore[attr-defined]
+        if not 0 < white < 1e30:  # the frame has no upper bound to speak of
+            white = 1
+        frame[:, 0] = lamps[np.arange(width) * len(lamps) // width] * white
         return frame, *rest  # type: ignore[return-value]
 
 
@@ -1410,6 +1501,9 @@ def atari(game: Any, config: GameConfig) -> gym.Env:
     own_skip = game.unwrapped.spec.kwargs.get("frameskip", 4) if game.unwrapped.spec else 4
     if own_skip != 1 and config.skip not in (4, own_skip):
         raise UserError("this game skips frames by itself. For --skip, make it with frameskip=1.")
+    if config.lift_limit:
+        game.unwrapped.ale.setInt("max_num_frames_per_episode", 0)
+        game.unwrapped.load_game()
     buttons = game.unwrapped.get_action_meanings()
     height, width, *colours = game.observation_space.shape
     game = gym.wrappers.AtariPreprocessing(
@@ -1520,7 +1614,7 @@ class Mario(gym.Wrapper):
         for _ in range(self.np_random.integers(self.config.noops + 1)):
             obs, *_, self.info = self.env.step(0)
         self.place, self.furthest, self.stuck = self.info["x_pos"], 0, 0
-        return obs, self.info
+        return obs, self.info | {"lives": 1}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
         before, moved = self.info, 0
@@ -1536,9 +1630,10 @@ class Mario(gym.Wrapper):
         stuck = not over and self.stuck >= (self.config.stuck or self.patience)
         won = bool(info["flag_get"])  # the emulator calls this an end, just as it does a death
         points, seconds = info["score"] - before["score"], max(0, before["time"] - info["time"])
-        shaped = self.shaping(moved, points, seconds, won, (over or stuck) and not won)
+        lost = (over or stuck) and not won
+        shaped = self.shaping(moved, points, seconds, won, lost)
         details = {"shaped_reward": float(shaped), "completed": won, "game_score": info["score"]}
-        return obs, gain, over or stuck, False, info | details
+        return obs, gain, over or stuck, False, info | details | {"lives": int(not lost)}
 
 
 # Try: python rlgames.py train --algo dqn --env SuperMarioBros-1-1-v0 --actions full --minutes 20
@@ -1847,6 +1942,14 @@ class Stopped(KeyboardInterrupt, Exception):
         return "the stop key was pressed"
 
 
+class Terminated(SystemExit):
+    """Our own exit after SIGTERM or SIGHUP, as opposed to a game's call of sys.exit."""
+
+
+def terminate(number: int, _: Any = None) -> NoReturn:
+    raise Terminated(128 + number)
+
+
 def check_desktop() -> None:
     """Each of these would otherwise fail obscurely, or give black pictures and lose the keys."""
     if sys.platform == "linux":
@@ -2128,7 +2231,7 @@ class DesktopGame(gym.Env):
         for number in filter(None, (signal.SIGTERM, getattr(signal, "SIGHUP", None))):
             if signal.getsignal(number) == signal.SIG_DFL:  # which would leave the keys down
                 with suppress(ValueError):
-                    signal.signal(number, lambda number, _: sys.exit(128 + number))
+                    signal.signal(number, terminate)
                     self.stack.callback(signal.signal, number, signal.SIG_DFL)
         self.stack.enter_context(self.screen.listen(self.profile.stop, self.stop))
         for left in range(math.ceil(self.profile.countdown), 0, -1):
@@ -2443,6 +2546,8 @@ def raw_game(env: Game, grey: bool) -> gym.Env:
 # episode ends. `prepare` makes any game so, with the wrappers that suit its *kind*.
 
 EPISODE_CAP = 5000  # for games that declare no time limit
+MOST_INPUTS = 4_000_000  # numbers in an observation, as the network gets it
+MOST_ACTIONS = 1_000_000
 
 # How each kind of game is prepared, unless the user says otherwise.
 GAME_DEFAULTS: dict[str, dict[str, Any]] = {
@@ -2463,6 +2568,19 @@ ONLY_FOR |= dict.fromkeys(("crop", "resize", "grey", "show_action"), PICTURES)
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def check_spaces(inputs: int, choices: int) -> None:
+    if inputs > MOST_INPUTS:
+        raise UserError(
+            f"an observation has {inputs:,} inputs, and the limit is {MOST_INPUTS:,}. Shrink a "
+            "picture with --resize, or split a large Discrete into a MultiDiscrete."
+        )
+    if choices > MOST_ACTIONS:
+        raise UserError(
+            f"the game has {choices:,} actions, and the limit is {MOST_ACTIONS:,}. Split them "
+            "into the parts of a MultiDiscrete."
+        )
 
 
 class Tidy(gym.Wrapper):
@@ -2535,6 +2653,8 @@ def kind_of(game: gym.Env) -> str:
     if isinstance(game.unwrapped, DesktopGame):
         return "desktop"
     if not isinstance(space, gym.spaces.Box):
+        if space.is_np_flattenable:  # before its one-hot form takes any memory
+            check_spaces(gym.spaces.flatdim(space), 0)
         flat: Any = space.is_np_flattenable and gym.spaces.flatten_space(space)
         return "symbols" if flat and flat.dtype.kind in "iu" else "vector"
     if len(space.shape) not in (2, 3):
@@ -2551,12 +2671,25 @@ def game_defaults(game: Any, kind: str) -> dict[str, Any]:
     return GAME_DEFAULTS.get(kind, {}) | ({"stack": 1} if shows_speed else {})
 
 
+def implied(settings: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """The defaults of a game that follow from its other settings."""
+    defaults: dict[str, Any] = {"lift_limit": "episode_cap" in given}
+    if shaping := (settings | given).get("shaping"):
+        defaults["reward_scale"] = SHAPINGS[shaping][2]
+    return defaults
+
+
 def prepare(env: Game, training: bool = False, **settings: Any) -> gym.Env:
     """Wrap a game as the defaults for its kind say, or as the fields of GameConfig given here."""
     game = raw_game(env, settings.get("grey", True))
-    kind, timed = kind_of(game), any(isinstance(x, gym.wrappers.TimeLimit) for x in layers_of(game))
+    kind = kind_of(game)
     given = {name: value for name, value in settings.items() if value is not None}
-    config = GameConfig(**game_defaults(game, kind) | given)
+    defaults = game_defaults(game, kind)
+    config = GameConfig(**defaults | implied(defaults, given) | given)
+    limits = [layer for layer in layers_of(game) if isinstance(layer, gym.wrappers.TimeLimit)]
+    if config.lift_limit:
+        for limit in limits:
+            limit._max_episode_steps = sys.maxsize
     for name, kinds in ONLY_FOR.items():
         if getattr(config, name) and kind not in kinds:
             what = "pictures" if kinds is PICTURES else " and ".join(map(str.title, kinds))
@@ -2576,7 +2709,7 @@ def prepare(env: Game, training: bool = False, **settings: Any) -> gym.Env:
         game = ShowAction(game)
     if config.stack > 1:
         game = stacked(game, config.stack)
-    if config.episode_cap or not timed:
+    if config.episode_cap or config.lift_limit or not limits:
         game = gym.wrappers.TimeLimit(game, config.episode_cap or EPISODE_CAP)
     if config.idle_cap or config.score_cap is not None:
         game = Caps(game, config)
@@ -2642,8 +2775,8 @@ class Rescale(nn.Module):
         return (obs - self.centre).div_(self.spread)
 
 
-def random_play(game: gym.Env) -> tuple[float, dict[str, Tensor]]:
-    """The score to beat, and the numbers for Rescale."""
+def random_play(game: gym.Env) -> tuple[float, dict[str, Tensor], float]:
+    """The score to beat, the numbers for Rescale, and the mean length of an episode."""
     game.action_space.seed(fresh_seed())
     count, episodes, score = 0, 0, 0.0
     total, low, high = (np.full(game.observation_space.shape or (), x) for x in (0.0, 1e38, -1e38))
@@ -2661,7 +2794,8 @@ def random_play(game: gym.Env) -> tuple[float, dict[str, Tensor]]:
     spread = np.where(high > low, np.maximum(high - centre, centre - low), 1)
     if kind in ("pixels", "desktop", *EMULATED):  # all pixels share one unit
         spread[:] = (high.max() - low.min()) / 6 or 1
-    return score / episodes, {"centre": torch.tensor(centre), "spread": torch.tensor(spread)}
+    scale = {"centre": torch.tensor(centre), "spread": torch.tensor(spread)}
+    return score / episodes, scale, count / episodes
 
 
 # Try: python rlgames.py train --algo dqn --env MountainCar-v0
@@ -3054,7 +3188,10 @@ def read_setting(spec: dataclasses.Field, value: Any) -> Any:
         raise UserError(f"{name} takes {', '.join(CHOICES[spec.name])}, not {value}.")
     if str in kinds:
         return str(value)
-    return read_number(name, value, int in kinds, *RANGES.get(spec.name, (0,)))
+    signed = isinstance(spec.default, int | float) and spec.default < 0
+    return read_number(
+        name, value, int in kinds, *RANGES.get(spec.name, (-math.inf if signed else 0,))
+    )
 
 
 def fields_of(*kinds: Any) -> list[dataclasses.Field]:
@@ -3072,6 +3209,36 @@ def read_settings(algo: Any, given: Config) -> Config:
 
 def agent_config(config: Config) -> Any:
     return part_of(config, AGENTS[config["algo"]].config)
+
+
+def idle_settings(config: Config) -> dict[str, str]:
+    """The settings that can have no effect beside the others, each with the reason."""
+    rules = [
+        ("encoder hidden", config["own_network"], "with your own network"),
+        ("reward_scale", config.get("normalise"), "on normalised returns"),
+        ("tau", config.get("target_every"), "with --target-every"),
+        (
+            "target_acts double",
+            config.get("tau") == 1 and not config["target_every"],
+            "with --tau 1",
+        ),
+        ("n_step_decay", config.get("n_step", 0) <= 3, "unless --n-step is above 3"),
+        ("epsilon_decay", len(config.get("epsilon", ())) == 1, "on a constant --epsilon"),
+        ("alpha beta beta_steps", not config.get("prioritized"), "without --prioritized"),
+        ("beta beta_steps", config.get("alpha") == 0, "with --alpha 0"),
+        ("beta_steps", config.get("beta") == 1, "with --beta 1"),
+        ("gae_lambda", config.get("rollout") == 1, "with --rollout 1"),
+        ("sequence burn_in", not config.get("lstm"), "without --lstm"),
+        ("c_min c_max smoothing", config.get("greedy") == 1, "with --greedy 1"),
+        ("c_min", config.get("c_max") == 1, "with --c-max 1"),
+        ("c_max", config.get("c_min") == 1, "with --c-min 1"),
+        (
+            "snapshot_every",
+            config["snapshot_every"] > (config["steps"] or math.inf),
+            "beyond --steps",
+        ),
+    ]
+    return {name: reason for names, holds, reason in rules if holds for name in names.split()}
 
 
 def pick_device(name: str, small: bool) -> torch.device:
@@ -3098,6 +3265,10 @@ RUN_FILES = ["config.json", "metrics.csv", "best.pt", "last.pt", "curves.png"]
 RUN_FILES += ["best.gif", "best_episode.npz"]
 
 
+def as_path(name: str | Path) -> Path:
+    return Path(os.path.expanduser(name))
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A reader finds the old file or the new one, never half of it."""
@@ -3105,7 +3276,8 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with open(draft, "wb") as file:
+            draft.unlink(missing_ok=True)  # it may be a link, which must not be written through
+            with open(draft, "xb") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
@@ -3149,11 +3321,19 @@ def reading(path: Path, way_out: str = "Restore it from a copy, or train again."
         raise UserError(f"{path} is damaged, or is not from this run. {way_out}") from error
 
 
+def choices_in(action: int | list[int]) -> int:
+    """The outputs that action heads need."""
+    sizes = np.ravel(action).tolist()
+    return len(sizes) * max(sizes)
+
+
 def check_config(config: Config, path: Path) -> Config:
     if config["format"] > FORMAT or config["algo"] not in AGENTS:
         raise UserError(f"{path} comes from a newer rlgames. Upgrade to open it.")
     if not config.keys() >= {"id", "env", "registered", "own_network", "spaces", "random_score"}:
         raise ValueError("entries are missing")
+    spaces = config["spaces"]
+    check_spaces(math.prod(map(int, spaces["observation"])), choices_in(spaces["action"]))
     return {"kind": "vector"} | config | read_settings(config["algo"], config)
 
 
@@ -3224,12 +3404,25 @@ def write_metrics(run: Path, rows: list[dict[str, float]]) -> None:
     write(run / "metrics.csv", text.getvalue().encode())
 
 
+def disarm_links(folder: Path) -> None:
+    """A run's files are replaced, never written through. The lock and the subfolders need care."""
+    lock = folder / ".lock"
+    if lock.is_symlink() or (lock.is_file() and lock.stat().st_nlink > 1):
+        lock.unlink()
+    inside = os.path.realpath(folder)
+    for name in ("snapshots", "tensorboard", "wandb", ".wandb"):
+        for path in (folder / name, *(folder / name).glob("*")):
+            if not Path(os.path.realpath(path)).is_relative_to(inside):
+                raise UserError(f"{path} is a link that leads out of the run. Remove it.")
+
+
 @contextmanager
 def claim(folder: Path) -> Iterator[None]:
     """Be the only process that writes here. The system lifts the lock if we are killed."""
     lock = filelock.FileLock(folder / ".lock")
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        disarm_links(folder)
         lock.acquire(timeout=0)
     except filelock.Timeout:
         raise UserError(f"another process is training in {folder}. Stop it, or wait.") from None
@@ -3267,14 +3460,16 @@ def new_folder(config: Config) -> Path:
 Encoder = Callable[[tuple[int, ...]], nn.Module]
 
 
-def build_network(config: Config, own: Encoder | None, scale: Any = None) -> Any:
+def assemble(config: Config, own: Encoder | None, scale: Any = None) -> Any:
     shape, actions = tuple(config["spaces"]["observation"]), config["spaces"]["action"]
-    if config["own_network"] != bool(own):
-        way_out = "Leave network= out." if own else "From Python, pass the same network= again."
-        whose = "the built-in" if own else "your own"
-        raise UserError(f"this run was trained with {whose} network. {way_out}")
     if own:
         encoder = own(shape)
+        features = encoder.eval()(torch.zeros(1, *shape)).shape
+        if len(features) != 2:
+            raise UserError(
+                f"network= must give (batch, features), not {tuple(features)}. Flatten it."
+            )
+        width = features[1]
     else:
         rescale, name, width = Rescale(shape), config["encoder"], config["hidden"]
         rescale.load_state_dict(scale or {}, strict=False)
@@ -3282,13 +3477,37 @@ def build_network(config: Config, own: Encoder | None, scale: Any = None) -> Any
             raise UserError(f"--encoder {name} needs a game that shows a picture. Leave it out.")
         body = small_encoder(shape, width) if name == "dense" else pixel_encoder(shape, width, name)
         encoder = nn.Sequential(rescale, body)
-    features = encoder.eval()(torch.zeros(1, *shape)).shape
-    if len(features) != 2:
-        raise UserError(f"network= must give (batch, features), not {tuple(features)}. Flatten it.")
     agent, sizes = AGENTS[config["algo"]], np.ravel(actions).tolist()
     if not agent.has_heads and (sizes := math.prod(sizes)) > 10_000:
         raise UserError(f"the game has {sizes:,} actions, too many to value each. Use --algo a3c.")
-    return agent.network(agent_config(config), encoder, features[1], sizes)
+    return agent.network(agent_config(config), encoder, width, sizes)
+
+
+MOST_WEIGHTS = 200_000_000
+
+
+def check_size(config: Config) -> int:
+    """Refuse a network that is too large before it takes any memory. Returns its weights' count."""
+    check_spaces(math.prod(config["spaces"]["observation"]), choices_in(config["spaces"]["action"]))
+    if config["own_network"]:
+        return 0
+    with torch.device("meta"):  # where tensors have shapes but no numbers
+        weights = sum(weight.numel() for weight in assemble(config, None).parameters())
+    if weights > MOST_WEIGHTS:
+        raise UserError(
+            f"the network would have {weights:,} weights, and the limit is {MOST_WEIGHTS:,}. "
+            "Lower --hidden, or give it a smaller observation."
+        )
+    return weights
+
+
+def build_network(config: Config, own: Encoder | None, scale: Any = None) -> Any:
+    if config["own_network"] != bool(own):
+        way_out = "Leave network= out." if own else "From Python, pass the same network= again."
+        whose = "the built-in" if own else "your own"
+        raise UserError(f"this run was trained with {whose} network. {way_out}")
+    check_size(config)
+    return assemble(config, own, scale)
 
 
 class Policy:
@@ -3355,7 +3574,8 @@ class Policy:
 
 
 def read_policy(run: str | Path) -> dict[str, Any]:
-    path = Path(run) if Path(run).is_file() else Path(run, "best.pt")
+    path = as_path(run)
+    path = path if path.is_file() else path / "best.pt"
     with reading(path, "Name a run's folder, or one of its snapshots."):
         saved = read_checkpoint(path)
         return saved | {"weights": {k: v.clone() for k, v in saved["weights"].items()}}
@@ -3422,6 +3642,21 @@ def game_of(config: Config, env: Game | None) -> Callable[..., gym.Env]:
 #
 # Training scores mix old policies with new ones, and with exploration. A fair score comes from one
 # policy on fresh episodes. The mean of n is still off by about a *standard error*, deviation / √n.
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the generators that an agent or a game may use, and afterwards put them back."""
+    python, numpy = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng([]):
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
 
 
 class Episode(NamedTuple):
@@ -3577,6 +3812,7 @@ def group_runs(runs: Sequence[Path]) -> dict[str, list[Rows]]:
 
 def plot(runs: Sequence[Path], path: Path, columns: Sequence[str] = ()) -> None:
     """Several runs on one chart. A seed that stopped early counts on with its last score."""
+    runs, path = [as_path(run) for run in runs], as_path(path)
     groups, configs = group_runs(runs), [read_config(run) for run in runs]
     shown = measures(config["kind"] for config in configs)
     titles = {
@@ -3676,18 +3912,26 @@ class Film(WithBars):
             first.save(file, kind, save_all=True, append_images=rest, duration=pause, loop=0)
 
 
+TRANSCRIPT_BYTES = 400_000_000
+
+
 def transcript(policy: Policy, game: gym.Env, seed: int) -> dict[str, Any]:
     """Play an episode. For each decision: what was seen, thought, done and then paid."""
-    moments = []
+    observations: list[np.ndarray] = []
+    thoughts: list[np.ndarray] = []
+    actions = []
 
     def decide(obs: np.ndarray) -> Any:
-        moments.append((obs, action := policy(obs), [bar for bar, _ in policy.bars()]))
-        return action
+        actions.append(policy(obs))
+        if not thoughts or len(thoughts) * (obs.nbytes + thoughts[0].nbytes) < TRANSCRIPT_BYTES:
+            observations.append(obs)
+            thoughts.append(np.array([bar for bar, _ in policy.bars()], np.float32))
+        return actions[-1]
 
     policy.reset(seed)
     rewards = [reward for _, reward in play(game, decide, seed)]
     thought = "q_values" if isinstance(policy.opinion, Tensor) else "probabilities"
-    return dict(zip(("observations", "actions", thought), zip(*moments)), rewards=rewards)
+    return {"observations": observations, thought: thoughts, "actions": actions, "rewards": rewards}
 
 
 def open_window(policy: Policy, game: gym.Env) -> gym.Env:
@@ -3758,8 +4002,12 @@ def wandb_log(folder: Path, config: Config) -> Iterator[Log]:
 
 def notebook_view(path: Path) -> Callable[[], None]:
     """A function that shows the picture anew, always at the same place in the cell."""
+    from IPython import get_ipython
     from IPython.display import DisplayHandle, Image
 
+    if not get_ipython():
+        print("--log notebook has no effect outside a notebook.", file=sys.stderr)
+        return lambda: None
     handle = DisplayHandle()
     handle.display({"text/plain": "The curves will appear here."}, raw=True)
     return lambda: handle.update(Image(path.read_bytes()))
@@ -3785,28 +4033,41 @@ class Diverged(UserError):
 
 
 class Signals:
-    """Notes Ctrl-C and SIGTERM, so that the run can stop at a moment when it is whole."""
+    """Notes Ctrl-C, SIGTERM and SIGHUP, so that the run can stop at a moment when it is whole."""
+
+    GRACE = 3  # seconds until we repeat a signal, since a scheduler or a closed terminal will not
 
     def __init__(self, stack: ExitStack) -> None:
         self.caught: list[int] = []
         self.limit = math.inf
-        if threading.current_thread() is threading.main_thread():  # no other thread gets signals
-            for number in (signal.SIGINT, signal.SIGTERM):
-                stack.callback(signal.signal, number, signal.signal(number, self.note))
+        self.repeat = threading.Timer(0, print)
+        if threading.current_thread() is not threading.main_thread():
+            return  # no other thread gets signals
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            numbers.append(signal.SIGHUP)  # unless nohup has switched it off
+        for number in numbers:
+            stack.callback(signal.signal, number, signal.signal(number, self.note))
 
     def note(self, number: int, _: Any) -> None:
         self.caught.append(number)
         if len(self.caught) > self.limit:
             raise KeyboardInterrupt
+        if number != signal.SIGINT and self.limit < math.inf:
+            self.repeat = threading.Timer(self.GRACE, os.kill, (os.getpid(), number))
+            self.repeat.start()
 
     @contextmanager
     def patience(self, limit: int) -> Iterator[None]:
-        """In here, wait through only so many signals. A second Ctrl-C frees us from a hung game."""
+        """In here, wait through only so many signals. A second one frees us from a hung game."""
         self.limit = limit
         try:
+            if self.caught:
+                raise KeyboardInterrupt
             yield
         finally:
             self.limit = math.inf
+            self.repeat.cancel()
 
 
 @contextmanager
@@ -3817,14 +4078,20 @@ def starting_workers() -> Iterator[None]:
     Ctrl-C that comes before it is ready to ignore one, unless it is born with the signal blocked.
     """
     with ExitStack() as stack:
-        if __name__ != "__main__":
-            stack.callback(sys.modules.update, __main__=sys.modules["__main__"])
-            sys.modules["__main__"] = types.ModuleType("__main__")
+        stack.callback(sys.modules.update, __main__=sys.modules["__main__"])
+        sys.modules["__main__"] = types.ModuleType("__main__")
         if sys.platform != "win32":
             resource_tracker.ensure_running()  # or its start would lift the block
             before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
             stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
         yield
+
+
+def check_copies(config: Config, game: gym.Env) -> None:
+    if config["copies"] * config.get("actors", 1) > 1 and has_one_window(game):
+        raise UserError(
+            "one window is one copy of a game. For more, the profile needs launch, and Linux."
+        )
 
 
 class Run:
@@ -3851,10 +4118,7 @@ class Run:
         self.copies = config["copies"] * config.get("actors", 1)
         busy = self.emulated or (self.desktop and self.copies > 1)
         self.background = busy and config["algo"] == "dqn"  # it can learn meanwhile
-        if self.copies > 1 and has_one_window(self.games[0]):
-            raise UserError(
-                "one window is one copy of a game. For more, the profile needs launch, and Linux."
-            )
+        check_copies(config, self.games[0])
         if self.desktop and config["render"]:
             raise UserError("--render would hold up a game that cannot wait. Use watch on the run.")
         optimiser = Adam(network.parameters(), config["lr"], config["weight_decay"])
@@ -3896,6 +4160,9 @@ class Run:
         saved["state"][self.player] = saved["weights"]  # the copy that holds still
         saved["progress"] = {k: getattr(self, k) for k in PROGRESS}
         write_checkpoint(self.folder / "last.pt", saved | {"random": torch.get_rng_state()})
+        if not self.best["episodes"]:  # until a policy has been judged, the latest is the best
+            self.best["step"] = self.state.steps
+            write_checkpoint(self.folder / "best.pt", self.freeze() | {"best": self.best})
         with unless_open():
             write_metrics(self.folder, self.rows)
 
@@ -3908,9 +4175,6 @@ class Run:
             vars(self).update({k: saved["progress"][k] for k in PROGRESS})
             torch.set_rng_state(saved["random"])
         self.first_save += SAVE_SPACING * (time.monotonic() - began)
-        if (self.folder / "best.pt").exists():  # which may be newer than last.pt
-            with reading(self.folder / "best.pt", "Delete it, and resume again."):
-                self.best = read_checkpoint(self.folder / "best.pt", self.config["id"])["best"]
 
     def test(self, count: int, steps: int) -> list[Episode]:
         self.games += [self.make() for _ in range(count - len(self.games))]
@@ -3927,32 +4191,35 @@ class Run:
         episodes = quick = self.test(*looks)
         flags = merit(quick)[0]
         if mean_score(quick) >= goal:
-            episodes = self.test(20 if self.emulated else 40, 15_000 if looks[1] else 0)
-            if self.agent.has_heads and not self.emulated and mean_score(episodes, -3) >= goal:
-                episodes += self.test(80, 0)  # a policy that draws its actions has rare bad days
-            self.solved = mean_score(episodes, -3) >= goal
+            pass
         elif not self.emulated and mean_score(quick, -1) <= self.best["score"] <= mean_score(quick):
             episodes = self.test(10, 3000)
         elif flags > 0 and flags >= self.best["completed"] and self.best["completed"] < 1:
             episodes = quick + self.test(9, 0)  # with the quick ones, so that no flag is forgotten
+        if mean_score(episodes) >= goal:
+            episodes = self.test(20 if self.emulated else 40, 15_000 if looks[1] else 0)
+            if self.agent.has_heads and not self.emulated and mean_score(episodes, -3) >= goal:
+                episodes += self.test(80, 0)  # a policy that draws its actions has rare bad days
+            self.solved = mean_score(episodes, -3) >= goal
         return quick, episodes
 
     def judge(self) -> dict[str, float]:
         """Evaluate the policy, keep it if it is the best, and plan the next evaluation."""
         saved = self.freeze()
-        quick, episodes = self.examine()
+        # Evaluation has random numbers of its own, so that it changes nothing that is learned.
+        with seeded(random.Random(f"{self.config['seed']} {self.state.steps}").getrandbits(32)):
+            quick, episodes = self.examine()
+            if self.window:
+                show(self.policy, self.window, fresh_seed())
         mean, (completed, score) = Episode(*np.mean(episodes, axis=0).tolist()), merit(episodes)
         lucky = episodes is quick and completed > 0  # the best has passed the longer test in full
         beats = (completed, score) >= (self.best["completed"], self.best["score"]) and not lucky
-        if self.solved or beats:
+        if beats:
             best: Config = {"score": score, "completed": completed, "episodes": len(episodes)}
             best["step"] = self.state.steps
             best["episode"] = max(episodes, key=lambda episode: merit([episode]))._asdict()
             write_checkpoint(self.folder / "best.pt", saved | {"best": best})
             self.best = best
-        if self.window:
-            with torch.random.fork_rng([]):  # looking must not change what is learned
-                show(self.policy, self.window, fresh_seed())
         # The wait is counted in decisions, not seconds, so that a seed repeats on any computer.
         if self.emulated:
             wait = max(self.eval_every, 4 * sum(episode.length for episode in quick))
@@ -4016,7 +4283,8 @@ class Run:
                     report = next(reports)
                 self.hear(*report)
                 elapsed, starting = time.monotonic() - began, False
-                done = max(state.steps / self.budget, elapsed / time_budget)
+                if state.steps > before:  # so that a hung worker cannot pass for a spent budget
+                    done = max(state.steps / self.budget, elapsed / time_budget)
 
                 if every and state.steps // every > before // every:
                     path = self.folder / "snapshots" / f"{state.steps // every * every}.pt"
@@ -4038,6 +4306,8 @@ class Run:
                     next_save = now + max(20, SAVE_SPACING * (time.monotonic() - now))
                 elif due and "notebook" in config["log"]:
                     draw()
+                if due and time.monotonic() - began > 0.98 * time_budget:
+                    break  # too little is left to be worth another evaluation
 
     def threads(self) -> int:
         """Threads spend longer sharing out a small network's work than doing it."""
@@ -4070,7 +4340,8 @@ class Run:
 
 def command(*words: Any) -> str:
     """A command line, the way that this user starts the program."""
-    program = ["python", sys.argv[0]] if __name__ == "__main__" else ["rlgames"]
+    as_script = Path(sys.argv[0]).name == Path(__file__).name
+    program = ["python", sys.argv[0]] if as_script else ["rlgames"]
     join = subprocess.list2cmdline if os.name == "nt" else shlex.join
     return join([*program, *(w.as_posix() if isinstance(w, Path) else w for w in words)])
 
@@ -4081,7 +4352,7 @@ def next_steps(run: Run, env: Game | None, finished: bool) -> str:
     more: Config = {"stop_at": "inf"} if run.solved else {}
     if finished and config["steps"] or run.state.steps >= run.budget:
         more["steps"] = max(2 * run.state.steps, int(run.budget))
-    in_script = type(run.games[0].unwrapped).__module__ == "__main__" != __name__
+    in_script = type(run.games[0].unwrapped).__module__ == "__main__"
     if callable(env) or in_script or config["own_network"]:  # a command line cannot name these
         network = ", network=..." if config["own_network"] else ""
         again = network if config["registered"] else f", env=...{network}"
@@ -4136,12 +4407,10 @@ def conduct(run: Run, env: Game | None, stack: ExitStack) -> None:
     except Diverged:
         raise
     except BaseException as error:
-        if str(error).rstrip().endswith(str(Stopped())):  # here, or in a worker's traceback
+        if isinstance(error, Stopped):
             signals.caught.append(signal.SIGINT)
         if not signals.caught:
             run.save()
-            if mistake := re.search(r"\bUserError: (.*)\n$", str(error)):  # a worker's traceback
-                raise UserError(mistake[1]) from error
             if not isinstance(error, UserError):
                 print(f"Saved at step {run.state.steps:,}.\n{next_steps(run, env, False)}")
             raise
@@ -4150,9 +4419,14 @@ def conduct(run: Run, env: Game | None, stack: ExitStack) -> None:
     run.save()
     draw()
     if signals.caught:
-        print(f"Stopped and saved at step {run.state.steps:,}.\n{next_steps(run, env, False)}")
-        number = signals.caught[0]
-        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+        unjudged = (
+            "" if run.best["episodes"] else " best.pt is the latest policy, not yet evaluated."
+        )
+        print(f"Stopped and saved at step {run.state.steps:,}.{unjudged}")
+        print(next_steps(run, env, False))
+        if signals.caught[0] == signal.SIGINT:
+            raise KeyboardInterrupt
+        terminate(signals.caught[0])
 
 
 def keep_best_episode(run: Run) -> list[Path]:
@@ -4176,6 +4450,8 @@ def keep_best_episode(run: Run) -> list[Path]:
     episode = episode or transcript(policy, game, best["seed"])
     with replacing(files[-1]) as file:
         np.savez_compressed(file, **episode)
+    if (kept := len(episode["observations"])) < len(episode["actions"]):
+        print(f"{files[-1]} has room for the first {kept:,} observations only.", file=sys.stderr)
     if (score := math.fsum(episode["rewards"])) < best["score"]:
         again = f"The best episode scored {best['score']:.5g}, but its seed now gave {score:.5g}"
         print(f"{again}. A game repeats only if it draws from self.np_random.", file=sys.stderr)
@@ -4194,12 +4470,6 @@ def conclude(run: Run, env: Game | None) -> None:
     )
 
 
-def seed_everything(seed: int) -> None:
-    random.seed(seed)  # the agents use torch's generator alone, but a user's game may use any
-    np.random.seed(seed)
-    torch.manual_seed(seed)
-
-
 def hold_on_to_memory() -> None:
     """Linux's allocator hands large blocks back to the system, only to fetch them again for the
     next batch of pictures. Once it has seen a larger block freed, it keeps them."""
@@ -4210,14 +4480,20 @@ def name_game(env: Game) -> Config:
     return {"env": game_name(env), "registered": is_registered(env)}
 
 
-def look_over(env: Game, make: Callable[..., gym.Env], seed: int) -> gym.Env:
-    """Refuse a game that cannot be played, and return a closed copy of one that can."""
+def frames_space(game: gym.Env) -> Any:
+    return next(x for x in layers_of(game) if isinstance(x, Tidy)).observation_space
+
+
+def look_over(env: Game, make: Callable[..., gym.Env], seed: int) -> tuple[gym.Env, dict[str, str]]:
+    """Refuse a game that cannot be played. Returns a closed copy, and the settings idle in it."""
+    lives: Any = 1
     with closing(make()) as game, closing(make()) as twin:
         if game.unwrapped is twin.unwrapped:
             raise UserError(f"{game_name(env)} returns one game every time. Make a new one in it.")
         try:
             if not isinstance(game.unwrapped, DesktopGame):  # which is our own, and slow to start
-                next(play(game, lambda _: game.action_space.sample() * 0, seed))
+                lives = game.reset(seed=seed)[1].get("lives")
+                lives = game.step(game.action_space.sample() * 0)[4].get("lives") or lives
         except UserError:
             raise
         except (TypeError, ValueError) as error:
@@ -4225,7 +4501,20 @@ def look_over(env: Game, make: Callable[..., gym.Env], seed: int) -> gym.Env:
                 f"cannot play {game_name(env)}: {one_line(error)}. Gymnasium's reset(seed=...) "
                 "returns (obs, info), and its step returns five values."
             ) from error
-    return game
+    kind = game.get_wrapper_attr("kind")
+    idle: dict[str, str] = {}
+    if not lives:
+        idle |= dict.fromkeys(("life_ends", "life_reward"), 'in a game with no info["lives"]')
+    elif kind in DETAILS:
+        idle["life_ends"] = "in a game whose episode is one life"
+    if kind == "atari":
+        buttons = game.get_wrapper_attr("get_action_meanings")()
+        for name, button in (("fire", "FIRE"), ("noops", "NOOP")):
+            if button not in buttons:
+                idle[name] = f"in a game with no {button}"
+    elif kind in PICTURES and channels_last(frames_space(game).low).shape[2] == 1:
+        idle["grey"] = "on a picture with no colours"
+    return game, idle
 
 
 def inherit(network: nn.Module, config: Config, source: dict[str, Any]) -> None:
@@ -4271,50 +4560,104 @@ def defaults_for(algo: str, game: gym.Env, given: Config, init_from: str | None)
         alike = ["encoder", "hidden", "dueling", "lstm", "crop", "resize", "grey", "stack"]
         alike += ["show_action", "actions"]
         defaults |= {name: source[name] for name in alike if name in source}
-    if kind == "mario":
-        defaults["reward_scale"] = SHAPINGS[(defaults | given)["shaping"]][2]
-    return defaults
+    return defaults | implied(defaults, given)
+
+
+def fit_in_memory(config: Config, given: Config, weights: int, length: float) -> None:
+    """Refuse what this computer cannot hold. Large episodes are taken fewer at a time."""
+    size = 4 * math.prod(config["spaces"]["observation"])  # in bytes
+    if "batch_episodes" in config:
+        room = max(2, int(1e9 / (size * length)))
+        for name in ("copies", "batch_episodes"):
+            if name not in given and config[name] > room:
+                config[name] = room
+                print(
+                    f"This game's episodes are large, so {flag(name)} is {room}.", file=sys.stderr
+                )
+        batch = length * max(config["copies"], config["batch_episodes"])
+        way_out = "Lower --copies, --batch-episodes or --episode-cap, or use --algo a3c"
+    else:
+        played = config["copies"] * config.get("actors", 1) * config.get("rollout", 1)
+        batch = max(config.get("batch_size", 0), played)
+        way_out = "Lower --hidden, --copies or --batch-size"
+    needed, memory = 4 * size * batch + 32 * weights, psutil.virtual_memory().total
+    if needed > memory:
+        raise UserError(
+            f"an update needs about {needed / 1e9:,.1f} GB, and this computer has "
+            f"{memory / 1e9:.1f}. {way_out}."
+        )
 
 
 def new_run(algo: Any, env: Game, network: Encoder | None, given: Config) -> Run:
     """Check all that can be checked, and build the agent. Nothing is written yet."""
     settings, factory = read_settings(algo, given), factory_of(env)
-    seed_everything(settings["seed"])
-    game = look_over(env, functools.partial(prepare, factory), settings["seed"])
+    game, idle = look_over(env, functools.partial(prepare, factory), settings["seed"])
     kind = game.get_wrapper_attr("kind")
     settings = read_settings(algo, defaults_for(algo, game, given, settings["init_from"]) | given)
     make = functools.partial(prepare, factory, **vars(part_of(settings, GameConfig)))
+    config = {"format": FORMAT, "id": uuid.uuid4().hex, "algo": algo, **name_game(env), **settings}
     with closing(make()) as game:
-        random_score, scale = random_play(game)
-    if settings["stop_at"] is None:
+        config |= {"own_network": bool(network), "kind": kind, "spaces": spaces_of(game)}
+        weights = check_size(config)
+        check_copies(config, game)
+        config["random_score"], scale, length = random_play(game)
+    fit_in_memory(config, given, weights, length)
+    if config["stop_at"] is None:
         threshold = game.unwrapped.spec.reward_threshold if game.unwrapped.spec else None
-        settings["stop_at"] = math.inf if threshold is None else float(threshold)
+        config["stop_at"] = math.inf if threshold is None else float(threshold)
     versions = {"rlgames": __version__, "python": sys.version.split()[0]}
     versions |= {library.__name__: str(library.__version__) for library in (torch, gym, np)}
-    config = {"format": FORMAT, "id": uuid.uuid4().hex, "algo": algo, **name_game(env), **settings}
-    config |= {"own_network": bool(network), "kind": kind, "spaces": spaces_of(game)}
-    config |= {"random_score": random_score, "versions": versions}
-    return start_run(config, make, network, scale)
+    config["versions"] = versions
+    run = start_run(config, make, network, scale)
+    for name, reason in (idle | idle_settings(config)).items():
+        if name in given:
+            print(f"{flag(name)} has no effect {reason}.", file=sys.stderr)
+    return run
 
 
 def resumed_run(folder: Path, env: Game | None, network: Encoder | None, given: Config) -> Run:
-    config = read_config(folder)
-    changed = config | given | read_settings(config["algo"], config | given)
+    stored = read_config(folder)
+    if given.keys() & {"steps", "minutes"}:  # a new budget takes the place of the whole old one
+        given = {"steps": None, "minutes": None} | given
+    changed = stored | given | read_settings(stored["algo"], stored | given)
     free = {spec.name for spec in dataclasses.fields(RunConfig)} - {"seed"}
     for name in sorted(given.keys() - free):
-        if changed[name] != config.get(name):
+        if changed[name] != stored.get(name):
             raise UserError(f"a resumed run keeps its {flag(name)}. Leave it out, or start anew.")
-    seed_everything(config["seed"])
-    make = game_of(config, env)
+    make = game_of(stored, env)
     config = changed | (name_game(env) if env else {})
-    if (folder / "last.pt").exists() or (folder / "metrics.csv").exists():
+    fit_in_memory(config, config, check_size(config), 1)
+    best = None
+    if (folder / "best.pt").exists():  # which may be newer than last.pt
+        with reading(folder / "best.pt", "Delete it, and resume again."):
+            best = read_checkpoint(folder / "best.pt", config["id"])
+    if (folder / "last.pt").exists():
         run = Run(config, make, build_network(config, network))
         run.folder = folder
         run.restore()
+        if config["eval_every"] != stored["eval_every"]:
+            run.next_evaluation = run.state.steps + config["eval_every"]
+    elif (folder / "metrics.csv").exists():
+        raise UserError(
+            f"{folder / 'last.pt'} does not exist, so the run cannot go on where it stopped. "
+            f"Restore it, or start a new run with --init-from {folder}."
+        )
+    elif best:
+        built = build_network(config, network)
+        with reading(folder / "best.pt", "Pass the network= that it had, or undo any edit to it."):
+            built.load_state_dict(best["weights"])
+        run = Run(config, make, built)
+        print(
+            f"{folder} has no last.pt, so training starts at step 0 from the weights of best.pt, "
+            "which stays until it is beaten.",
+            file=sys.stderr,
+        )
     else:  # it was killed before its first step
         with closing(make()) as game:
             run = start_run(config, make, network, random_play(game)[1])
-        run.folder = folder
+    run.folder = folder
+    if best:
+        run.best = best["best"]
     return run
 
 
@@ -4333,7 +4676,9 @@ def train(
     function that makes the game. `network` takes an observation's shape and returns your own
     encoder: a torch Module from a float batch of observations to (batch, features).
     """
-    algo = algo or (read_config(Path(resume))["algo"] if resume else None)
+    out, resume = (as_path(name) if name else None for name in (out, resume))
+    stored = read_config(resume) if resume else {}  # first, to leave no lock where there is no run
+    algo = algo or stored.get("algo")
     known = read_settings(algo, settings)
     if unknown := settings.keys() - known.keys():
         listed = command("train", "--help")
@@ -4341,16 +4686,16 @@ def train(
     check_logs(known["log"])
     given = {name: value for name, value in settings.items() if value is not None}
     with ExitStack() as stack:
+        stack.enter_context(seeded((known | stored)["seed"]))
         if resume:
-            if out and Path(out).resolve() != Path(resume).resolve():
+            if out and out.resolve() != resume.resolve():
                 raise UserError("a resumed run stays in its folder. Leave --out out.")
-            read_config(Path(resume))  # or we would leave a lock in a folder that is no run
-            stack.enter_context(claim(Path(resume)))
-            run = resumed_run(Path(resume), env, network, given | {"algo": algo})
+            stack.enter_context(claim(resume))
+            run = resumed_run(resume, env, network, given | {"algo": algo})
             check_logs(run.config["log"])
         else:
             run = new_run(algo, env or "CartPole-v1", network, given)
-            run.folder = Path(out) if out else new_folder(run.config)
+            run.folder = out or new_folder(run.config)
             stack.enter_context(claim(run.folder))
             if any((run.folder / name).exists() for name in RUN_FILES):
                 raise UserError(f"{out} already holds a run. Use another --out, or --resume {out}.")
@@ -4722,20 +5067,22 @@ def calibrate(path: Path, **flags: Any) -> None:
 # Each command is a function, and argparse calls it. The flags of `train` are the configs' fields.
 
 
-def load_with_game(run: Path, env: str | None, seed: Any) -> tuple[Policy, Callable[..., gym.Env]]:
+@contextmanager
+def open_policy(
+    run: Path, env: str | None, seed: Any
+) -> Iterator[tuple[Policy, Callable[..., gym.Env]]]:
     seed = read_number("--seed", seed, True, *RANGES["seed"])
     policy = load(run)
     make = game_of(policy.config, env)
     # Training starts from the same seed, so mix it: these episodes must be new to the policy.
-    seed_everything(random.Random(seed).getrandbits(32))
-    return policy, make
+    with seeded(random.Random(seed).getrandbits(32)):
+        yield policy, make
 
 
 def eval_command(run: Path, env: str | None, episodes: Any, seed: Any, as_json: bool) -> None:
-    policy, make = load_with_game(run, env, seed)
-    usual = 20 if policy.config["kind"] in (*EMULATED, "desktop") else 100
-    count = usual if episodes is None else read_number("--episodes", episodes, True, 1)
-    with ExitStack() as stack:
+    with open_policy(run, env, seed) as (policy, make), ExitStack() as stack:
+        usual = 20 if policy.config["kind"] in (*EMULATED, "desktop") else 100
+        count = usual if episodes is None else read_number("--episodes", episodes, True, 1)
         games = [stack.enter_context(make())]
         most = 1 if has_one_window(games[0]) else 8 if policy.config["kind"] == "desktop" else 25
         games += [stack.enter_context(make()) for _ in range(min(count, most) - 1)]
@@ -4759,8 +5106,7 @@ def eval_command(run: Path, env: str | None, episodes: Any, seed: Any, as_json: 
 def watch_command(run: Path, env: str | None, seed: Any, file: Path | None) -> None:
     if file and file.suffix.lower() not in (".gif", ".webp"):
         raise UserError(f"cannot record into {file}. End its name in .gif or .webp.")
-    policy, make = load_with_game(run, env, seed)
-    with closing(make()) as game:
+    with open_policy(run, env, seed) as (policy, make), closing(make()) as game:
         if file:
             film = Film(game, policy, frames=500)
             score = sum(transcript(policy, film, fresh_seed())["rewards"]) + head_start(game)
@@ -4847,7 +5193,7 @@ def add_calibration(parser: argparse.ArgumentParser) -> None:
         return as_region([int(number) for number in text.split(",")])
 
     add, box = parser.add_argument, dict[str, Any](type=region, metavar="X,Y,W,H")
-    add("path", type=Path, metavar="PROFILE", help="a .toml file to make, or to add to")
+    add("path", type=as_path, metavar="PROFILE", help="a .toml file to make, or to add to")
     add("--field", help="the playing field", **box)
     add("--score", help="the score, with a small margin and room to grow", **box)
     add("--reads", metavar="TEXT", help="the score as shown now; repeat until all digits are seen")
@@ -4894,44 +5240,78 @@ action in one copy of the game."""
     scoring = add("eval", eval_command, "score a run's best policy on fresh episodes")
     watching = add("watch", watch_command, "see a run's best policy play an episode")
     for sub in (scoring, watching):
-        sub.add_argument("run", type=Path, help="a run's folder, or one of its snapshots")
+        sub.add_argument("run", type=as_path, help="a run's folder, or one of its snapshots")
         sub.add_argument("--env", metavar="NAME", help="the game, unless it is a registered id")
         sub.add_argument("--seed", default=0, help="picks the episodes (default: 0)")
     scoring.add_argument("--episodes", metavar="N", help="how many (default: 100, slow games 20)")
     scoring.add_argument("--json", dest="as_json", action="store_true", help="print one object")
-    watching.add_argument("--record", dest="file", type=Path, help="a .gif or .webp, and no window")
+    watching.add_argument(
+        "--record", dest="file", type=as_path, help="a .gif or .webp, and no window"
+    )
 
     sub = add("plot", plot_command, "draw runs on one chart, with seeds as a mean and a band")
-    sub.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="the folders of the runs")
-    sub.add_argument("--out", type=Path, default="plot.png", help="the chart (default: plot.png)")
+    sub.add_argument("runs", type=as_path, nargs="+", metavar="RUN", help="the folders of the runs")
+    sub.add_argument(
+        "--out", type=as_path, default="plot.png", help="the chart (default: plot.png)"
+    )
     columns = "the columns of metrics.csv to draw (default: the scores)"
     sub.add_argument("--columns", nargs="+", default=(), metavar="NAME", help=columns)
 
     sub = add("extract", extract_command, "write one agent as a stand-alone script")
     sub.add_argument("algo", choices=AGENTS, help="the agent")
-    sub.add_argument("--out", type=Path, help="the script (default: the agent's name, as a .py)")
+    sub.add_argument("--out", type=as_path, help="the script (default: the agent's name, as a .py)")
 
     job = "make a desktop game's profile: by questions, or by flags from what the screen shows now"
     add_calibration(add("calibrate", calibrate, job, argument_default=argparse.SUPPRESS))
     return parser
 
 
+class Outlet:
+    """A stream that falls silent when its reader has gone, as `head` or a closed terminal does."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self.stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self.stream.write(text)
+            self.stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
+        return len(text)
+
+    def flush(self) -> None:
+        self.write("")
+
+
 def main(words: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit code."""
     gc.freeze()  # the collector would spend a second re-reading torch's objects, mostly at exit
-    try:
-        options = vars(make_parser().parse_args(words))
-        options.pop("call")(**options)
-    except UserError as error:
-        print(f"rlgames: {error}", file=sys.stderr)
-        return 2
-    except ChildProcessError as error:  # it holds the only traceback that matters
-        print(f"rlgames: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt as error:
-        if isinstance(error, Stopped):
-            print(f"rlgames: {error}.", file=sys.stderr)
-        return 130
+    with redirect_stdout(Outlet(sys.stdout)), redirect_stderr(Outlet(sys.stderr)):
+        try:
+            options = vars(make_parser().parse_args(words))
+            try:
+                options.pop("call")(**options)
+            except Terminated:
+                raise
+            except SystemExit:  # or a game's exit with 0 would pass for our success
+                print(
+                    f"rlgames: the game called sys.exit:\n{traceback.format_exc()}", file=sys.stderr
+                )
+                return 1
+        except UserError as error:
+            print(f"rlgames: {error}", file=sys.stderr)
+            return 2
+        except ChildProcessError as error:  # it holds the only traceback that matters
+            print(f"rlgames: {error}", file=sys.stderr)
+            return 1
+        except KeyboardInterrupt as error:
+            if isinstance(error, Stopped):
+                print(f"rlgames: {error}.", file=sys.stderr)
+            return 130
     return 0
 
 
@@ -4939,5 +5319,5 @@ def main(words: Sequence[str] | None = None) -> int:
 # and search this file for the text of any flag. It leads to the lesson that uses it.
 
 
-if __name__ == "__main__":
-    sys.exit(main())
+if __name__ == "__main__":  # run under the module's name, by which workers and games import it too
+    sys.exit(importlib.import_module(Path(__file__).resolve().stem).main())

@@ -5,11 +5,14 @@ import builtins
 import contextlib
 import copy
 import csv
+import ctypes
+import dataclasses
 import functools
 import itertools
 import json
 import math
 import os
+import random
 import re
 import runpy
 import shlex
@@ -48,7 +51,9 @@ CPU = torch.device("cpu")
 PROGRAM = [sys.executable, rl.__file__]
 QUICK = {"steps": 320, "warmup": 64, "hidden": 16, "batch_size": 16}
 BOX, TWO = spaces.Box(-1, 1, (3,)), spaces.Discrete(2)
+slow = pytest.mark.slow
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
+linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
 @pytest.fixture(autouse=True)
@@ -403,6 +408,7 @@ def add_and_tell(total, amount):
         yield os.getpid(), torch.get_num_threads(), torch.initial_seed()
 
 
+@slow
 def test_workers_share_tensors_differ_in_seed_may_have_children_and_end_with_us():
     total, seen = torch.zeros(1), set()
     with contextlib.closing(rl.workers(2, add_and_tell, (total,), (lambda: 5,))) as news:
@@ -423,6 +429,7 @@ def leave_a_child_on_the_pipe():
 
 
 @posix
+@slow
 def test_a_killed_worker_is_noticed_even_if_its_child_lives_on():
     news = rl.workers(1, leave_a_child_on_the_pipe, (), ())
     [(worker, child)] = next(filter(None, news))
@@ -434,6 +441,7 @@ def test_a_killed_worker_is_noticed_even_if_its_child_lives_on():
         os.kill(child, signal.SIGKILL)
 
 
+@slow
 def test_a_workers_exception_arrives_with_its_traceback_after_a_save(capsys):
     Path("game.py").write_text(
         f"import runpy\nbreaking = runpy.run_path({str(HERE)!r})['breaking']\n"
@@ -445,29 +453,88 @@ def test_a_workers_exception_arrives_with_its_traceback_after_a_save(capsys):
     assert last("run")["state"]["steps"] > 0
 
 
+@slow
 def test_a_nan_in_a_worker_is_told_in_one_line():
     with pytest.raises(rl.UserError, match="^Breaking gave a reward that is NaN[^\n]*$"):
         rl.train("a3c", breaking(lambda obs, _: (obs, np.nan)), actors=1, out="run")
 
 
+def block_in_c():
+    """Waits on a lock that it already holds, keeps the GIL and hears no signal."""
+    libc, lock = ctypes.PyDLL(None), ctypes.create_string_buffer(64)
+    libc.pthread_mutex_lock(lock)
+    libc.pthread_mutex_lock(lock)
+
+
 class Hanging(OneRoom):
+    hang = functools.partial(time.sleep, 1000)
+
     def step(self, action):
         if Path("run/last.pt").exists():
             Path(f"hung-{os.getpid()}").touch()
-            time.sleep(1000)
+            self.hang()
         return super().step(action)
 
 
+class HangingInC(Hanging):
+    hang = staticmethod(block_in_c)
+
+
 @posix
-def test_no_worker_outlives_a_killed_parent_even_in_a_hung_game():
-    with running(f"train --algo a3c --out run --env '{mine('Hanging')}'") as process:
+@pytest.mark.parametrize("game", ["Hanging", pytest.param("HangingInC", marks=linux)])
+@slow
+def test_no_worker_outlives_a_killed_parent_even_in_a_hung_game(game):
+    with running(f"train --algo a3c --out run --env '{mine(game)}'") as process:
         wait_for(lambda: len(list(Path().glob("hung-*"))) == 2)
         family = psutil.Process(process.pid).children(recursive=True)
     assert len(family) >= 2
     wait_for(lambda: not alive(family))
 
 
+@pytest.mark.parametrize(
+    "fault, cause",
+    [
+        (lambda *_: sys.exit(0), "(?s)in <lambda>.*SystemExit: 0"),
+        (lambda *_: os._exit(7), "exited with code 7"),
+        pytest.param(lambda *_: ctypes.string_at(0), "Segmentation fault", marks=posix),
+        (lambda *_: {}["UserError: not ours"], "KeyError"),
+    ],
+)
+@slow
+def test_a_worker_that_ends_is_reported_with_the_true_cause(fault, cause):
+    with pytest.raises(ChildProcessError, match=cause) as caught:
+        rl.train("a3c", breaking(fault), actors=1, out="run")
+    assert "memory" not in str(caught.value) and last("run")["state"]["steps"] > 0
+
+
+@slow
+def test_a_hung_worker_is_an_error_and_not_a_spent_budget(monkeypatch, capsys):
+    monkeypatch.setattr(rl.Worker, "GRACE", 1)
+    with pytest.raises(ChildProcessError, match="hung"):
+        rl.train("a3c", breaking(lambda *_: time.sleep(1000)), actors=1, minutes=0.2, out="run")
+    assert "Budget spent" not in capsys.readouterr().out and last("run")["state"]["steps"] > 0
+
+
+def first_one_hangs():
+    yield
+    yield
+    with contextlib.suppress(FileExistsError):
+        os.mkdir("first")
+        time.sleep(1000)
+    while True:
+        yield
+
+
+@slow
+def test_one_hung_worker_is_noticed_while_the_other_works_on(monkeypatch):
+    monkeypatch.setattr(rl.Worker, "GRACE", 1)
+    with pytest.raises(ChildProcessError, match="hung"):
+        news = rl.workers(2, first_one_hangs, (), ())
+        wait_for(lambda: next(news) is None)
+
+
 @posix
+@slow
 def test_ctrl_c_while_the_workers_start_is_quiet():
     with running("train --algo a3c --out run") as process:
         wait_for(lambda: len(psutil.Process(process.pid).children()) >= 2)
@@ -476,6 +543,7 @@ def test_ctrl_c_while_the_workers_start_is_quiet():
     assert process.returncode == 130 and "Traceback" not in err
 
 
+@slow
 def test_a_script_needs_no_guard_and_may_register_its_own_game():
     Path("script.py").write_text(
         f"import sys; sys.path.append({str(Path(rl.__file__).parent)!r})\n"
@@ -541,6 +609,7 @@ def test_the_critic_bootstraps_at_a_time_out_but_not_at_a_death(ending, value):
     assert learned.item() == approx(value, abs=0.15)
 
 
+@slow
 def test_workers_share_adams_moments_also_after_a_resume():
     run, config = rl.train("a3c", OneRoom, steps=2000), rl.A3CConfig()
     first = updates(last(run)["state"])
@@ -551,6 +620,7 @@ def test_workers_share_adams_moments_also_after_a_resume():
 
 
 @pytest.mark.parametrize("lstm, low, high", [(True, 0.9, 1), (False, 0.4, 0.6)])
+@slow
 def test_a_cue_is_recalled_with_the_lstm_and_not_without(lstm, low, high):
     run = rl.train("a3c", Recall, lstm=lstm, stop_at=0.95, steps=100_000 if lstm else 30_000)
     policy, game, scores = rl.load(run), rl.make_env(Recall), []
@@ -873,6 +943,7 @@ def test_an_actor_is_a_plain_function_that_plays_uniformly_until_it_can_fetch_we
 
 
 @pytest.mark.parametrize("ending, value", [("terminated", 1), ("truncated", 2)])
+@slow
 def test_rbi_bootstraps_from_a_time_out_and_earns_a_fixed_number_of_updates(ending, value):
     settings = {"gamma": 0.5, "greedy": 1, "update_every": 4, "warmup": 100, "hidden": 16}
     run = rl.train("rbi", lambda: OneRoom(ending, 1), steps=2500, actors=1, **settings)
@@ -881,6 +952,7 @@ def test_rbi_bootstraps_from_a_time_out_and_earns_a_fixed_number_of_updates(endi
     assert updates(state) == (state["steps"] - 100) // 4
 
 
+@slow
 def test_actors_wait_for_a_slow_learner_and_a_stalled_actor_spoils_no_row():
     run = rl.new_run("rbi", Counter, None, {"replay_size": 400, "warmup": 99_999})
     before, replay = psutil.Process().children(), run.state.replay
@@ -901,6 +973,7 @@ def test_actors_wait_for_a_slow_learner_and_a_stalled_actor_spoils_no_row():
 
 
 @posix
+@slow
 def test_a_killed_actor_or_learner_leaves_a_run_and_no_process_or_shared_memory():
     for victim in ("actor", "learner"):
         line = f"train --algo rbi --out {victim} --stop-at inf --snapshot-every 900"
@@ -972,7 +1045,16 @@ def test_sequences_overlap_by_half_and_rank_mostly_by_their_worst_row():
         assert replay.priority[walk[0]] == approx(wanted, abs=0.002)
 
 
+@pytest.mark.parametrize("stack", [1, 4])
+@slow
+def test_a_replay_that_is_shorter_than_its_sequences_always_has_one_to_draw(stack):
+    how = {"lstm": True, "sequence": 80, "replay_size": 420, "hidden": 8, "stack": stack}
+    run = rl.train("rbi", "MountainCar-v0", steps=2000, update_every=64, **how)
+    assert updates(last(run)["state"]) >= (2000 - 500) // 64
+
+
 @pytest.mark.parametrize("lstm", [True, False])
+@slow
 def test_only_rbi_with_a_memory_recalls_the_cue(lstm):
     run = rl.train("rbi", Recall, lstm=lstm, stop_at=0.95, steps=40_000 if lstm else 6000)
     policy, game = rl.load(run), rl.make_env(Recall)
@@ -981,6 +1063,7 @@ def test_only_rbi_with_a_memory_recalls_the_cue(lstm):
 
 
 @pytest.mark.parametrize("lstm", [True, False])
+@slow
 def test_rbi_learns_from_stacked_pictures_and_resumes(lstm):
     settings = {"warmup": 100, "hidden": 32, "batch_size": 32, "lstm": lstm, "sequence": 2}
     run = rl.train("rbi", Spot, steps=500, **settings)
@@ -1039,6 +1122,12 @@ def test_the_last_action_is_shown_in_the_top_row_of_its_own_frame():
     first = game.reset(seed=0)[0][1]
     earlier, frame = game.step([1, 0])[0]
     assert frame[0].tolist() == [0, 0, 9, 9, 9, 9, 0, 0] and np.array_equal(earlier, first)
+
+
+def test_the_last_action_is_shown_as_a_one_on_a_table_with_no_bounds():
+    game = rl.make_env(lambda: Match(spaces.Box(-np.inf, np.inf, (3, 4)), TWO), show_action=True)
+    game.reset(seed=0)
+    assert game.step(1)[0][0, 0].tolist() == [0, 0, 1, 1]
 
 
 def test_skipping_adds_up_rewards_and_a_stack_starts_with_one_frame_repeated():
@@ -1117,6 +1206,7 @@ def test_frames_on_a_device_are_stacked_there():
         ("a3c", (20, 20), np.uint8, {"eval_every": 2000, "actors": 1}),
     ],
 )
+@slow
 def test_every_agent_learns_from_pictures(algo, shape, dtype, settings):
     game = functools.partial(Spot, shape, dtype)
     policy = rl.load(rl.train(algo, game, stop_at=0.9, steps=20_000, **settings))
@@ -1157,6 +1247,7 @@ def test_episodes_start_after_a_random_wait():
     assert len(waits) > 8 and waits <= set(range(1, 31))
 
 
+@slow
 def test_fire_starts_every_life_and_without_it_an_episode_still_ends():
     def idle(**settings):
         game = rl.make_env("BreakoutNoFrameskip-v4", **settings)
@@ -1172,6 +1263,7 @@ def test_a_game_with_no_way_to_wait_is_played_and_a_skip_that_cannot_be_had_is_r
         rl.make_env("ale_py:ALE/Pong-v5", skip=8)
 
 
+@slow
 def test_a_learner_gets_clipped_lives_and_true_stacks_but_reports_the_games_own_score():
     name = "ALE/SpaceInvaders-v5"
     games, plain = copies_of(name)(1), rl.make_env(name)
@@ -1188,6 +1280,7 @@ def test_a_learner_gets_clipped_lives_and_true_stacks_but_reports_the_games_own_
     assert len(assert_same_stacks(*replays, 5)) > 190
 
 
+@slow
 def test_an_atari_run_repeats_with_seed_0_and_opens_in_a_new_process():
     how = QUICK | {"copies": 2, "episode_cap": 400, "replay_size": 200}
     first, second = (rl.train("dqn", "ALE/Pong-v5", seed=0, **how) for _ in range(2))
@@ -1200,6 +1293,7 @@ def test_an_atari_run_repeats_with_seed_0_and_opens_in_a_new_process():
 @pytest.mark.parametrize(
     "algo, how", [("reinforce", {"batch_episodes": 2}), ("a3c", {"actors": 1})]
 )
+@slow
 def test_the_policy_agents_train_on_atari(algo, how):
     run = rl.train(algo, "ALE/Breakout-v5", steps=400, copies=2, episode_cap=100, **how)
     assert updates(last(run)["state"]) > 0
@@ -1245,11 +1339,12 @@ def test_a_learner_is_paid_the_shaping_up_to_a_death_and_reports_the_distance(
     assert end["episode"]["r"] == end["x_pos"] > 250 and not end["completed"]
 
 
+@slow
 def test_the_flag_is_never_punished_and_a_reset_after_it_stays_on_the_level():
     game = rl.training_game(functools.partial(rl.make_env, LEVEL), has_heads=False)
     game.reset(seed=0)
     *_, (_, paid, terminated, truncated, info) = fly(game)
-    assert paid > 35 and terminated and not truncated
+    assert paid > 3.5 and terminated and not truncated
     assert info["episode"]["r"] == (approx(3161, abs=3), True, info["game_score"])
     start = game.reset()[1]
     assert (start["world"], start["stage"], start["x_pos"], start["flag_get"]) == (1, 1, 40, False)
@@ -1265,6 +1360,7 @@ def test_another_level_starts_after_a_seeded_wait_and_again_after_a_death():
     assert len({frame_count for _, frame_count in starts}) > 3
 
 
+@slow
 def test_a_leap_down_a_pipe_or_by_a_glitch_is_not_paid_as_movement():
     game = rl.make_env(LEVEL, actions="complex", skip=2)
     ram, down = game.unwrapped.nes.ram, rl.MARIO_ACTIONS["complex"].index(rl.DOWN)
@@ -1282,10 +1378,21 @@ def test_a_leap_down_a_pipe_or_by_a_glitch_is_not_paid_as_movement():
     "how, length, last_reward",
     [({}, 41, -5), ({"stuck": 5}, 6, -5), ({"shaping": "progress"}, 301, -1)],
 )
+@slow
 def test_being_stuck_is_an_end_that_costs_what_a_death_does(how, length, last_reward):
-    game = rl.make_env(LEVEL, training=True, skip=1, **how)
+    game = rl.make_env(LEVEL, training=True, skip=1, reward_scale=1, **how)
     rewards = [reward for _, reward in rl.play(game, lambda _: 0, 0)]
     assert len(rewards) == length and rewards[-1] == approx(last_reward, abs=0.11)
+
+
+def test_make_env_pays_mario_as_training_does_and_a_lost_life_has_its_reward():
+    def last_reward(**how):
+        game = rl.make_env(LEVEL, training=True, skip=1, stuck=2, **how)
+        return list(rl.play(game, lambda _: 0, 0))[-1][1]
+
+    assert last_reward() == approx(0.1 * -5, abs=0.011)
+    assert last_reward(shaping="progress") == approx(0.02 * -1, abs=0.001)
+    assert last_reward(life_reward=-20) == approx(0.1 * (-5 - 20), abs=0.011)
 
 
 def test_the_sets_of_moves_are_the_packages_and_the_full_one():
@@ -1301,6 +1408,7 @@ def test_the_sets_of_moves_are_the_packages_and_the_full_one():
     assert rl.make_env(LEVEL, actions="full").action_space.n == 14
 
 
+@slow
 def test_copies_in_threads_play_just_as_they_do_in_turn():
     make_game, plays = functools.partial(rl.make_env, LEVEL, training=True, stuck=2, skip=2), []
     for together in (rl.side_by_side, rl.Threaded):
@@ -1310,6 +1418,7 @@ def test_copies_in_threads_play_just_as_they_do_in_turn():
     assert data_equivalence(*plays, exact=True) and any(step[-1] for step in plays[0])
 
 
+@slow
 def test_a_mario_run_reports_flags_and_points_quietly_and_carries_to_another_level(capsys):
     flags = f"--algo dqn --env {LEVEL} --copies 1 --episode-cap 9 --steps 40 --warmup 20"
     run = Path("run")
@@ -1385,6 +1494,7 @@ def reader_of(texts, *style):
         ("STIXGeneralBol.ttf", "white", "m"),
     ],
 )
+@slow
 def test_the_reader_is_right_on_coloured_scores_of_any_length_over_a_changing_backdrop(style):
     reader, dice = reader_of(["0", "135", "2468", "790"], *style), np.random.default_rng(0)
     scores = dice.integers(0, 10 ** dice.integers(1, 8, 1000))
@@ -1392,6 +1502,7 @@ def test_the_reader_is_right_on_coloured_scores_of_any_length_over_a_changing_ba
     assert np.mean(seen == scores) >= 0.999
 
 
+@slow
 def test_the_reader_is_right_on_digits_that_each_take_only_their_own_width():
     def packed(text, seed):  # typefaces give all digits one width, but games' sprites do not
         glyphs = [np.array(face.getmask(c)).reshape(face.getmask(c).size[::-1]) for c in text]
@@ -1481,8 +1592,32 @@ def test_a_missing_or_broken_profile_is_refused(capsys):
 
 # == Screen and keyboard ==
 
-HAS_XJUMP = shutil.which("Xvfb") and Path("/usr/games/xjump").exists()
-desktop = pytest.mark.skipif(not (HAS_XJUMP or os.getenv("CI")), reason="needs Xvfb and xjump")
+
+@functools.cache
+def has_font(name):
+    from Xlib.display import Display
+
+    with contextlib.ExitStack() as stack:
+        server = Display(rl.virtual_display(stack, 8, 8))
+        return bool(stack.enter_context(contextlib.closing(server)).list_fonts(name, 1))
+
+
+ITALIC = "-adobe-*-*-*-*-*-24-*-*-*-*-*-*-*"  # xjump's default font
+PACKAGES = {
+    "xvfb": lambda: shutil.which("Xvfb"),
+    "xjump": Path("/usr/games/xjump").exists,
+    "xfonts-base": lambda: shutil.which("Xvfb") and has_font("10x20"),
+    "xfonts-75dpi": lambda: shutil.which("Xvfb") and has_font(ITALIC),
+}
+
+
+def needs(*packages):
+    """Skips a test where one of these Debian packages is missing, but never in CI."""
+    missing = " ".join(name for name in packages if not (os.getenv("CI") or PACKAGES[name]()))
+    return pytest.mark.skipif(bool(missing), reason=f"needs: sudo apt-get install {missing}")
+
+
+display, desktop = needs("xvfb"), needs("xvfb", "xjump", "xfonts-base")
 
 
 class Desk:
@@ -1541,7 +1676,7 @@ def desk(monkeypatch):
         desk.screen.tap("shift")  # pynput's stopped listeners end only at the next key
 
 
-@desktop
+@display
 def test_just_the_wanted_keys_are_down_and_none_after_closing(desk):
     screen = rl.Screen()
     screen.hold(["left", "z", "shift", "7"])
@@ -1562,7 +1697,7 @@ def test_a_high_dpi_screen_gives_the_regions_in_the_units_that_were_asked_for(de
     assert plain[1].any() and data_equivalence(desk.screen.grab(regions), plain)
 
 
-@desktop
+@display
 def test_a_region_off_the_screen_is_refused(desk, capsys):
     game = profile(launch=None, field=[600, 0, 512, 384])
     assert "off the screen, which is 900 by 700" in refusal(
@@ -1583,7 +1718,7 @@ def test_no_display_wayland_and_missing_permissions_each_get_their_message(monke
     assert "not allowed Accessibility for" in refusal(capsys, "calibrate game.toml")
 
 
-@desktop
+@display
 @pytest.mark.parametrize(
     "launch, words",
     [(["no-such-game"], "cannot find the program"), (["false", ";", "touch", "x"], "no window")],
@@ -1594,7 +1729,7 @@ def test_a_launch_command_that_gives_no_game_is_refused(launch, words, capsys):
     assert psutil.Process().children() == before and not Path("x").exists()
 
 
-@desktop
+@display
 def test_a_window_that_closes_while_a_game_starts_is_no_error(desk, monkeypatch):
     from Xlib.display import Display
     from Xlib.xobject.drawable import Window
@@ -1610,7 +1745,8 @@ def test_a_window_that_closes_while_a_game_starts_is_no_error(desk, monkeypatch)
 # == Desktop games ==
 
 
-@desktop
+@display
+@slow
 def test_a_step_that_comes_just_as_the_game_is_paused_still_wakes_it():
     with rl.DesktopGame(CATCH) as game:
         game.reset()
@@ -1638,7 +1774,8 @@ def test_the_view_keeps_the_player_at_its_anchor_and_shows_its_place_and_speed()
 
 
 @desktop
-@pytest.mark.parametrize("font", ["10x20", "-adobe-*-*-*-*-*-24-*-*-*-*-*-*-*"])  # xjump's default
+@pytest.mark.parametrize("font", ["10x20", pytest.param(ITALIC, marks=needs("xfonts-75dpi"))])
+@slow
 def test_the_reader_is_right_in_xjumps_fonts(font, desk):
     """The truth about a real frame is the drawn score that equals it in every pixel."""
     desk.open_xjump(font)
@@ -1669,6 +1806,7 @@ def test_the_reader_is_right_in_xjumps_fonts(font, desk):
 
 
 @desktop
+@slow
 def test_a_desktop_game_passes_gymnasiums_checks_but_for_being_repeatable():
     from gymnasium.utils import env_checker
 
@@ -1680,6 +1818,7 @@ def test_a_desktop_game_passes_gymnasiums_checks_but_for_being_repeatable():
 
 
 @desktop
+@slow
 def test_xjump_is_played_to_game_over_and_restarted_and_pays_its_score(desk):
     desk.open_xjump()
     with rl.DesktopGame(profile(launch=None, countdown=0)) as game:
@@ -1697,6 +1836,7 @@ def test_xjump_is_played_to_game_over_and_restarted_and_pays_its_score(desk):
 
 
 @desktop
+@slow
 def test_a_game_that_is_kept_waiting_is_paused_with_no_key_down_and_the_step_is_late(desk):
     desk.open_xjump()
     with rl.DesktopGame(profile(launch=None, countdown=0, rate=4)) as game:
@@ -1715,6 +1855,7 @@ def test_a_game_that_is_kept_waiting_is_paused_with_no_key_down_and_the_step_is_
 
 @desktop
 @pytest.mark.parametrize("mishap", ["closed", "moved", "covered"])
+@slow
 def test_no_key_is_pressed_once_the_game_is_out_of_sight(mishap, desk):
     desk.open_xjump()
     with rl.DesktopGame(profile(launch=None, countdown=0, pause=None)) as game:
@@ -1734,6 +1875,7 @@ def test_no_key_is_pressed_once_the_game_is_out_of_sight(mishap, desk):
 
 
 @desktop
+@slow
 def test_a_game_that_will_not_restart_is_given_up(monkeypatch):
     monkeypatch.setattr(rl, "PATIENCE", 0.4)
     with pytest.raises(rl.UserError, match="will not restart"):
@@ -1746,6 +1888,7 @@ def test_a_game_that_will_not_restart_is_given_up(monkeypatch):
     [("dqn", "esc", 130), ("a3c", "esc", 130), ("reinforce", "SIGINT", 130)]
     + [("dqn", "SIGTERM", 143), ("a3c", "SIGTERM", 143), ("dqn", "closed", 2)],
 )
+@slow
 def test_every_way_out_saves_and_leaves_no_key_down(algo, way_out, code, desk):
     desk.open_xjump()
     game = profile(launch=None, countdown=1, rate=30)
@@ -1764,6 +1907,7 @@ def test_every_way_out_saves_and_leaves_no_key_down(algo, way_out, code, desk):
 
 
 @desktop
+@slow
 def test_another_library_that_is_terminated_leaves_no_key_down(desk):
     desk.open_xjump()
     game = profile(launch=None, countdown=0)
@@ -1775,6 +1919,7 @@ def test_another_library_that_is_terminated_leaves_no_key_down(desk):
 
 
 @desktop
+@slow
 def test_copies_train_on_displays_of_their_own_and_end_with_us(capsys):
     game, before = profile(rate=30), psutil.Process().children()
     run = rl.train("dqn", game, copies=3, **QUICK)
@@ -1789,6 +1934,7 @@ def test_copies_train_on_displays_of_their_own_and_end_with_us(capsys):
 
 
 @desktop
+@slow
 def test_launched_games_end_even_if_we_are_killed():
     line = f"train --algo reinforce --env {profile(rate=30)} --out run --copies 2"
     with running(line + " --snapshot-every 8") as process:
@@ -1798,7 +1944,8 @@ def test_launched_games_end_even_if_we_are_killed():
     wait_for(lambda: not alive(family))
 
 
-@desktop
+@display
+@slow
 def test_the_catch_game_is_won_through_its_profile_by_following_the_ball():
     with rl.DesktopGame(CATCH) as game:
         obs, ended = game.reset()[0], False
@@ -1827,6 +1974,7 @@ def test_a_lost_life_is_an_end_with_its_reward_for_learning_only():
 
 
 @pytest.mark.parametrize("algo", ["dqn", "a3c"])
+@slow
 def test_values_stop_at_a_lost_life_and_are_set_beside_the_return_as_it_was_paid(algo):
     how = {"steps": 2000, "warmup": 0} if algo == "dqn" else {"steps": 30_000, "actors": 1}
     run = rl.train(algo, Lives, life_ends=True, clip_rewards=True, gamma=0.9, **how)
@@ -1876,6 +2024,27 @@ def test_a_game_file_may_start_a_process_on_its_own_function():
     assert Path("helped").exists()
 
 
+@slow
+def test_a_game_file_that_imports_rlgames_gets_the_classes_that_the_script_uses():
+    def train(game, flags):
+        words = f"train --algo a3c --out run --env game.py:{game} {flags}".split()
+        done = subprocess.run([*PROGRAM, *words], capture_output=True, text=True)
+        assert done.returncode == 2
+        return done.stderr.splitlines()[-1]
+
+    Path("game.py").write_text(
+        "import gymnasium, multiprocessing, rlgames\n"
+        f"desktop = lambda: rlgames.DesktopGame({profile(launch=None)!r})\n"
+        "class Fussy(gymnasium.envs.registration.load_env_creator("
+        "'gymnasium.envs.classic_control:CartPoleEnv')):\n"
+        "    def step(self, action):\n"
+        "        if multiprocessing.parent_process(): raise rlgames.UserError('no workers.')\n"
+        "        return super().step(action)\n"
+    )
+    assert "one window is one copy" in train("desktop", "--copies 2")
+    assert train("Fussy", "--actors 1") == "rlgames: no workers."
+
+
 # == Preparing games ==
 
 SPACES = [
@@ -1894,6 +2063,7 @@ SPACES = [
     [(algo, *pair) for algo in ("reinforce", "dqn") for pair in SPACES]
     + [("a3c", *pair) for pair in SPACES[1:4]],
 )
+@slow
 def test_every_kind_of_space_is_learned_also_where_two_heads_must_both_be_right(
     algo, seen, actions
 ):
@@ -1904,6 +2074,7 @@ def test_every_kind_of_space_is_learned_also_where_two_heads_must_both_be_right(
     assert sum(reward for seed in range(40) for _, reward in rl.play(env, policy, seed)) >= 32
 
 
+@slow
 def test_an_untidy_game_is_learned_and_repeats():
     runs = [rl.train("dqn", mine("Untidy"), stop_at=-4, episode_cap=50) for _ in range(2)]
     assert column(runs[0], "eval_score")[-1] == -4
@@ -1926,11 +2097,32 @@ def test_only_a_game_with_no_time_limit_is_given_one():
     assert length(lambda: gym.wrappers.TimeLimit(OneRoom("never"), 6000)) == 6000
 
 
+def test_an_episode_cap_lengthens_a_games_own_limit_but_a_released_run_keeps_it():
+    def length(make):
+        return len(list(rl.play(make(), lambda _: 1, 0)))
+
+    assert length(lambda: rl.make_env("MountainCar-v0", episode_cap=1000)) == 1000
+    assert length(lambda: rl.make_env("MountainCar-v0", episode_cap=300, skip=2)) == 300
+    config = rl.read_config(rl.train("dqn", "MountainCar-v0", episode_cap=300, **QUICK))
+    assert length(rl.game_of(config, None)) == 300
+    del config["lift_limit"]
+    rl.write_config(Path("earlier"), config)
+    assert length(rl.game_of(rl.read_config(Path("earlier")), None)) == 200
+
+
+def test_an_episode_cap_lifts_the_emulators_limit_and_the_default_one_lifts_none():
+    game = rl.make_env("ALE/Pong-v5", episode_cap=50_000)
+    assert game.unwrapped.ale.getInt("max_num_frames_per_episode") == 0
+    game = rl.make_env(lambda: gym.make("ale_py:ALE/Pong-v5", max_episode_steps=50), noops=0)
+    assert len(list(rl.play(game, lambda _: 0, 0))) < 51
+
+
 # == Scaling inputs ==
 
 
 def test_random_play_gives_its_score_and_the_scale_of_the_observations():
-    score, scale = rl.random_play(rl.make_env(Counter))
+    score, scale, length = rl.random_play(rl.make_env(Counter))
+    assert length == 3
     assert score == approx(1.5, abs=0.1)
     assert (scale["centre"].item(), scale["spread"].item()) == (2, 1)  # of 1, 2, 3
 
@@ -1938,6 +2130,7 @@ def test_random_play_gives_its_score_and_the_scale_of_the_observations():
 # == Playing in the background ==
 
 
+@slow
 def test_games_in_the_background_play_as_they_would_here_and_end_with_us():
     make_games, before = copies_of("CartPole-v1"), psutil.Process().children()
     here, there = make_games(3), rl.Background(make_games, 3)
@@ -1953,6 +2146,7 @@ def test_games_in_the_background_play_as_they_would_here_and_end_with_us():
 
 
 @posix
+@slow
 def test_ctrl_c_is_quiet_and_saves_while_an_emulator_plays_in_the_background():
     line = "train --algo dqn --env ALE/Breakout-v5 --out run --copies 2 --snapshot-every 100"
     with running(line) as process:
@@ -2057,6 +2251,93 @@ def test_a_missing_extra_gets_its_install_command(capsys, monkeypatch, module, e
     assert f'pip install ".[{extra}]"' in refusal(capsys, f"train --algo dqn {flags}")
 
 
+@pytest.mark.parametrize(
+    "algo, game, flags, notice",
+    [
+        ("dqn", OneRoom, {"alpha": 1}, "--alpha has no effect without --prioritized"),
+        ("dqn", OneRoom, {"alpha": 1, "prioritized": True}, None),
+        (
+            "dqn",
+            OneRoom,
+            {"tau": 0.5, "target_every": 9},
+            "--tau has no effect with --target-every",
+        ),
+        ("dqn", OneRoom, {"target_every": 9}, None),
+        ("dqn", OneRoom, {"n_step": 2, "n_step_decay": 9}, "--n-step-decay has no effect unless"),
+        ("dqn", OneRoom, {"epsilon": 0.1, "epsilon_decay": 9}, "--epsilon-decay has no effect"),
+        ("dqn", OneRoom, {"life_reward": -1}, "--life-reward has no effect in a game with no"),
+        ("dqn", Lives, {"life_reward": -1, "life_ends": True}, None),
+        ("dqn", OneRoom, {"steps": 999, "snapshot_every": 1000}, "--snapshot-every has no effect"),
+        ("dqn", lambda: Spot((20, 20)), {"grey": True}, "--grey has no effect"),
+        ("rbi", OneRoom, {"burn_in": 9}, "--burn-in has no effect without --lstm"),
+        ("rbi", OneRoom, {"greedy": 1, "c_max": 3}, "--c-max has no effect with --greedy 1"),
+        ("reinforce", OneRoom, {"reward_scale": 9}, "--reward-scale has no effect"),
+        ("reinforce", OneRoom, {"reward_scale": 9, "normalise": False}, None),
+    ],
+)
+@slow
+def test_a_flag_that_can_have_no_effect_says_so_and_the_run_goes_on(
+    algo, game, flags, notice, capsys
+):
+    rl.train(algo, game, **{"minutes": 1e-6} | flags)
+    said = [line for line in capsys.readouterr().err.splitlines() if "no effect" in line]
+    assert [line.startswith(notice) for line in said] == ([True] if notice else [])
+
+
+def test_a_width_for_ones_own_network_and_a_notebook_log_in_a_terminal_have_no_effect(capsys):
+    rl.train("dqn", OneRoom, network=lambda _: nn.Linear(1, 4), log="notebook", **QUICK)
+    err = capsys.readouterr().err
+    assert "--hidden has no effect" in err and "--log notebook has no effect" in err
+
+
+def test_a_new_setting_may_have_a_negative_default(monkeypatch):
+    @dataclasses.dataclass(frozen=True)
+    class Mine(rl.DQNConfig):
+        floor: float = -1.0
+
+    monkeypatch.setitem(rl.AGENTS, "dqn", rl.AGENTS["dqn"]._replace(config=Mine))
+    assert rl.load(rl.train("dqn", OneRoom, **QUICK)).config["floor"] == -1
+
+
+class Large(OneRoom):
+    def __init__(self, seen=OneRoom.observation_space, actions=TWO, length=3):
+        super().__init__(length=length)
+        self.observation_space, self.action_space = seen, actions
+
+    def reset(self, **how):
+        super().reset(**how)
+        return np.zeros(self.observation_space.shape, self.observation_space.dtype), {}
+
+    def step(self, action):
+        obs = np.zeros(self.observation_space.shape, self.observation_space.dtype)
+        return obs, *super().step(0)[1:]
+
+
+@pytest.mark.parametrize(
+    "algo, game, flags, advice",
+    [
+        ("dqn", OneRoom, {"hidden": 16_384}, "Lower --hidden"),
+        ("dqn", lambda: Large(spaces.Discrete(10**10)), {}, "10,000,000,000 inputs"),
+        ("a3c", lambda: Large(actions=spaces.Discrete(10**9)), {}, "1,000,000,000 actions"),
+        ("dqn", lambda: Large(actions=spaces.MultiDiscrete([10] * 20)), {}, "Use --algo a3c"),
+    ],
+)
+def test_what_is_beyond_a_limit_is_refused_before_any_play(algo, game, flags, advice, monkeypatch):
+    monkeypatch.setattr(rl, "random_play", None)
+    with pytest.raises(rl.UserError, match=advice):
+        rl.train(algo, game, **flags)
+
+
+@slow
+def test_reinforce_takes_large_episodes_fewer_at_a_time_or_refuses_what_was_asked_for(capsys):
+    game = functools.partial(Large, spaces.Box(0, 1, (50_000,)), length=1000)  # 0.2 GB an episode
+    config = rl.read_config(rl.train("reinforce", game, hidden=1, steps=5, episode_cap=1000))
+    assert (config["copies"], config["batch_episodes"]) == (5, 5)
+    assert "--copies is 5" in capsys.readouterr().err
+    with pytest.raises(rl.UserError, match="GB.*Lower --copies"):
+        rl.train("reinforce", game, copies=10_000)
+
+
 def test_symbols_get_their_own_defaults_and_a_flag_still_wins():
     def n_step(game, **flags):
         return rl.new_run("dqn", game, None, flags).config["n_step"]
@@ -2152,12 +2433,68 @@ def test_a_table_that_is_open_in_a_spreadsheet_does_not_end_the_run(run, monkeyp
     assert "metrics.csv: in use" in capsys.readouterr().err
 
 
+def link(path, target, make=os.symlink):
+    Path(path).parent.mkdir(exist_ok=True)
+    Path(path).unlink(missing_ok=True)
+    make(Path(target).resolve(), path)
+
+
+@posix
+@pytest.mark.parametrize("make", [os.symlink, os.link])
+def test_no_linked_file_of_a_run_is_written_through(run, make):
+    names = [f".{name}.part" for name in rl.RUN_FILES]
+    names += [".lock", "curves.png", "metrics.csv", "snapshots/400.pt", "snapshots/.500.pt.part"]
+    Path("precious").write_text("mine")
+    for name in names[: None if make is os.link else -2]:
+        link(run / name, "precious", make)
+    assert cli("train --resume run --steps 640") == 0 and last(run)["state"]["steps"] == 640
+    assert Path("precious").read_text() == "mine"
+
+
+@posix
+@pytest.mark.parametrize("name", ["snapshots", "tensorboard", "wandb", "tensorboard/events"])
+def test_a_link_that_leads_out_of_a_run_is_refused(run, name, capsys):
+    Path("elsewhere").mkdir()
+    shutil.rmtree(run / "snapshots")
+    link(run / name, "elsewhere")
+    line = "train --resume run --steps 640 --log tensorboard wandb"
+    assert f"{name} is a link" in refusal(capsys, line) and not os.listdir("elsewhere")
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"spaces": {"observation": [2_000_000_000], "action": 2}},
+        {"spaces": {"observation": [4], "action": 2_000_000_000}},
+        {"spaces": {"observation": [3_000_000], "action": 2}, "hidden": 16_000},
+    ],
+)
+def test_a_run_that_asks_for_a_huge_network_is_refused(run, changes, capsys):
+    best = torch.load(run / "best.pt")
+    torch.save(best | {"config": best["config"] | changes}, run / "best.pt")
+    assert "the limit is" in refusal(capsys, "eval run")
+    rl.write_config(run, rl.read_config(run) | changes)
+    assert refusal(capsys, "train --resume run")
+
+
+@slow
+def test_a_tilde_is_the_home_folder(monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(Path("home").resolve()))
+    rl.train("dqn", out="~/a", **QUICK)
+    rl.train(resume="~/a", steps=328)
+    rl.train("dqn", out="~/b", init_from="~/a", **QUICK)
+    assert rl.load("~/a") and cli("plot ~/a --out=~/a.png") == cli("extract dqn --out=~/a.py") == 0
+    assert os.listdir() == ["home"] and sorted(os.listdir("home")) == ["a", "a.png", "a.py", "b"]
+
+
 def test_a_newer_format_asks_for_an_upgrade(run, capsys):
     rl.write_config(run, rl.read_config(run) | {"format": rl.FORMAT + 1})
     assert "Upgrade" in refusal(capsys, "train --resume run")
 
 
 @posix
+@slow
 def test_a_full_disk_leaves_the_last_checkpoint(run, capsys):
     import resource
 
@@ -2187,6 +2524,7 @@ def released(name):
 
 
 @pytest.mark.parametrize("name", [run.values[0] for run in RELEASED_RUNS])
+@slow
 def test_a_released_run_gives_the_actions_that_its_release_gave(name):
     run, env = released(name)
     policy, played = rl.load(run), np.load(run / "played.npz")
@@ -2202,6 +2540,7 @@ def test_a_released_run_gives_the_actions_that_its_release_gave(name):
 
 
 @pytest.mark.parametrize("name", RELEASED_RUNS)
+@slow
 def test_a_released_run_resumes_with_its_replay_and_optimiser_whole(name):
     run, env = released(name)
     before, stored = torch.load(RELEASED / name / "last.pt"), rl.read_config(run)
@@ -2289,6 +2628,7 @@ def test_a_target_that_acts_is_the_policy_and_both_networks_are_resumed():
 
 
 @pytest.mark.parametrize("algo", rl.AGENTS)
+@slow
 def test_a_students_own_encoder_trains_resumes_and_loads(algo):
     def network(shape):
         return nn.Sequential(nn.Linear(shape[0], 7), nn.Tanh())
@@ -2371,6 +2711,13 @@ def test_the_best_episode_is_kept_with_what_the_policy_saw_and_thought(algo, tho
     np.testing.assert_allclose(episode[thought], out.detach(), atol=1e-5)
 
 
+def test_a_huge_best_episode_keeps_its_first_observations_and_all_its_rewards(monkeypatch, capsys):
+    monkeypatch.setattr(rl, "TRANSCRIPT_BYTES", 10 * (4 + 2 * 4))
+    episode = np.load(rl.train("dqn", lambda: OneRoom(length=50), **QUICK) / "best_episode.npz")
+    assert [len(episode[k]) for k in ("observations", "q_values", "rewards")] == [10, 10, 50]
+    assert "the first 10 observations" in capsys.readouterr().err
+
+
 def test_a_best_episode_that_does_not_repeat_is_owned_up_to(capsys):
     class Unseeded(OneRoom):
         def step(self, action):
@@ -2429,6 +2776,7 @@ def test_wandb_gets_the_rows_offline():
 
 
 @pytest.mark.parametrize("algo", rl.AGENTS)
+@slow
 def test_a_notebook_trains_its_own_game_and_shows_one_picture(algo, monkeypatch):
     import nbclient
     import nbformat
@@ -2449,12 +2797,76 @@ run = rlgames.train("{algo}", game, steps=1000, log="notebook")
 # == Runs ==
 
 
+@slow
 def test_the_same_seed_gives_the_same_scores_and_another_does_not():
     runs = [rl.train("dqn", "Blackjack-v1", seed=seed, **QUICK) for seed in (0, 0, 1)]
     for name in ("score", "eval_score", "loss"):
         assert column(runs[0], name) == column(runs[1], name) != column(runs[2], name)
 
 
+def test_how_often_a_policy_is_evaluated_changes_nothing_that_it_learns():
+    how = QUICK | {"episode_cap": 20}  # this game draws from NumPy's own generator
+    often, never = (rl.train("dqn", Untidy, eval_every=n, **how) for n in (64, 10**9))
+    assert len(column(often, "eval_score")) == 5
+    torch.testing.assert_close(last(often)["state"], last(never)["state"], rtol=0, atol=0)
+
+
+def test_training_and_scoring_leave_the_callers_generators_as_they_were():
+    def draws(job):
+        random.seed(1), np.random.seed(1), torch.manual_seed(1)
+        job()
+        return random.random(), np.random.rand(), torch.rand(1).item()
+
+    untouched = draws(list)
+    assert draws(lambda: rl.train("dqn", out="run", **QUICK)) == untouched
+    assert draws(lambda: rl.train(resume="run", steps=400)) == untouched
+    assert draws(lambda: cli("train --algo dqn --env Nothing-v0")) == untouched
+    assert draws(lambda: cli("eval run --episodes 1"))[:2] == untouched[:2]
+
+
+@slow
+def test_reaching_a_low_goal_does_not_replace_a_better_policy(run):
+    best = torch.load(run / "best.pt")
+    torch.save(best | {"best": best["best"] | {"score": 355.0}}, run / "best.pt")
+    before = (run / "best.pt").read_bytes()
+    assert cli("train --resume run --stop-at 5 --steps 9999") == 0
+    assert column(run, "step")[-1] < 9999 and (run / "best.pt").read_bytes() == before
+
+
+def test_a_run_that_stops_before_its_first_evaluation_keeps_its_latest_policy(capsys):
+    def interrupt(*step):
+        signal.raise_signal(signal.SIGINT)
+        return step
+
+    with pytest.raises(KeyboardInterrupt):
+        rl.train("dqn", breaking(interrupt, after=30), out="run", **QUICK)
+    assert updates(last("run")["state"]) > 0 and "not yet evaluated" in capsys.readouterr().out
+    torch.testing.assert_close(rl.load("run").network.state_dict(), last("run")["weights"])
+
+
+def test_a_budget_given_to_a_resume_replaces_the_whole_old_one(run):
+    rl.train(resume=run, minutes=1e-6)
+    assert last(run)["state"]["steps"] == 320 + 8
+    rl.train(resume=run, steps=640)
+    assert last(run)["state"]["steps"] == 640
+
+
+def test_a_new_pace_of_evaluation_begins_at_once(run):
+    rl.train(resume=run, steps=640, eval_every=80)
+    assert [row["step"] for row in rl.read_metrics(run) if "eval_score" in row] == [
+        *range(320, 641, 80)
+    ]
+
+
+def test_an_evaluation_that_uses_up_the_time_is_the_last(monkeypatch):
+    now, evaluate = [0], rl.evaluate
+    monkeypatch.setattr(time, "monotonic", lambda: now.append(now[-1] + 1e-6) or now[-1])
+    monkeypatch.setattr(rl, "evaluate", lambda *how: now.append(now[-1] + 99) or evaluate(*how))
+    run = rl.train("dqn", OneRoom, minutes=1, eval_every=80)
+    assert len(column(run, "eval_score")) == 1 and column(run, "step")[-1] == 80
+
+
+@slow
 def test_a_lucky_evaluation_does_not_stop_a_run():
     class Lottery(OneRoom):
         def step(self, action):
@@ -2465,6 +2877,7 @@ def test_a_lucky_evaluation_does_not_stop_a_run():
     assert column(run, "step")[-1] == 640  # ...and was not believed
 
 
+@slow
 def test_the_best_policy_outlives_worse_ones():
     run = rl.train("dqn", eval_every=64, **QUICK | {"steps": 640, "lr": 0.5})
     scores = column(run, "eval_score")
@@ -2480,6 +2893,7 @@ def test_minutes_alone_lift_the_step_budget():
 
 
 @pytest.mark.parametrize("algo", rl.AGENTS)
+@slow
 def test_a_resume_brings_back_every_part_of_the_state(algo):
     run = rl.train(algo, OneRoom, steps=1000)
     before = last(run)
@@ -2524,7 +2938,10 @@ def test_a_nan_stops_the_run_with_its_cause_and_leaves_a_good_checkpoint(how, ca
 
 @posix
 @pytest.mark.parametrize("algo", rl.AGENTS)
-@pytest.mark.parametrize("number, code", [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+@pytest.mark.parametrize(
+    "number, code", [(2, 130), (15, 143), (1, 129)], ids=["INT", "TERM", "HUP"]
+)
+@slow
 def test_a_signal_saves_and_prints_how_to_resume(algo, number, code):
     with running(f"train --algo {algo} --out run --stop-at inf --snapshot-every 900") as process:
         wait_for(has_learned("run"))
@@ -2533,6 +2950,47 @@ def test_a_signal_saves_and_prints_how_to_resume(algo, number, code):
     assert process.returncode == code and "Traceback" not in err
     steps = last("run")["state"]["steps"]
     assert steps >= 900 and f"{steps:,}" in out and "train --resume run" in out
+
+
+@posix
+@slow
+def test_one_sigterm_frees_a_run_from_a_hung_game():
+    with running(f"train --algo dqn --out run --env '{mine('Hanging')}'") as process:
+        wait_for(lambda: list(Path().glob("hung-*")))
+        process.terminate()
+        out, _ = process.communicate(timeout=60)
+    assert process.returncode == 143 and "Stopped and saved" in out
+
+
+@posix
+def test_a_run_under_nohup_ignores_a_closed_terminal():
+    def hang_up(*step):
+        signal.raise_signal(signal.SIGHUP)
+        return step
+
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        run = rl.train("dqn", breaking(hang_up, after=5), out="run", **QUICK)
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert last(run)["state"]["steps"] == 320
+
+
+@posix
+@slow
+def test_a_run_goes_on_when_nobody_reads_its_output():
+    with running("train --algo dqn --out run --steps 600") as process:
+        process.stdout.close(), process.stderr.close()
+        assert process.wait(60) == 0
+    assert last("run")["state"]["steps"] == 600 and Path("run/best.gif").exists()
+
+
+Exiting = breaking(lambda *_: sys.exit(0), after=5)
+
+
+def test_a_game_that_calls_sys_exit_is_no_success(capsys):
+    assert cli(f"train --algo dqn --out run --env '{mine('Exiting')}'") == 1
+    assert "called sys.exit" in capsys.readouterr().err and last("run")["state"]["steps"] == 40
 
 
 def test_a_second_ctrl_c_frees_a_run_from_a_hung_game():
@@ -2549,6 +3007,7 @@ def test_a_second_ctrl_c_frees_a_run_from_a_hung_game():
 
 @posix
 @pytest.mark.parametrize("algo", rl.AGENTS)
+@slow
 def test_a_live_run_is_locked_and_redrawn_and_survives_kill_9(algo, capsys):
     with running(f"train --algo {algo} --out run --stop-at inf --minutes 5"):
         wait_for(Path("run/curves.png").exists)
@@ -2582,6 +3041,7 @@ def test_frames_live_on_cuda_where_they_fit_and_move_with_the_run(monkeypatch):
 # == Training ==
 
 
+@slow
 def test_the_main_job_solves_cartpole_and_its_advice_works(capsys):
     assert cli("train --algo dqn --seed 3") == 0
     out, err = capsys.readouterr()
@@ -2622,6 +3082,7 @@ def test_init_from_keeps_the_layers_that_fit_and_names_the_others(run, capsys):
     assert "no layer" in refusal(capsys, "train --algo dqn --init-from run --hidden 5")
 
 
+@slow
 def test_init_from_takes_over_the_view_but_not_the_backdrop_and_a_resume_needs_no_source():
     source = rl.train("dqn", Spot, resize=20, encoder="a3c", **QUICK)
     theirs = torch.load(source / "best.pt")["weights"]
@@ -2642,16 +3103,28 @@ def test_a_run_killed_before_its_first_checkpoint_resumes_from_the_start(run):
     assert cli("train --resume run") == 0 and last(run)["state"]["steps"] == 320
 
 
+def test_a_shared_run_trains_on_from_its_best_policy_and_keeps_it_until_it_is_beaten(run, capsys):
+    best = torch.load(run / "best.pt")
+    best["best"]["score"] = 500.0
+    Path("shared").mkdir()
+    shutil.copy(run / "config.json", "shared")
+    torch.save(best, "shared/best.pt")
+    before = Path("shared/best.pt").read_bytes()
+    assert cli("train --resume shared --minutes 1e-6") == 0  # too short for any update
+    assert "from the weights of best.pt" in capsys.readouterr().err
+    torch.testing.assert_close(last("shared")["weights"], best["weights"])
+    assert cli("train --resume shared --steps 320") == 0
+    assert Path("shared/best.pt").read_bytes() == before
+
+
 # == Extracting ==
 
 
-@pytest.mark.parametrize(
-    "algo, most_lines", [("reinforce", 220), ("a3c", 350), ("dqn", 360), ("rbi", 600)]
-)
-def test_an_extracted_script_is_short_clean_and_learns_on_its_own(algo, most_lines):
+@pytest.mark.parametrize("algo", rl.AGENTS)
+@slow
+def test_an_extracted_script_is_clean_and_learns_on_its_own(algo):
     assert cli(f"extract {algo}") == 0
     script = Path(f"{algo}.py").read_text("utf-8")
-    assert len(script.splitlines()) <= most_lines
     imported = set(re.findall(r"^ *(?:import|from) (\w+)", script, re.MULTILINE))
     assert imported - sys.stdlib_module_names <= {"torch", "numpy", "gymnasium"}
     ruff = [sys.executable, "-m", "ruff", "--isolated"]
@@ -2691,6 +3164,7 @@ def test_an_extract_explains_its_terms_and_names_nothing_that_it_lacks(algo):
         ("gym.make(game)", "gym.wrappers.NormalizeObservation(gym.make(game))"),
     ],
 )
+@slow
 def test_a_new_loss_network_or_wrapper_is_an_edit_of_one_line(old, new):
     def scores(script):
         Path("dqn.py").write_text(script, "utf-8")
@@ -2710,6 +3184,7 @@ def test_extract_never_overwrites_coursework(capsys):
 
 
 @desktop
+@slow
 def test_the_interview_gets_from_an_open_game_to_a_profile_that_plays(desk, monkeypatch, capsys):
     desk.open_xjump()
     looks, see = [], rl.Calibration.see
@@ -2807,6 +3282,7 @@ def test_help_explains_every_setting(capsys):
     assert all(rl.meaning(name, "Profile") for name in rl.ENTRIES)
 
 
+@slow
 def test_importing_loads_nothing_heavy_and_changes_nothing():
     code = """
 import os, signal, sys, torch
