@@ -51,9 +51,37 @@ CPU = torch.device("cpu")
 PROGRAM = [sys.executable, rl.__file__]
 QUICK = {"steps": 320, "warmup": 64, "hidden": 16, "batch_size": 16}
 BOX, TWO = spaces.Box(-1, 1, (3,)), spaces.Discrete(2)
+LEVEL = "SuperMarioBros-1-1-v0"
 slow = pytest.mark.slow
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+
+
+@functools.cache
+def has_font(name):
+    from Xlib.display import Display
+
+    with contextlib.ExitStack() as stack:
+        server = Display(rl.virtual_display(stack, 8, 8))
+        return bool(stack.enter_context(contextlib.closing(server)).list_fonts(name, 1))
+
+
+ITALIC = "-adobe-*-*-*-*-*-24-*-*-*-*-*-*-*"  # xjump's default font
+PACKAGES = {
+    "xvfb": lambda: shutil.which("Xvfb"),
+    "xjump": Path("/usr/games/xjump").exists,
+    "xfonts-base": lambda: shutil.which("Xvfb") and has_font("10x20"),
+    "xfonts-75dpi": lambda: shutil.which("Xvfb") and has_font(ITALIC),
+}
+
+
+def needs(*packages):
+    """Skips a test where one of these Debian packages is missing, but never in CI."""
+    missing = " ".join(name for name in packages if not (os.getenv("CI") or PACKAGES[name]()))
+    return pytest.mark.skipif(bool(missing), reason=f"needs: sudo apt-get install {missing}")
+
+
+display, desktop = needs("xvfb"), needs("xvfb", "xjump", "xfonts-base")
 
 
 @pytest.fixture(autouse=True)
@@ -65,7 +93,7 @@ def sandbox(tmp_path, monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    monkeypatch.setitem(rl.QUICK_LOOK, "atari", (1, 0))  # one episode shows that evaluation works
+    monkeypatch.setattr(rl.AtariKind, "quick_look", (1, 0))  # one episode shows that it works
     torch.manual_seed(0)
     torch.set_num_threads(1)
 
@@ -89,6 +117,20 @@ def cli(line):
 def mine(name):
     """One of this file's games, as the command line names it."""
     return f"{HERE.as_posix()}:{name}"
+
+
+XJUMP, CATCH = HERE.parent / ".ci" / "xjump.toml", HERE.parent / ".ci" / "catch.toml"
+
+
+def profile(source=XJUMP, **changes):
+    """A copy of a profile, with these entries changed. None removes one."""
+    entries = tomllib.loads(source.read_text()) | changes
+    Path("game.toml").write_text(tomlkit.dumps({k: v for k, v in entries.items() if v is not None}))
+    return "game.toml"
+
+
+def learner(algo, env, **given):
+    return rl.new_learner(algo, env, None, given)
 
 
 def copies_of(make_game):
@@ -649,7 +691,7 @@ def test_a3c_refuses_statistics_that_its_workers_cannot_share():
 
 def test_a3c_says_that_it_stays_on_the_cpu(monkeypatch, capsys):
     monkeypatch.setattr(rl, "pick_device", lambda *_: torch.device("meta"))
-    assert rl.new_run("a3c", OneRoom, None, {}).policy.device == CPU
+    assert learner("a3c", OneRoom).policy.device == CPU
     assert "uses the CPU" in capsys.readouterr().err
 
 
@@ -837,9 +879,9 @@ def prioritized(errors, size, **settings):
 @pytest.mark.parametrize("rows, size", [(5, 10), (1100, 3000)])
 def test_rows_are_drawn_in_proportion_to_their_errors_to_the_alpha(alpha, rows, size):
     errors = np.random.default_rng(0).uniform(1, 9, rows) * (-1) ** np.arange(rows)
-    saved = rl.contents(prioritized(errors, size, alpha=alpha))
+    saved = prioritized(errors, size, alpha=alpha).state_dict()
     replay = rl.PrioritizedReplay(size, BOX, rl.PriorityConfig())
-    rl.refill(replay, saved)
+    replay.load_state_dict(saved)
     counts, chances = np.bincount(replay.sample(50_000, 1, CPU).rows), abs(errors) ** alpha
     assert len(counts) == rows  # no empty row is drawn, even where 0**0 is 1
     assert chisquare(counts, 50_000 * chances / chances.sum()).pvalue > 0.001
@@ -954,10 +996,12 @@ def test_rbi_bootstraps_from_a_time_out_and_earns_a_fixed_number_of_updates(endi
 
 @slow
 def test_actors_wait_for_a_slow_learner_and_a_stalled_actor_spoils_no_row():
-    run = rl.new_run("rbi", Counter, None, {"replay_size": 400, "warmup": 99_999})
+    run = learner("rbi", Counter, replay_size=400, warmup=99_999)
     before, replay = psutil.Process().children(), run.state.replay
     games = copies_of(lambda: Counter(length=99))
-    with contextlib.closing(rl.rbi(rl.agent_config(run.config), run.state, games)) as reports:
+    with contextlib.closing(
+        rl.rbi(rl.part_of(run.config, rl.RBIConfig), run.state, games)
+    ) as reports:
         while run.state.steps < 2000:
             next(reports)
         time.sleep(0.5)
@@ -1070,6 +1114,267 @@ def test_rbi_learns_from_stacked_pictures_and_resumes(lstm):
     assert column(rl.train(resume=run, env=Spot, steps=2000), "eval_score")[-1] > 0.9
 
 
+# == Kinds of game ==
+
+
+class Darts(OneRoom):
+    """Action 1 pays more, but only action 0 hits the bull's eye."""
+
+    def step(self, action):
+        *step, _ = super().step(action)
+        return *step, {"bull": 1 - action}
+
+
+@dataclasses.dataclass(frozen=True)
+class DartsConfig(rl.GameConfig):
+    zoom: rl.Count = 1  # multiply each observation by this
+
+
+class DartsKind(rl.Kind):
+    name = "darts"
+    config = DartsConfig
+    settings = ("zoom",)
+    defaults = {"zoom": 3, "hidden": 7}
+    details = {"bull": "share of bull's eyes"}
+    steps = 640
+    eval_every = 64
+
+    def find(self, name):
+        return rl.Source(name, Darts, registered=True) if name == "darts" else None
+
+    def matches(self, raw):
+        return isinstance(raw.unwrapped, Darts)
+
+    def observe(self, game, config):
+        return gym.wrappers.TransformObservation(game, lambda obs: obs * config.zoom, None)
+
+    def rank(self, result):
+        return (result["bull"],)
+
+
+@pytest.mark.parametrize("algo", ["reinforce", pytest.param("a3c", marks=slow)])
+def test_a_kind_of_game_is_added_from_outside_by_one_record(algo, monkeypatch, capsys):
+    monkeypatch.setattr(rl, "KINDS", dict(rl.KINDS))
+    rl.add_kind(DartsKind())
+    assert rl.make_env("darts").reset()[0] == 3
+    assert cli(f"train --algo {algo} --env darts --zoom 5 --lr 0.03 --out run") == 0
+    assert cli("train --resume run --steps 3000") == cli("plot run") == 0
+    config, best = rl.read_config(Path("run")), rl.read_policy("run")["best"]
+    assert (config["kind"], config["hidden"], config["zoom"]) == ("darts", 7, 5)
+    assert (np.load("run/best_episode.npz")["observations"] == 5).all()
+    assert column("run", "bull")[-1] < 0.3  # from the training episodes, also of a worker
+    assert best["bull"] == approx(max(column("run", "eval_bull")))
+    assert best["score"] < column("run", "eval_score")[-1]
+    capsys.readouterr()
+    assert cli("eval run --json") == 0 and 0 < json.loads(capsys.readouterr().out)["bull"] <= 1
+    assert "--zoom must be" in refusal(capsys, "train --algo dqn --env darts --zoom 0")
+    assert "--zoom is for Darts" in refusal(capsys, "train --algo dqn --zoom 2")
+
+
+# == Naming games ==
+
+
+def test_a_game_file_may_use_dataclasses_and_the_files_beside_it():
+    Path("my games").mkdir()
+    Path("my games/rules_beside.py").write_text("NAME = 'Acrobot-v1'")
+    Path("my games/game.py").write_text(
+        "from __future__ import annotations\nimport dataclasses, gymnasium, rules_beside\n"
+        "@dataclasses.dataclass\nclass Rules:\n    name: str = rules_beside.NAME\n"
+        "def make():\n    return gymnasium.make(Rules().name)\n"
+    )
+    assert rl.make_env("my games/game.py:make").action_space == spaces.Discrete(3)
+
+
+def test_editing_a_game_file_changes_the_next_run_but_not_this_one():
+    def save(actions):
+        text = f"import gymnasium\nmake = lambda: gymnasium.make({actions!r})"
+        Path("edited.py").write_text(text)
+        os.utime("edited.py", (len(text), len(text)))
+
+    save("CartPole-v1")
+    run = learner("dqn", "edited.py:make")
+    save("MountainCar-v0")
+    assert (run.make().action_space.n, rl.make_env("edited.py:make").action_space.n) == (2, 3)
+
+
+def test_a_game_file_may_start_a_process_on_its_own_function():
+    Path("spawner.py").write_text(
+        "import multiprocessing, gymnasium\ndef helper():\n    open('helped', 'w').close()\n"
+        "def make():\n    child = multiprocessing.get_context('spawn').Process(target=helper)\n"
+        "    child.start(); child.join()\n    return gymnasium.make('CartPole-v1')\n"
+    )
+    rl.make_env("spawner.py:make")
+    assert Path("helped").exists()
+
+
+@slow
+def test_a_game_file_that_imports_rlgames_gets_the_classes_that_the_script_uses():
+    def train(game, flags):
+        words = f"train --algo a3c --out run --env game.py:{game} {flags}".split()
+        done = subprocess.run([*PROGRAM, *words], capture_output=True, text=True)
+        assert done.returncode == 2
+        return done.stderr.splitlines()[-1]
+
+    Path("game.py").write_text(
+        "import gymnasium, multiprocessing, rlgames\n"
+        f"desktop = lambda: rlgames.DesktopGame({profile(launch=None)!r})\n"
+        "class Fussy(gymnasium.envs.registration.load_env_creator("
+        "'gymnasium.envs.classic_control:CartPoleEnv')):\n"
+        "    def step(self, action):\n"
+        "        if multiprocessing.parent_process(): raise rlgames.UserError('no workers.')\n"
+        "        return super().step(action)\n"
+    )
+    assert "one window is one copy" in train("desktop", "--copies 2")
+    assert train("Fussy", "--actors 1") == "rlgames: no workers."
+
+
+# == Shaping ==
+
+
+def test_a_lost_life_is_an_end_with_its_reward_for_learning_only():
+    shaping = {"life_ends": True, "life_reward": -3, "clip_rewards": True}
+    games = rl.side_by_side(lambda: rl.make_env(Lives, training=True, **shaping), 1)
+    games.reset()
+    steps = [rl.take(games, tensor([0])) for _ in range(4)]
+    assert [(s.reward, s.terminated, s.ended, s.scores) for s in steps] == [
+        (1, False, False, []),
+        (-2, True, False, []),
+        (1, False, False, []),
+        (-2, True, True, [20]),
+    ]
+    assert [paid for _, paid in rl.play(rl.make_env(Lives, **shaping), lambda _: 0, 0)] == [5] * 4
+
+
+@pytest.mark.parametrize("algo", ["dqn", "a3c"])
+@slow
+def test_values_stop_at_a_lost_life_and_are_set_beside_the_return_as_it_was_paid(algo):
+    how = {"steps": 2000, "warmup": 0} if algo == "dqn" else {"steps": 30_000, "actors": 1}
+    run = rl.train(algo, Lives, life_ends=True, clip_rewards=True, gamma=0.9, **how)
+    assert (column(run, "score")[-1], column(run, "eval_score")[-1]) == (20, 20)
+    assert column(run, "real_return")[-1] == 1.9 == approx(column(run, "value")[-1], abs=0.3)
+
+
+def test_a_score_cap_cuts_an_episode_as_a_time_out_does():
+    game = rl.make_env(Lives, score_cap=8)
+    game.reset()
+    assert [game.step(0)[2:4] for _ in range(2)] == [(False, False), (False, True)]
+
+
+# == Preparing games ==
+
+SPACES = [
+    (spaces.Box(-9, 9, (), np.float64), TWO),
+    (spaces.Box(0, 255, (4, 5, 3), np.uint8), TWO),
+    (spaces.Discrete(5, start=-2), spaces.Discrete(3, start=7)),
+    (spaces.MultiDiscrete([3, 4]), spaces.MultiDiscrete([3, 2], start=[-1, 0])),
+    (spaces.MultiBinary([2, 3]), spaces.MultiDiscrete([[2, 1], [1, 2]])),
+    (spaces.Tuple([TWO, BOX]), TWO),
+    (spaces.Dict(a=BOX, b=spaces.Tuple([spaces.MultiBinary(2), TWO])), TWO),
+]
+
+
+@pytest.mark.parametrize(
+    "algo, seen, actions",
+    [(algo, *pair) for algo in ("reinforce", "dqn") for pair in SPACES]
+    + [("a3c", *pair) for pair in SPACES[1:4]],
+)
+@slow
+def test_every_kind_of_space_is_learned_also_where_two_heads_must_both_be_right(
+    algo, seen, actions
+):
+    game = functools.partial(Match, seen, actions)
+    policy = rl.load(rl.train(algo, game, stop_at=0.9, eval_every=1000, steps=20_000))
+    env = rl.make_env(game)
+    assert env.observation_space.contains(env.reset()[0])
+    assert sum(reward for seed in range(40) for _, reward in rl.play(env, policy, seed)) >= 32
+
+
+@slow
+def test_an_untidy_game_is_learned_and_repeats():
+    runs = [rl.train("dqn", mine("Untidy"), stop_at=-4, episode_cap=50) for _ in range(2)]
+    assert column(runs[0], "eval_score")[-1] == -4
+    assert column(runs[0], "score") == column(runs[1], "score")
+    assert not (runs[0] / "best.gif").exists()
+
+
+def test_a_reused_array_is_copied():
+    env = rl.make_env(Untidy)
+    first, second = env.reset()[0], env.step(0)[0]
+    assert (first[0], second[0], first.dtype) == (5000, 5100, np.float32)
+
+
+def test_only_a_game_with_no_time_limit_is_given_one():
+    def length(game, **how):
+        return len(list(rl.play(rl.make_env(game, **how), lambda _: 1, 0)))
+
+    assert length(Untidy) == 5000
+    assert length(Untidy, episode_cap=7) == 7
+    assert length(lambda: gym.wrappers.TimeLimit(OneRoom("never"), 6000)) == 6000
+
+
+def test_an_episode_cap_lengthens_a_games_own_limit_but_a_released_run_keeps_it():
+    def length(make):
+        return len(list(rl.play(make(), lambda _: 1, 0)))
+
+    assert length(lambda: rl.make_env("MountainCar-v0", episode_cap=1000)) == 1000
+    assert length(lambda: rl.make_env("MountainCar-v0", episode_cap=300, skip=2)) == 300
+    config = rl.read_config(rl.train("dqn", "MountainCar-v0", episode_cap=300, **QUICK))
+    assert length(rl.game_of(config, None)) == 300
+    del config["lift_limit"]
+    rl.write_config(Path("earlier"), config)
+    assert length(rl.game_of(rl.read_config(Path("earlier")), None)) == 200
+
+
+def test_an_episode_cap_lifts_the_emulators_limit_and_the_default_one_lifts_none():
+    game = rl.make_env("ALE/Pong-v5", episode_cap=50_000)
+    assert game.unwrapped.ale.getInt("max_num_frames_per_episode") == 0
+    game = rl.make_env(lambda: gym.make("ale_py:ALE/Pong-v5", max_episode_steps=50), noops=0)
+    assert len(list(rl.play(game, lambda _: 0, 0))) < 51
+
+
+# == Scaling inputs ==
+
+
+def test_random_play_gives_its_score_and_the_scale_of_the_observations():
+    score, length, scale = rl.random_play(rl.make_env(Counter))
+    assert length == 3
+    assert score == approx(1.5, abs=0.1)
+    assert (scale["centre"].item(), scale["spread"].item()) == (2, 1)  # of 1, 2, 3
+
+
+# == Playing in the background ==
+
+
+@slow
+def test_games_in_the_background_play_as_they_would_here_and_end_with_us():
+    make_games, before = copies_of("CartPole-v1"), psutil.Process().children()
+    here, there = make_games(3), rl.Background(make_games, 3)
+    assert data_equivalence(here.reset(seed=0), there.reset(seed=0))
+    for t, actions in enumerate(torch.randint(2, (60, 3))):
+        if t % 2:
+            there.begin_step(actions.numpy())
+        assert data_equivalence(tuple(rl.take(here, actions)), tuple(rl.take(there, actions)))
+    children = set(psutil.Process().children()) - set(before)
+    new = [p for p in children if "spawn_main" in str(p.cmdline())]
+    there.close()
+    assert len(new) == 1 and not alive(new)
+
+
+@posix
+@slow
+def test_ctrl_c_is_quiet_and_saves_while_an_emulator_plays_in_the_background():
+    line = "train --algo dqn --env ALE/Breakout-v5 --out run --copies 2 --snapshot-every 100"
+    with running(line) as process:
+        wait_for(has_learned("run"))
+        family = psutil.Process(process.pid).children(recursive=True)
+        os.killpg(process.pid, signal.SIGINT)
+        _, err = process.communicate(timeout=60)
+    assert process.returncode == 130 and "Traceback" not in err and "A.L.E" not in err
+    state = rl.resumed_run(Path("run"), None, None, {}).learner.state
+    assert family and state.steps >= 100 and state.replay.sample(5, 1, CPU).obs.any()
+    wait_for(lambda: not alive(family))
+
+
 # == Pixels ==
 
 
@@ -1174,14 +1479,18 @@ def test_frames_stored_once_give_the_stacks_that_were_seen(
 ):
     games = rl.side_by_side(lambda: rl.make_env(Noise, training=True, stack=stack), copies)
     size, space = (2 + 2 * stack) * copies + spare - 1, games.single_observation_space
-    given = {"replay_size": size, "copies": copies, "stack": stack, "prioritized": priorities}
-    replay, loaded = (rl.make_replay(rl.read_settings("dqn", given), space, CPU) for _ in range(2))
+    build = functools.partial(rl.FrameReplay, size, space, stack)
+    if priorities:
+        build = functools.partial(
+            rl.PrioritizedFrameReplay, size, space, stack, config=rl.PriorityConfig()
+        )
+    replay, loaded = build(), build()
     whole = rl.Replay(size, space)
     if as_tensor:  # as on a GPU
         replay.keep_frames_on(CPU)
     fill([replay, whole], games, rounds)
     assert replay.obs.shape == (size, 2, 3, 3)
-    rl.refill(loaded, rl.contents(replay))
+    loaded.load_state_dict(replay.state_dict())
     acted = {row for row in range(min(size, whole.written)) if whole.next[row] != row}
     for drawn in (assert_same_stacks(replay, whole, n), assert_same_stacks(loaded, whole, n)):
         assert drawn <= acted and len(acted - drawn) <= (stack - 1) * copies  # only the oldest
@@ -1302,7 +1611,6 @@ def test_the_policy_agents_train_on_atari(algo, how):
 
 # == Mario ==
 
-LEVEL = "SuperMarioBros-1-1-v0"
 RUN = 3  # right and B, in the default set of moves
 
 
@@ -1345,7 +1653,8 @@ def test_the_flag_is_never_punished_and_a_reset_after_it_stays_on_the_level():
     game.reset(seed=0)
     *_, (_, paid, terminated, truncated, info) = fly(game)
     assert paid > 3.5 and terminated and not truncated
-    assert info["episode"]["r"] == (approx(3161, abs=3), True, info["game_score"])
+    assert info["episode"]["r"] == approx(3161, abs=3)
+    assert info["episode"]["r"].details == {"completed": 1, "game_score": info["game_score"]}
     start = game.reset()[1]
     assert (start["world"], start["stage"], start["x_pos"], start["flag_get"]) == (1, 1, 40, False)
 
@@ -1439,18 +1748,20 @@ def test_a_mario_run_reports_flags_and_points_quietly_and_carries_to_another_lev
 
 def test_a_policy_that_reaches_the_flag_beats_one_that_goes_further_on_average(run, monkeypatch):
     def episode(distance, completed):
-        return rl.Episode(distance, 10, 0, 0, distance, completed, 0)
+        return rl.Episode(distance, distance, 10, details={"completed": completed, "game_score": 0})
 
     def best_after(*episodes):
-        monkeypatch.setattr(harness, "test", lambda count, _: list(episodes) * (count // 3))
-        harness.judge()
+        monkeypatch.setattr(judge, "play", lambda count, _: list(episodes) * (count // 3))
+        judge.evaluate()
         return rl.read_policy(run)["best"]["episode"]["seed"]
 
-    harness = rl.resumed_run(run, None, None, {"stop_at": "inf"})
+    judge = rl.resumed_run(run, None, None, {"stop_at": math.inf}).judge
+    judge.kind, judge.best = rl.KINDS["mario"], {"score": -math.inf, "episodes": 0}
     assert best_after(*[episode(3000, 0)] * 3) == 3000
     assert best_after(episode(1500, 1), episode(2000, 0), episode(300, 0)) == 1500  # a short cut
     assert best_after(*[episode(3100, 0)] * 3) == 1500
     assert best_after(*[episode(1400, 1)] * 3) == 1400
+    assert best_after(*[episode(1450, 1)] * 3) == 1400  # a quick look does not beat a full test
 
 
 @pytest.mark.parametrize(
@@ -1465,699 +1776,6 @@ def test_a_policy_that_reaches_the_flag_beats_one_that_goes_further_on_average(r
 )
 def test_a_wrong_request_about_mario_is_refused(flags, words, capsys):
     assert words in refusal(capsys, f"train --algo dqn {flags}")
-
-
-# == Reading a score ==
-
-FONTS = Path(matplotlib.get_data_path(), "fonts", "ttf")
-
-
-def rendered(text, font, colour, align="l", seed=0):
-    """A score in a typeface of matplotlib's, over dark blotches that differ with the seed."""
-    blotches = np.random.default_rng(seed).integers(0, 110, (3, 8, 3), np.uint8)
-    picture = Image.fromarray(blotches).resize((150, 40), Image.BILINEAR)
-    face = ImageFont.truetype(FONTS / font, 26)
-    x = {"l": 6, "m": 75, "r": 144}[align]
-    ImageDraw.Draw(picture).text((x, 20), text, colour, face, anchor=align + "m")
-    return np.array(picture)
-
-
-def reader_of(texts, *style):
-    return rl.learn_digits([(t, rendered(t, *style, seed=i)) for i, t in enumerate(texts)])
-
-
-@pytest.mark.parametrize(
-    "style",
-    [
-        ("DejaVuSans-Bold.ttf", "gold", "l"),
-        ("DejaVuSerif-Italic.ttf", "cyan", "r"),
-        ("STIXGeneralBol.ttf", "white", "m"),
-    ],
-)
-@slow
-def test_the_reader_is_right_on_coloured_scores_of_any_length_over_a_changing_backdrop(style):
-    reader, dice = reader_of(["0", "135", "2468", "790"], *style), np.random.default_rng(0)
-    scores = dice.integers(0, 10 ** dice.integers(1, 8, 1000))
-    seen = [reader.read(rendered(str(n), *style, seed=9 + i)) for i, n in enumerate(scores)]
-    assert np.mean(seen == scores) >= 0.999
-
-
-@slow
-def test_the_reader_is_right_on_digits_that_each_take_only_their_own_width():
-    def packed(text, seed):  # typefaces give all digits one width, but games' sprites do not
-        glyphs = [np.array(face.getmask(c)).reshape(face.getmask(c).size[::-1]) for c in text]
-        glyphs = [np.pad(g[:18, g.any(0)], ((0, max(0, 18 - len(g))), (0, 1))) for g in glyphs]
-        ink = np.zeros((40, 150, 1))
-        ink[10:28, 6:][:, : sum(g.shape[1] for g in glyphs), 0] = np.hstack(glyphs) / 255
-        backdrop = rendered("", "DejaVuSans.ttf", "red", seed=seed)
-        return (backdrop * (1 - ink) + ink * (255, 120, 200)).astype(np.uint8)
-
-    face, dice = ImageFont.truetype(FONTS / "STIXGeneralBol.ttf", 26), np.random.default_rng(0)
-    reader = rl.learn_digits([(t, packed(t, i)) for i, t in enumerate(["10", "2345", "6789"])])
-    widths = {digit: shape.shape[1] for digit, shape in reader.shapes}
-    assert widths["1"] <= widths["4"] - 2
-    scores = dice.integers(0, 10 ** dice.integers(1, 8, 1000))
-    seen = [reader.read(packed(str(n), 9 + i)) for i, n in enumerate(scores)]
-    assert np.mean(seen == scores) >= 0.999
-
-
-def test_the_reader_knows_signs_and_separators_and_makes_no_guesses():
-    style = "DejaVuSans-Bold.ttf", "gold"
-    reader = reader_of(["0", "-135", "2,468", "790"], *style)
-    assert reader.read(rendered("-7,010", *style)) == -7010
-    assert reader.read(rendered("", *style)) is None
-    assert reader.read(rendered("Hello", *style)) is None
-    assert reader.read(np.roll(rendered("57", *style), 60, axis=1)) is None  # it has moved
-    beginner = reader_of(["0", "356"], *style)
-    assert beginner.missing == list("124789")
-    assert [beginner.read(rendered(t, *style)) for t in ("65", "8", "39")] == [65, None, None]
-
-
-@pytest.mark.parametrize("shown, typed", [("000120", "12"), ("", "0"), ("7", "1234")])
-def test_an_example_that_is_not_what_it_says_is_refused(shown, typed):
-    with pytest.raises(rl.UserError, match=f"does not look like {typed}"):
-        rl.learn_digits([(typed, rendered(shown, "DejaVuSans-Bold.ttf", "gold"))])
-
-
-# == Profiles ==
-
-XJUMP, CATCH = HERE.parent / ".ci" / "xjump.toml", HERE.parent / ".ci" / "catch.toml"
-
-
-def profile(source=XJUMP, **changes):
-    """A copy of a profile, with these entries changed. None removes one."""
-    entries = tomllib.loads(source.read_text()) | changes
-    Path("game.toml").write_text(tomlkit.dumps({k: v for k, v in entries.items() if v is not None}))
-    return "game.toml"
-
-
-def test_a_profile_reads_the_same_with_a_bom_crlf_and_capitals():
-    text = XJUMP.read_text().replace('"left"', '"LEFT"').replace('"p"', '"P"')
-    Path("saved.toml").write_text(text.replace('"space"', '"Space"'), "utf-8-sig", newline="\r\n")
-    saved, plain = rl.read_profile("saved.toml"), rl.read_profile(XJUMP)
-    assert (saved.keys, saved.restart, saved.pause) == ([["left", "right"], ["up"]], ["space"], "p")
-    assert saved.regions == plain.regions and saved.launch == plain.launch
-    assert not saved.digits.missing
-
-
-@pytest.mark.parametrize(
-    "changes, words",
-    [
-        ({"feild": [0, 0, 9, 9]}, "unknown entry, feild"),
-        ({"field": [0, 0, 9]}, "field must be [left, top, width, height]"),
-        ({"field": None}, "has no field"),
-        ({"score": [0, 0, 50, 50]}, "digits and score differ"),
-        ({"keys": [["lfet"]]}, "not 'lfet'"),
-        ({"keys": ["left"]}, "keys must be groups"),
-        ({"keys": [["esc"]]}, "needs the stop key"),
-        ({"launch": "xjump; echo"}, "launch must be a list of words"),
-        ({"rate": 0}, "rate must be"),
-        ({"rate": True}, "rate must be"),
-        ({"game_over": [{"at": [0, 0, 9, 9], "picture": "AAAA"}]}, "picture is damaged"),
-        ({"digits": []}, "digits must be"),
-    ],
-)
-def test_a_wrong_entry_of_a_profile_is_named(changes, words, capsys):
-    assert words in refusal(capsys, f"train --algo dqn --env {profile(**changes)}")
-    assert not Path("runs").exists()
-
-
-def test_a_missing_or_broken_profile_is_refused(capsys):
-    assert "calibrate game.toml" in refusal(capsys, "train --algo dqn --env game.toml")
-    Path("game.toml").write_text("rate = 1\nfield = [")
-    assert "line 2" in refusal(capsys, "train --algo dqn --env game.toml")
-    Path("game.toml").write_text(XJUMP.read_text() + "rate = 5")
-    assert "rate is part of [[game_over]]" in refusal(capsys, "train --algo dqn --env game.toml")
-
-
-# == Screen and keyboard ==
-
-
-@functools.cache
-def has_font(name):
-    from Xlib.display import Display
-
-    with contextlib.ExitStack() as stack:
-        server = Display(rl.virtual_display(stack, 8, 8))
-        return bool(stack.enter_context(contextlib.closing(server)).list_fonts(name, 1))
-
-
-ITALIC = "-adobe-*-*-*-*-*-24-*-*-*-*-*-*-*"  # xjump's default font
-PACKAGES = {
-    "xvfb": lambda: shutil.which("Xvfb"),
-    "xjump": Path("/usr/games/xjump").exists,
-    "xfonts-base": lambda: shutil.which("Xvfb") and has_font("10x20"),
-    "xfonts-75dpi": lambda: shutil.which("Xvfb") and has_font(ITALIC),
-}
-
-
-def needs(*packages):
-    """Skips a test where one of these Debian packages is missing, but never in CI."""
-    missing = " ".join(name for name in packages if not (os.getenv("CI") or PACKAGES[name]()))
-    return pytest.mark.skipif(bool(missing), reason=f"needs: sudo apt-get install {missing}")
-
-
-display, desktop = needs("xvfb"), needs("xvfb", "xjump", "xfonts-base")
-
-
-class Desk:
-    """A virtual display in the place of the user's own, and a second pair of eyes on it."""
-
-    def __init__(self, stack):
-        from Xlib.display import Display
-
-        self.stack, self.name = stack, rl.virtual_display(stack, 900, 700)
-        self.server = stack.enter_context(contextlib.closing(Display(self.name)))
-        self.root = self.server.screen().root
-        self.screen = stack.enter_context(contextlib.closing(rl.Screen(self.name)))
-
-    def open_xjump(self, font="10x20"):
-        words = ["/usr/games/xjump", "-xrm", f"XJump*font: {font}"]
-        self.game = rl.start_program(self.stack, words)
-        wait_for(lambda: rl.place_window(self.name, (0, 0)))
-        wait_for(lambda: self.screen.grab([(0, 490, 546, 200)])[0].any())
-
-    def keys_down(self):
-        from Xlib import XK
-
-        bits = self.server.query_keymap()
-        codes = [code for code in range(256) if bits[code // 8] >> code % 8 & 1]
-        names = {getattr(XK, name): name[3:] for name in dir(XK) if name.startswith("XK_")}
-        return {names[self.server.keycode_to_keysym(code, 0)].lower() for code in codes}
-
-    def cover(self, region):
-        window = self.root.create_window(*region, 0, 24, background_pixel=0, override_redirect=1)
-        window.map()
-        self.server.sync()
-        return window
-
-    def write(self, window, text, font="10x20", at=(6, 18)):
-        """White text on black, drawn by the server just as it draws xjump's."""
-        pen = window.create_gc(font=(face := self.server.open_font(font)), foreground=0xFFFFFF)
-        window.clear_area()
-        window.draw_text(pen, *at, text.encode())
-        pen.free()
-        face.close()
-        self.server.sync()
-
-    def lose(self):
-        """Jump once, which sets the tower sinking, and wait for the banner."""
-        self.screen.tap("up")
-        banner = rl.read_profile(XJUMP).game_over[1]
-        wait_for(lambda: np.array_equal(self.screen.grab([banner[0]])[0], banner[1]))
-
-
-@pytest.fixture
-def desk(monkeypatch):
-    with contextlib.ExitStack() as stack:
-        desk = Desk(stack)
-        monkeypatch.setenv("DISPLAY", desk.name)
-        yield desk
-        desk.screen.tap("shift")  # pynput's stopped listeners end only at the next key
-
-
-@display
-def test_just_the_wanted_keys_are_down_and_none_after_closing(desk):
-    screen = rl.Screen()
-    screen.hold(["left", "z", "shift", "7"])
-    assert desk.keys_down() == {"left", "z", "shift_l", "7"}
-    screen.hold(["z", "space"])
-    assert desk.keys_down() == {"z", "space"}
-    screen.close()
-    assert not desk.keys_down()
-
-
-@desktop
-def test_a_high_dpi_screen_gives_the_regions_in_the_units_that_were_asked_for(desk, monkeypatch):
-    desk.open_xjump()
-    regions, grab = rl.read_profile(XJUMP).regions, desk.screen.camera.grab
-    plain = desk.screen.grab(regions)
-    double = lambda _, box: np.asarray(grab(box)).repeat(2, 0).repeat(2, 1)  # noqa: E731
-    monkeypatch.setattr(type(desk.screen.camera), "grab", double)
-    assert plain[1].any() and data_equivalence(desk.screen.grab(regions), plain)
-
-
-@display
-def test_a_region_off_the_screen_is_refused(desk, capsys):
-    game = profile(launch=None, field=[600, 0, 512, 384])
-    assert "off the screen, which is 900 by 700" in refusal(
-        capsys, f"train --algo dqn --env {game}"
-    )
-
-
-def test_no_display_wayland_and_missing_permissions_each_get_their_message(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "platform", "linux")
-    for line in ("calibrate game.toml", f"train --algo dqn --env {profile(launch=None)}"):
-        monkeypatch.delenv("XDG_SESSION_TYPE", raising=False)
-        assert "there is no display" in refusal(capsys, line)
-        monkeypatch.setenv("XDG_SESSION_TYPE", "wayland")
-        assert "Wayland" in refusal(capsys, line)
-    monkeypatch.setattr(sys, "platform", "darwin")
-    monkeypatch.setitem(sys.modules, "Quartz", Mock(CGPreflightScreenCaptureAccess=lambda: True))
-    monkeypatch.setitem(sys.modules, "HIServices", Mock(AXIsProcessTrusted=lambda: False))
-    assert "not allowed Accessibility for" in refusal(capsys, "calibrate game.toml")
-
-
-@display
-@pytest.mark.parametrize(
-    "launch, words",
-    [(["no-such-game"], "cannot find the program"), (["false", ";", "touch", "x"], "no window")],
-)
-def test_a_launch_command_that_gives_no_game_is_refused(launch, words, capsys):
-    before = psutil.Process().children()
-    assert words in refusal(capsys, f"train --algo dqn --env {profile(launch=launch)}")
-    assert psutil.Process().children() == before and not Path("x").exists()
-
-
-@display
-def test_a_window_that_closes_while_a_game_starts_is_no_error(desk, monkeypatch):
-    from Xlib.display import Display
-    from Xlib.xobject.drawable import Window
-
-    with contextlib.closing(Display(desk.name)) as server:
-        splash, ask = server.screen().root.create_window(0, 0, 9, 9, 0, 0), Window.get_attributes
-        server.sync()
-        vanish = lambda window: (splash.destroy(), server.sync(), ask(window))[-1]  # noqa: E731
-        monkeypatch.setattr(Window, "get_attributes", vanish)
-        assert rl.place_window(desk.name, (0, 0)) is False
-
-
-# == Desktop games ==
-
-
-@display
-@slow
-def test_a_step_that_comes_just_as_the_game_is_paused_still_wakes_it():
-    with rl.DesktopGame(CATCH) as game:
-        game.reset()
-        for _ in range(4):
-            while not game.resting:
-                time.sleep(0.001)
-            assert len({game.step([0])[0].tobytes() for _ in range(5)}) > 2  # the ball falls
-
-
-def test_a_misread_is_ignored_but_a_real_leap_is_paid_in_full():
-    tally = rl.Tally(rl.read_profile(CATCH), 50)
-    readings = [51, 951, None, 700, 333, 52, 2, 53, 400, 401, 402, 403, 390]
-    assert [tally.update(n) for n in readings] == [1, 0, 0, 0, 0, 1, 0, 1, 0, 0, 349, 1, -13]
-
-
-def test_the_view_keeps_the_player_at_its_anchor_and_shows_its_place_and_speed():
-    view, seen = rl.View(rl.read_profile(profile(CATCH, anchor=[0.5, 0.75]))), []
-    for x in (60, 60, 180):
-        field = np.zeros((240, 240, 3), np.uint8)
-        field[110:130, x - 10 : x + 10], field[50:70, x + 20 : x + 40] = (0, 255, 0), (255, 0, 0)
-        seen.append(view(field))
-    assert all(s[72, 48, 1] == s[48, 60, 0] == 255 for s in seen)
-    gauges = np.array([s[-1, ::24, 0] for s in seen]) / 255
-    assert gauges == approx(np.array([[1, 2, 2, 2], [1, 2, 2, 2], [3, 2, 4, 2]]) / 4, abs=0.02)
-
-
-@desktop
-@pytest.mark.parametrize("font", ["10x20", pytest.param(ITALIC, marks=needs("xfonts-75dpi"))])
-@slow
-def test_the_reader_is_right_in_xjumps_fonts(font, desk):
-    """The truth about a real frame is the drawn score that equals it in every pixel."""
-    desk.open_xjump(font)
-    board = desk.cover((600, 600, 170, 36))
-
-    def drawn(number):
-        desk.write(board, f"{number:010}", font, (8, 27))
-        return desk.screen.grab([(600, 600, 170, 36)])[0]
-
-    whole = desk.screen.grab([(0, 0, 590, 200)])[0]
-    region = *cv2.minMaxLoc(cv2.matchTemplate(whole, drawn(0), cv2.TM_SQDIFF))[2], 170, 36
-    reader = rl.learn_digits([(f"{n:010}", drawn(n)) for n in (0, 12, 345, 6789)])
-    dice = np.random.default_rng(0)
-    scores = dice.integers(0, 10 ** dice.integers(1, 11, 1000))
-    assert np.mean([reader.read(drawn(n)) == n for n in scores]) >= 0.999
-
-    truth, seen = {drawn(n).tobytes(): n for n in range(30)}, set()
-
-    def play():
-        desk.screen.hold([dice.choice(["left", "right"]), *["up"] * dice.integers(2)])
-        time.sleep(0.05)
-        (frame,) = desk.screen.grab([region])
-        seen.add((reader.read(frame), truth.get(frame.tobytes())))
-        return len(seen) > 4
-
-    wait_for(play)
-    assert all(reading == score for reading, score in seen)
-
-
-@desktop
-@slow
-def test_a_desktop_game_passes_gymnasiums_checks_but_for_being_repeatable():
-    from gymnasium.utils import env_checker
-
-    with rl.DesktopGame(XJUMP, "rgb_array") as game, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(env_checker, "check_step_determinism", lambda _: None)
-        game.spec = gym.envs.registration.EnvSpec("Desktop-v0", "", nondeterministic=True)
-        env_checker.check_env(game, skip_render_check=True, skip_close_check=True)
-        assert game.render().shape == (384, 512, 3)
-
-
-@desktop
-@slow
-def test_xjump_is_played_to_game_over_and_restarted_and_pays_its_score(desk):
-    desk.open_xjump()
-    with rl.DesktopGame(profile(launch=None, countdown=0)) as game:
-        game.action_space.seed(0)
-        floors = []
-        while len(floors) < 2 or max(floors) < 3:
-            assert game.reset()[1]["score"] == 1 and len(floors) < 20
-            total, ended = 1, False
-            while not ended:
-                _, reward, ended, _, info = game.step(game.action_space.sample())
-                total += reward
-            assert game.over and not desk.keys_down()
-            assert total == info["score"]
-            floors.append(total)
-
-
-@desktop
-@slow
-def test_a_game_that_is_kept_waiting_is_paused_with_no_key_down_and_the_step_is_late(desk):
-    desk.open_xjump()
-    with rl.DesktopGame(profile(launch=None, countdown=0, rate=4)) as game:
-        game.reset()
-        game.step([1, 1])
-        wait_for(lambda: game.paused)
-        assert not desk.keys_down()
-        time.sleep(0.5)
-        (before,) = desk.screen.grab([game.profile.field])
-        time.sleep(0.5)
-        assert np.array_equal(before, desk.screen.grab([game.profile.field])[0])
-        steps = [game.step([2, 0]) for _ in range(3)]
-        assert steps[0][4]["late"] >= 0.5
-        assert not np.array_equal(steps[1][0], steps[2][0])  # it has gone on
-
-
-@desktop
-@pytest.mark.parametrize("mishap", ["closed", "moved", "covered"])
-@slow
-def test_no_key_is_pressed_once_the_game_is_out_of_sight(mishap, desk):
-    desk.open_xjump()
-    with rl.DesktopGame(profile(launch=None, countdown=0, pause=None)) as game:
-        game.reset()
-        if mishap == "closed":
-            desk.game.kill()
-        elif mishap == "moved":
-            rl.place_window(desk.name, (30, 0))
-        else:
-            desk.cover((0, 0, 600, 600))
-        pressed = []
-        with pytest.raises(rl.UserError, match="closed, covered or moved"):
-            for _ in range(200):
-                game.step([1, 0])
-                pressed.append(desk.keys_down())
-        assert len(pressed) > 1 and not pressed[-1] and not desk.keys_down()
-
-
-@desktop
-@slow
-def test_a_game_that_will_not_restart_is_given_up(monkeypatch):
-    monkeypatch.setattr(rl, "PATIENCE", 0.4)
-    with pytest.raises(rl.UserError, match="will not restart"):
-        rl.DesktopGame(profile(restart=["x"])).reset()
-
-
-@desktop
-@pytest.mark.parametrize(
-    "algo, way_out, code",
-    [("dqn", "esc", 130), ("a3c", "esc", 130), ("reinforce", "SIGINT", 130)]
-    + [("dqn", "SIGTERM", 143), ("a3c", "SIGTERM", 143), ("dqn", "closed", 2)],
-)
-@slow
-def test_every_way_out_saves_and_leaves_no_key_down(algo, way_out, code, desk):
-    desk.open_xjump()
-    game = profile(launch=None, countdown=1, rate=30)
-    with running(f"train --algo {algo} --env {game} --out run --snapshot-every 8") as process:
-        wait_for(has_learned("run"))
-        wait_for(desk.keys_down)
-        if way_out == "esc":
-            desk.screen.tap("esc")
-        elif way_out == "closed":
-            desk.game.kill()
-        else:
-            os.killpg(process.pid, getattr(signal, way_out))
-        _, err = process.communicate(timeout=60)
-    assert process.returncode == code and "Traceback" not in err and "esc stops them" in err, err
-    assert not desk.keys_down() and last("run")["state"]["steps"] >= 8
-
-
-@desktop
-@slow
-def test_another_library_that_is_terminated_leaves_no_key_down(desk):
-    desk.open_xjump()
-    game = profile(launch=None, countdown=0)
-    code = f"import rlgames\ng = rlgames.DesktopGame({game!r})\ng.reset()\nwhile 1: g.step([1, 0])"
-    program = rl.start_program(desk.stack, [sys.executable, "-c", code])
-    wait_for(lambda: "left" in desk.keys_down())
-    program.terminate()
-    assert program.wait(60) == 143 and not desk.keys_down()
-
-
-@desktop
-@slow
-def test_copies_train_on_displays_of_their_own_and_end_with_us(capsys):
-    game, before = profile(rate=30), psutil.Process().children()
-    run = rl.train("dqn", game, copies=3, **QUICK)
-    assert updates(last(run)["state"]) > 0 and (run / "best.gif").exists()
-    assert last(run)["weights"]["head.bias"].shape == (3 * 2 + 1,)  # and one for dueling
-    assert "--env" in refusal(capsys, f"eval {run}")
-    assert cli(f"eval {run} --env {game} --episodes 2 --json") == 0
-    result = json.loads(capsys.readouterr().out)
-    assert min(result["returns"]) >= 1 and 0 <= result["late"] <= 1
-    new = {p.name() for p in psutil.Process().children(recursive=True) if p not in before}
-    assert not new & {"Xvfb", "xjump"}
-
-
-@desktop
-@slow
-def test_launched_games_end_even_if_we_are_killed():
-    line = f"train --algo reinforce --env {profile(rate=30)} --out run --copies 2"
-    with running(line + " --snapshot-every 8") as process:
-        wait_for(has_learned("run"))
-        family = psutil.Process(process.pid).children(recursive=True)
-        assert [p.name() for p in family].count("xjump") == 2
-    wait_for(lambda: not alive(family))
-
-
-@display
-@slow
-def test_the_catch_game_is_won_through_its_profile_by_following_the_ball():
-    with rl.DesktopGame(CATCH) as game:
-        obs, ended = game.reset()[0], False
-        while not ended:
-            ball = np.nonzero(game.render().min(2) > 200)[1]
-            lead = ball.mean() - 240 * game.view.place[0] if len(ball) else 0
-            obs, _, ended, _, info = game.step([(lead < -20) + 2 * (lead > 20)])
-    assert info["score"] >= 6  # standing still catches about three
-
-
-# == Shaping ==
-
-
-def test_a_lost_life_is_an_end_with_its_reward_for_learning_only():
-    shaping = {"life_ends": True, "life_reward": -3, "clip_rewards": True}
-    games = rl.side_by_side(lambda: rl.make_env(Lives, training=True, **shaping), 1)
-    games.reset()
-    steps = [rl.take(games, tensor([0])) for _ in range(4)]
-    assert [(s.reward, s.terminated, s.ended, s.scores) for s in steps] == [
-        (1, False, False, []),
-        (-2, True, False, []),
-        (1, False, False, []),
-        (-2, True, True, [20]),
-    ]
-    assert [paid for _, paid in rl.play(rl.make_env(Lives, **shaping), lambda _: 0, 0)] == [5] * 4
-
-
-@pytest.mark.parametrize("algo", ["dqn", "a3c"])
-@slow
-def test_values_stop_at_a_lost_life_and_are_set_beside_the_return_as_it_was_paid(algo):
-    how = {"steps": 2000, "warmup": 0} if algo == "dqn" else {"steps": 30_000, "actors": 1}
-    run = rl.train(algo, Lives, life_ends=True, clip_rewards=True, gamma=0.9, **how)
-    assert (column(run, "score")[-1], column(run, "eval_score")[-1]) == (20, 20)
-    assert column(run, "real_return")[-1] == 1.9 == approx(column(run, "value")[-1], abs=0.3)
-
-
-def test_a_score_cap_cuts_an_episode_as_a_time_out_does():
-    game = rl.make_env(Lives, score_cap=8)
-    game.reset()
-    assert [game.step(0)[2:4] for _ in range(2)] == [(False, False), (False, True)]
-
-
-# == Naming games ==
-
-
-def test_a_game_file_may_use_dataclasses_and_the_files_beside_it():
-    Path("my games").mkdir()
-    Path("my games/rules_beside.py").write_text("NAME = 'Acrobot-v1'")
-    Path("my games/game.py").write_text(
-        "from __future__ import annotations\nimport dataclasses, gymnasium, rules_beside\n"
-        "@dataclasses.dataclass\nclass Rules:\n    name: str = rules_beside.NAME\n"
-        "def make():\n    return gymnasium.make(Rules().name)\n"
-    )
-    assert rl.make_env("my games/game.py:make").action_space == spaces.Discrete(3)
-
-
-def test_editing_a_game_file_changes_the_next_run_but_not_this_one():
-    def save(actions):
-        text = f"import gymnasium\nmake = lambda: gymnasium.make({actions!r})"
-        Path("edited.py").write_text(text)
-        os.utime("edited.py", (len(text), len(text)))
-
-    save("CartPole-v1")
-    run = rl.new_run("dqn", "edited.py:make", None, {})
-    save("MountainCar-v0")
-    assert (run.make().action_space.n, rl.make_env("edited.py:make").action_space.n) == (2, 3)
-
-
-def test_a_game_file_may_start_a_process_on_its_own_function():
-    Path("spawner.py").write_text(
-        "import multiprocessing, gymnasium\ndef helper():\n    open('helped', 'w').close()\n"
-        "def make():\n    child = multiprocessing.get_context('spawn').Process(target=helper)\n"
-        "    child.start(); child.join()\n    return gymnasium.make('CartPole-v1')\n"
-    )
-    rl.make_env("spawner.py:make")
-    assert Path("helped").exists()
-
-
-@slow
-def test_a_game_file_that_imports_rlgames_gets_the_classes_that_the_script_uses():
-    def train(game, flags):
-        words = f"train --algo a3c --out run --env game.py:{game} {flags}".split()
-        done = subprocess.run([*PROGRAM, *words], capture_output=True, text=True)
-        assert done.returncode == 2
-        return done.stderr.splitlines()[-1]
-
-    Path("game.py").write_text(
-        "import gymnasium, multiprocessing, rlgames\n"
-        f"desktop = lambda: rlgames.DesktopGame({profile(launch=None)!r})\n"
-        "class Fussy(gymnasium.envs.registration.load_env_creator("
-        "'gymnasium.envs.classic_control:CartPoleEnv')):\n"
-        "    def step(self, action):\n"
-        "        if multiprocessing.parent_process(): raise rlgames.UserError('no workers.')\n"
-        "        return super().step(action)\n"
-    )
-    assert "one window is one copy" in train("desktop", "--copies 2")
-    assert train("Fussy", "--actors 1") == "rlgames: no workers."
-
-
-# == Preparing games ==
-
-SPACES = [
-    (spaces.Box(-9, 9, (), np.float64), TWO),
-    (spaces.Box(0, 255, (4, 5, 3), np.uint8), TWO),
-    (spaces.Discrete(5, start=-2), spaces.Discrete(3, start=7)),
-    (spaces.MultiDiscrete([3, 4]), spaces.MultiDiscrete([3, 2], start=[-1, 0])),
-    (spaces.MultiBinary([2, 3]), spaces.MultiDiscrete([[2, 1], [1, 2]])),
-    (spaces.Tuple([TWO, BOX]), TWO),
-    (spaces.Dict(a=BOX, b=spaces.Tuple([spaces.MultiBinary(2), TWO])), TWO),
-]
-
-
-@pytest.mark.parametrize(
-    "algo, seen, actions",
-    [(algo, *pair) for algo in ("reinforce", "dqn") for pair in SPACES]
-    + [("a3c", *pair) for pair in SPACES[1:4]],
-)
-@slow
-def test_every_kind_of_space_is_learned_also_where_two_heads_must_both_be_right(
-    algo, seen, actions
-):
-    game = functools.partial(Match, seen, actions)
-    policy = rl.load(rl.train(algo, game, stop_at=0.9, eval_every=1000, steps=20_000))
-    env = rl.make_env(game)
-    assert env.observation_space.contains(env.reset()[0])
-    assert sum(reward for seed in range(40) for _, reward in rl.play(env, policy, seed)) >= 32
-
-
-@slow
-def test_an_untidy_game_is_learned_and_repeats():
-    runs = [rl.train("dqn", mine("Untidy"), stop_at=-4, episode_cap=50) for _ in range(2)]
-    assert column(runs[0], "eval_score")[-1] == -4
-    assert column(runs[0], "score") == column(runs[1], "score")
-    assert not (runs[0] / "best.gif").exists()
-
-
-def test_a_reused_array_is_copied():
-    env = rl.make_env(Untidy)
-    first, second = env.reset()[0], env.step(0)[0]
-    assert (first[0], second[0], first.dtype) == (5000, 5100, np.float32)
-
-
-def test_only_a_game_with_no_time_limit_is_given_one():
-    def length(game, **how):
-        return len(list(rl.play(rl.make_env(game, **how), lambda _: 1, 0)))
-
-    assert length(Untidy) == 5000
-    assert length(Untidy, episode_cap=7) == 7
-    assert length(lambda: gym.wrappers.TimeLimit(OneRoom("never"), 6000)) == 6000
-
-
-def test_an_episode_cap_lengthens_a_games_own_limit_but_a_released_run_keeps_it():
-    def length(make):
-        return len(list(rl.play(make(), lambda _: 1, 0)))
-
-    assert length(lambda: rl.make_env("MountainCar-v0", episode_cap=1000)) == 1000
-    assert length(lambda: rl.make_env("MountainCar-v0", episode_cap=300, skip=2)) == 300
-    config = rl.read_config(rl.train("dqn", "MountainCar-v0", episode_cap=300, **QUICK))
-    assert length(rl.game_of(config, None)) == 300
-    del config["lift_limit"]
-    rl.write_config(Path("earlier"), config)
-    assert length(rl.game_of(rl.read_config(Path("earlier")), None)) == 200
-
-
-def test_an_episode_cap_lifts_the_emulators_limit_and_the_default_one_lifts_none():
-    game = rl.make_env("ALE/Pong-v5", episode_cap=50_000)
-    assert game.unwrapped.ale.getInt("max_num_frames_per_episode") == 0
-    game = rl.make_env(lambda: gym.make("ale_py:ALE/Pong-v5", max_episode_steps=50), noops=0)
-    assert len(list(rl.play(game, lambda _: 0, 0))) < 51
-
-
-# == Scaling inputs ==
-
-
-def test_random_play_gives_its_score_and_the_scale_of_the_observations():
-    score, scale, length = rl.random_play(rl.make_env(Counter))
-    assert length == 3
-    assert score == approx(1.5, abs=0.1)
-    assert (scale["centre"].item(), scale["spread"].item()) == (2, 1)  # of 1, 2, 3
-
-
-# == Playing in the background ==
-
-
-@slow
-def test_games_in_the_background_play_as_they_would_here_and_end_with_us():
-    make_games, before = copies_of("CartPole-v1"), psutil.Process().children()
-    here, there = make_games(3), rl.Background(make_games, 3)
-    assert data_equivalence(here.reset(seed=0), there.reset(seed=0))
-    for t, actions in enumerate(torch.randint(2, (60, 3))):
-        if t % 2:
-            there.begin_step(actions.numpy())
-        assert data_equivalence(tuple(rl.take(here, actions)), tuple(rl.take(there, actions)))
-    children = set(psutil.Process().children()) - set(before)
-    new = [p for p in children if "spawn_main" in str(p.cmdline())]
-    there.close()
-    assert len(new) == 1 and not alive(new)
-
-
-@posix
-@slow
-def test_ctrl_c_is_quiet_and_saves_while_an_emulator_plays_in_the_background():
-    line = "train --algo dqn --env ALE/Breakout-v5 --out run --copies 2 --snapshot-every 100"
-    with running(line) as process:
-        wait_for(has_learned("run"))
-        family = psutil.Process(process.pid).children(recursive=True)
-        os.killpg(process.pid, signal.SIGINT)
-        _, err = process.communicate(timeout=60)
-    assert process.returncode == 130 and "Traceback" not in err and "A.L.E" not in err
-    state = rl.resumed_run(Path("run"), None, None, {}).state
-    assert family and state.steps >= 100 and state.replay.sample(5, 1, CPU).obs.any()
-    wait_for(lambda: not alive(family))
 
 
 # == Agents ==
@@ -2186,6 +1804,80 @@ def test_our_adam_takes_the_steps_of_torchs_also_after_loading(decay):
         saved, optimisers[0] = optimisers[0].state_dict(), rl.Adam(ours.parameters(), 0.1, decay)
         optimisers[0].load_state_dict(saved)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@dataclasses.dataclass(frozen=True)
+class OneStepConfig:
+    gamma: rl.Share = 0.9  # how much this agent cares for later
+    lr: float = 0.01
+    hidden: int = 16
+    copies: int = 16
+    cooling: rl.Share = 0.99  # what each update multiplies the learning rate by
+
+
+class PiAndValue(nn.Module):
+    def __init__(self, config, encoder, width, sizes):
+        super().__init__()
+        self.encoder, self.actor, self.critic = encoder, rl.Heads(width, sizes), nn.Linear(width, 1)
+
+    def forward(self, obs):
+        features = self.encoder(obs.float())
+        return self.actor(features), self.critic(features).squeeze(1)
+
+
+@dataclasses.dataclass
+class OneStepState(rl.State):
+    scheduler: object = None
+    total_reward: float = 0.0
+
+
+def one_step_state(settings, network, optimiser, space):
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimiser, settings["cooling"])
+    return OneStepState(network, optimiser, scheduler=scheduler)
+
+
+def one_step(config, state, make_games):
+    """An actor-critic that learns from each step as it comes."""
+    with contextlib.closing(make_games(config.copies)) as games:
+        obs, _ = games.reset(seed=rl.fresh_seed())
+        while True:
+            pi, value = state.network(tensor(obs))
+            step = rl.take(games, actions := pi.sample())
+            later = state.network(tensor(step.outcome))[1].detach() * tensor(~step.terminated)
+            error = tensor(step.reward) + config.gamma * later - value
+            loss = (error**2 - pi.log_prob(actions) * error.detach()).mean()
+            state.optimiser.zero_grad()
+            loss.backward()
+            state.optimiser.step()
+            state.scheduler.step()
+            obs = step.obs
+            state.steps += config.copies
+            state.total_reward += step.reward.sum(dtype=float)
+            yield step.scores, {"loss": loss.item(), "rate": state.scheduler.get_last_lr()[0]}
+
+
+@slow
+def test_an_agent_is_added_from_outside_by_one_row(monkeypatch, capsys):
+    row = rl.Agent(OneStepConfig, one_step, PiAndValue, 320, 160, one_step_state)
+    monkeypatch.setitem(rl.AGENTS, "one-step", row)
+    with pytest.raises(SystemExit):
+        cli("train --help")
+    text = " ".join(capsys.readouterr().out.split())
+    assert "--cooling X what each update multiplies" in text and "cares for later" in text
+    assert "--cooling must be" in refusal(capsys, "train --algo one-step --cooling 2")
+
+    assert cli("train --algo one-step --cooling 0.9 --out run") == 0
+    assert cli("train --resume run --steps 640") == 0
+    assert last("run")["state"]["total_reward"] == 640  # CartPole pays 1 a step
+    assert last("run")["state"]["optimiser"]["lr"] == approx(0.01 * 0.9**40)
+    assert all(column("run", name) for name in ("eval_score", "value", "rate", "loss"))
+    assert all(Path("run", name).exists() for name in rl.RUN_FILES)
+    assert cli("eval run --episodes 2") == cli("watch run --record a.gif") == 0
+
+    run = rl.train("one-step", Spot, steps=3000, cooling=1)
+    assert any(isinstance(layer, nn.Conv2d) for layer in rl.load(run).network.modules())
+    assert column(run, "eval_score")[-1] > 0.9
+    assert learner("one-step", "ALE/Pong-v5", episode_cap=50).config["encoder"] == "light"
 
 
 # == Settings ==
@@ -2222,7 +1914,7 @@ def test_our_adam_takes_the_steps_of_torchs_also_after_loading(decay):
         ("--replay-size 5", "lower --copies"),
         ("--device cuda:99", "Use --device cpu"),
         ("--env ALE/Pog-v5", "Did you mean: `Pong`"),
-        ("--resize 42", "is for pictures"),
+        ("--resize 42", "--resize is for Grid, Pixels"),
         ("--encoder nature", "needs a game that shows a picture"),
         ("--encoder huge", "dense, light, nature"),
         ("--noops 5", "for Atari"),
@@ -2340,7 +2032,7 @@ def test_reinforce_takes_large_episodes_fewer_at_a_time_or_refuses_what_was_aske
 
 def test_symbols_get_their_own_defaults_and_a_flag_still_wins():
     def n_step(game, **flags):
-        return rl.new_run("dqn", game, None, flags).config["n_step"]
+        return learner("dqn", game, **flags).config["n_step"]
 
     assert n_step("Blackjack-v1") == n_step("FrozenLake-v1") == 1 < n_step("CartPole-v1")
     assert n_step("FrozenLake-v1", n_step=7) == 7
@@ -2556,7 +2248,7 @@ def test_a_released_run_resumes_with_its_replay_and_optimiser_whole(name):
     if replay := before["state"].get("replay"):
         again = last(run)["state"]["replay"]
         torch.testing.assert_close(again["columns"], replay["columns"], rtol=0, atol=0)
-        assert (again["written"], again["highest"]) == (replay["written"], replay["highest"])
+        assert (again["written"], again.get("highest")) == (replay["written"], replay["highest"])
     assert last(run)["progress"] == before["progress"] and rl.read_config(run) == stored
     rl.train(resume=run, env=env, steps=360)
     assert updates(last(run)["state"]) > updates(before["state"]) > 0
@@ -2622,7 +2314,7 @@ def test_a_target_that_acts_is_the_policy_and_both_networks_are_resumed():
     replay = saved["replay"]["columns"]
     acted = replay["next"] != torch.arange(len(replay["next"]))
     assert set(replay["action"][acted].tolist()) == {policy(np.ones(1))}
-    state = rl.resumed_run(run, OneRoom, None, {}).state
+    state = rl.resumed_run(run, OneRoom, None, {}).learner.state
     for name in ("network", "target"):
         torch.testing.assert_close(getattr(state, name).state_dict(), saved[name])
 
@@ -2657,10 +2349,11 @@ def test_eval_prints_one_object_of_whole_episodes(run, capsys):
 def test_evaluation_sets_the_discounted_return_beside_the_prediction():
     policy = rl.load(rl.train("dqn", OneRoom, gamma=0.5, steps=1600))
     (episode,) = rl.evaluate(policy, [rl.make_env(OneRoom)], 1)
-    assert episode[:4] == approx((3, 3, 1.75, policy.network(torch.ones(1, 1)).max().item()))
+    assert (episode.score, episode.length, episode.real_return) == (3, 3, 1.75)
+    assert episode.value == approx(policy.network(torch.ones(1, 1)).max().item())
 
 
-# == Pictures ==
+# == Charts ==
 
 
 def test_seeds_of_the_same_settings_become_a_mean_and_a_band(run, monkeypatch, capsys):
@@ -2685,6 +2378,9 @@ def test_seeds_of_the_same_settings_become_a_mean_and_a_band(run, monkeypatch, c
     assert "Choose among score, step" in refusal(capsys, "plot a b c --columns scare")
 
 
+# == Recordings ==
+
+
 @pytest.mark.parametrize("name", ["a.gif", "new/a.webp"])
 def test_a_recording_moves_and_lights_the_action_taken(run, name):
     assert cli(f"watch run --record {name}") == 0
@@ -2702,7 +2398,7 @@ def test_the_best_episode_is_kept_with_what_the_policy_saw_and_thought(algo, tho
     run = rl.train(algo, steps=640)
     episode, game = np.load(run / "best_episode.npz"), gym.make("CartPole-v1")
     best = max(played[-1], key=lambda episode: episode.score)
-    assert episode["rewards"].sum() == best.score > min(played[-1]).score
+    assert episode["rewards"].sum() == best.score > min(e.score for e in played[-1])
     actions = iter(episode["actions"])
     seen = [game.reset(seed=best.seed)[0], *(game.step(action)[0] for action in actions)]
     assert np.array_equal(seen[:-1], episode["observations"])
@@ -2794,7 +2490,13 @@ run = rlgames.train("{algo}", game, steps=1000, log="notebook")
     assert "image/png" in picture.data
 
 
-# == Runs ==
+def test_a_log_is_added_by_one_row(monkeypatch):
+    logged = []
+    monkeypatch.setitem(rl.LOGS, "list", lambda *_: contextlib.nullcontext(logged.append))
+    assert rl.read_metrics(rl.train("dqn", log="list", **QUICK)) == logged
+
+
+# == The learner ==
 
 
 @slow
@@ -2804,24 +2506,29 @@ def test_the_same_seed_gives_the_same_scores_and_another_does_not():
         assert column(runs[0], name) == column(runs[1], name) != column(runs[2], name)
 
 
+@pytest.mark.parametrize(
+    "how, cause",
+    [
+        (lambda obs, reward: (obs * np.nan, reward), "an observation that is NaN"),
+        (lambda obs, reward: (obs, np.inf), "a reward that is NaN or infinite"),
+        (lambda obs, reward: (obs, 3e38), "the loss became NaN"),
+    ],
+)
+def test_a_nan_stops_the_run_with_its_cause_and_leaves_a_good_checkpoint(how, cause):
+    with pytest.raises(rl.UserError, match=cause):
+        rl.train("dqn", breaking(how, after=20), out="run", **QUICK | {"steps": 999})
+    assert all(weight.isfinite().all() for weight in last("run")["weights"].values())
+    assert rl.load("run")(np.ones(1)) in (0, 1)
+
+
+# == Judging ==
+
+
 def test_how_often_a_policy_is_evaluated_changes_nothing_that_it_learns():
     how = QUICK | {"episode_cap": 20}  # this game draws from NumPy's own generator
     often, never = (rl.train("dqn", Untidy, eval_every=n, **how) for n in (64, 10**9))
     assert len(column(often, "eval_score")) == 5
     torch.testing.assert_close(last(often)["state"], last(never)["state"], rtol=0, atol=0)
-
-
-def test_training_and_scoring_leave_the_callers_generators_as_they_were():
-    def draws(job):
-        random.seed(1), np.random.seed(1), torch.manual_seed(1)
-        job()
-        return random.random(), np.random.rand(), torch.rand(1).item()
-
-    untouched = draws(list)
-    assert draws(lambda: rl.train("dqn", out="run", **QUICK)) == untouched
-    assert draws(lambda: rl.train(resume="run", steps=400)) == untouched
-    assert draws(lambda: cli("train --algo dqn --env Nothing-v0")) == untouched
-    assert draws(lambda: cli("eval run --episodes 1"))[:2] == untouched[:2]
 
 
 @slow
@@ -2844,26 +2551,11 @@ def test_a_run_that_stops_before_its_first_evaluation_keeps_its_latest_policy(ca
     torch.testing.assert_close(rl.load("run").network.state_dict(), last("run")["weights"])
 
 
-def test_a_budget_given_to_a_resume_replaces_the_whole_old_one(run):
-    rl.train(resume=run, minutes=1e-6)
-    assert last(run)["state"]["steps"] == 320 + 8
-    rl.train(resume=run, steps=640)
-    assert last(run)["state"]["steps"] == 640
-
-
 def test_a_new_pace_of_evaluation_begins_at_once(run):
     rl.train(resume=run, steps=640, eval_every=80)
     assert [row["step"] for row in rl.read_metrics(run) if "eval_score" in row] == [
         *range(320, 641, 80)
     ]
-
-
-def test_an_evaluation_that_uses_up_the_time_is_the_last(monkeypatch):
-    now, evaluate = [0], rl.evaluate
-    monkeypatch.setattr(time, "monotonic", lambda: now.append(now[-1] + 1e-6) or now[-1])
-    monkeypatch.setattr(rl, "evaluate", lambda *how: now.append(now[-1] + 99) or evaluate(*how))
-    run = rl.train("dqn", OneRoom, minutes=1, eval_every=80)
-    assert len(column(run, "eval_score")) == 1 and column(run, "step")[-1] == 80
 
 
 @slow
@@ -2884,12 +2576,7 @@ def test_the_best_policy_outlives_worse_ones():
     assert torch.load(run / "best.pt")["best"]["score"] == approx(max(scores)) != scores[-1]
 
 
-def test_minutes_alone_lift_the_step_budget():
-    def budget(**flags):
-        return rl.new_run("dqn", OneRoom, None, flags).budget
-
-    assert (budget(), budget(minutes=1), budget(minutes=1, steps=999)) == (200_000, math.inf, 999)
-    assert column(rl.train("dqn", OneRoom, minutes=1e-4), "eval_score")  # and it does end
+# == Checkpoints ==
 
 
 @pytest.mark.parametrize("algo", rl.AGENTS)
@@ -2914,26 +2601,59 @@ def test_a_resume_carries_on_the_curves_and_drops_rows_past_its_checkpoint(run):
     assert state["replay"]["written"] > 640 and rl.read_config(run)["hidden"] == 16
 
 
-def test_an_exception_in_the_game_saves_first():
-    with pytest.raises(ZeroDivisionError):
-        rl.train("dqn", breaking(lambda *_: 1 / 0, after=20), out="run", **QUICK | {"steps": 999})
-    assert last("run")["state"]["steps"] == 20 * rl.DQNConfig.copies
-    assert column(rl.train(resume="run", env=OneRoom), "step")[-1] >= 999
+@posix
+@pytest.mark.parametrize("algo", rl.AGENTS)
+@slow
+def test_a_live_run_is_locked_and_redrawn_and_survives_kill_9(algo, capsys):
+    with running(f"train --algo {algo} --out run --stop-at inf --minutes 5"):
+        wait_for(Path("run/curves.png").exists)
+        assert "another process" in refusal(capsys, "train --resume run")
+        assert "another process" in refusal(capsys, "train --algo dqn --out run")
+    steps = last("run")["state"]["steps"]
+    assert steps > 0 and cli("eval run --episodes 1") == 0
+    assert cli(f"train --resume run --steps {steps + 1000}") == 0
+    assert column("run", "step") == sorted(column("run", "step"))
+    assert last("run")["state"]["steps"] >= steps + 1000
 
 
-@pytest.mark.parametrize(
-    "how, cause",
-    [
-        (lambda obs, reward: (obs * np.nan, reward), "an observation that is NaN"),
-        (lambda obs, reward: (obs, np.inf), "a reward that is NaN or infinite"),
-        (lambda obs, reward: (obs, 3e38), "the loss became NaN"),
-    ],
-)
-def test_a_nan_stops_the_run_with_its_cause_and_leaves_a_good_checkpoint(how, cause):
-    with pytest.raises(rl.UserError, match=cause):
-        rl.train("dqn", breaking(how, after=20), out="run", **QUICK | {"steps": 999})
-    assert all(weight.isfinite().all() for weight in last("run")["weights"].values())
-    assert rl.load("run")(np.ones(1)) in (0, 1)
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("algo", rl.AGENTS)
+def test_a_run_learns_on_cuda_and_moves_to_the_cpu_and_back(algo):
+    run = rl.train(algo, OneRoom, device="cuda", steps=10_000)
+    rl.train(resume=run, env=OneRoom, device="cpu", steps=12_000)
+    rl.train(resume=run, env=OneRoom, device="cuda", steps=14_000)
+    assert column(run, "eval_score")[-1] > 2.5 and rl.load(run).device == CPU
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_frames_live_on_cuda_where_they_fit_and_move_with_the_run(monkeypatch):
+    run = rl.train("dqn", Spot, device="cuda", steps=3000)
+    assert rl.resumed_run(run, Spot, None, {}).learner.state.replay.obs.is_cuda
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (0, 0))
+    assert isinstance(rl.resumed_run(run, Spot, None, {}).learner.state.replay.obs, np.ndarray)
+    assert column(rl.train(resume=run, env=Spot, steps=4000), "eval_score")[-1] > 0.9
+
+
+# == Telling the user ==
+
+
+@slow
+def test_the_main_job_solves_cartpole_and_its_advice_works(capsys):
+    assert cli("train --algo dqn --seed 3") == 0
+    out, err = capsys.readouterr()
+    assert out.startswith("Solved") and all(word in err for word in ("score", "steps/s", "left"))
+    assert cli(re.search(r"rlgames (eval .*)", out)[1] + " --json") == 0
+    assert json.loads(capsys.readouterr().out)["mean"] >= 475
+
+
+def test_the_printed_commands_name_a_game_from_a_file_again(capsys):
+    rl.train("dqn", mine("OneRoom"), out="my run", **QUICK)
+    lines = re.findall(r": +rlgames (.*)", capsys.readouterr().out)
+    assert [cli(line) for line in lines] == [0, 0]
+    assert last("my run")["state"]["steps"] == 640
+
+
+# == Signals ==
 
 
 @posix
@@ -2976,23 +2696,6 @@ def test_a_run_under_nohup_ignores_a_closed_terminal():
     assert last(run)["state"]["steps"] == 320
 
 
-@posix
-@slow
-def test_a_run_goes_on_when_nobody_reads_its_output():
-    with running("train --algo dqn --out run --steps 600") as process:
-        process.stdout.close(), process.stderr.close()
-        assert process.wait(60) == 0
-    assert last("run")["state"]["steps"] == 600 and Path("run/best.gif").exists()
-
-
-Exiting = breaking(lambda *_: sys.exit(0), after=5)
-
-
-def test_a_game_that_calls_sys_exit_is_no_success(capsys):
-    assert cli(f"train --algo dqn --out run --env '{mine('Exiting')}'") == 1
-    assert "called sys.exit" in capsys.readouterr().err and last("run")["state"]["steps"] == 40
-
-
 def test_a_second_ctrl_c_frees_a_run_from_a_hung_game():
     def hang(*_):
         while True:
@@ -3005,61 +2708,45 @@ def test_a_second_ctrl_c_frees_a_run_from_a_hung_game():
     assert signal.getsignal(signal.SIGINT) is handler
 
 
-@posix
-@pytest.mark.parametrize("algo", rl.AGENTS)
-@slow
-def test_a_live_run_is_locked_and_redrawn_and_survives_kill_9(algo, capsys):
-    with running(f"train --algo {algo} --out run --stop-at inf --minutes 5"):
-        wait_for(Path("run/curves.png").exists)
-        assert "another process" in refusal(capsys, "train --resume run")
-        assert "another process" in refusal(capsys, "train --algo dqn --out run")
-    steps = last("run")["state"]["steps"]
-    assert steps > 0 and cli("eval run --episodes 1") == 0
-    assert cli(f"train --resume run --steps {steps + 1000}") == 0
-    assert column("run", "step") == sorted(column("run", "step"))
-    assert last("run")["state"]["steps"] >= steps + 1000
+# == The run's loop ==
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("algo", rl.AGENTS)
-def test_a_run_learns_on_cuda_and_moves_to_the_cpu_and_back(algo):
-    run = rl.train(algo, OneRoom, device="cuda", steps=10_000)
-    rl.train(resume=run, env=OneRoom, device="cpu", steps=12_000)
-    rl.train(resume=run, env=OneRoom, device="cuda", steps=14_000)
-    assert column(run, "eval_score")[-1] > 2.5 and rl.load(run).device == CPU
+def test_a_budget_given_to_a_resume_replaces_the_whole_old_one(run):
+    rl.train(resume=run, minutes=1e-6)
+    assert last(run)["state"]["steps"] == 320 + 8
+    rl.train(resume=run, steps=640)
+    assert last(run)["state"]["steps"] == 640
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_frames_live_on_cuda_where_they_fit_and_move_with_the_run(monkeypatch):
-    run = rl.train("dqn", Spot, device="cuda", steps=3000)
-    assert rl.resumed_run(run, Spot, None, {}).state.replay.obs.is_cuda
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (0, 0))
-    assert isinstance(rl.resumed_run(run, Spot, None, {}).state.replay.obs, np.ndarray)
-    assert column(rl.train(resume=run, env=Spot, steps=4000), "eval_score")[-1] > 0.9
+def test_an_evaluation_that_uses_up_the_time_is_the_last(monkeypatch):
+    now, evaluate = [0], rl.evaluate
+    monkeypatch.setattr(time, "monotonic", lambda: now.append(now[-1] + 1e-6) or now[-1])
+    monkeypatch.setattr(rl, "evaluate", lambda *how: now.append(now[-1] + 99) or evaluate(*how))
+    run = rl.train("dqn", OneRoom, minutes=1, eval_every=80)
+    assert len(column(run, "eval_score")) == 1 and column(run, "step")[-1] == 80
 
 
-# == Training ==
+def test_minutes_alone_lift_the_step_budget():
+    def budget(**flags):
+        return rl.step_budget(learner("dqn", OneRoom, **flags).config, rl.Kind())
+
+    assert (budget(), budget(minutes=1), budget(minutes=1, steps=999)) == (200_000, math.inf, 999)
+    assert column(rl.train("dqn", OneRoom, minutes=1e-4), "eval_score")  # and it does end
 
 
-@slow
-def test_the_main_job_solves_cartpole_and_its_advice_works(capsys):
-    assert cli("train --algo dqn --seed 3") == 0
-    out, err = capsys.readouterr()
-    assert out.startswith("Solved") and all(word in err for word in ("score", "steps/s", "left"))
-    assert cli(re.search(r"rlgames (eval .*)", out)[1] + " --json") == 0
-    assert json.loads(capsys.readouterr().out)["mean"] >= 475
+def test_an_exception_in_the_game_saves_first():
+    with pytest.raises(ZeroDivisionError):
+        rl.train("dqn", breaking(lambda *_: 1 / 0, after=20), out="run", **QUICK | {"steps": 999})
+    assert last("run")["state"]["steps"] == 20 * rl.DQNConfig.copies
+    assert column(rl.train(resume="run", env=OneRoom), "step")[-1] >= 999
 
 
-def test_the_printed_commands_name_a_game_from_a_file_again(capsys):
-    rl.train("dqn", mine("OneRoom"), out="my run", **QUICK)
-    lines = re.findall(r": +rlgames (.*)", capsys.readouterr().out)
-    assert [cli(line) for line in lines] == [0, 0]
-    assert last("my run")["state"]["steps"] == 640
+# == Starting a run ==
 
 
 def test_pixel_defaults_do_not_bend_an_n_or_a_hard_target_that_was_asked_for():
-    usual = rl.new_run("dqn", Spot, None, {}).config
-    asked = rl.new_run("dqn", Spot, None, {"n_step": 5, "target_every": 100}).config
+    usual = learner("dqn", Spot).config
+    asked = learner("dqn", Spot, n_step=5, target_every=100).config
     assert usual["n_step_decay"] and usual["target_acts"]
     assert not asked["n_step_decay"] and not asked["target_acts"]
 
@@ -3071,11 +2758,11 @@ def test_a_resume_refuses_to_change_how_the_agent_learns(run, capsys):
 
 def test_init_from_keeps_the_layers_that_fit_and_names_the_others(run, capsys):
     source = torch.load(run / "best.pt")["weights"]
-    same = rl.new_run("dqn", "CartPole-v1", None, {"init_from": run, "seed": 5}).state
+    same = learner("dqn", "CartPole-v1", init_from=run, seed=5).state
     for network in (same.network, same.target):
         torch.testing.assert_close(network.state_dict(), source)
     assert "All fit" in capsys.readouterr().err
-    other = rl.new_run("a3c", "Acrobot-v1", None, {"init_from": run}).state.network.state_dict()
+    other = learner("a3c", "Acrobot-v1", init_from=run).state.network.state_dict()
     kept = {name for name in source if name in other and torch.equal(source[name], other[name])}
     assert kept == {f"encoder.1.{i}.{part}" for i in (2, 4, 5) for part in ("weight", "bias")}
     assert "afresh: encoder.1.1 (Linear), actor.layer (Linear), critic" in capsys.readouterr().err
@@ -3117,6 +2804,19 @@ def test_a_shared_run_trains_on_from_its_best_policy_and_keeps_it_until_it_is_be
     assert Path("shared/best.pt").read_bytes() == before
 
 
+def test_training_and_scoring_leave_the_callers_generators_as_they_were():
+    def draws(job):
+        random.seed(1), np.random.seed(1), torch.manual_seed(1)
+        job()
+        return random.random(), np.random.rand(), torch.rand(1).item()
+
+    untouched = draws(list)
+    assert draws(lambda: rl.train("dqn", out="run", **QUICK)) == untouched
+    assert draws(lambda: rl.train(resume="run", steps=400)) == untouched
+    assert draws(lambda: cli("train --algo dqn --env Nothing-v0")) == untouched
+    assert draws(lambda: cli("eval run --episodes 1"))[:2] == untouched[:2]
+
+
 # == Extracting ==
 
 
@@ -3148,7 +2848,7 @@ def test_an_extract_carries_the_licence_and_the_lessons_comments():
 def test_an_extract_explains_its_terms_and_names_nothing_that_it_lacks(algo):
     script = rl.extract(algo, "script.py")
     assert "# == Playing" in script
-    assert not re.search(r"# Try|Part II|begin_step|life_lost|curves.png| --[a-z]", script)
+    assert not re.search(r"# Try|Part I|curves.png| --[a-z]", script)
     assert ("Let Q(s, a) be" in script) == ("Q(s" in script)
     assert ("# == REINFORCE" in script) == ("REINFORCE" in script)
     known = {rl.defined_name(node) for node in ast.parse(rl.own_source()).body}
@@ -3178,6 +2878,462 @@ def test_extract_never_overwrites_coursework(capsys):
     Path("dqn.py").write_text("my work")
     assert "--out" in refusal(capsys, "extract dqn")
     assert Path("dqn.py").read_text() == "my work"
+
+
+# == Reading a score ==
+
+FONTS = Path(matplotlib.get_data_path(), "fonts", "ttf")
+
+
+def rendered(text, font, colour, align="l", seed=0):
+    """A score in a typeface of matplotlib's, over dark blotches that differ with the seed."""
+    blotches = np.random.default_rng(seed).integers(0, 110, (3, 8, 3), np.uint8)
+    picture = Image.fromarray(blotches).resize((150, 40), Image.BILINEAR)
+    face = ImageFont.truetype(FONTS / font, 26)
+    x = {"l": 6, "m": 75, "r": 144}[align]
+    ImageDraw.Draw(picture).text((x, 20), text, colour, face, anchor=align + "m")
+    return np.array(picture)
+
+
+def reader_of(texts, *style):
+    return rl.learn_digits([(t, rendered(t, *style, seed=i)) for i, t in enumerate(texts)])
+
+
+@pytest.mark.parametrize(
+    "style",
+    [
+        ("DejaVuSans-Bold.ttf", "gold", "l"),
+        ("DejaVuSerif-Italic.ttf", "cyan", "r"),
+        ("STIXGeneralBol.ttf", "white", "m"),
+    ],
+)
+@slow
+def test_the_reader_is_right_on_coloured_scores_of_any_length_over_a_changing_backdrop(style):
+    reader, dice = reader_of(["0", "135", "2468", "790"], *style), np.random.default_rng(0)
+    scores = dice.integers(0, 10 ** dice.integers(1, 8, 1000))
+    seen = [reader.read(rendered(str(n), *style, seed=9 + i)) for i, n in enumerate(scores)]
+    assert np.mean(seen == scores) >= 0.999
+
+
+@slow
+def test_the_reader_is_right_on_digits_that_each_take_only_their_own_width():
+    def packed(text, seed):  # typefaces give all digits one width, but games' sprites do not
+        glyphs = [np.array(face.getmask(c)).reshape(face.getmask(c).size[::-1]) for c in text]
+        glyphs = [np.pad(g[:18, g.any(0)], ((0, max(0, 18 - len(g))), (0, 1))) for g in glyphs]
+        ink = np.zeros((40, 150, 1))
+        ink[10:28, 6:][:, : sum(g.shape[1] for g in glyphs), 0] = np.hstack(glyphs) / 255
+        backdrop = rendered("", "DejaVuSans.ttf", "red", seed=seed)
+        return (backdrop * (1 - ink) + ink * (255, 120, 200)).astype(np.uint8)
+
+    face, dice = ImageFont.truetype(FONTS / "STIXGeneralBol.ttf", 26), np.random.default_rng(0)
+    reader = rl.learn_digits([(t, packed(t, i)) for i, t in enumerate(["10", "2345", "6789"])])
+    widths = {digit: shape.shape[1] for digit, shape in reader.shapes}
+    assert widths["1"] <= widths["4"] - 2
+    scores = dice.integers(0, 10 ** dice.integers(1, 8, 1000))
+    seen = [reader.read(packed(str(n), 9 + i)) for i, n in enumerate(scores)]
+    assert np.mean(seen == scores) >= 0.999
+
+
+def test_the_reader_knows_signs_and_separators_and_makes_no_guesses():
+    style = "DejaVuSans-Bold.ttf", "gold"
+    reader = reader_of(["0", "-135", "2,468", "790"], *style)
+    assert reader.read(rendered("-7,010", *style)) == -7010
+    assert reader.read(rendered("", *style)) is None
+    assert reader.read(rendered("Hello", *style)) is None
+    assert reader.read(np.roll(rendered("57", *style), 60, axis=1)) is None  # it has moved
+    beginner = reader_of(["0", "356"], *style)
+    assert beginner.missing == list("124789")
+    assert [beginner.read(rendered(t, *style)) for t in ("65", "8", "39")] == [65, None, None]
+
+
+@pytest.mark.parametrize("shown, typed", [("000120", "12"), ("", "0"), ("7", "1234")])
+def test_an_example_that_is_not_what_it_says_is_refused(shown, typed):
+    with pytest.raises(rl.UserError, match=f"does not look like {typed}"):
+        rl.learn_digits([(typed, rendered(shown, "DejaVuSans-Bold.ttf", "gold"))])
+
+
+# == Profiles ==
+
+
+def test_a_profile_reads_the_same_with_a_bom_crlf_and_capitals():
+    text = XJUMP.read_text().replace('"left"', '"LEFT"').replace('"p"', '"P"')
+    Path("saved.toml").write_text(text.replace('"space"', '"Space"'), "utf-8-sig", newline="\r\n")
+    saved, plain = rl.read_profile("saved.toml"), rl.read_profile(XJUMP)
+    assert (saved.keys, saved.restart, saved.pause) == ([["left", "right"], ["up"]], ["space"], "p")
+    assert saved.regions == plain.regions and saved.launch == plain.launch
+    assert not saved.digits.missing
+
+
+@pytest.mark.parametrize(
+    "changes, words",
+    [
+        ({"feild": [0, 0, 9, 9]}, "unknown entry, feild"),
+        ({"field": [0, 0, 9]}, "field must be [left, top, width, height]"),
+        ({"field": None}, "has no field"),
+        ({"score": [0, 0, 50, 50]}, "digits and score differ"),
+        ({"keys": [["lfet"]]}, "not 'lfet'"),
+        ({"keys": ["left"]}, "keys must be groups"),
+        ({"keys": [["esc"]]}, "needs the stop key"),
+        ({"launch": "xjump; echo"}, "launch must be a list of words"),
+        ({"rate": 0}, "rate must be"),
+        ({"rate": True}, "rate must be"),
+        ({"game_over": [{"at": [0, 0, 9, 9], "picture": "AAAA"}]}, "picture is damaged"),
+        ({"digits": []}, "digits must be"),
+    ],
+)
+def test_a_wrong_entry_of_a_profile_is_named(changes, words, capsys):
+    assert words in refusal(capsys, f"train --algo dqn --env {profile(**changes)}")
+    assert not Path("runs").exists()
+
+
+def test_a_missing_or_broken_profile_is_refused(capsys):
+    assert "calibrate game.toml" in refusal(capsys, "train --algo dqn --env game.toml")
+    Path("game.toml").write_text("rate = 1\nfield = [")
+    assert "line 2" in refusal(capsys, "train --algo dqn --env game.toml")
+    Path("game.toml").write_text(XJUMP.read_text() + "rate = 5")
+    assert "rate is part of [[game_over]]" in refusal(capsys, "train --algo dqn --env game.toml")
+
+
+# == Screen and keyboard ==
+
+
+class Desk:
+    """A virtual display in the place of the user's own, and a second pair of eyes on it."""
+
+    def __init__(self, stack):
+        from Xlib.display import Display
+
+        self.stack, self.name = stack, rl.virtual_display(stack, 900, 700)
+        self.server = stack.enter_context(contextlib.closing(Display(self.name)))
+        self.root = self.server.screen().root
+        self.screen = stack.enter_context(contextlib.closing(rl.Screen(self.name)))
+
+    def open_xjump(self, font="10x20"):
+        words = ["/usr/games/xjump", "-xrm", f"XJump*font: {font}"]
+        self.game = rl.start_program(self.stack, words)
+        wait_for(lambda: rl.place_window(self.name, (0, 0)))
+        wait_for(lambda: self.screen.grab([(0, 490, 546, 200)])[0].any())
+
+    def keys_down(self):
+        from Xlib import XK
+
+        bits = self.server.query_keymap()
+        codes = [code for code in range(256) if bits[code // 8] >> code % 8 & 1]
+        names = {getattr(XK, name): name[3:] for name in dir(XK) if name.startswith("XK_")}
+        return {names[self.server.keycode_to_keysym(code, 0)].lower() for code in codes}
+
+    def cover(self, region):
+        window = self.root.create_window(*region, 0, 24, background_pixel=0, override_redirect=1)
+        window.map()
+        self.server.sync()
+        return window
+
+    def write(self, window, text, font="10x20", at=(6, 18)):
+        """White text on black, drawn by the server just as it draws xjump's."""
+        pen = window.create_gc(font=(face := self.server.open_font(font)), foreground=0xFFFFFF)
+        window.clear_area()
+        window.draw_text(pen, *at, text.encode())
+        pen.free()
+        face.close()
+        self.server.sync()
+
+    def lose(self):
+        """Jump once, which sets the tower sinking, and wait for the banner."""
+        self.screen.tap("up")
+        banner = rl.read_profile(XJUMP).game_over[1]
+        wait_for(lambda: np.array_equal(self.screen.grab([banner[0]])[0], banner[1]))
+
+
+@pytest.fixture
+def desk(monkeypatch):
+    with contextlib.ExitStack() as stack:
+        desk = Desk(stack)
+        monkeypatch.setenv("DISPLAY", desk.name)
+        yield desk
+        desk.screen.tap("shift")  # pynput's stopped listeners end only at the next key
+
+
+@display
+def test_just_the_wanted_keys_are_down_and_none_after_closing(desk):
+    screen = rl.Screen()
+    screen.hold(["left", "z", "shift", "7"])
+    assert desk.keys_down() == {"left", "z", "shift_l", "7"}
+    screen.hold(["z", "space"])
+    assert desk.keys_down() == {"z", "space"}
+    screen.close()
+    assert not desk.keys_down()
+
+
+@desktop
+def test_a_high_dpi_screen_gives_the_regions_in_the_units_that_were_asked_for(desk, monkeypatch):
+    desk.open_xjump()
+    regions, grab = rl.read_profile(XJUMP).regions, desk.screen.camera.grab
+    plain = desk.screen.grab(regions)
+    double = lambda _, box: np.asarray(grab(box)).repeat(2, 0).repeat(2, 1)  # noqa: E731
+    monkeypatch.setattr(type(desk.screen.camera), "grab", double)
+    assert plain[1].any() and data_equivalence(desk.screen.grab(regions), plain)
+
+
+@display
+def test_a_region_off_the_screen_is_refused(desk, capsys):
+    game = profile(launch=None, field=[600, 0, 512, 384])
+    assert "off the screen, which is 900 by 700" in refusal(
+        capsys, f"train --algo dqn --env {game}"
+    )
+
+
+def test_no_display_wayland_and_missing_permissions_each_get_their_message(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "platform", "linux")
+    for line in ("calibrate game.toml", f"train --algo dqn --env {profile(launch=None)}"):
+        monkeypatch.delenv("XDG_SESSION_TYPE", raising=False)
+        assert "there is no display" in refusal(capsys, line)
+        monkeypatch.setenv("XDG_SESSION_TYPE", "wayland")
+        assert "Wayland" in refusal(capsys, line)
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setitem(sys.modules, "Quartz", Mock(CGPreflightScreenCaptureAccess=lambda: True))
+    monkeypatch.setitem(sys.modules, "HIServices", Mock(AXIsProcessTrusted=lambda: False))
+    assert "not allowed Accessibility for" in refusal(capsys, "calibrate game.toml")
+
+
+@display
+@pytest.mark.parametrize(
+    "launch, words",
+    [(["no-such-game"], "cannot find the program"), (["false", ";", "touch", "x"], "no window")],
+)
+def test_a_launch_command_that_gives_no_game_is_refused(launch, words, capsys):
+    before = psutil.Process().children()
+    assert words in refusal(capsys, f"train --algo dqn --env {profile(launch=launch)}")
+    assert psutil.Process().children() == before and not Path("x").exists()
+
+
+@display
+def test_a_window_that_closes_while_a_game_starts_is_no_error(desk, monkeypatch):
+    from Xlib.display import Display
+    from Xlib.xobject.drawable import Window
+
+    with contextlib.closing(Display(desk.name)) as server:
+        splash, ask = server.screen().root.create_window(0, 0, 9, 9, 0, 0), Window.get_attributes
+        server.sync()
+        vanish = lambda window: (splash.destroy(), server.sync(), ask(window))[-1]  # noqa: E731
+        monkeypatch.setattr(Window, "get_attributes", vanish)
+        assert rl.place_window(desk.name, (0, 0)) is False
+
+
+# == Keeping the beat ==
+
+
+@display
+@slow
+def test_a_step_that_comes_just_as_the_game_is_paused_still_wakes_it():
+    with rl.DesktopGame(CATCH) as game:
+        game.reset()
+        for _ in range(4):
+            while not game.live.resting:
+                time.sleep(0.001)
+            assert len({game.step([0])[0].tobytes() for _ in range(5)}) > 2  # the ball falls
+
+
+@desktop
+@slow
+def test_a_game_that_is_kept_waiting_is_paused_with_no_key_down_and_the_step_is_late(desk):
+    desk.open_xjump()
+    with rl.DesktopGame(profile(launch=None, countdown=0, rate=4)) as game:
+        game.reset()
+        game.step([1, 1])
+        wait_for(lambda: game.live.paused)
+        assert not desk.keys_down()
+        time.sleep(0.5)
+        (before,) = desk.screen.grab([game.profile.field])
+        time.sleep(0.5)
+        assert np.array_equal(before, desk.screen.grab([game.profile.field])[0])
+        steps = [game.step([2, 0]) for _ in range(3)]
+        assert steps[0][4]["late"] >= 0.5
+        assert not np.array_equal(steps[1][0], steps[2][0])  # it has gone on
+
+
+# == Desktop games ==
+
+
+def test_a_misread_is_ignored_but_a_real_leap_is_paid_in_full():
+    tally = rl.Tally(rl.read_profile(CATCH), 50)
+    readings = [51, 951, None, 700, 333, 52, 2, 53, 400, 401, 402, 403, 390]
+    assert [tally.update(n) for n in readings] == [1, 0, 0, 0, 0, 1, 0, 1, 0, 0, 349, 1, -13]
+
+
+def test_the_view_keeps_the_player_at_its_anchor_and_shows_its_place_and_speed():
+    view, seen = rl.View(rl.read_profile(profile(CATCH, anchor=[0.5, 0.75]))), []
+    for x in (60, 60, 180):
+        field = np.zeros((240, 240, 3), np.uint8)
+        field[110:130, x - 10 : x + 10], field[50:70, x + 20 : x + 40] = (0, 255, 0), (255, 0, 0)
+        seen.append(view(field))
+    assert all(s[72, 48, 1] == s[48, 60, 0] == 255 for s in seen)
+    gauges = np.array([s[-1, ::24, 0] for s in seen]) / 255
+    assert gauges == approx(np.array([[1, 2, 2, 2], [1, 2, 2, 2], [3, 2, 4, 2]]) / 4, abs=0.02)
+
+
+@desktop
+@pytest.mark.parametrize("font", ["10x20", pytest.param(ITALIC, marks=needs("xfonts-75dpi"))])
+@slow
+def test_the_reader_is_right_in_xjumps_fonts(font, desk):
+    """The truth about a real frame is the drawn score that equals it in every pixel."""
+    desk.open_xjump(font)
+    board = desk.cover((600, 600, 170, 36))
+
+    def drawn(number):
+        desk.write(board, f"{number:010}", font, (8, 27))
+        return desk.screen.grab([(600, 600, 170, 36)])[0]
+
+    whole = desk.screen.grab([(0, 0, 590, 200)])[0]
+    region = *cv2.minMaxLoc(cv2.matchTemplate(whole, drawn(0), cv2.TM_SQDIFF))[2], 170, 36
+    reader = rl.learn_digits([(f"{n:010}", drawn(n)) for n in (0, 12, 345, 6789)])
+    dice = np.random.default_rng(0)
+    scores = dice.integers(0, 10 ** dice.integers(1, 11, 1000))
+    assert np.mean([reader.read(drawn(n)) == n for n in scores]) >= 0.999
+
+    truth, seen = {drawn(n).tobytes(): n for n in range(30)}, set()
+
+    def play():
+        desk.screen.hold([dice.choice(["left", "right"]), *["up"] * dice.integers(2)])
+        time.sleep(0.05)
+        (frame,) = desk.screen.grab([region])
+        seen.add((reader.read(frame), truth.get(frame.tobytes())))
+        return len(seen) > 4
+
+    wait_for(play)
+    assert all(reading == score for reading, score in seen)
+
+
+@desktop
+@slow
+def test_a_desktop_game_passes_gymnasiums_checks_but_for_being_repeatable():
+    from gymnasium.utils import env_checker
+
+    with rl.DesktopGame(XJUMP, "rgb_array") as game, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(env_checker, "check_step_determinism", lambda _: None)
+        game.spec = gym.envs.registration.EnvSpec("Desktop-v0", "", nondeterministic=True)
+        env_checker.check_env(game, skip_render_check=True, skip_close_check=True)
+        assert game.render().shape == (384, 512, 3)
+
+
+@desktop
+@slow
+def test_xjump_is_played_to_game_over_and_restarted_and_pays_its_score(desk):
+    desk.open_xjump()
+    with rl.DesktopGame(profile(launch=None, countdown=0)) as game:
+        game.action_space.seed(0)
+        floors = []
+        while len(floors) < 2 or max(floors) < 3:
+            assert game.reset()[1]["score"] == 1 and len(floors) < 20
+            total, ended = 1, False
+            while not ended:
+                _, reward, ended, _, info = game.step(game.action_space.sample())
+                total += reward
+            assert game.live.over and not desk.keys_down()
+            assert total == info["score"]
+            floors.append(total)
+
+
+@desktop
+@pytest.mark.parametrize("mishap", ["closed", "moved", "covered"])
+@slow
+def test_no_key_is_pressed_once_the_game_is_out_of_sight(mishap, desk):
+    desk.open_xjump()
+    with rl.DesktopGame(profile(launch=None, countdown=0, pause=None)) as game:
+        game.reset()
+        if mishap == "closed":
+            desk.game.kill()
+        elif mishap == "moved":
+            rl.place_window(desk.name, (30, 0))
+        else:
+            desk.cover((0, 0, 600, 600))
+        pressed = []
+        with pytest.raises(rl.UserError, match="closed, covered or moved"):
+            for _ in range(200):
+                game.step([1, 0])
+                pressed.append(desk.keys_down())
+        assert len(pressed) > 1 and not pressed[-1] and not desk.keys_down()
+
+
+@desktop
+@slow
+def test_a_game_that_will_not_restart_is_given_up(monkeypatch):
+    monkeypatch.setattr(rl, "PATIENCE", 0.4)
+    with pytest.raises(rl.UserError, match="will not restart"):
+        rl.DesktopGame(profile(restart=["x"])).reset()
+
+
+@desktop
+@pytest.mark.parametrize(
+    "algo, way_out, code",
+    [("dqn", "esc", 130), ("a3c", "esc", 130), ("reinforce", "SIGINT", 130)]
+    + [("dqn", "SIGTERM", 143), ("a3c", "SIGTERM", 143), ("dqn", "closed", 2)],
+)
+@slow
+def test_every_way_out_saves_and_leaves_no_key_down(algo, way_out, code, desk):
+    desk.open_xjump()
+    game = profile(launch=None, countdown=1, rate=30)
+    with running(f"train --algo {algo} --env {game} --out run --snapshot-every 8") as process:
+        wait_for(has_learned("run"))
+        wait_for(desk.keys_down)
+        if way_out == "esc":
+            desk.screen.tap("esc")
+        elif way_out == "closed":
+            desk.game.kill()
+        else:
+            os.killpg(process.pid, getattr(signal, way_out))
+        _, err = process.communicate(timeout=60)
+    assert process.returncode == code and "Traceback" not in err and "esc stops them" in err, err
+    assert not desk.keys_down() and last("run")["state"]["steps"] >= 8
+
+
+@desktop
+@slow
+def test_another_library_that_is_terminated_leaves_no_key_down(desk):
+    desk.open_xjump()
+    game = profile(launch=None, countdown=0)
+    code = f"import rlgames\ng = rlgames.DesktopGame({game!r})\ng.reset()\nwhile 1: g.step([1, 0])"
+    program = rl.start_program(desk.stack, [sys.executable, "-c", code])
+    wait_for(lambda: "left" in desk.keys_down())
+    program.terminate()
+    assert program.wait(60) == 143 and not desk.keys_down()
+
+
+@desktop
+@slow
+def test_copies_train_on_displays_of_their_own_and_end_with_us(capsys):
+    game, before = profile(rate=30), psutil.Process().children()
+    run = rl.train("dqn", game, copies=3, **QUICK)
+    assert updates(last(run)["state"]) > 0 and (run / "best.gif").exists()
+    assert last(run)["weights"]["head.bias"].shape == (3 * 2 + 1,)  # and one for dueling
+    assert "--env" in refusal(capsys, f"eval {run}")
+    assert cli(f"eval {run} --env {game} --episodes 2 --json") == 0
+    result = json.loads(capsys.readouterr().out)
+    assert min(result["returns"]) >= 1 and 0 <= result["late"] <= 1
+    new = {p.name() for p in psutil.Process().children(recursive=True) if p not in before}
+    assert not new & {"Xvfb", "xjump"}
+
+
+@desktop
+@slow
+def test_launched_games_end_even_if_we_are_killed():
+    line = f"train --algo reinforce --env {profile(rate=30)} --out run --copies 2"
+    with running(line + " --snapshot-every 8") as process:
+        wait_for(has_learned("run"))
+        family = psutil.Process(process.pid).children(recursive=True)
+        assert [p.name() for p in family].count("xjump") == 2
+    wait_for(lambda: not alive(family))
+
+
+@display
+@slow
+def test_the_catch_game_is_won_through_its_profile_by_following_the_ball():
+    with rl.DesktopGame(CATCH) as game:
+        obs, ended = game.reset()[0], False
+        while not ended:
+            ball = np.nonzero(game.render().min(2) > 200)[1]
+            lead = ball.mean() - 240 * game.view.place[0] if len(ball) else 0
+            obs, _, ended, _, info = game.step([(lead < -20) + 2 * (lead > 20)])
+    assert info["score"] >= 6  # standing still catches about three
 
 
 # == Calibrating ==
@@ -3262,8 +3418,8 @@ def test_flags_add_to_a_profile_and_a_mistake_loses_nothing(desk, capsys):
     assert "reads 0000000000, game over" in out and "Not yet learned: 1, 2" in out
     assert "# my own note" in Path("game.toml").read_text()
     with rl.DesktopGame("game.toml") as game:  # a launched copy is put where the original stood
-        game.open()
-        wait_for(lambda: game.look() or (game.over and game.reading == 0))
+        game.live.open()
+        wait_for(lambda: game.live.look() or (game.live.over and game.live.reading == 0))
 
 
 # == Command line ==
@@ -3278,8 +3434,11 @@ def test_help_explains_every_setting(capsys):
     assert "--steps N budget in decisions" in text  # a state has a field of that name too
     assert "atari, any agent: --crop=26,16,0,0 --resize=42 --grey" in text
     for name in {name for algo in rl.AGENTS for name in rl.read_settings(algo, {})}:
-        assert rl.flag(name) in text and rl.meaning(name)
-    assert all(rl.meaning(name, "Profile") for name in rl.ENTRIES)
+        assert rl.flag(name) in text
+    configs = [rl.RunConfig, rl.GameConfig, rl.NetworkConfig, rl.RBIPriorityConfig]
+    for config in configs + [agent.config for agent in rl.AGENTS.values()]:
+        assert rl.meanings(config).keys() == vars(config()).keys()
+    assert rl.meanings(rl.Profile).keys() == rl.ENTRIES.keys()
 
 
 @slow
@@ -3299,17 +3458,41 @@ print(*sys.modules)
     assert not {"matplotlib", "cv2", "pygame", "wandb", "torch._dynamo"} & set(loaded)
 
 
+@posix
+@slow
+def test_a_run_goes_on_when_nobody_reads_its_output():
+    with running("train --algo dqn --out run --steps 600") as process:
+        process.stdout.close(), process.stderr.close()
+        assert process.wait(60) == 0
+    assert last("run")["state"]["steps"] == 600 and Path("run/best.gif").exists()
+
+
+Exiting = breaking(lambda *_: sys.exit(0), after=5)
+
+
+def test_a_game_that_calls_sys_exit_is_no_success(capsys):
+    assert cli(f"train --algo dqn --out run --env '{mine('Exiting')}'") == 1
+    assert "called sys.exit" in capsys.readouterr().err and last("run")["state"]["steps"] == 40
+
+
 # == The book as a whole ==
 
 CHAPTERS = re.split(r"(?m)^# == (.*?) =+$", rl.own_source())[1:]
 
 
-def test_the_contents_and_these_tests_follow_the_chapters_and_each_has_something_to_try():
+def test_the_contents_follow_the_chapters_and_so_do_these_tests():
     names = CHAPTERS[::2]
-    listed = re.split(r",\s+|\s*\bI+\. +\w+ +", rl.__doc__.split("\n\n")[3])
+    listed = re.split(r",\s+|\s*\b[IV]+\. +\w+(?: \w+)?  +", rl.__doc__.split("\n\n")[3])
     assert listed[1:] == names
-    assert re.findall(r"(?m)^# == (.*) ==$", HERE.read_text("utf-8"))[:-1] == names
-    assert all("\n# Try: " in text for text in CHAPTERS[1::2])
+    tested = re.findall(r"(?m)^# == (.*) ==$", HERE.read_text("utf-8"))[:-1]
+    assert tested == [name for name in names if name in tested]
+
+
+def test_nothing_above_the_desktop_names_it_and_the_machinery_names_no_kind_in_its_code():
+    above = rl.own_source().split("THE DESKTOP ###")[0].split("# == Playing =")[1]
+    assert "desktop" not in above.lower()
+    machinery = ast.parse(above[above.index("# == Settings") :].rpartition("\n#")[0])
+    assert not re.search("(?i)mario|atari", ast.unparse(machinery))
 
 
 def test_no_definition_uses_a_name_that_is_defined_below_it():

@@ -189,14 +189,14 @@ def train_timing_saves(*words: str) -> float:
     """The `train` command. Returns the seconds that it spent on checkpoints."""
     import rlgames
 
-    spent, save = [], rlgames.Run.save
+    spent, save = [], rlgames.Checkpoints.save
 
-    def timed(run: rlgames.Run) -> None:
+    def timed(run: rlgames.Checkpoints) -> None:
         began = time.perf_counter()
         save(run)
         spent.append(time.perf_counter() - began)
 
-    with mock.patch.object(rlgames.Run, "save", timed):
+    with mock.patch.object(rlgames.Checkpoints, "save", timed):
         if code := rlgames.main(["train", *words]):
             sys.exit(code)
     return sum(spent)
@@ -337,10 +337,9 @@ def replay_costs(rows: int) -> str:
     space, cpu = gym.spaces.Box(0, 255, (4, 84, 84), np.uint8), torch.device("cpu")
     obs, nothing = np.array([space.sample() for _ in range(50)]), np.zeros(50, bool)
     step, actions = rlgames.Step(np.ones(50), obs, nothing, nothing, obs, []), torch.zeros(50)
-    config = rlgames.read_settings("dqn", {"replay_size": rows, "stack": 4, "prioritized": True})
     memory = psutil.Process().memory_info
     empty = memory().rss
-    replay = rlgames.make_replay(config, space, cpu)
+    replay = rlgames.PrioritizedFrameReplay(rows, space, 4, config=rlgames.PriorityConfig())
     newest = replay.begin(obs)
     while replay.written < rows:
         newest = replay.add(newest, actions, step, 0.99)
@@ -352,7 +351,7 @@ def replay_costs(rows: int) -> str:
     with tempfile.TemporaryDirectory(dir=ROOT) as folder, ThreadPoolExecutor() as pool:
         began = time.perf_counter()
         peak = before = memory().rss
-        job = pool.submit(rlgames.write_checkpoint, Path(folder, "r"), rlgames.contents(replay))
+        job = pool.submit(rlgames.write_checkpoint, Path(folder, "r"), replay.state_dict())
         while wait([job], 0.01).not_done:
             peak = max(peak, memory().rss)
         job.result()
