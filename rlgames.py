@@ -1557,6 +1557,7 @@ class Kind:
     """
 
     name = "vector"  # for config.json, and for an agent's row to give it defaults
+    title = ""  # what a message calls such games, if not by that name
     like = ""  # the kind whose defaults it also gets from an agent's row
     defaults: Config = {}  # for the game's settings, and for those of any agent
     config: type[GameConfig] = GameConfig  # a subclass adds settings, and each becomes a flag
@@ -1581,6 +1582,10 @@ class Kind:
     slow = False  # playing takes as long as learning, so the two are best done at once
     threaded = False  # a step lets go of Python's lock, so copies can play in threads
     real_time = False  # it does not wait for us, so there is no evaluation and no seed repeats
+
+    def measures(self) -> dict[str, str]:
+        """What an episode reports, and the title of each curve."""
+        return {"score": self.score_title} | self.details
 
     def find(self, name: str) -> Source | None:
         """The game of this name, if only this kind knows it. Runs none of the user's code."""
@@ -1617,7 +1622,10 @@ class Kind:
         return 0
 
     def rank(self, result: Numbers) -> tuple[float, ...]:
-        """Of two policies, the one whose `result_of` ranks higher is the better."""
+        """Of two policies, the one whose `result_of` ranks higher is the better.
+
+        It also picks the best episode to record, from a result with that episode's own numbers.
+        """
         return (result["score"],)
 
     def second_look(self, quick: list[Episode], best: Numbers, play: Callable) -> list[Episode]:
@@ -1912,11 +1920,11 @@ def find_kind(raw: gym.Env, name: str, given: Config) -> Kind:
     if space.is_np_flattenable and not isinstance(space, Box):
         check_inputs(gym.spaces.flatdim(space))  # before its one-hot form takes any memory
     kind = next(kind for kind in reversed(KINDS.values()) if kind.matches(raw))
-    for setting, value in given.items():
-        owners = [other.name.title() for other in KINDS.values() if setting in other.settings]
-        if value and owners and setting not in kind.settings:
-            games = ", ".join(owners)
-            raise UserError(f"{flag(setting)} is for {games} games, not {name}. Leave it out.")
+    for setting in given.keys() - kind.settings:
+        owners = [other for other in KINDS.values() if setting in other.settings]
+        if owners and given[setting] != getattr(owners[0].config, setting):
+            games = ", ".join(dict.fromkeys(owner.title or owner.name for owner in owners))
+            raise UserError(f"{flag(setting)} is for {games}, not {name}. Leave it out.")
     return kind
 
 
@@ -2260,6 +2268,7 @@ class GridKind(Kind):
     """A table of numbers, or a picture too small to shrink."""
 
     name = "grid"
+    title = "pictures"
     settings: tuple[str, ...] = "crop", "resize", "grey", "show_action"
 
     def matches(self, raw: gym.Env) -> bool:
@@ -2359,6 +2368,7 @@ def atari(game: Any, config: GameConfig) -> gym.Env:
 
 class AtariKind(PixelKind):
     name = "atari"
+    title = "Atari"
     defaults = {
         "crop": (26, 16, 0, 0),
         "resize": 42,
@@ -2544,6 +2554,7 @@ class Mario(gym.Wrapper):
 
 class MarioKind(PixelKind):
     name = "mario"
+    title = "Mario"
     defaults = PixelKind.defaults | {
         "crop": (32, 8, 0, 0),
         "skip": 8,
@@ -2616,10 +2627,12 @@ add_kind(MarioKind())
 # draws for any agent and any game. It asks an agent's record and a kind's record for what differs.
 #
 #     to add                   write
-#     a flag                   a field, with a comment, in the config that uses it (see Settings)
+#     a flag                   a field, with a comment, in the config that uses it (see Settings);
+#                              in RunConfig, if a resumed run may change it
 #     an agent                 its loop, and a row of AGENTS
 #     a kind of game           a subclass of Kind, and a call of add_kind
-#     a way to rank policies   `rank` in the kind's record; Judge calls it
+#     a way to rank policies   `rank` in the kind's record, which Judge calls; a number that it
+#                              needs and that is no mean goes into `result_of`
 #     a log                    a function, and a row of LOGS (see Logs)
 #     a curve                  a number in the reports that the agent's loop yields
 
@@ -2934,7 +2947,7 @@ AGENTS["rbi"] = Agent(
 # A stored run that lacks a setting gets the field's default, which must therefore act as the
 # program did before the field was there. A better value goes into a kind's defaults.
 
-Logs = tuple[str, ...]
+LogNames = tuple[str, ...]
 Seed = Annotated[int, 0, 2**32 - 1]
 LOGS: dict[str, Callable] = {}  # the chapter Logs fills it
 
@@ -2948,7 +2961,7 @@ class RunConfig:
     stop_at: float | None = None  # goal score (default: the game's own threshold); inf trains on
     seed: Seed = 0  # the same seed gives the same scores on a CPU, unless there are actors
     device: str = "auto"  # cpu, cuda, cuda:N or mps; auto keeps a small dense network on the cpu
-    log: Logs = ()  # also log to tensorboard, wandb or notebook
+    log: LogNames = ()  # also log to tensorboard, wandb or notebook
     render: bool = False  # play an episode in a window after each evaluation
     eval_every: Count | None = None  # decisions between evaluations (default: grows with the run)
     snapshot_every: Natural = 0  # if not 0, keep the policy every N decisions, in RUN/snapshots
@@ -3016,7 +3029,7 @@ def read_crop(name: str, value: object) -> tuple[int, ...]:
     return tuple(read_number(name, edge, int, 0) for edge in edges)
 
 
-def read_logs(name: str, value: object) -> Logs:
+def read_logs(name: str, value: object) -> LogNames:
     return tuple(dict.fromkeys(read_choice(name, log, [*LOGS]) for log in as_list(value, ",")))
 
 
@@ -3029,7 +3042,7 @@ def read_switch(name: str, value: object) -> bool:
 READERS: dict[object, Callable] = {
     Schedule: read_schedule,
     tuple[int, ...]: read_crop,
-    Logs: read_logs,
+    LogNames: read_logs,
     bool: read_switch,
 }
 
@@ -3189,12 +3202,12 @@ def reading(path: Path, way_out: str = "Restore it from a copy, or train again."
 def check_config(config: Config, path: Path) -> Config:
     if config["format"] > FORMAT or config["algo"] not in AGENTS:
         raise UserError(f"{path} comes from a newer rlgames. Upgrade to open it.")
-    if not config.keys() >= {"id", "env", "registered", "own_network", "kind", "random_score"}:
+    if not config.keys() >= {"id", "env", "registered", "own_network", "random_score"}:
         raise ValueError("entries are missing")
     sizes = np.append(config["spaces"]["observation"], config["spaces"]["action"])
     if sizes.dtype != int or sizes.min() < 1:
         raise ValueError("the spaces make no sense")
-    return config | read_settings(config["algo"], config)
+    return {"kind": "vector"} | config | read_settings(config["algo"], config)
 
 
 def read_config(run: Path) -> Config:
@@ -3607,8 +3620,7 @@ def draw_curves(path: Path, config: Config, rows: list[Numbers]) -> None:
     kind = KINDS[config["kind"]]
     judged = "over ten episodes of each copy" if kind.real_time else "evaluation"
     lines = {
-        title: {name: "training", f"eval_{name}": judged}
-        for name, title in ({"score": kind.score_title} | kind.details).items()
+        title: {name: "training", f"eval_{name}": judged} for name, title in kind.measures().items()
     }
     lines["loss"] = {"loss": ""}
     lines["exploration"] = {"epsilon": "ε", "entropy": "entropy"}
@@ -3648,7 +3660,7 @@ def score_titles(configs: list[Config]) -> dict[str, str]:
     if len(names) > 1 or kind.real_time:
         kind = Kind()
     titles: dict[str, str] = {}
-    for name, title in ({"score": kind.score_title} | kind.details).items():
+    for name, title in kind.measures().items():
         titles |= {name: f"training {title}", f"eval_{name}": f"evaluation {title}"}
     return titles
 
@@ -3823,10 +3835,11 @@ def show(policy: Policy, window: gym.Env, seed: int) -> float:
 # context manager, given the run's folder, its settings and its growing list of rows, that yields a
 # function to call with each new row. Its name in LOGS is the word for --log, and for its subfolder.
 
-Log = Iterator[Callable[[Numbers], object]]
+OpenLog = Iterator[Callable[[Numbers], object]]
 
 
-def check_logs(logs: Logs) -> None:
+def check_logs(logs: LogNames) -> None:
+    """Refuse early where a log lacks its package."""
     needs = {"tensorboard": '".[tensorboard]"', "wandb": '".[wandb]"', "notebook": "ipython"}
     for log in needs.keys() & logs:
         module = "IPython" if log == "notebook" else log
@@ -3837,7 +3850,7 @@ def check_logs(logs: Logs) -> None:
 
 
 @contextmanager
-def tensorboard_log(folder: Path, config: Config, rows: list[Numbers]) -> Log:
+def tensorboard_log(folder: Path, config: Config, rows: list[Numbers]) -> OpenLog:
     from torch.utils.tensorboard import SummaryWriter
 
     lost = rows[-1]["step"] + 1 if rows else 0  # a killed run may have logged past its checkpoint
@@ -3846,7 +3859,7 @@ def tensorboard_log(folder: Path, config: Config, rows: list[Numbers]) -> Log:
 
 
 @contextmanager
-def wandb_log(folder: Path, config: Config, rows: list[Numbers]) -> Log:
+def wandb_log(folder: Path, config: Config, rows: list[Numbers]) -> OpenLog:
     import wandb
 
     project = os.getenv("WANDB_PROJECT", "rlgames")
@@ -3863,7 +3876,7 @@ def wandb_log(folder: Path, config: Config, rows: list[Numbers]) -> Log:
 
 
 @contextmanager
-def notebook_log(folder: Path, config: Config, rows: list[Numbers]) -> Log:
+def notebook_log(folder: Path, config: Config, rows: list[Numbers]) -> OpenLog:
     """Shows the curves anew after each evaluation and every 20 seconds, in one place."""
     from IPython import get_ipython
     from IPython.display import Image, display
@@ -3874,12 +3887,18 @@ def notebook_log(folder: Path, config: Config, rows: list[Numbers]) -> Log:
         return
     place = display({"text/plain": "The curves will appear here."}, raw=True, display_id=True)
 
-    def redraw(row: Numbers) -> None:
-        if "eval_score" in row or row["seconds"] // 20 > rows[-2:][0]["seconds"] // 20:
-            draw_curves(folder / "curves.png", config, rows)
-            place.update(Image((folder / "curves.png").read_bytes()))
+    def redraw() -> None:
+        draw_curves(folder / "curves.png", config, rows)
+        place.update(Image((folder / "curves.png").read_bytes()))
 
-    yield redraw
+    def log(row: Numbers) -> None:
+        if "eval_score" in row or row["seconds"] // 20 > rows[-2:][0]["seconds"] // 20:
+            redraw()
+
+    try:
+        yield log
+    finally:
+        redraw()
 
 
 LOGS.update(tensorboard=tensorboard_log, wandb=wandb_log, notebook=notebook_log)
@@ -4087,6 +4106,7 @@ class Judge:
         self.next_evaluation = self.learner.state.steps + (self.config["eval_every"] or wait)
 
     def keep(self, result: Config) -> None:
+        self.metrics.check()
         best = result | {"step": self.learner.state.steps}
         write_checkpoint(self.folder / "best.pt", self.learner.freeze() | {"best": best})
         self.best = best
@@ -4143,7 +4163,7 @@ class Judge:
             cost = sum(episode.length for episode in episodes) // 8
             self.plan(max(self.pace, cost, min(steps // 4, 10 * self.pace)))
         returns = means_of([{"value": e.value, "real_return": e.real_return} for e in episodes])
-        return {f"eval_{name}": result[name] for name in ("score", *self.kind.details)} | returns
+        return {f"eval_{name}": result[name] for name in self.kind.measures()} | returns
 
     def close(self) -> None:
         for game in filter(None, (*self.games, self.window)):
@@ -4224,6 +4244,7 @@ class Checkpoints:
         """Keep the policy, if a multiple of --snapshot-every has passed since that step."""
         every = self.learner.config["snapshot_every"]
         if every and (step := self.learner.state.steps // every * every) > before:
+            self.metrics.check()
             write_checkpoint(self.folder / "snapshots" / f"{step}.pt", self.learner.freeze())
 
 
@@ -4801,7 +4822,7 @@ def extract(algo: str, name: str) -> str:
             body += opening + text
             opening = ""
     head = SCRIPT_HEAD.format(algo=algo, name=name)
-    return head + imports_for(needed, nodes) + body[1:] + "\n" + ending
+    return head + imports_for(needed, nodes) + "\n" + body.lstrip() + "\n" + ending
 
 
 # ##################################### PART IV. THE DESKTOP ######################################
@@ -5699,6 +5720,12 @@ def window_corner(region: Region) -> list[int]:
     return corner
 
 
+def as_png(picture: Array) -> bytes:
+    import cv2
+
+    return cv2.imencode(".png", picture[..., ::-1])[1].tobytes()
+
+
 class Calibration:
     """A profile in the making. What the user has written in it by hand stays as it is."""
 
@@ -5725,10 +5752,7 @@ class Calibration:
         self.entries = entries
 
     def add(self, name: str, picture: Array, **facts: object) -> None:
-        import cv2
-
-        png = cv2.imencode(".png", picture[..., ::-1])[1].tobytes()
-        table = facts | {"picture": base64.b64encode(png).decode()}
+        table = facts | {"picture": base64.b64encode(as_png(picture)).decode()}
         self.put(**{name: [*self.document.unwrap().get(name, []), table]})
 
     def see(self, name: str) -> Array:
@@ -5802,7 +5826,7 @@ class Calibration:
         learned = "learned as " + "".join(character for character, _ in shapes)
         cv2.putText(picture, learned, (650, 290), 0, 0.55, (255, 255, 255))
         path = self.path.with_suffix(".calibration.png")
-        write(path, cv2.imencode(".png", picture[..., ::-1])[1].tobytes())
+        write(path, as_png(picture))
         print(f"Saved {self.path}. The screen now {reading}: see {path}.")
         if profile.digits.missing:
             print(f"Not yet learned: {', '.join(profile.digits.missing)}. Calibrate to add them.")
@@ -5990,7 +6014,7 @@ def add_setting(group: argparse._ArgumentGroup, name: str, owners: dict[str, typ
     options: Config = {"metavar": {int: "N", float: "X"}.get(setting.kind)}
     if setting.kind is bool:
         options = {"action": argparse.BooleanOptionalAction}
-    elif setting.kind == Logs:
+    elif setting.kind == LogNames:
         options = {"action": "extend", "nargs": "*"}
     group.add_argument(flag(name), help=text.replace("%", "%%"), **options)
 

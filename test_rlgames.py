@@ -1168,7 +1168,8 @@ def test_a_kind_of_game_is_added_from_outside_by_one_record(algo, monkeypatch, c
     capsys.readouterr()
     assert cli("eval run --json") == 0 and 0 < json.loads(capsys.readouterr().out)["bull"] <= 1
     assert "--zoom must be" in refusal(capsys, "train --algo dqn --env darts --zoom 0")
-    assert "--zoom is for Darts" in refusal(capsys, "train --algo dqn --zoom 2")
+    assert "--zoom is for darts" in refusal(capsys, "train --algo dqn --zoom 2")
+    assert cli("train --algo dqn --steps 600 --out other") == cli("eval other --episodes 1") == 0
 
 
 # == Naming games ==
@@ -1914,7 +1915,7 @@ def test_an_agent_is_added_from_outside_by_one_row(monkeypatch, capsys):
         ("--replay-size 5", "lower --copies"),
         ("--device cuda:99", "Use --device cpu"),
         ("--env ALE/Pog-v5", "Did you mean: `Pong`"),
-        ("--resize 42", "--resize is for Grid, Pixels"),
+        ("--resize 42", "is for pictures"),
         ("--encoder nature", "needs a game that shows a picture"),
         ("--encoder huge", "dense, light, nature"),
         ("--noops 5", "for Atari"),
