@@ -2,35 +2,341 @@
 
     python rlgames.py train --algo dqn
 
-The file is also a book. A chapter's code uses only what stands above it, so read from the top and
-stop where you like. Part I holds all the learning. Each of its chapters opens with a problem and
-its remedy, and ends with something to try. A run leaves its curves in runs/, as curves.png. To find
-a chapter, search for its name after "# == ".
+The file is also a book, and a chapter's code uses only what stands above it. Part I is a whole
+short course: three algorithms, each one function. Nobody has to read further to use them:
 
-    I.   Agents       Playing, Returns and networks, REINFORCE, Workers, A3C, Replay, Double DQN,
-                      Prioritized replay, RBI, Sequences
-    II.  Games        Episodes, Kinds of game, Naming games, Shaping, Preparing games,
-                      Scaling inputs, Playing in the background, Pixels, Atari, Mario
-    III. Machinery    Agents, Settings, Files, Building networks, Policies, Evaluation, Charts,
+    python rlgames.py extract dqn --plain
+
+writes one as a script for your homework. To find a chapter, search for its name after "# == ".
+
+    I.   First steps  The problem, Setting up, Q-learning, DQN, REINFORCE
+    II.  Agents       Parallel environments, Returns and networks, Scaling inputs, Action heads,
+                      N-step replay, Double DQN, Schedules, The DQN loop, Prioritized replay,
+                      A critic, Workers, A3C, RBI, Sequences
+    III. Games        Episodes, Kinds of game, Naming games, Shaping, Preparing games, Random play,
+                      Playing in the background, Pixels, Atari, Mario
+    IV.  Machinery    Agents, Settings, Files, Building networks, Policies, Evaluation, Charts,
                       Recordings, Logs, The learner, Metrics, Judging, Checkpoints,
                       Telling the user, Signals, The run's loop, Starting a run, Extracting
-    IV.  Desktop      Reading a score, Profiles, Screen and keyboard, Keeping the beat,
+    V.   Desktop      Reading a score, Profiles, Screen and keyboard, Keeping the beat,
                       Desktop games, Calibrating
-    V.   Commands     Flags, Command line
+    VI.  Commands     Flags, Command line, Older names
 
-Notation: at time t an agent sees the observation s[t], takes the action a[t] and is paid the
-reward r[t]; s' is the observation after s. A comment such as (batch, actions) gives a shape.
+A comment such as (batch, actions) gives a tensor's shape.
 """
 
 __version__ = "0.1.0"
 __all__ = ["DesktopGame", "UserError", "load", "make_env", "train"]
 
 
-# ######################################## PART I. AGENTS #########################################
+# ###################################### PART I. FIRST STEPS ######################################
 
 import copy
+import random
+from collections import deque
+from collections.abc import Callable
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import nn
+
+# == The problem ==================================================================================
+#
+# An *agent* plays a game, its *environment*. At each time step t it sees the state s[t], takes an
+# action a[t], gets a reward r[t] and finds itself in the next state, s[t+1] or s'. That is one
+# *transition*. (Sutton and Barto, 2018, write R[t+1] for our r[t].) In CartPole the state is where
+# a cart and its pole are and how they move, an action pushes left or right, and each step pays 1.
+#
+# If the reward and the next state depend only on the present state and action, and on chance, this
+# is a *Markov decision process* (MDP). What the agent is shown is its *observation*, `obs` in the
+# code. In this part we take that to be the whole state.
+#
+# An *episode* can end in two ways. It is *terminated* if the game is really over, and no reward can
+# follow. It is *truncated* if only its time is up. The sum of its rewards is its *score*.
+#
+# A *policy* π(a|s) gives the probability of each action in each state. We want the policy with the
+# highest expected *return*: the sum of the rewards to come, each shrunk by a *discount* γ for every
+# step of delay. So rewards more than about 1/(1 − γ) steps away hardly count.
+#
+#     G[t]  =  r[t] + γ·r[t+1] + γ²·r[t+2] + ...  =  r[t] + γ·G[t+1]
+#
+# A *value function* says what return to expect under π. The state value V(s) is the expectation, or
+# mean, E of G[t] from s. The action value Q(s, a) is that mean if a is taken first. So fix s and a,
+# and take the mean of G[t] = r[t] + γ·G[t+1]. The left side becomes Q(s, a), and G[t+1] becomes the
+# value of the next state. That is the *Bellman equation*, which ties each value to the next one:
+#
+#     Q(s, a)  =  E[ r + γ·V(s') ]      where  V(s') = Σ_a' π(a'|s')·Q(s', a')
+#
+# Call the best policy's action values Q*. That policy must be *greedy*, and always take the action
+# with the highest Q*, or it could do better. So the sum becomes a max, in the *Bellman optimality
+# equation*:
+#
+#     Q*(s, a)  =  E[ r + γ·max_a' Q*(s', a') ]
+#
+# The agent does not know the game's rules, so it cannot work these means out. It can only play.
+# That leaves two roads: learn Q* and act greedily (Q-learning, DQN), or improve π itself
+# (REINFORCE).
+
+
+def run_episode(env: gym.Env, policy: Callable) -> float:
+    """Play, and return the score. Each agent below is this loop, with some learning in it."""
+    obs, _ = env.reset()
+    score = 0.0
+    while True:
+        obs, reward, terminated, truncated, _ = env.step(policy(obs))
+        score += float(reward)
+        if terminated or truncated:
+            return score
+
+
+# Try: python -c "import rlgames as r; print(r.run_episode(r.gym.make('CartPole-v1'), lambda s: 1))"
+# always pushes right, and lasts about 10 steps. s[3] is how fast the pole turns. With the policy
+# `lambda s: int(s[3] > 0)` it lasts well over 100.
+
+
+# == Setting up ===================================================================================
+
+
+def seeded_env(env_id: str, seed: int) -> gym.Env:
+    random.seed(seed)
+    torch.manual_seed(seed)
+    env = gym.make(env_id)
+    env.reset(seed=seed)
+    env = gym.wrappers.RecordEpisodeStatistics(env)  # puts the score in info["episode"]["r"]
+    return env  # a wrapper of your own goes here: the score stays the game's own
+
+
+def mlp(inputs: int, outputs: int, width: int = 128) -> nn.Module:
+    layers = nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()
+    return nn.Sequential(*layers, nn.Linear(width, outputs))
+
+
+# == Q-learning ===================================================================================
+#
+# Keep a table of guesses at Q*(s, a), the return from taking a in s and then playing well. Each
+# transition (s, a, r, s') gives one sample of the right side of the Bellman optimality equation,
+# the *TD target*. Q-learning (Watkins, 1989) moves the guess a small step α towards it:
+#
+#     TD target = r + γ·max_a' Q(s', a')      TD error = TD target − Q(s, a)
+#     Q(s, a)  ←  Q(s, a) + α·TD error
+#
+# This is *temporal-difference* (TD) learning. It improves a guess from a later guess, which is
+# called *bootstrapping*. After a terminated episode there is nothing to bootstrap from. After a
+# truncated one there is: the game could have gone on.
+#
+# An agent that is always greedy never finds out that another action is better. So it is *ε-greedy*:
+# with probability ε it explores, by a random action. Yet the max in the target is about the greedy
+# policy, whichever policy played. A method that can learn about one policy from the transitions of
+# another is *off-policy*. With the target r + γ·Q(s', a'), for the a' that is really taken next, it
+# would learn the values of the policy that plays. That is SARSA, and it is *on-policy*.
+
+
+def q_learning(
+    env_id: str = "FrozenLake-v1",
+    steps: int = 1_000_000,
+    seed: int = 0,
+    log: Callable = print,  # is told the step and the score of each episode
+    gamma: float = 0.99,
+    first_alpha: float = 0.2,
+    first_epsilon: float = 1.0,
+) -> np.ndarray:
+    env = seeded_env(env_id, seed)
+    if not isinstance(env.observation_space, gym.spaces.Discrete):
+        raise SystemExit(f"A table needs Discrete states, which {env_id} lacks. Use DQN.")
+    n_actions = gym.spaces.flatdim(env.action_space)
+    q = np.zeros((env.observation_space.n, n_actions))
+
+    state, _ = env.reset()
+    for step in range(1, steps + 1):
+        left = 1 - step / steps  # the share of the run that is still to come
+        epsilon = first_epsilon * max(0, 2 * left - 1)  # falls to 0 by half time
+        alpha = first_alpha * left**3  # small steps at the end average out the game's luck
+        if random.random() < epsilon:
+            action = random.randrange(n_actions)
+        else:  # break ties at random: an argmax over zeros would always go the same way
+            action = random.choice(np.flatnonzero(q[state] == q[state].max()).tolist())
+        next_state, reward, terminated, truncated, info = env.step(action)
+
+        td_target = reward + gamma * (1 - terminated) * q[next_state].max()  # Bellman, sampled
+        td_error = td_target - q[state, action]
+        q[state, action] += alpha * td_error
+
+        state = next_state
+        if terminated or truncated:
+            log(step, info["episode"]["r"])
+            state, _ = env.reset()
+    return q
+
+
+# Try: python rlgames.py extract qlearning && python qlearning.py
+# reaches the goal in over 70% of its last episodes, near the 74% that is possible on this slippery
+# ice. Set first_epsilon to 0: with no exploration, it stays below 25%.
+
+
+# == DQN ==========================================================================================
+#
+# Most games have too many states for a table. So DQN (Mnih et al., 2015) makes Q a network, and
+# moves Q(s, a) towards the TD target, r + γ·max Q(s', ·), by gradient steps. That needs two aids:
+#
+# - Successive transitions look alike, and a network that trains on them in order forgets the rest.
+#   So it learns from random batches out of a *replay buffer*. Those were played by older policies,
+#   which does no harm, since Q-learning is off-policy.
+# - A gradient step would move the TD target too. So that comes from the *target network*, a copy
+#   that is refreshed only now and then.
+#
+# The max of noisy guesses is too high on average. Against this *overestimation*, double DQN (van
+# Hasselt et al., 2016) lets the network choose the next action, and the target network value it.
+
+
+def plain_dqn(
+    env_id: str = "CartPole-v1",
+    steps: int = 60_000,
+    seed: int = 0,
+    log: Callable = print,  # is told the step and the score of each episode
+    device: str = "cpu",
+    gamma: float = 0.99,
+    lr: float = 5e-4,
+    batch_size: int = 128,
+    buffer_size: int = 50_000,
+    target_every: int = 50,  # steps between copies to the target network
+    double: bool = False,
+) -> nn.Module:
+    env = gym.wrappers.FlattenObservation(seeded_env(env_id, seed))  # Discrete states go one-hot
+    n_actions = gym.spaces.flatdim(env.action_space)
+    network = mlp(gym.spaces.flatdim(env.observation_space), n_actions).to(device)
+    target_network = copy.deepcopy(network)
+    optimiser = torch.optim.Adam(network.parameters(), lr)
+    replay_buffer: deque = deque(maxlen=buffer_size)
+
+    obs, _ = env.reset()
+    for step in range(1, steps + 1):
+        epsilon = max(0.02, 1 - step / (steps / 6))  # ε-greedy; it falls for a sixth of the run
+        if random.random() < epsilon:
+            action = random.randrange(n_actions)
+        else:
+            action = network(torch.tensor(obs).float().to(device)).argmax().item()
+        next_obs, reward, terminated, truncated, info = env.step(action)
+        replay_buffer.append((obs, action, reward, next_obs, terminated))  # a time-out bootstraps
+        obs = next_obs
+        if terminated or truncated:
+            log(step, info["episode"]["r"])
+            obs, _ = env.reset()
+
+        if step % 2 == 0 and len(replay_buffer) >= batch_size:  # every other step, to save time
+            batch = zip(*random.sample(replay_buffer, batch_size))  # rows become columns
+            tensors = (torch.tensor(np.array(column, np.float32)).to(device) for column in batch)
+            states, actions, rewards, next_states, terminals = tensors
+            with torch.no_grad():  # the guess moves towards the target, never the other way
+                next_q = target_network(next_states)  # (batch, actions)
+                next_value = next_q.max(dim=1).values  # V(s') under the greedy policy
+                if double:
+                    best_action = network(next_states).argmax(dim=1, keepdim=True)
+                    next_value = next_q.gather(1, best_action).squeeze(1)
+                td_target = rewards + gamma * (1 - terminals) * next_value
+            q = network(states).gather(1, actions.long().unsqueeze(1)).squeeze(1)  # Q(s, a)
+            loss = nn.functional.mse_loss(q, td_target)  # the mean of the squared TD errors
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+        if step % target_every == 0:
+            target_network.load_state_dict(network.state_dict())
+    return network
+
+
+# Try: python rlgames.py extract dqn --plain && python dqn.py
+# gets to scores of 400 within a minute. Set target_every to 5000. Now value can travel back only
+# one step in 5,000, and the score stays below 200.
+
+
+# == REINFORCE ====================================================================================
+#
+# Now let the network be the policy, π(a|s), and climb the gradient ∇ of the expected return J. We
+# cannot differentiate the game. So sum over all episodes τ, each with its return G(τ) and its
+# probability p(τ). That is a product, of π(a[t]|s[t]) and the game's own chance at every step.
+#
+#     ∇J  =  Σ_τ ∇p(τ)·G(τ)  =  E[ ∇log p(τ)·G(τ) ]    as ∇p = p·∇log p, and Σ p·x is a mean, E
+#         =  E[ Σ_t ∇log π(a[t]|s[t])·G(τ) ]           as a log makes a sum, and only π has weights
+#         ≈  E[ Σ_t ∇log π(a[t]|s[t])·G[t] ]           as no action changes earlier rewards
+#
+# That is the *policy gradient*. (It is exact with γᵗ·G[t]; by custom we drop the γᵗ.) REINFORCE
+# (Williams, 1992) estimates it by playing, and the estimate has a high *variance*. Subtracting a
+# *baseline* b from G[t] can remove much of that. It leaves the mean alone, even if b depends on the
+# state, since  Σ_a π·∇log π·b = b·∇Σ_a π = b·∇1 = 0.  Ours is the batch's mean return, which one
+# action hardly moves. An action gets likelier if its *advantage*, G[t] − b, is positive.
+#
+# This is a *Monte Carlo* method: it waits for whole episodes. It has no value function, so it
+# cannot bootstrap, and must take even a time-out for the end. And it is *on-policy*: E is over the
+# episodes of the present π. After one update they are stale, so it may not use a replay buffer.
+
+
+def plain_reinforce(
+    env_id: str = "CartPole-v1",
+    steps: int = 150_000,
+    seed: int = 0,
+    log: Callable = print,  # is told the step and the score of each episode
+    device: str = "cpu",
+    gamma: float = 0.99,
+    lr: float = 1e-3,
+    batch_episodes: int = 4,
+    baseline: bool = True,
+) -> nn.Module:
+    env = gym.wrappers.FlattenObservation(seeded_env(env_id, seed))  # Discrete states go one-hot
+    n_actions = gym.spaces.flatdim(env.action_space)
+    network = mlp(gym.spaces.flatdim(env.observation_space), n_actions).to(device)
+    optimiser = torch.optim.Adam(network.parameters(), lr)
+    episode = []  # its (state, action, reward) so far
+    batch = []  # (state, action, return) for each step of the finished episodes
+    episodes = 0
+
+    obs, _ = env.reset()
+    for step in range(1, steps + 1):
+        with torch.no_grad():
+            probabilities = network(torch.tensor(obs).float().to(device)).softmax(dim=0)
+        action = torch.multinomial(probabilities, 1).item()
+        next_obs, reward, terminated, truncated, info = env.step(action)
+        episode.append((obs, action, float(reward)))
+        obs = next_obs
+        if not (terminated or truncated):
+            continue
+        log(step, info["episode"]["r"])
+        obs, _ = env.reset()
+        g = 0.0
+        for state, action, reward in reversed(episode):
+            g = reward + gamma * g  # G[t] = r[t] + γ·G[t+1]
+            batch.append((state, action, g))
+        episode.clear()
+        episodes += 1
+
+        if episodes % batch_episodes == 0:
+            tensors = (torch.tensor(np.array(c, np.float32)).to(device) for c in zip(*batch))
+            states, actions, returns = tensors
+            advantages = returns - returns.mean() if baseline else returns
+            pi = torch.distributions.Categorical(logits=network(states))
+            loss = -(pi.log_prob(actions) * advantages).mean()  # minus, since Adam goes downhill
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+            batch.clear()  # on-policy: these episodes are of no more use
+    return network
+
+
+# Try: python rlgames.py extract reinforce --plain && python reinforce.py
+# gets to scores of 400, and may fall back again. Set gamma to 0. CartPole pays 1 whatever we do,
+# so every return is now the same, every advantage is 0, and nothing is learned.
+
+
+# ######################################## PART II. AGENTS ########################################
+#
+# These are the agents that `train` runs. Each chapter says what it adds to a plain one of Part I,
+# and what that buys. The figures, and how they were measured, are in .github/RESULTS.md.
+#
+# The flags keep some words of our own: a *game* is an environment, its *copies* are parallel
+# environments, and a *decision* is a time step in one of them.
+
 import ctypes
 import faulthandler
+import itertools
 import math
 import multiprocessing
 import os
@@ -39,7 +345,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -47,12 +353,9 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.context import SpawnProcess
 from typing import Annotated, Any, NamedTuple
 
-import gymnasium as gym
-import numpy as np
-import torch
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import CloudpickleWrapper
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributions import Categorical, Independent
 from torch.optim import Optimizer
 
@@ -68,16 +371,18 @@ Count = Annotated[int, 1]
 Size = Annotated[int, 1, 16_384]
 
 
-# == Playing ======================================================================================
+# == Parallel environments ========================================================================
 #
-# A game, or "environment", shows an observation s[t], takes an action a[t] and pays a reward r[t],
-# until the episode ends. A policy is any rule that turns observations into actions. An agent
-# searches, by playing, for the policy whose rewards add up to the highest score. Each action is a
-# *decision*. In CartPole it pushes a cart left or right, and is paid 1 while a pole on it stands.
+# A plain agent asks its network about one observation at a time, but a network answers a batch
+# almost as quickly. So from here on an agent plays several environments side by side. With 16,
+# REINFORCE plays five times as many steps a second as with one.
+#
+# Each agent is a frozen config, a pure loss and one loop. The loop is a generator, which plays a
+# little, learns a little and yields a report. So its caller decides what to log and when to stop.
 
 
 def play(game: gym.Env, policy: Callable, seed: int) -> Iterator[tuple[Array, float]]:
-    """One episode of one game: the loop that all of reinforcement learning is built around."""
+    """One episode, as each step's next observation and reward."""
     obs, _ = game.reset(seed=seed)
     ended = False
     while not ended:
@@ -86,9 +391,22 @@ def play(game: gym.Env, policy: Callable, seed: int) -> Iterator[tuple[Array, fl
         yield obs, float(reward)
 
 
+class CanWait(gym.Wrapper):
+    """While `waiting` is set, it stays at the start of an episode as the others play on."""
+
+    waiting = False
+
+    def reset(self, **how: Any) -> tuple:
+        self.first_obs, info = self.env.reset(**how)
+        return self.first_obs, info
+
+    def step(self, action: Action) -> tuple:
+        return (self.first_obs, 0.0, False, False, {}) if self.waiting else self.env.step(action)
+
+
 def side_by_side(make_game: Callable[[], gym.Env], copies: int) -> VectorEnv:
-    """Several copies of a game as one, since a network answers many as quickly as one."""
-    return SyncVectorEnv([make_game] * copies, autoreset_mode=AutoresetMode.SAME_STEP)
+    games = [lambda: CanWait(make_game())] * copies
+    return SyncVectorEnv(games, autoreset_mode=AutoresetMode.SAME_STEP)
 
 
 def fresh_seed() -> int:
@@ -96,8 +414,10 @@ def fresh_seed() -> int:
 
 
 class Step(NamedTuple):
+    """What followed one action in each environment."""
+
     reward: Array  # (copies,), like the others
-    outcome: Array  # s', the observation that the action led to
+    outcome: Array  # next_obs, or s': the observation that the action led to
     terminated: Array  # no later reward counts: the game is really over
     ended: Array  # the episode is over, if only because time ran out (it was *truncated*)
     obs: Array  # what to act on next: s', or a new episode's start where one has ended
@@ -105,7 +425,7 @@ class Step(NamedTuple):
 
 
 def take(games: VectorEnv, actions: Tensor) -> Step:
-    """Take one action in every copy. A copy whose episode ends starts a new one at once."""
+    """Take one action in each environment. One whose episode ends starts anew at once."""
     shaped = actions.numpy().reshape(games.action_space.shape or ())
     obs, reward, terminated, truncated, info = games.step(shaped)
     ended = terminated | truncated
@@ -114,42 +434,68 @@ def take(games: VectorEnv, actions: Tensor) -> Step:
     for i in np.flatnonzero(ended):
         next_obs[i] = info["final_obs"][i]  # Gymnasium keeps the old episode's end here...
         scores.append(info["final_info"]["episode"]["r"].item(i))  # ...and its score here
-    terminated = terminated | info.get("life_lost", False)  # a wrapper may call that an end too
+    terminated = terminated | info.get("life_lost", False)  # a wrapper may add lost lives
     return Step(reward.astype(np.float32), next_obs, terminated, ended, obs, scores)
 
 
-# Every agent is a generator that plays a little, learns a little and yields a report: the scores
-# of the episodes that have ended, and any numbers that are worth a curve.
+# A report: the scores of the episodes that have ended, and any numbers that are worth a curve.
 Reports = Generator[tuple[list[float], dict], None, None]
 MakeGames = Callable[[int], VectorEnv]
 
 
+def demo_env(game: str) -> gym.Env:
+    env = gym.make(game)
+    env = gym.wrappers.FlattenObservation(env)  # Discrete states go one-hot
+    env = gym.wrappers.RecordEpisodeStatistics(env)  # a wrapper that ends episodes goes above this
+    return env  # a wrapper of your own goes here: the score stays the game's own
+
+
+class Scores(list[float]):
+    """The score of every training episode, and the network that came of them."""
+
+    network: nn.Module
+
+
 def scores_of(
-    agent: Callable, config: object, state: Any, game: Callable, steps: int
-) -> list[float]:
-    """Let an agent learn for so many decisions, and return the scores of its episodes."""
-    scores: list[float] = []
-    games = partial(side_by_side, lambda: gym.wrappers.RecordEpisodeStatistics(game()))
-    with closing(agent(config, state, games)) as reports:
+    agent: Callable,
+    config: object,
+    state: Any,
+    game: Callable,
+    steps: int,
+    log: Callable | None = None,  # is told the step and the score of each episode
+) -> Scores:
+    """Let an agent learn for so many time steps, and return the scores of its episodes."""
+
+    def scored_game() -> gym.Env:
+        env = game()
+        if env.has_wrapper_attr("episode_returns"):
+            return env
+        return gym.wrappers.RecordEpisodeStatistics(env)
+
+    scores = Scores()
+    scores.network = state.network
+    with closing(agent(config, state, partial(side_by_side, scored_game))) as reports:
         while state.steps < steps:
-            scores += next(reports)[0]  # [1] holds the loss and such, if you want to print them
+            new_scores, _stats = next(reports)  # _stats has the loss, if you want to print it
+            for score in new_scores:
+                scores.append(score)
+                if log:
+                    log(state.steps, score)
     return scores
 
 
-# Try: python -c "import rlgames as r; print(*r.play(r.gym.make('CartPole-v1'), lambda o: 1, 0))"
-# always pushes right. o[3] is how fast the pole turns. Does `lambda o: int(o[3] > 0)` last longer?
+# Try: python rlgames.py train --algo reinforce --steps 30000 --stop-at inf --copies 1
+# trains five times as long as it does without the last flag.
 
 
 # == Returns and networks =========================================================================
 #
-# An action is judged by all that follows it. Its *return* is the sum of the later rewards, each
-# shrunk by a discount γ for every step of delay (Sutton and Barto, 2018, chapter 3):
-#
-#     G[t] = r[t] + γ·r[t+1] + γ²·r[t+2] + ...  =  r[t] + γ·G[t+1]
+# The return G[t] = r[t] + γ·G[t+1], for a batch. Each step has a discount of its own, which is 0
+# where an episode terminated. That takes the place of γ·(1 − terminated).
 
 
 def discounted_returns(rewards: Tensor, discounts: Tensor, last_value: Tensor) -> Tensor:
-    """G[t] for a batch. The discount is γ, or 0 at an end, so that nothing leaks back across it."""
+    """G[t] for a batch. It bootstraps from `last_value`, and nothing leaks back across an end."""
     returns = [last_value]  # (batch,): a guess at the return after the last step
     for reward, discount in zip(reversed(rewards), reversed(discounts)):  # (time, batch)
         returns.append(reward + discount * returns[-1])
@@ -167,32 +513,68 @@ def device_of(network: nn.Module) -> torch.device:
     return next(network.parameters()).device
 
 
-# Try: python rlgames.py train --algo reinforce --gamma 0.8
-# Rewards more than about 1/(1−γ) = 5 steps away now hardly count. Is that enough to hold a pole?
+# == Scaling inputs ===============================================================================
+#
+# A plain agent takes its inputs as they come. But a speed of 0.01 may matter as much as a height of
+# 500, and a new network hardly notices it. Declared bounds are often far too wide to help, so we
+# measure the inputs in random play. On MountainCar, DQN's median score after 30,000 steps is −106
+# with that, and −181 without.
+#
+#     input = (observation − centre) / spread      which is about ±1
 
 
-# == REINFORCE ====================================================================================
+class Rescale(nn.Module):
+    def __init__(self, shape: Sequence[int]) -> None:
+        super().__init__()
+        self.centre = nn.Buffer(torch.zeros(*shape))
+        self.spread = nn.Buffer(torch.ones(*shape))
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return (obs - self.centre).div_(self.spread)
+
+
+def scale_of(mean: Array, low: Array, high: Array) -> dict[str, Tensor]:
+    """The numbers for Rescale."""
+    spread = np.where(high > low, np.maximum(high - mean, mean - low), 1)
+    return {"centre": torch.tensor(mean), "spread": torch.tensor(spread)}
+
+
+def scaled_encoder(env: gym.Env, width: int) -> nn.Module:
+    """A small encoder behind a Rescale that suits this environment."""
+    env.action_space.seed(fresh_seed())
+    seen: list[Array] = []
+    while len(seen) < 2000:
+        episode = play(env, lambda _: env.action_space.sample(), fresh_seed())
+        seen += [obs for obs, _ in itertools.islice(episode, 2000)]
+    rescale = Rescale(seen[0].shape)
+    rescale.load_state_dict(scale_of(np.mean(seen, 0), np.min(seen, 0), np.max(seen, 0)))
+    return nn.Sequential(rescale, small_encoder(seen[0].shape, width))
+
+
+# Try: python rlgames.py extract dqn --out full.py
+# and run that with --env MountainCar-v0 --steps 30000. Then let Rescale return `obs` as it is. The
+# car's speed is never above 0.07, and two seeds of three now hardly get up the hill.
+
+
+# == Action heads =================================================================================
 #
-# Let the policy be a network π(a|s) that gives each action a probability. We want the gradient ∇ of
-# the mean return J by its weights, but cannot differentiate the game. So write J as a sum over all
-# episodes e, each with its probability p(e) and its return G(e), and use ∇p = p·∇log p:
+# Plain REINFORCE chooses among a few actions, and its step size depends on the unit of the rewards.
+# Here an action may have several parts, each with a softmax *head* of its own, and log π is the sum
+# of the parts' logs. The returns are also divided by their spread. With the chapters above, it gets
+# to 400 on CartPole in about 55,000 steps where the plain one needs 65,000, and plays them twice as
+# fast.
 #
-#     ∇J  =  Σ_e ∇p(e)·G(e)  =  Σ_e p(e)·∇log p(e)·G(e)  =  the mean of Σ_t ∇log π(a[t]|s[t])·G[t]
-#
-# In the last step, log p(e) is a sum of the policy's terms and the game's, and the game's have no
-# gradient. An action cannot change the rewards before it, so G(e) becomes γᵗ·G[t], and by custom we
-# drop the γᵗ. We estimate that mean by playing (Williams, 1992): make each action likelier in
-# proportion to the return that followed it. Taking one *baseline* b from all returns leaves the
-# mean as it is, since Σ p·∇log p·b = b·∇Σ p = b·∇1 = 0, and can take much of the noise away.
+# It stays on-policy: once enough episodes have begun for a batch, the other environments wait for
+# the update. Only a game in real time cannot wait, and there a batch's first steps are a bit stale.
 
 
 @dataclass(frozen=True)
 class ReinforceConfig:
     gamma: Share = 0.99  # the discount: what a reward is worth one step earlier
-    lr: Positive = 3e-3  # the learning rate of Adam
+    lr: Positive = 6e-3  # the learning rate of Adam
     hidden: Size = 64  # the width of the network's hidden layers
-    copies: Size = 16  # copies of the game played side by side
-    batch_episodes: Annotated[int, 2] = 8  # whole episodes in one update
+    copies: Size = 16  # parallel environments: copies of the game, played side by side
+    batch_episodes: Annotated[int, 2] = 16  # whole episodes in one update
     normalise: bool = True  # give the batch's returns a mean of 0 and a standard deviation of 1
     entropy: Amount = 0.0  # the bonus for entropy, the mean of -log(chance); it pays to explore
 
@@ -212,11 +594,22 @@ class Heads(nn.Module):
         return Independent(parts, 1, validate_args=False)  # log π is the sum of the parts' logs
 
 
+def episode_returns(rewards: Tensor, discounts: Tensor) -> Tensor:
+    """G[t] for episodes laid end to end, all at once. Each pass doubles the rewards in each sum."""
+    returns = rewards
+    span = 1
+    while span < len(rewards):
+        returns = returns + discounts * returns.roll(-span)
+        discounts = discounts * discounts.roll(-span)  # 0 past an end, so nothing wraps round
+        span *= 2
+    return returns
+
+
 def reinforce_loss(
     config: ReinforceConfig, pi: Independent, actions: Tensor, rewards: Tensor, ended: Tensor
 ) -> Tensor:
-    """For whole episodes, laid end to end. With no guess at the future, a time-out is an end."""
-    returns = discounted_returns(rewards, config.gamma * ~ended, rewards.new_zeros(()))  # (steps,)
+    """For whole episodes, laid end to end. With no value function, a time-out is an end."""
+    returns = episode_returns(rewards, config.gamma * ~ended)  # (steps,)
     if config.normalise:  # the batch's mean is the baseline, and its spread the unit
         returns = (returns - returns.mean()) / (returns.std() + 1e-8)
     return -(pi.log_prob(actions) * returns + config.entropy * pi.entropy()).mean()
@@ -226,35 +619,41 @@ def reinforce_loss(
 class State:
     network: nn.Module
     optimiser: Optimizer
-    steps: int = 0  # decisions so far, over all copies of the game
+    steps: int = 0  # time steps so far, over all the environments
 
 
 def reinforce(config: ReinforceConfig, state: State, make_games: MakeGames) -> Reports:
     """Play whole episodes, take one gradient step on them, forget them, and again."""
     device = device_of(state.network)
-    playing: list[list] = [[] for _ in range(config.copies)]  # each copy's episode so far
-    finished = []
+    playing: list[list] = [[] for _ in range(config.copies)]  # each environment's episode so far
+    finished: list[list] = []
+    waiting = np.zeros(config.copies, bool)
     with closing(make_games(config.copies)) as games:
         obs, _ = games.reset(seed=fresh_seed())
+        can_wait = isinstance(games, SyncVectorEnv) and games.envs[0].has_wrapper_attr("waiting")
         while True:
+            if can_wait:  # begin only as many episodes as the batch lacks
+                at_start = np.array([not episode for episode in playing])
+                lacking = config.batch_episodes - len(finished) - np.sum(~at_start)
+                waiting = at_start & (at_start.cumsum() > lacking)
+                games.set_attr("waiting", list(waiting))  # type: ignore[attr-defined]
             with torch.no_grad():
                 actions = state.network(torch.tensor(obs, device=device).float()).sample().cpu()
             step = take(games, actions)
-            ends = step.ended | step.terminated
-            for i, transition in enumerate(zip(obs, actions.numpy(), step.reward, ends)):
-                playing[i].append(transition)
-                if step.ended[i]:  # the other copies play on, so their start will be a little stale
+            transitions = list(zip(obs, actions.numpy(), step.reward, step.ended | step.terminated))
+            for i in np.flatnonzero(~waiting):
+                playing[i].append(transitions[i])
+                state.steps += 1
+                if step.ended[i]:
                     finished.append(playing[i])
                     playing[i] = []
             obs = step.obs
-            state.steps += config.copies
 
             stats = {}
             if len(finished) >= config.batch_episodes:
-                columns = (
-                    torch.from_numpy(np.array(x)).to(device) for x in zip(*sum(finished, []))
-                )
-                observations, actions, rewards, ended = columns
+                columns = zip(*itertools.chain(*finished))
+                tensors = (torch.from_numpy(np.array(column)).to(device) for column in columns)
+                observations, actions, rewards, ended = tensors
                 pi = state.network(observations.float())
                 loss = reinforce_loss(config, pi, actions, rewards, ended)
                 state.optimiser.zero_grad()
@@ -265,23 +664,528 @@ def reinforce(config: ReinforceConfig, state: State, make_games: MakeGames) -> R
             yield step.scores, stats
 
 
-def demo_reinforce(seed: int, game: str = "CartPole-v1", steps: int = 100_000) -> list[float]:
+def demo_reinforce(
+    seed: int,
+    game: str = "CartPole-v1",
+    steps: int = 100_000,
+    log: Callable | None = None,
+    device: str = "cpu",
+) -> Scores:
     """Put the parts together, train, and return the score of every training episode."""
     torch.manual_seed(seed)
-    config = ReinforceConfig()
-
-    def make_game() -> gym.Env:
-        return gym.make(game)  # a wrapper of your own goes here
-
-    sample: Any = make_game()
-    encoder = small_encoder(sample.observation_space.shape, config.hidden)  # or yours, as wide
-    network = nn.Sequential(encoder, Heads(config.hidden, [sample.action_space.n]))
+    config = ReinforceConfig()  # your own settings go here, as in ReinforceConfig(gamma=0.9)
+    env = demo_env(game)
+    n_actions = gym.spaces.flatdim(env.action_space)
+    encoder = scaled_encoder(env, config.hidden)  # or yours, as wide
+    network = nn.Sequential(encoder, Heads(config.hidden, [n_actions])).to(device)
     state = State(network, torch.optim.Adam(network.parameters(), config.lr))
-    return scores_of(reinforce, config, state, make_game, steps)
+    return scores_of(reinforce, config, state, partial(demo_env, game), steps, log)
 
 
-# Try: python rlgames.py train --algo reinforce --no-normalise
-# With no baseline, all returns are positive and every action is made likelier. What does that cost?
+# Try: python rlgames.py train --algo reinforce --steps 150000 --stop-at inf --no-normalise
+# has no baseline. With one, five seeds all end above 440. Without, three of them end below 300.
+
+
+# == N-step replay ================================================================================
+#
+# Plain DQN's TD target has one real reward, so news of a reward travels back one step at a time. An
+# *n-step* target has n of them before it bootstraps. After 30,000 steps of CartPole, DQN scores
+# about 230 with one reward and 470 with five.
+#
+# So this replay buffer (Lin, 1992) keeps no separate transitions. A row holds one observation, what
+# the agent did there, and a link to the row that came next. Following n links gives n rewards.
+
+
+class Batch(NamedTuple):
+    """Stretches of n steps, from `obs` to `later_obs`."""
+
+    rows: Array
+    obs: Tensor  # (batch, ...)
+    actions: Tensor  # (batch,)
+    rewards: Tensor  # (n, batch)
+    discounts: Tensor  # (n, batch)
+    later_obs: Tensor  # (batch, ...): next_obs, n steps on
+    weights: Tensor  # (batch,): importance-sampling weights, or all 1
+
+
+class Replay:
+    """A ring of rows, in which the newest overwrites the oldest."""
+
+    def __init__(self, size: int, space: gym.Space) -> None:
+        self.size = size
+        self.written = 0
+        self.obs = np.zeros((size, *(space.shape or ())), space.dtype)
+        self.action = np.zeros(size, np.int64)
+        self.reward = np.zeros(size, np.float32)
+        self.discount = np.zeros(size, np.float32)
+        self.next = np.zeros(size, np.int64)
+
+    def begin(self, obs: Array) -> Array:
+        """Give each observation a row, and return the rows' numbers."""
+        rows = np.arange(self.written, self.written + len(obs)) % self.size
+        # Until an action is taken there, a row links to itself, pays nothing and discounts nothing.
+        # So a walk that comes to an episode's last observation simply stays there.
+        self.next[rows] = rows
+        self.reward[rows] = 0
+        self.discount[rows] = 1
+        self.obs[rows] = obs
+        self.written += len(obs)
+        return rows
+
+    def add(self, rows: Array, actions: Tensor, step: Step, gamma: float) -> Array:
+        """Record the step that was taken from `rows`, and return the rows to act from next."""
+        following = self.begin(step.outcome)
+        self.action[rows] = actions.numpy()
+        self.reward[rows] = step.reward
+        self.discount[rows] = gamma * ~step.terminated  # a time-out still has a future
+        self.next[rows] = following
+        following[step.ended] = self.begin(step.obs[step.ended])
+        return following
+
+    def draw(self, count: int) -> Array:
+        """Up to `count` random rows, among those where an action was taken."""
+        rows = torch.randint(min(self.written, self.size), (count,)).numpy()
+        return rows[self.next[rows] != rows]
+
+    def seen(self, rows: Array) -> Array:
+        return self.obs[rows]
+
+    def walk(self, rows: Array, links: Array, steps: int) -> Array:
+        """The rows, and those that so many links lead to, as (steps + 1, batch)."""
+        path = [rows]
+        for _ in range(steps):
+            path.append(links[path[-1]])
+        return np.array(path)
+
+    def sample(self, count: int, n: int, device: torch.device) -> Batch:
+        """Stretches of n steps that start at random rows."""
+        rows = np.empty(0, np.int64)
+        while len(rows) < count:
+            rows = np.append(rows, self.draw(2 * count))[:count]
+        path = self.walk(rows, self.next, n)
+        tensor = partial(torch.as_tensor, device=device)
+        return Batch(
+            rows=rows,
+            obs=tensor(self.seen(rows)),
+            actions=tensor(self.action[rows]),
+            rewards=tensor(self.reward[path[:-1]]),
+            discounts=tensor(self.discount[path[:-1]]),
+            later_obs=tensor(self.seen(path[-1])),
+            weights=torch.ones(count, device=device),
+        )
+
+    def learned(self, rows: Array, errors: Tensor) -> None:
+        """Take note of the rows' TD errors. A subclass can draw the rows by them."""
+
+    def columns(self, *more: str) -> dict[str, Array]:
+        """The arrays that have an entry for each row. A subclass adds the names of its own."""
+        names = "obs", "action", "reward", "discount", "next", *more
+        return {name: getattr(self, name) for name in names}
+
+    def state_dict(self) -> dict:
+        """What a checkpoint keeps: views of the rows in use, not copies."""
+        used = {
+            name: torch.as_tensor(a[: self.written]).cpu() for name, a in self.columns().items()
+        }
+        return {"written": self.written, "columns": used}
+
+    def load_state_dict(self, saved: dict) -> None:
+        self.written = saved["written"]
+        for name, column in self.columns().items():
+            torch.as_tensor(column)[: self.written] = saved["columns"][name]
+
+
+# Try: python rlgames.py train --algo dqn --steps 30000 --stop-at inf --n-step 1
+# and again without the last flag. In curves.png, see how much sooner the predicted return rises.
+
+
+# == Double DQN ===================================================================================
+#
+# To plain DQN this adds n-step targets, the double target (van Hasselt et al., 2016), a *dueling*
+# network and the Huber loss. With the chapters above, it gets to 400 on CartPole in 14,000 steps
+# where the plain one needs 40,000, and it stays there.
+#
+# Q(s, a) is the return from taking a in s and playing well from then on, and its TD target is now
+#
+#     r[t] + ... + γⁿ⁻¹·r[t+n−1] + γⁿ·Q_target(s[t+n], argmax Q(s[t+n], ·))
+#
+# The n − 1 later actions came from an older policy, which biases this target. For a small n, the
+# gain outweighs that. On a first reading, pass over the settings that are marked as tuning.
+
+Schedule = tuple[tuple[int, float], ...]
+
+
+@dataclass(frozen=True)
+class DQNConfig:
+    gamma: Share = 0.99  # the discount: what a reward is worth one step earlier
+    lr: Positive = 5e-3  # the learning rate of Adam
+    lr_decay: Natural = 4000  # tuning: if not 0, lr falls as 1/step after N steps, to 1/20
+    hidden: Size = 64  # the width of the network's hidden layers
+    copies: Size = 8  # parallel environments: copies of the game, played side by side
+    batch_size: Size = 128  # replayed transitions in one update
+    replay_size: Count = 100_000  # observations that the replay buffer keeps
+    warmup: Natural = 500  # time steps before the first update
+    update_every: Count = 8  # time steps for each update
+    n_step: Size = 5  # real rewards in a TD target before it bootstraps
+    n_step_decay: Natural = 0  # tuning: if not 0, n falls by one every N steps, until it is 3
+    gap: Annotated[float, 0, 0.99] = 0.0  # tuning: at 0.5, the action gap (Q's lead) doubles
+    double: bool = True  # let one network pick the next action and the other value it
+    dueling: bool = True  # learn Q as a state's value plus each action's advantage
+    tau: Annotated[float, 1e-9, 1] = 0.05  # soft (Polyak) update: how far the target moves
+    target_every: Natural = 0  # if not 0, a hard target instead: a full copy every N steps
+    target_acts: bool = False  # tuning: the policy is the target network, which is steadier
+    epsilon: Schedule = ((0, 1.0), (8000, 0.03))  # the chance of a random action, as step:chance
+    epsilon_decay: Natural = 0  # tuning: if not 0, epsilon falls as exp(-step/N) instead
+
+
+class QNetwork(nn.Module):
+    """Observations in, a Q-value for each action out."""
+
+    def __init__(self, config: DQNConfig, encoder: nn.Module, width: int, actions: int) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.dueling = config.dueling
+        self.head = nn.Linear(width, 1 + actions if self.dueling else actions)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        out = self.head(self.encoder(obs.float()))
+        if not self.dueling:
+            return out  # (batch, actions)
+        # Dueling (Wang et al., 2016): what any action teaches about the state, all actions share.
+        value = out[:, :1]
+        advantages = out[:, 1:]
+        return value + advantages - advantages.mean(1, keepdim=True)
+
+
+def dqn_loss(
+    network: nn.Module, target: nn.Module, batch: Batch, double: bool, gap: float = 0.0
+) -> tuple[Tensor, Tensor]:
+    """The loss, and each row's TD error."""
+    with torch.no_grad():  # the guess moves towards the target, never the other way
+        next_q = target(batch.later_obs)  # (batch, actions)
+        best_action = (network(batch.later_obs) if double else next_q).argmax(1, keepdim=True)
+        next_value = next_q.gather(1, best_action).squeeze(1)  # (batch,)
+        # With n = 1, this is rewards + γ·(1 − terminated)·next_value.
+        td_target = discounted_returns(batch.rewards, batch.discounts, next_value)[0]
+    all_q = network(batch.obs)
+    q = all_q.gather(1, batch.actions.unsqueeze(1)).squeeze(1)  # (batch,)
+    if gap:  # tuning: widen the action gap, clear of the noise (advantage learning: Baird, 1999)
+        td_target -= gap * (all_q.amax(1) - q).detach()
+    # The Huber loss is a square near 0 and a line further out, so no one TD error can dominate.
+    losses = nn.functional.huber_loss(q, td_target, reduction="none")
+    return (batch.weights * losses).mean(), td_target - q.detach()
+
+
+# Try: python rlgames.py train --algo dqn --env .ci/noisy.py:Casino --steps 30000 --copies 1 \
+#        --batch-size 64 --update-every 4 --n-step 1 --no-dueling --lr 1e-3 --lr-decay 0 \
+#        --target-every 500
+# learns to walk past slot machines. Now take one aid away. With --no-double it overestimates them,
+# and gambles. With --target-every 1, which is no target network, its values shoot up to twice what
+# is possible. With --replay-size 64, which is no replay, it never learns the way.
+
+
+# == Schedules ====================================================================================
+#
+# When to explore, to update and to move the target network, all counted in time steps. Plain DQN
+# copies its target network now and then, a *hard* update. A *soft* or Polyak update moves it a
+# little at every gradient step. The rest here is tuning, and a first reading can skip it.
+
+
+def exploration(config: DQNConfig, step: int) -> float:
+    """ε. It starts high, since a new network's Q-values are worth nothing."""
+    steps, values = zip(*config.epsilon)
+    if config.epsilon_decay:
+        return values[-1] + (values[0] - values[-1]) * math.exp(-step / config.epsilon_decay)
+    return float(np.interp(step, steps, values))
+
+
+def learning_rate(config: Any, step: int) -> float:
+    """Big steps find the rough shape of Q quickly. Only small ones can tell close actions apart."""
+    return config.lr * (min(1, max(0.05, config.lr_decay / step)) if config.lr_decay else 1)
+
+
+def lookahead(config: DQNConfig, step: int) -> int:
+    """n. Real rewards beat an early guess, but were earned by an older and worse policy."""
+    fallen = step // config.n_step_decay if config.n_step_decay else 0
+    return max(config.n_step - fallen, min(config.n_step, 3))
+
+
+@torch.no_grad()
+def soft_update(target: Iterable[Tensor], source: Iterable[Tensor], share: float) -> None:
+    """Move the target's weights a share of the way to the source's."""
+    for old, new in zip(target, source):
+        old.lerp_(new, share)
+
+
+def update_due(config: Any, step: int) -> bool:
+    return step > config.warmup and step % config.update_every == 0
+
+
+def target_share(config: Any, step: int) -> float:
+    """How far the target network moves now: all the way if it is a hard one, a little if soft."""
+    if config.target_every:
+        return float(step % config.target_every == 0)
+    return config.tau * update_due(config, step)
+
+
+def gradient_step(optimiser: Optimizer, loss: Tensor, lr: float) -> None:
+    optimiser.param_groups[0]["lr"] = lr
+    optimiser.zero_grad()
+    loss.backward()
+    optimiser.step()
+
+
+# == The DQN loop =================================================================================
+#
+# The loop of plain DQN, on parallel environments.
+
+
+@dataclass
+class DQNState:
+    network: QNetwork
+    target: QNetwork
+    optimiser: Optimizer
+    replay: Replay
+    steps: int = 0  # time steps so far, over all the environments
+
+
+def dqn(config: DQNConfig, state: DQNState, make_games: MakeGames) -> Reports:
+    """Choose actions, learn from the replay, take the actions, remember them, and again."""
+    network = state.network
+    target = state.target
+    replay = state.replay
+    weights = list(network.parameters())
+    target_weights = list(target.parameters())
+    device = device_of(network)
+    player = target if config.target_acts else network
+    with closing(make_games(config.copies)) as games:
+        obs, _ = games.reset(seed=fresh_seed())
+        rows = replay.begin(obs)
+        while True:
+            epsilon = exploration(config, state.steps)
+            stats: dict = {"epsilon": epsilon}
+            with torch.no_grad():
+                q = player(torch.as_tensor(obs, device=device))  # (copies, actions)
+            random_actions = torch.randint(q.shape[1], (config.copies,))
+            explores = torch.rand(config.copies) < epsilon
+            actions = torch.where(explores, random_actions, q.argmax(1).cpu())  # ε-greedy
+            if hasattr(games, "begin_step"):  # some games can move while we learn
+                games.begin_step(actions.numpy())
+
+            # Intervals count steps, however many games play: t runs over the last round.
+            for t in range(max(0, state.steps - config.copies) + 1, state.steps + 1):
+                if update_due(config, t):
+                    batch = replay.sample(config.batch_size, lookahead(config, t), device)
+                    loss, td_errors = dqn_loss(network, target, batch, config.double, config.gap)
+                    gradient_step(state.optimiser, loss, learning_rate(config, t))
+                    replay.learned(batch.rows, td_errors)
+                    stats["loss"] = loss.detach()
+                if share := target_share(config, t):
+                    soft_update(target_weights, weights, share)
+
+            step = take(games, actions)
+            rows = replay.add(rows, actions, step, config.gamma)
+            obs = step.obs
+            state.steps += config.copies
+            yield step.scores, stats
+
+
+def demo_dqn(
+    seed: int,
+    game: str = "CartPole-v1",
+    steps: int = 20_000,
+    log: Callable | None = None,
+    device: str = "cpu",
+) -> Scores:
+    """Put the parts together, train, and return the score of every training episode."""
+    torch.manual_seed(seed)
+    config = DQNConfig()  # your own settings go here, as in DQNConfig(gamma=0.9)
+    env = demo_env(game)
+    n_actions = gym.spaces.flatdim(env.action_space)
+    encoder = scaled_encoder(env, config.hidden)  # or yours, as wide
+    network = QNetwork(config, encoder, config.hidden, n_actions).to(device)
+    optimiser = torch.optim.Adam(network.parameters(), config.lr, fused=True)
+    replay = Replay(config.replay_size, env.observation_space)
+    state = DQNState(network, copy.deepcopy(network), optimiser, replay)
+    return scores_of(dqn, config, state, partial(demo_env, game), steps, log)
+
+
+# Try: python rlgames.py train --algo dqn --copies 1 --batch-size 64 --update-every 4 --n-step 1 \
+#        --no-dueling --no-double --lr 1e-3 --lr-decay 0 --target-every 100
+# is the textbook's DQN. It solves CartPole too, though the defaults do so sooner.
+
+
+# == Prioritized replay ===========================================================================
+#
+# Plain DQN draws all transitions alike, though most teach nothing: the network already predicts
+# them well. So draw each in proportion to its last TD error (Schaul et al., 2016). That makes large
+# errors look commoner than they are, and an *importance-sampling* weight w in the loss takes some
+# or all of that bias out again. That lifts one-step DQN on CartPole from about 230 to 370.
+#
+#     P(i) ∝ |TD error(i)|^alpha      w(i) ∝ P(i)^−beta, with the batch's largest w at 1
+
+
+@dataclass(frozen=True)
+class PriorityConfig:
+    prioritized: bool = False  # replay more often the transitions with large TD errors
+    alpha: Share = 0.6  # how much priorities count: 0 draws all steps alike
+    beta: Share = 0.4  # how much of the priorities' bias is corrected at first: 1 is all of it
+    beta_steps: Natural = 1_000_000  # beta rises to 1 while N rows are stored; 0 holds it
+
+
+class SumTree:
+    """Draws a row in proportion to its priority, in O(log N). Each node sums 32 below it."""
+
+    def __init__(self, size: int) -> None:
+        self.levels = [np.zeros((math.ceil(size / 32), 32))]  # from the leaves up to the root
+        while len(self.levels[-1]) > 1:
+            self.levels.append(np.zeros((math.ceil(len(self.levels[-1]) / 32), 32)))
+
+    def set(self, rows: Array, priorities: Array | float) -> None:
+        for level in self.levels:
+            level.ravel()[rows] = priorities
+            rows = rows // 32
+            priorities = level[rows].sum(1)
+
+    def draw(self, count: int) -> Array:
+        rows = np.zeros(count, np.int64)
+        for level in reversed(self.levels):  # all walk down together, each choosing among 32
+            edges = level[rows].cumsum(1)  # (count, 32)
+            draws = torch.rand(count, 1).numpy() * edges[:, -1:]
+            rows = 32 * rows + (edges <= draws).sum(1)
+        return rows
+
+
+class PrioritizedReplay(Replay):
+    """A Replay that goes by the TD errors. An agent's loop cannot tell the two apart."""
+
+    def __init__(self, size: int, space: gym.Space, config: PriorityConfig) -> None:
+        super().__init__(size, space)
+        self.config = config
+        self.tree = SumTree(size)
+        self.highest = 1.0
+        self.priority = self.tree.levels[0].ravel()[:size]  # the tree's leaves, as a column
+
+    def begin(self, obs: Array) -> Array:
+        rows = super().begin(obs)
+        self.tree.set(rows, 0)  # nothing has happened there yet, so they are never drawn
+        return rows
+
+    def add(self, rows: Array, actions: Tensor, step: Step, gamma: float) -> Array:
+        self.tree.set(rows, self.highest)  # so that a new step is soon replayed
+        return super().add(rows, actions, step, gamma)
+
+    def draw(self, count: int) -> Array:
+        return self.tree.draw(count)
+
+    def sample(self, count: int, n: int, device: torch.device) -> Batch:
+        batch = super().sample(count, n, device)
+        progress = self.written / (self.config.beta_steps or math.inf)
+        beta = np.interp(progress, (0, 1), (self.config.beta, 1))
+        weights = torch.tensor(self.priority[batch.rows] ** -beta)
+        return batch._replace(weights=(weights / weights.max()).float().to(device))
+
+    def learned(self, rows: Array, errors: Tensor) -> None:
+        sizes = np.nan_to_num(errors.abs().cpu().numpy())  # one NaN would spoil the tree's sums
+        priorities = (sizes.astype(float) + 1e-3) ** self.config.alpha  # no row's chance is 0
+        self.tree.set(rows, priorities)
+        self.highest = max(self.highest, float(priorities.max()))
+
+    def columns(self, *more: str) -> dict[str, Array]:
+        return super().columns("priority", *more)
+
+    def state_dict(self) -> dict:
+        return super().state_dict() | {"highest": self.highest}
+
+    def load_state_dict(self, saved: dict) -> None:
+        super().load_state_dict(saved)
+        self.highest = saved["highest"]
+        firsts = np.arange(0, self.size, 32)
+        self.tree.set(firsts, self.priority[firsts])  # one leaf under each node renews every sum
+
+
+# Try: python rlgames.py train --algo dqn --steps 30000 --stop-at inf --n-step 1 --prioritized
+# and again without the last flag. Four seeds of five end higher with it.
+
+
+# == A critic =====================================================================================
+#
+# REINFORCE waits for whole episodes, and blames each action for all the luck that came after it:
+# its variance is high. So beside the policy, the *actor*, let a *critic* learn the value function
+# V(s). That makes an *actor-critic*. V is a baseline for each state, and an action is judged by its
+# *advantage*: how much better than expected things went. One estimate of that is the TD error,
+# δ[t] = r[t] + γ·V(s') − V(s[t]). Generalised advantage estimation (GAE: Schulman et al., 2016)
+# adds up those that follow:
+#
+#     A[t] = δ[t] + γ·λ·A[t+1]      λ = 0 trusts the critic (bias); λ = 1 the rewards (variance)
+#
+# With V it can bootstrap, so a few steps, a *rollout*, are enough to learn from. It is still
+# on-policy, and uses each rollout once. It solves CartPole in about a quarter of REINFORCE's steps.
+
+
+@dataclass(frozen=True)
+class A3CConfig:
+    gamma: Share = 0.99  # the discount: what a reward is worth one step earlier
+    lr: Positive = 2e-3  # the learning rate of Adam
+    hidden: Size = 64  # the width of the network's hidden layers
+    copies: Size = 16  # parallel environments: copies of the game, played side by side
+    actors: Annotated[int, 1, 256] = 2  # worker processes, each with its own games
+    rollout: Size = 8  # steps that a worker plays before it fetches new weights
+    gae_lambda: Share = 1.0  # GAE's lambda: how far real rewards are trusted over the critic
+    entropy: Amount = 0.01  # the bonus for entropy, the mean of -log(chance); it pays to explore
+    value_scale: Amount = 10.0  # the critic's output is multiplied by this, for large returns
+    value_weight: Amount = 0.02  # how much the critic's squared error counts in the loss
+    max_grad_norm: Positive = 1.0  # gradient clipping: a longer gradient is shortened to this
+    lstm: bool = False  # add an LSTM, for games whose observation is not the whole state
+
+
+class ActorCritic(nn.Module):
+    """A stretch of observations (time, batch, ...) in; π, V and the hidden state after it out."""
+
+    def __init__(self, config: A3CConfig, encoder: nn.Module, width: int, sizes: list[int]) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.actor = Heads(width, sizes)
+        self.critic = nn.Linear(width, 1)
+        self.lstm = nn.LSTMCell(width, width) if config.lstm else None  # hidden state: two tensors
+        self.unit = config.value_scale  # else large returns would use up the shared features
+
+    def forward(self, obs: Tensor, memory: tuple, fresh: Tensor) -> tuple:
+        """`memory` is the LSTM's hidden state, and `fresh` marks each episode's start."""
+        features = self.encoder(obs.flatten(0, 1).float()).unflatten(0, obs.shape[:2])
+        if self.lstm:
+            outputs = []
+            for feature, keep in zip(features, ~fresh[..., None]):
+                kept = [part * keep for part in memory]  # a new episode has no past
+                memory = self.lstm(feature, kept or None)
+                outputs.append(memory[0])
+            features = features + torch.stack(outputs)
+        return self.actor(features), self.unit * self.critic(features).squeeze(-1), memory
+
+    def acting_step(self, obs: Tensor, hidden: tuple) -> tuple:
+        """For a trained policy: one step of episodes that go on."""
+        episode_start = obs.new_zeros(1, len(obs), dtype=torch.bool)
+        pi, value, hidden = self(obs[None], hidden, episode_start)
+        return (pi, value), hidden
+
+
+def gae(rewards: Tensor, discounts: Tensor, values: Tensor, later: Tensor, lam: float) -> Tensor:
+    """The advantages, (time, batch). `later` is next_value after the last step, (1, batch)."""
+    td_errors = rewards + discounts * torch.cat([values[1:], later]) - values
+    return discounted_returns(td_errors, lam * discounts, torch.zeros_like(later[0]))
+
+
+def a3c_loss(
+    config: A3CConfig, pi: Independent, values: Tensor, actions: Tensor, advantages: Tensor
+) -> Tensor:
+    """REINFORCE's loss with advantages for returns, plus the critic's own error."""
+    returns = values.detach() + advantages  # what the critic should have said
+    gain = pi.log_prob(actions) * advantages + config.entropy * pi.entropy()
+    return (config.value_weight * (returns - values) ** 2 - gain).mean()
+
+
+# Try: python rlgames.py train --algo a3c --steps 100000 --stop-at inf --value-weight 0
+# never trains the critic. The score, which is 500 without the last flag, stays below 100.
 
 
 # == Workers ======================================================================================
@@ -392,6 +1296,11 @@ class Worker(SpawnProcess):
 
 def workers(count: int, job: Callable[..., Generator], shared: tuple, copied: tuple) -> Generator:
     """Run `job(*shared, *copied)` in `count` processes, and yield lists of their newest results."""
+    if "__file__" not in globals():
+        raise SystemExit(
+            "Workers cannot start from a notebook's cell: a new process must import this code. Put "
+            "%%writefile agent.py at the top of the cell, and run !python agent.py in the next."
+        )
     team: list[Worker] = []
     try:
         for number in range(count):
@@ -420,81 +1329,12 @@ def workers(count: int, job: Callable[..., Generator], shared: tuple, copied: tu
                 raise worker.hang()
 
 
-# Try: python rlgames.py train --algo a3c --actors 1
-# and then with as many actors as you have cores. Watch the steps/s.
-
-
 # == A3C ==========================================================================================
 #
-# REINFORCE waits for whole episodes, and blames each action for all the luck that came after it.
-# So let a *critic* V(s) learn the return to expect from s, and judge an action by its *advantage*:
-# how much better than expected things went. One step's surprise is δ[t] = r[t] + γ·V(s') − V(s[t]).
-# Generalised advantage estimation (GAE: Schulman et al., 2016) adds up the surprises that follow:
-#
-#     A[t] = δ[t] + γ·λ·A[t+1]      λ = 0 trusts the critic; λ = 1 trusts the real rewards
-#
-# Now a few steps, a *rollout*, are enough to learn from. In A3C (Mnih et al., 2016) several workers
-# play rollouts, and each applies its gradient to shared weights when ready, waiting for no other.
-
-
-@dataclass(frozen=True)
-class A3CConfig:
-    gamma: Share = 0.99  # the discount: what a reward is worth one step earlier
-    lr: Positive = 2e-3  # the learning rate of Adam
-    hidden: Size = 64  # the width of the network's hidden layers
-    copies: Size = 16  # copies of the game played side by side
-    actors: Annotated[int, 1, 256] = 2  # worker processes, each with its own copies
-    rollout: Size = 8  # steps that a worker plays before it fetches new weights
-    gae_lambda: Share = 1.0  # GAE's lambda: how far real rewards are trusted over the critic
-    entropy: Amount = 0.01  # the bonus for entropy, the mean of -log(chance); it pays to explore
-    value_scale: Amount = 10.0  # the critic's output is multiplied by this, for large returns
-    value_weight: Amount = 0.02  # how much the critic's squared error counts in the loss
-    max_grad_norm: Positive = 1.0  # gradient clipping: a longer gradient is shortened to this
-    lstm: bool = False  # give the agent a memory, for games that do not show everything at once
-
-
-class ActorCritic(nn.Module):
-    """A stretch of observations (time, batch, ...) in; π, V and the memory after it out."""
-
-    def __init__(self, config: A3CConfig, encoder: nn.Module, width: int, sizes: list[int]) -> None:
-        super().__init__()
-        self.encoder = encoder
-        self.actor = Heads(width, sizes)
-        self.critic = nn.Linear(width, 1)
-        self.lstm = nn.LSTMCell(width, width) if config.lstm else None  # its memory is two tensors
-        self.unit = config.value_scale  # else large returns would use up the shared features
-
-    def forward(self, obs: Tensor, memory: tuple, fresh: Tensor) -> tuple:
-        features = self.encoder(obs.flatten(0, 1).float()).unflatten(0, obs.shape[:2])
-        if self.lstm:
-            recalled = []
-            for feature, keep in zip(features, ~fresh[..., None]):
-                kept = [part * keep for part in memory]  # a fresh episode has no past
-                memory = self.lstm(feature, kept or None)
-                recalled.append(memory[0])
-            features = features + torch.stack(recalled)
-        return self.actor(features), self.unit * self.critic(features).squeeze(-1), memory
-
-    def acting_step(self, obs: Tensor, memory: tuple) -> tuple:
-        """For a trained policy: one step of episodes that go on."""
-        fresh = obs.new_zeros(1, len(obs), dtype=torch.bool)
-        pi, value, memory = self(obs[None], memory, fresh)
-        return (pi, value), memory
-
-
-def gae(rewards: Tensor, discounts: Tensor, values: Tensor, later: Tensor, lam: float) -> Tensor:
-    """The advantages, (time, batch). `later` is V(s') after the last step, (1, batch)."""
-    surprises = rewards + discounts * torch.cat([values[1:], later]) - values
-    return discounted_returns(surprises, lam * discounts, torch.zeros_like(later[0]))
-
-
-def a3c_loss(
-    config: A3CConfig, pi: Independent, values: Tensor, actions: Tensor, advantages: Tensor
-) -> Tensor:
-    """REINFORCE's loss with advantages for returns, plus the critic's own error."""
-    returns = values.detach() + advantages  # what the critic should have said
-    gain = pi.log_prob(actions) * advantages + config.entropy * pi.entropy()
-    return (config.value_weight * (returns - values) ** 2 - gain).mean()
+# A3C is the *asynchronous advantage actor-critic* (Mnih et al., 2016). There is one set of weights,
+# in memory that several processes share. Each worker copies them, plays a rollout, and applies its
+# gradient straight to the shared weights, with no lock and waiting for no other. On two cores, two
+# workers finish 100,000 steps of CartPole in 9 s, and one in 13 s.
 
 
 def a3c_worker(
@@ -502,39 +1342,42 @@ def a3c_worker(
 ) -> Reports:
     """`network` is this worker's own. The optimiser, and the weights in it, are everybody's."""
     pairs = list(zip(network.parameters(), optimiser.param_groups[0]["params"]))
-    memory: tuple = ()
-    fresh = np.ones(config.copies, bool)
+    hidden: tuple = ()  # the LSTM's hidden state
+    episode_start = np.ones(config.copies, bool)
 
     @torch.no_grad()
-    def look(obs: Array, memory: tuple, fresh: Array) -> tuple:  # a stretch of one step
-        return network(torch.tensor(obs[None]), memory, torch.tensor(fresh[None]))
+    def predict(obs: Array, hidden: tuple, episode_start: Array) -> tuple:  # a stretch of one step
+        return network(torch.tensor(obs[None]), hidden, torch.tensor(episode_start[None]))
 
     with closing(make_games(config.copies)) as games:
         obs, _ = games.reset(seed=fresh_seed())
         while True:
             for own, shared in pairs:
                 own.detach().copy_(shared.detach())
-            first_memory = memory
-            moments = []
-            scores: list[float] = []
+            first_hidden = hidden
+            transitions = []
+            scores = []
             for _ in range(config.rollout):
-                pi, _, memory = look(obs, memory, fresh)
+                pi, _, hidden = predict(obs, hidden, episode_start)
                 action = pi.sample()[0]
                 step = take(games, action)
-                timed_out = step.ended & ~step.terminated
-                if timed_out.any():  # the game would have gone on, so add γ·V(s') to the reward
-                    _, future, _ = look(step.outcome, memory, np.zeros_like(fresh))
-                    step.reward[timed_out] += config.gamma * future[0].numpy()[timed_out]
-                moments.append((obs, fresh, action, step.reward, step.ended | step.terminated))
+                truncated = step.ended & ~step.terminated
+                if truncated.any():  # the game would have gone on, so add γ·V(s') to the reward
+                    _, next_value, _ = predict(step.outcome, hidden, np.zeros_like(episode_start))
+                    step.reward[truncated] += config.gamma * next_value[0].numpy()[truncated]
+                ended = step.ended | step.terminated
+                transitions.append((obs, episode_start, action, step.reward, ended))
                 obs = step.obs
-                fresh = step.ended
+                episode_start = step.ended
                 scores += step.scores
 
-            seen, starts, taken, paid, ends = (torch.tensor(np.stack(x)) for x in zip(*moments))
-            pi, values, _ = network(seen, first_memory, starts)
-            _, later, _ = look(obs, memory, fresh)
-            advantages = gae(paid, config.gamma * ~ends, values.detach(), later, config.gae_lambda)
-            loss = a3c_loss(config, pi, values, taken, advantages)
+            tensors = (torch.tensor(np.stack(column)) for column in zip(*transitions))
+            observations, starts, actions, rewards, ends = tensors
+            pi, values, _ = network(observations, first_hidden, starts)
+            _, next_value, _ = predict(obs, hidden, episode_start)
+            discounts = config.gamma * ~ends
+            advantages = gae(rewards, discounts, values.detach(), next_value, config.gae_lambda)
+            loss = a3c_loss(config, pi, values, actions, advantages)
             network.zero_grad()
             loss.backward()
             nn.utils.clip_grad_norm_(network.parameters(), config.max_grad_norm)
@@ -546,438 +1389,44 @@ def a3c_worker(
 
 def a3c(config: A3CConfig, state: State, make_games: MakeGames) -> Reports:
     """Each worker gets a copy of the network, and shares the optimiser that holds the original."""
-    for weight in state.network.parameters():  # Adam's running means must exist now, to be shared
+    state.network.share_memory()  # the central idea: all processes now write to the same weights
+    for weight in state.network.parameters():  # Adam's running means must exist, to be shared too
         means = {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight)}
         state.optimiser.state.setdefault(weight, {"step": torch.zeros(()), **means})
     shared = config, state.optimiser
     with closing(workers(config.actors, a3c_worker, shared, (state.network, make_games))) as team:
         for reports in team:
             state.steps += len(reports) * config.rollout * config.copies
-            yield from reports or [([], {})]  # even with no news, our caller gets its turn
+            yield from reports or [([], {})]  # even with no report, our caller gets its turn
 
 
-def demo_a3c(seed: int, game: str = "CartPole-v1", steps: int = 80_000) -> list[float]:
+def demo_a3c(
+    seed: int,
+    game: str = "CartPole-v1",
+    steps: int = 80_000,
+    log: Callable | None = None,
+    device: str = "cpu",
+) -> Scores:
     """Put the parts together, train, and return the score of every training episode."""
     torch.manual_seed(seed)
-    config = A3CConfig()
-
-    def make_game() -> gym.Env:
-        return gym.make(game)  # a wrapper of your own goes here
-
-    sample: Any = make_game()
-    encoder = small_encoder(sample.observation_space.shape, config.hidden)  # or yours, as wide
-    network = ActorCritic(config, encoder, config.hidden, [sample.action_space.n])
+    config = A3CConfig()  # your own settings go here, as in A3CConfig(gamma=0.9)
+    env = demo_env(game)
+    n_actions = gym.spaces.flatdim(env.action_space)
+    encoder = scaled_encoder(env, config.hidden)  # or yours, as wide
+    if device != "cpu":
+        print("A3C shares its weights in main memory, so it uses the CPU.", file=sys.stderr)
+    network = ActorCritic(config, encoder, config.hidden, [n_actions])
     state = State(network, torch.optim.Adam(network.parameters(), config.lr, fused=True))
-    return scores_of(a3c, config, state, make_game, steps)
+    return scores_of(a3c, config, state, partial(demo_env, game), steps, log)
 
 
-# Try: python rlgames.py train --algo a3c --gae-lambda 0
-# Every advantage now rests on the critic. In curves.png, see how far off it is at first.
-
-
-# == Replay =======================================================================================
-#
-# Steps that follow each other look alike, and a network that trains on them in order forgets all
-# the others. So we keep the recent past and learn from random batches of it (Lin, 1992). That also
-# lets each step teach us many times.
-#
-# A row holds one observation, what the agent did there, and a link to the row that came next.
-# Following n links gives n rewards, so news of a reward travels back n steps in one update.
-
-
-class Batch(NamedTuple):
-    """Stretches of n steps, from `obs` to `later_obs`."""
-
-    rows: Array
-    obs: Tensor  # (batch, ...)
-    actions: Tensor  # (batch,)
-    rewards: Tensor  # (n, batch)
-    discounts: Tensor  # (n, batch)
-    later_obs: Tensor  # (batch, ...)
-    weights: Tensor  # (batch,): how much each one counts in the loss
-
-
-class Replay:
-    """A ring of rows, in which the newest overwrites the oldest."""
-
-    def __init__(self, size: int, space: gym.Space) -> None:
-        self.size = size
-        self.written = 0
-        self.obs = np.zeros((size, *(space.shape or ())), space.dtype)
-        self.action = np.zeros(size, np.int64)
-        self.reward = np.zeros(size, np.float32)
-        self.discount = np.zeros(size, np.float32)
-        self.next = np.zeros(size, np.int64)
-
-    def begin(self, obs: Array) -> Array:
-        """Give each observation a row, and return the rows' numbers."""
-        rows = np.arange(self.written, self.written + len(obs)) % self.size
-        # Until an action is taken there, a row links to itself, pays nothing and discounts nothing.
-        # So a walk that comes to an episode's last observation simply stays there.
-        self.next[rows] = rows
-        self.reward[rows] = 0
-        self.discount[rows] = 1
-        self.obs[rows] = obs
-        self.written += len(obs)
-        return rows
-
-    def add(self, rows: Array, actions: Tensor, step: Step, gamma: float) -> Array:
-        """Record the step that was taken from `rows`, and return the rows to act from next."""
-        following = self.begin(step.outcome)
-        self.action[rows] = actions.numpy()
-        self.reward[rows] = step.reward
-        self.discount[rows] = gamma * ~step.terminated  # a time-out still has a future
-        self.next[rows] = following
-        following[step.ended] = self.begin(step.obs[step.ended])
-        return following
-
-    def draw(self, count: int) -> Array:
-        """Up to `count` random rows, among those where an action was taken."""
-        rows = torch.randint(min(self.written, self.size), (count,)).numpy()
-        return rows[self.next[rows] != rows]
-
-    def seen(self, rows: Array) -> Array:
-        return self.obs[rows]
-
-    def walk(self, rows: Array, links: Array, steps: int) -> Array:
-        """The rows, and those that so many links lead to, as (steps + 1, batch)."""
-        path = [rows]
-        for _ in range(steps):
-            path.append(links[path[-1]])
-        return np.array(path)
-
-    def sample(self, count: int, n: int, device: torch.device) -> Batch:
-        """Stretches of n steps that start at random rows."""
-        rows = np.empty(0, np.int64)
-        while len(rows) < count:
-            rows = np.append(rows, self.draw(2 * count))[:count]
-        path = self.walk(rows, self.next, n)
-        tensor = partial(torch.as_tensor, device=device)
-        return Batch(
-            rows=rows,
-            obs=tensor(self.seen(rows)),
-            actions=tensor(self.action[rows]),
-            rewards=tensor(self.reward[path[:-1]]),
-            discounts=tensor(self.discount[path[:-1]]),
-            later_obs=tensor(self.seen(path[-1])),
-            weights=torch.ones(count, device=device),
-        )
-
-    def learned(self, rows: Array, errors: Tensor) -> None:
-        """Hear how wrong the network was. A subclass can favour such rows, and weigh them less."""
-
-    def columns(self, *more: str) -> dict[str, Array]:
-        """The arrays that have an entry for each row. A subclass adds the names of its own."""
-        names = "obs", "action", "reward", "discount", "next", *more
-        return {name: getattr(self, name) for name in names}
-
-    def state_dict(self) -> dict:
-        """What a checkpoint keeps: views of the rows in use, not copies."""
-        used = {
-            name: torch.as_tensor(a[: self.written]).cpu() for name, a in self.columns().items()
-        }
-        return {"written": self.written, "columns": used}
-
-    def load_state_dict(self, saved: dict) -> None:
-        self.written = saved["written"]
-        for name, column in self.columns().items():
-            torch.as_tensor(column)[: self.written] = saved["columns"][name]
-
-
-# Try: python rlgames.py train --algo dqn --replay-size 128
-# leaves the agent with no more past than one batch. How much longer does it take?
-
-
-# == Double DQN ===================================================================================
-#
-# Let Q(s, a) be the return that we get by taking a in s and playing well from then on. If we knew
-# Q, the best policy would be *greedy*: take the highest Q. To learn about the other actions, we act
-# at random with a chance ε. Q-learning (Watkins, 1989) keeps a table of guesses, and after each
-# step moves one a little towards a better-informed guess, which is called *bootstrapping*:
-#
-#     Q(s, a)  ←  Q(s, a) + lr·(r + γ·max Q(s', ·) − Q(s, a))
-#
-# Most games have too many observations for a table, so DQN (Mnih et al., 2015) makes Q a network
-# and the move a gradient step on a replayed batch. Two things then go wrong. The target shifts with
-# every update, so we take it from a slow copy, the *target network*. And the max of noisy guesses
-# is too high, so in double DQN (van Hasselt et al., 2016) one network picks the action and the
-# other values it. With n real rewards before the guess, the target is
-#
-#     r[t] + ... + γⁿ⁻¹·r[t+n−1] + γⁿ·Q_target(s[t+n], argmax Q(s[t+n], ·))
-
-Schedule = tuple[tuple[int, float], ...]
-
-
-@dataclass(frozen=True)
-class DQNConfig:
-    gamma: Share = 0.99  # the discount: what a reward is worth one step earlier
-    lr: Positive = 5e-3  # the learning rate of Adam
-    lr_decay: Natural = 4000  # if not 0, after N decisions lr falls as 1/step, to a twentieth
-    hidden: Size = 64  # the width of the network's hidden layers
-    copies: Size = 8  # copies of the game played side by side
-    batch_size: Size = 128  # replayed steps in one update
-    replay_size: Count = 100_000  # observations that the replay keeps
-    warmup: Natural = 500  # decisions before the first update
-    update_every: Count = 8  # decisions for each update
-    n_step: Size = 5  # real rewards in a target before it bootstraps
-    n_step_decay: Natural = 0  # if not 0, n falls by one every N decisions, until it is 3
-    gap: Annotated[float, 0, 0.99] = 0.0  # widen the action gap: 0.5 doubles the best Q's lead
-    double: bool = True  # let one network pick the next action and the other value it
-    dueling: bool = True  # learn Q as a state's value plus each action's advantage
-    tau: Annotated[float, 1e-9, 1] = 0.05  # soft target: the share of the way that it moves
-    target_every: Natural = 0  # if not 0, a hard target instead: a full copy every N decisions
-    target_acts: bool = False  # the agent's policy is the target network, which is steadier
-    epsilon: Schedule = ((0, 1.0), (8000, 0.03))  # the chance of a random action, as step:chance
-    epsilon_decay: Natural = 0  # if not 0, epsilon falls from first to last as exp(-step/N)
-
-
-class QNetwork(nn.Module):
-    """Observations in, a Q-value for each action out."""
-
-    def __init__(self, config: DQNConfig, encoder: nn.Module, width: int, actions: int) -> None:
-        super().__init__()
-        self.encoder = encoder
-        self.dueling = config.dueling
-        self.head = nn.Linear(width, 1 + actions if self.dueling else actions)
-
-    def forward(self, obs: Tensor) -> Tensor:
-        out = self.head(self.encoder(obs.float()))
-        if not self.dueling:
-            return out  # (batch, actions)
-        # Dueling (Wang et al., 2016): what any action teaches about the state, all actions share.
-        value = out[:, :1]
-        advantages = out[:, 1:]
-        return value + advantages - advantages.mean(1, keepdim=True)
-
-
-def dqn_loss(
-    network: nn.Module, target: nn.Module, batch: Batch, double: bool, gap: float = 0.0
-) -> tuple[Tensor, Tensor]:
-    """How far Q(s, a) is from its target: the loss, and the error of each row."""
-    with torch.no_grad():  # the guess moves towards the target, never the target towards the guess
-        later_q = target(batch.later_obs)  # (batch, actions)
-        best = (network(batch.later_obs) if double else later_q).argmax(1, keepdim=True)
-        later_value = later_q.gather(1, best).squeeze(1)  # (batch,)
-        wanted = discounted_returns(batch.rewards, batch.discounts, later_value)[0]
-    all_q = network(batch.obs)
-    q = all_q.gather(1, batch.actions.unsqueeze(1)).squeeze(1)  # (batch,)
-    if gap:  # advantage learning (Baird, 1999): push the worse actions down, clear of the noise
-        wanted -= gap * (all_q.amax(1) - q).detach()
-    # The Huber loss is a square near 0 and a line further out, so no surprise can dominate.
-    losses = nn.functional.huber_loss(q, wanted, reduction="none")
-    return (batch.weights * losses).mean(), wanted - q.detach()
-
-
-def exploration(config: DQNConfig, step: int) -> float:
-    """ε. It starts high, since a new network's opinions are worth nothing."""
-    steps, values = zip(*config.epsilon)
-    if config.epsilon_decay:
-        return values[-1] + (values[0] - values[-1]) * math.exp(-step / config.epsilon_decay)
-    return float(np.interp(step, steps, values))
-
-
-def learning_rate(config: Any, step: int) -> float:
-    """Big steps find the rough shape of Q quickly. Only small ones can tell close actions apart."""
-    return config.lr * (min(1, max(0.05, config.lr_decay / step)) if config.lr_decay else 1)
-
-
-def lookahead(config: DQNConfig, step: int) -> int:
-    """n. Real rewards beat an early guess, but were earned by an older and worse policy."""
-    fallen = step // config.n_step_decay if config.n_step_decay else 0
-    return max(config.n_step - fallen, min(config.n_step, 3))
-
-
-@torch.no_grad()
-def blend(target: Iterable[Tensor], source: Iterable[Tensor], share: float) -> None:
-    """Move the target's weights a share of the way to the source's."""
-    for old, new in zip(target, source):
-        old.lerp_(new, share)
-
-
-def update_due(config: Any, step: int) -> bool:
-    return step > config.warmup and step % config.update_every == 0
-
-
-def target_share(config: Any, step: int) -> float:
-    """How far the target network moves now: all the way if it is a hard one, a little if soft."""
-    if config.target_every:
-        return float(step % config.target_every == 0)
-    return config.tau * update_due(config, step)
-
-
-def gradient_step(optimiser: Optimizer, loss: Tensor, lr: float) -> None:
-    optimiser.param_groups[0]["lr"] = lr
-    optimiser.zero_grad()
-    loss.backward()
-    optimiser.step()
-
-
-@dataclass
-class DQNState:
-    network: QNetwork
-    target: QNetwork
-    optimiser: Optimizer
-    replay: Replay
-    steps: int = 0  # decisions so far, over all copies of the game
-
-
-def dqn(config: DQNConfig, state: DQNState, make_games: MakeGames) -> Reports:
-    """Choose actions, learn from the replay, take the actions, remember them, and again."""
-    network = state.network
-    target = state.target
-    replay = state.replay
-    weights = list(network.parameters())
-    target_weights = list(target.parameters())
-    device = device_of(network)
-    player = target if config.target_acts else network
-    with closing(make_games(config.copies)) as games:
-        obs, _ = games.reset(seed=fresh_seed())
-        rows = replay.begin(obs)
-        while True:
-            epsilon = exploration(config, state.steps)
-            stats: dict = {"epsilon": epsilon}
-            with torch.no_grad():
-                q = player(torch.as_tensor(obs, device=device))  # (copies, actions)
-            random_actions = torch.randint(q.shape[1], (config.copies,))
-            explores = torch.rand(config.copies) < epsilon
-            actions = torch.where(explores, random_actions, q.argmax(1).cpu())
-            if hasattr(games, "begin_step"):  # some games can move while we learn
-                games.begin_step(actions.numpy())
-
-            # Intervals count decisions, however many copies play: t runs over the previous round's.
-            for t in range(max(0, state.steps - config.copies) + 1, state.steps + 1):
-                if update_due(config, t):
-                    batch = replay.sample(config.batch_size, lookahead(config, t), device)
-                    loss, errors = dqn_loss(network, target, batch, config.double, config.gap)
-                    gradient_step(state.optimiser, loss, learning_rate(config, t))
-                    replay.learned(batch.rows, errors)
-                    stats["loss"] = loss.detach()
-                if share := target_share(config, t):
-                    blend(target_weights, weights, share)
-
-            step = take(games, actions)
-            rows = replay.add(rows, actions, step, config.gamma)
-            obs = step.obs
-            state.steps += config.copies
-            yield step.scores, stats
-
-
-def demo_dqn(seed: int, game: str = "CartPole-v1", steps: int = 20_000) -> list[float]:
-    """Put the parts together, train, and return the score of every training episode."""
-    torch.manual_seed(seed)
-    config = DQNConfig()
-
-    def make_game() -> gym.Env:
-        return gym.make(game)  # a wrapper of your own goes here
-
-    sample: Any = make_game()
-    encoder = small_encoder(sample.observation_space.shape, config.hidden)  # or yours, as wide
-    network = QNetwork(config, encoder, config.hidden, sample.action_space.n)
-    optimiser = torch.optim.Adam(network.parameters(), config.lr, fused=True)
-    replay = Replay(config.replay_size, sample.observation_space)
-    state = DQNState(network, copy.deepcopy(network), optimiser, replay)
-    return scores_of(dqn, config, state, make_game, steps)
-
-
-# Try: python rlgames.py train --algo dqn --no-double --n-step 1 --stop-at inf --steps 50000
-# and compare the predicted value in curves.png with the return that the agent really got.
-
-
-# == Prioritized replay ===========================================================================
-#
-# Most replayed steps teach nothing: the network already predicts them well. So draw each row in
-# proportion to how wrong the network last was about it (Schaul et al., 2016). That makes surprises
-# look commoner than they are, and a weight w in the loss takes some or all of that bias out again:
-#
-#     P(i) ∝ |error(i)|^alpha      w(i) ∝ P(i)^−beta, with the batch's largest w at 1
-
-
-@dataclass(frozen=True)
-class PriorityConfig:
-    prioritized: bool = False  # replay more often the steps that the network got wrong
-    alpha: Share = 0.6  # how much priorities count: 0 draws all steps alike
-    beta: Share = 0.4  # how much of the priorities' bias is corrected at first: 1 is all of it
-    beta_steps: Natural = 1_000_000  # beta rises to 1 while N rows are stored; 0 holds it
-
-
-class SumTree:
-    """Draws a row in proportion to its priority, in O(log N). Each node sums 32 below it."""
-
-    def __init__(self, size: int) -> None:
-        self.levels = [np.zeros((math.ceil(size / 32), 32))]  # from the leaves up to the root
-        while len(self.levels[-1]) > 1:
-            self.levels.append(np.zeros((math.ceil(len(self.levels[-1]) / 32), 32)))
-
-    def set(self, rows: Array, priorities: Array | float) -> None:
-        for level in self.levels:
-            level.ravel()[rows] = priorities
-            rows = rows // 32
-            priorities = level[rows].sum(1)
-
-    def draw(self, count: int) -> Array:
-        rows = np.zeros(count, np.int64)
-        for level in reversed(self.levels):  # all walk down together, each choosing among 32
-            edges = level[rows].cumsum(1)  # (count, 32)
-            darts = torch.rand(count, 1).numpy() * edges[:, -1:]
-            rows = 32 * rows + (edges <= darts).sum(1)
-        return rows
-
-
-class PrioritizedReplay(Replay):
-    """A Replay that listens to the errors. An agent's loop cannot tell the two apart."""
-
-    def __init__(self, size: int, space: gym.Space, config: PriorityConfig) -> None:
-        super().__init__(size, space)
-        self.config = config
-        self.tree = SumTree(size)
-        self.highest = 1.0
-        self.priority = self.tree.levels[0].ravel()[:size]  # the tree's leaves, as a column
-
-    def begin(self, obs: Array) -> Array:
-        rows = super().begin(obs)
-        self.tree.set(rows, 0)  # nothing has happened there yet, so they are never drawn
-        return rows
-
-    def add(self, rows: Array, actions: Tensor, step: Step, gamma: float) -> Array:
-        self.tree.set(rows, self.highest)  # so that a new step is soon replayed
-        return super().add(rows, actions, step, gamma)
-
-    def draw(self, count: int) -> Array:
-        return self.tree.draw(count)
-
-    def sample(self, count: int, n: int, device: torch.device) -> Batch:
-        batch = super().sample(count, n, device)
-        progress = self.written / (self.config.beta_steps or math.inf)
-        beta = np.interp(progress, (0, 1), (self.config.beta, 1))
-        weights = torch.tensor(self.priority[batch.rows] ** -beta)
-        return batch._replace(weights=(weights / weights.max()).float().to(device))
-
-    def learned(self, rows: Array, errors: Tensor) -> None:
-        sizes = np.nan_to_num(errors.abs().cpu().numpy())  # one NaN would spoil the tree's sums
-        priorities = (sizes.astype(float) + 1e-3) ** self.config.alpha  # no row's chance is 0
-        self.tree.set(rows, priorities)
-        self.highest = max(self.highest, float(priorities.max()))
-
-    def columns(self, *more: str) -> dict[str, Array]:
-        return super().columns("priority", *more)
-
-    def state_dict(self) -> dict:
-        return super().state_dict() | {"highest": self.highest}
-
-    def load_state_dict(self, saved: dict) -> None:
-        super().load_state_dict(saved)
-        self.highest = saved["highest"]
-        firsts = np.arange(0, self.size, 32)
-        self.tree.set(firsts, self.priority[firsts])  # one leaf under each node renews every sum
-
-
-# Try: python rlgames.py train --algo dqn --env MountainCar-v0 --prioritized --beta 0 --beta-steps 0
-# leaves the bias in. Does the predicted value in curves.png still match the real return?
+# Try: python rlgames.py train --algo a3c --steps 100000 --stop-at inf --actors 1
+# and again with two actors, if you have two cores. Watch the steps/s.
 
 
 # == RBI ==========================================================================================
 #
-# A greedy policy trusts Q most where it has been tried least, for rare actions have the wildest
+# DQN's greedy policy trusts Q most where it has been tried least, for rare actions have wild
 # guesses. Rerouted Behavior Improvement (Sarafian, Tamar and Kraus, 2019) takes a safer step. It
 # learns β(a), the *behaviour*: each action's mean chance under the policies that filled the replay.
 # (It is not the priorities' beta.) The new policy gives each a chance π(a) not far from that:
@@ -985,32 +1434,36 @@ class PrioritizedReplay(Replay):
 #     π  =  argmax Σ_a π(a)·Q(s, a)      such that  c_min·β(a) ≤ π(a) ≤ c_max·β(a)
 #
 # The agent plays π, β learns to follow it, and so the policy improves in bounded steps. Q learns
-# the value of π, squashed by h so that rewards need no clipping (Pohlen et al., 2018):
+# the value of π, off-policy. *Value rescaling* by h lets it do without clipped rewards (Pohlen et
+# al., 2018), so the TD target is:
 #
-#     Q(s[t], a[t])  →  h( r[t] + ... + γⁿ⁻¹·r[t+n−1] + γⁿ·h⁻¹(Σ_a π(a)·Q_target(s[t+n], a)) )
+#     h( r[t] + ... + γⁿ⁻¹·r[t+n−1] + γⁿ·h⁻¹(Σ_a π(a)·Q_target(s[t+n], a)) )
 #
-# Workers that only play, the *actors*, feed one learner's prioritized replay. Each copy of the game
+# Workers that only play, the *actors*, feed one learner's prioritized replay. Each environment
 # has its own ε, the chance of straying from π. With `greedy` at 1, π is the greedy policy and
 # the target is double DQN's. What is left is the idea of Ape-X (Horgan et al., 2018).
+#
+# On CartPole the safer step buys nothing: RBI needs more steps than DQN. It pays where rewards are
+# noisy and samples few: on two slot machines, a greedy step loses 0.21 and this one gains 0.13.
 
 
 @dataclass(frozen=True)
 class RBIConfig:
     gamma: Share = 0.99  # the discount: what a reward is worth one step earlier
     lr: Positive = 3e-3  # the learning rate of Adam
-    lr_decay: Natural = 10_000  # if not 0, after N decisions lr falls as 1/step, to a twentieth
+    lr_decay: Natural = 10_000  # tuning: if not 0, lr falls as 1/step after N steps, to 1/20
     hidden: Size = 64  # the width of the network's hidden layers
-    copies: Size = 8  # copies of the game played side by side
-    actors: Annotated[int, 1, 256] = 2  # worker processes, each with its own copies
+    copies: Size = 8  # parallel environments: copies of the game, played side by side
+    actors: Annotated[int, 1, 256] = 2  # worker processes, each with its own games
     rollout: Size = 8  # steps that a worker plays before it fetches new weights
-    batch_size: Size = 128  # replayed steps in one update
-    replay_size: Count = 100_000  # observations that the replay keeps
-    warmup: Natural = 500  # decisions before the first update
-    update_every: Count = 16  # decisions for each update
-    n_step: Size = 5  # real rewards in a target before it bootstraps
-    tau: Annotated[float, 1e-9, 1] = 0.15  # soft target: the share of the way that it moves
-    target_every: Natural = 0  # if not 0, a hard target instead: a full copy every N decisions
-    publish_every: Count = 64  # decisions between new weights for the actors
+    batch_size: Size = 128  # replayed transitions in one update
+    replay_size: Count = 100_000  # observations that the replay buffer keeps
+    warmup: Natural = 500  # time steps before the first update
+    update_every: Count = 16  # time steps for each update
+    n_step: Size = 5  # real rewards in a TD target before it bootstraps
+    tau: Annotated[float, 1e-9, 1] = 0.15  # soft (Polyak) update: how far the target moves
+    target_every: Natural = 0  # if not 0, a hard target instead: a full copy every N steps
+    publish_every: Count = 64  # time steps between new weights for the actors
     c_min: Share = 0.1  # an action keeps at least this multiple of its chance under the behaviour
     c_max: Annotated[float, 1] = 2.0  # an action gets at most this multiple of that chance
     greedy: Share = 0.1  # the share of the policy that goes to the highest Q with no bound
@@ -1041,19 +1494,19 @@ def improve(config: RBIConfig, q: Tensor, log_beta: Tensor) -> Tensor:
     return safe.lerp(nn.functional.one_hot(q.argmax(-1), q.shape[-1]).to(q), config.greedy)
 
 
-def squash(x: Tensor) -> Tensor:
+def rescale_value(x: Tensor) -> Tensor:
     """h(x) = sign(x)·(√(|x|+1) − 1) + x/1000, with no subtraction in which to lose digits."""
     return x / ((x.abs() + 1).sqrt() + 1) + x / 1000
 
 
-def unsquash(y: Tensor) -> Tensor:
+def unscale_value(y: Tensor) -> Tensor:
     """h⁻¹. With u = √(|x|+1) − 1, h is a quadratic: |y| = 1.002·u + u²/1000."""
     u = y / (0.501 + (0.501**2 + y.abs() / 1000).sqrt())  # its root, with y's sign
     return u * (u.abs() + 2)
 
 
 class RBINetwork(nn.Module):
-    """Observations in; the squashed Q and log β out, each (batch, actions)."""
+    """Observations in; the rescaled Q and log β out, each (batch, actions)."""
 
     def __init__(self, encoder: nn.Module, width: int, actions: int) -> None:
         super().__init__()
@@ -1073,30 +1526,30 @@ class RBINetwork(nn.Module):
         return self.heads(self.encoder(obs.float()))
 
     def step(self, obs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For playing. A network with a memory would renew it here, and this one has none."""
+        """For playing. An LSTM would renew `memory`, its hidden state. This network has none."""
         return *self.forward(obs), memory
 
-    def acting_step(self, obs: Tensor, memory: tuple) -> tuple:
+    def acting_step(self, obs: Tensor, hidden: tuple) -> tuple:
         """For a trained policy, which is greedy: Q in the rewards' own unit."""
-        before = memory[0] if memory else obs.new_zeros(len(obs), self.memory_size)
+        before = hidden[0] if hidden else obs.new_zeros(len(obs), self.memory_size)
         q, _, after = self.step(obs, before)
-        return unsquash(q), (after,)
+        return unscale_value(q), (after,)
 
 
 def rbi_loss(
     config: RBIConfig, network: nn.Module, target: nn.Module, batch: Batch, played: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The loss, and each row's error. `played` is the π that the actor had at each row."""
+    """The loss, and each row's TD error. `played` is the π that the actor had at each row."""
     with torch.no_grad():
         pi = improve(config, *network(batch.later_obs))  # today's, not the actor's of long ago
-        later_value = unsquash((pi * target(batch.later_obs)[0]).sum(1))  # (batch,)
-        wanted = squash(discounted_returns(batch.rewards, batch.discounts, later_value)[0])
+        next_value = unscale_value((pi * target(batch.later_obs)[0]).sum(1))  # (batch,)
+        td_target = rescale_value(discounted_returns(batch.rewards, batch.discounts, next_value)[0])
     all_q, log_beta = network(batch.obs)
     q = all_q.gather(1, batch.actions.unsqueeze(1)).squeeze(1)  # (batch,)
-    losses = nn.functional.huber_loss(q, wanted, reduction="none")
+    losses = nn.functional.huber_loss(q, td_target, reduction="none")
     losses = losses - (played * log_beta).sum(1)  # the cross-entropy, least where β is `played`
     # The errors are relative: 1 matters more where the value is 2 than where it is 200.
-    errors = ((wanted - q).abs() + 0.01) / ((played * all_q).sum(1).abs() + 0.01)
+    errors = ((td_target - q).abs() + 0.01) / ((played * all_q).sum(1).abs() + 0.01)
     return (batch.weights * losses).mean(), errors.detach()
 
 
@@ -1105,7 +1558,7 @@ class Decision(NamedTuple):
 
     actions: Array  # (copies,)
     pi: Array  # (copies, actions)
-    memory: Array  # (copies, memory_size), from before the step
+    memory: Array  # (copies, memory_size): the hidden state, from before the step
     step: Step
 
 
@@ -1136,7 +1589,7 @@ def rbi_actor(
 ) -> Generator:
     """Fetch weights, play and yield experience. That is all, so it could run on any computer."""
     epsilon = ladder(config)[number, :, None]
-    memory = torch.zeros(config.copies, network.memory_size)
+    hidden = torch.zeros(config.copies, network.memory_size)
     with closing(make_games(config.copies)) as games:
         obs, _ = games.reset(seed=fresh_seed())
         while True:
@@ -1146,20 +1599,20 @@ def rbi_actor(
             decisions = []
             for _ in range(config.rollout):
                 with torch.no_grad():
-                    q, log_beta, next_memory = network.step(torch.as_tensor(obs), memory)
+                    q, log_beta, next_hidden = network.step(torch.as_tensor(obs), hidden)
                 pi = improve(config, q, log_beta) if weights else torch.ones_like(q) / q.shape[1]
                 actions = torch.multinomial(smooth(pi, epsilon), 1).squeeze(1)
                 step = take(games, actions)
-                decisions.append(Decision(actions.numpy(), pi.numpy(), memory.numpy(), step))
+                decisions.append(Decision(actions.numpy(), pi.numpy(), hidden.numpy(), step))
                 obs = step.obs
-                memory = next_memory * torch.tensor(~step.ended)[:, None]
+                hidden = next_hidden * torch.tensor(~step.ended)[:, None]
             yield number, first, decisions
 
 
 def rbi_worker(
     board: dict, ready: Tensor, config: RBIConfig, network: RBINetwork, games: MakeGames
 ) -> Generator:
-    """An actor on this computer, where the learner publishes on a board in shared memory."""
+    """An actor on this computer. `board` is the learner's latest weights, in shared memory."""
     number = multiprocessing.current_process().number  # type: ignore[attr-defined]
     return rbi_actor(config, number, network, lambda: board if ready else None, games)
 
@@ -1170,7 +1623,7 @@ class RBIState:
     target: RBINetwork
     optimiser: Optimizer
     replay: RBIReplay
-    steps: int = 0  # decisions so far, over all copies of the game
+    steps: int = 0  # time steps so far, over all the environments
 
 
 def rbi(config: RBIConfig, state: RBIState, make_games: MakeGames) -> Reports:
@@ -1214,30 +1667,32 @@ def rbi(config: RBIConfig, state: RBIState, make_games: MakeGames) -> Reports:
                     replay.learned(batch.rows, errors)
                     stats = {"loss": loss.detach(), "entropy": -played.xlogy(played).sum(1).mean()}
                 if share := target_share(config, t):
-                    blend(target_weights, weights, share)
+                    soft_update(target_weights, weights, share)
                 if t % config.publish_every == 0:  # no lock: a mix of two versions plays as well
                     player.load_state_dict(network.state_dict())
                     ready.fill_(True)
             yield scores, stats
 
 
-def demo_rbi(seed: int, game: str = "CartPole-v1", steps: int = 100_000) -> list[float]:
+def demo_rbi(
+    seed: int,
+    game: str = "CartPole-v1",
+    steps: int = 100_000,
+    log: Callable | None = None,
+    device: str = "cpu",
+) -> Scores:
     """Put the parts together, train, and return the score of every training episode."""
     torch.manual_seed(seed)
-    config = RBIConfig()
-
-    def make_game() -> gym.Env:
-        return gym.make(game)  # a wrapper of your own goes here
-
-    sample: Any = make_game()
-    space = sample.observation_space
-    actions = int(sample.action_space.n)
-    encoder = small_encoder(space.shape, config.hidden)  # or yours, as wide
-    network = RBINetwork(encoder, config.hidden, actions)
+    config = RBIConfig()  # your own settings go here, as in RBIConfig(gamma=0.9)
+    env = demo_env(game)
+    n_actions = gym.spaces.flatdim(env.action_space)
+    encoder = scaled_encoder(env, config.hidden)  # or yours, as wide
+    network = RBINetwork(encoder, config.hidden, n_actions).to(device)
     optimiser = torch.optim.Adam(network.parameters(), config.lr, fused=True)
-    replay = RBIReplay(config.replay_size, space, PriorityConfig(prioritized=True, beta=1), actions)
+    priorities = PriorityConfig(prioritized=True, beta=1)
+    replay = RBIReplay(config.replay_size, env.observation_space, priorities, n_actions)
     state = RBIState(network, copy.deepcopy(network), optimiser, replay)
-    return scores_of(rbi, config, state, make_game, steps)
+    return scores_of(rbi, config, state, partial(demo_env, game), steps, log)
 
 
 def bandit(chance: float, pulls: int = 10, trials: int = 200_000) -> dict[str, float]:
@@ -1247,43 +1702,46 @@ def bandit(chance: float, pulls: int = 10, trials: int = 200_000) -> dict[str, f
     """
     means, spreads, beta = torch.tensor([[-1, 1], [1, 10], [1 - chance, chance]])
     pulled = nn.functional.one_hot((torch.rand(trials, pulls) < chance).long(), 2)
-    paid = pulled * (means + spreads * torch.randn(trials, pulls, 2))
-    q = paid.sum(1) / pulled.sum(1).clamp(min=1)  # (trials, arms); an untried arm is worth 0
+    rewards = pulled * (means + spreads * torch.randn(trials, pulls, 2))
+    q = rewards.sum(1) / pulled.sum(1).clamp(min=1)  # (trials, arms); an untried arm is worth 0
     steps = {"greedy": torch.eye(2)[q.argmax(1)]}
     steps["rerouted"] = max_reroute(beta.expand_as(q), q, 0.1, 2)
     return {name: float(((pi - beta) @ means).mean()) for name, pi in steps.items()}
 
 
 # Try: python -c "import rlgames; print(rlgames.bandit(0.8), rlgames.bandit(0.5))"
-# The better arm is also the noisier. When does a greedy step do harm? Then race Ape-X's idea:
-#      python rlgames.py train --algo rbi --greedy 1
+# The better arm is also the noisier. When the behaviour is good already, a greedy step loses value.
 
 
 # == Sequences ====================================================================================
 #
-# An LSTM learns from stretches of play, not single steps, and needs the memory that it had when the
-# stretch began. R2D2 (Kapturowski et al., 2019) stores the actor's memory in the replay. But that
-# came from older weights, so the learner first runs through a few earlier steps to refresh it, with
-# no gradient: the *burn-in*. RBI's loss and loop stay, and --greedy 1 --lstm is R2D2's idea.
+# So far an observation was the whole state. Where it is not, an LSTM can carry what it has seen in
+# its *hidden state*, `memory` in the fields below. On CartPole with both velocities hidden, that
+# lifts RBI from about 40 to 300.
+#
+# An LSTM learns from stretches of play, and needs the hidden state that it had when one began. R2D2
+# (Kapturowski et al., 2019) stores the actor's in the replay. But that came from older weights, so
+# the learner first runs through a few earlier steps to refresh it, with no gradient: the *burn-in*.
+# RBI's loss and loop stay, and --greedy 1 --lstm is R2D2's idea.
 #
 #     time:   | burn-in | the sequence, whose rows are learned | n more steps, for the targets |
 
 
 @dataclass(frozen=True)
 class SequenceConfig(RBIConfig):
-    lstm: bool = False  # give the agent a memory, for games that do not show everything at once
+    lstm: bool = False  # add an LSTM, for games whose observation is not the whole state
     sequence: Annotated[int, 1, 1000] = 8  # the steps in a sequence; sequences overlap by half
-    burn_in: Annotated[int, 0, 1000] = 4  # steps before a sequence that only refresh the memory
+    burn_in: Annotated[int, 0, 1000] = 4  # steps before a sequence that refresh the hidden state
 
 
 class Stretch(NamedTuple):
-    """What stands for a batch of observations, for a network with a memory."""
+    """What stands for a batch of observations, for a network with an LSTM."""
 
     obs: Tensor  # (time, sequences, ...)
     wanted: Tensor  # (length, sequences): the times for which outputs are wanted
-    memory: Tensor  # (sequences, memory_size): the actor's, at time 0
+    memory: Tensor  # (sequences, memory_size): the actor's hidden state at time 0
     past: Tensor  # (burn_in, sequences, ...): what was seen before time 0...
-    past_memory: Tensor  # ...and the actor's memory before that
+    past_memory: Tensor  # ...and the hidden state before that
     has_past: Tensor  # (sequences, 1): not so at an episode's start
 
 
@@ -1294,10 +1752,10 @@ class RecurrentNetwork(RBINetwork):
         self.memory_size = 2 * width
 
     def unroll(self, obs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
-        """The features of (time, batch, ...) observations, and the memory after the last."""
+        """The features of (time, batch, ...) observations, and the hidden state after them."""
         features = self.encoder(obs.flatten(0, 1).float()).unflatten(0, obs.shape[:2])
-        recalled, parts = self.lstm(features, [m.contiguous() for m in memory[None].chunk(2, -1)])
-        return features + recalled, torch.cat(parts, -1)[0]
+        outputs, parts = self.lstm(features, [m.contiguous() for m in memory[None].chunk(2, -1)])
+        return features + outputs, torch.cat(parts, -1)[0]
 
     def step(self, obs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         features, memory = self.unroll(obs[None], memory)
@@ -1402,25 +1860,24 @@ class SequenceReplay(RBIReplay, TwoWayReplay):
         )
 
     def learned(self, rows: Array, errors: Tensor) -> None:
-        """Mostly the worst row counts, or a long sequence would drown its one surprise."""
+        """Mostly the worst row counts, or a long sequence would drown its one error."""
         acted = torch.as_tensor(self.next[rows] != rows).reshape(self.length, -1)
         errors = errors.cpu().reshape(acted.shape) * acted
         mixed = 0.9 * errors.amax(0) + 0.1 * errors.sum(0) / acted.sum(0)
         super().learned(rows[: len(mixed)], mixed)
 
 
-# Try: python rlgames.py train --algo rbi --lstm --env .ci/blind.py:blind_cartpole
-# That is CartPole with both velocities hidden. How far does the agent get without --lstm?
+# Try: python rlgames.py train --algo rbi --env .ci/blind.py:blind_cartpole --steps 100000 --lstm
+# and again without the last flag. Then try --stack 2, which shows the agent one step of the past.
 
 
-# ######################################### PART II. GAMES #########################################
+# ######################################## PART III. GAMES ########################################
 #
 # The agents do not change from here on. What changes is the game that they are shown.
 
 import dataclasses
 import importlib.util
 import io
-import itertools
 import re
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -1998,24 +2455,10 @@ def training_game(make: Maker, has_heads: bool) -> gym.Env:
     return gym.wrappers.TransformAction(game, lambda a: np.unravel_index(a, sizes), space)
 
 
-# == Scaling inputs ===============================================================================
+# == Random play ==================================================================================
 #
-# A speed of 0.01 may matter as much as a height of 500, but a new network hardly notices it. A
-# game's declared bounds are often far too wide to help, so we measure its inputs in random play:
-#
-#     input = (observation − centre) / spread      which is about ±1
-#
-# The mean of a game's pictures is its backdrop. With that taken away, what moves stands out.
-
-
-class Rescale(nn.Module):
-    def __init__(self, shape: Sequence[int]) -> None:
-        super().__init__()
-        self.centre = nn.Buffer(torch.zeros(*shape))
-        self.spread = nn.Buffer(torch.ones(*shape))
-
-    def forward(self, obs: Tensor) -> Tensor:
-        return (obs - self.centre).div_(self.spread)
+# Before training, we play at random. That gives the score to beat, and the scale of the inputs. The
+# mean of a game's pictures is its backdrop. With that taken away, what moves stands out.
 
 
 class RandomPlay(NamedTuple):
@@ -2042,11 +2485,9 @@ def random_play(game: gym.Env) -> RandomPlay:
             high = np.maximum(high, obs)
         episodes += 1
         score += head_start(game)
-    centre = total / steps
-    spread = np.where(high > low, np.maximum(high - centre, centre - low), 1)
+    scale = scale_of(total / steps, low, high)
     if kind.shares_scale:
-        spread[:] = (high.max() - low.min()) / 6 or 1
-    scale = {"centre": torch.tensor(centre), "spread": torch.tensor(spread)}
+        scale["spread"].fill_((high.max() - low.min()) / 6 or 1)
     return RandomPlay(score / episodes, steps / episodes, scale)
 
 
@@ -2077,8 +2518,11 @@ class Threaded(SyncVectorEnv):
     """As `side_by_side`, but all copies take their step at once."""
 
     def __init__(self, make_game: Maker, copies: int) -> None:
-        games = [lambda: Ahead(make_game())] * copies
-        super().__init__(games, autoreset_mode=AutoresetMode.SAME_STEP)
+        def threaded_game() -> gym.Env:
+            game = make_game()
+            return Ahead(game if kind_of(game).real_time else CanWait(game))
+
+        super().__init__([threaded_game] * copies, autoreset_mode=AutoresetMode.SAME_STEP)
         self.busy = False
 
     def begin_step(self, actions: Array) -> None:
@@ -2621,7 +3065,7 @@ class MarioKind(PixelKind):
 add_kind(MarioKind())
 
 
-# ###################################### PART III. MACHINERY ######################################
+# ####################################### PART IV. MACHINERY ######################################
 #
 # The learning is all above. What follows makes it a tool: one harness that evaluates, saves and
 # draws for any agent and any game. It asks an agent's record and a kind's record for what differs.
@@ -2640,7 +3084,6 @@ import ast
 import csv
 import inspect
 import json
-import random
 import shlex
 import subprocess
 import symtable
@@ -2788,6 +3231,7 @@ AGENTS["reinforce"] = Agent(
     eval_every=10_000,
     whole_episodes=True,
     defaults={
+        "pixels": {"copies": 8, "batch_episodes": 8},
         "atari": {"copies": 4, "batch_episodes": 4},
         "mario": {"copies": 4, "batch_episodes": 4, "gamma": 0.93},
     },
@@ -3105,10 +3549,14 @@ def meanings(config: type) -> dict[str, str]:
 def idle_settings(config: Config) -> dict[str, str]:
     """The settings that others leave with no effect, each with the reason."""
     get = config.get
+    spare_copies = (
+        config["copies"] > get("batch_episodes", math.inf) and not KINDS[config["kind"]].real_time
+    )
     rules = [
         ("encoder hidden", get("own_network"), "with your own network"),
         ("snapshot_every", config["snapshot_every"] > (get("steps") or math.inf), "beyond --steps"),
         ("reward_scale", get("normalise"), "on normalised returns"),
+        ("copies", spare_copies, "beyond --batch-episodes"),
         ("gae_lambda", get("rollout") == 1, "with --rollout 1"),
         ("target_acts double", get("tau") == 1 and not get("target_every"), "with --tau 1"),
         ("tau", get("target_every"), "with --target-every"),
@@ -3610,7 +4058,7 @@ def chart(path: Path, title: str, shape: tuple[int, int], layout: str | None = N
         if panel.get_legend_handles_labels()[0] and not figure.legends:
             panel.legend(fontsize="small")
     for panel in panels[-1]:
-        panel.set_xlabel("decisions")
+        panel.set_xlabel("time steps")
     with replacing(path) as file:
         figure.savefig(file, format=filetype)
 
@@ -3656,7 +4104,7 @@ def labels_of(configs: list[Config]) -> list[str]:
 def score_titles(configs: list[Config]) -> dict[str, str]:
     """The columns that tell how well these runs' games are played, and their titles."""
     names = {config["kind"] for config in configs}
-    kind = KINDS.get(min(names), Kind())
+    kind = KINDS.get(min(names, default=""), Kind())
     if len(names) > 1 or kind.real_time:
         kind = Kind()
     titles: dict[str, str] = {}
@@ -3667,16 +4115,28 @@ def score_titles(configs: list[Config]) -> dict[str, str]:
 
 def plot(runs: Sequence[Path], path: Path, columns: Sequence[str] = ()) -> None:
     """Several runs on one chart. A seed that stopped early counts on with its last score."""
-    configs = [read_config(as_path(run)) for run in runs]
+    folders = [as_path(run) for run in runs]
+    # An extracted script writes no config.json. Its seeds are the folders with the same parent.
+    labels = {run: f"{run.parent.as_posix()}/*" for run in folders}
+    ours = [
+        run
+        for run in folders
+        if (run / "config.json").exists() or not (run / "metrics.csv").exists()
+    ]
+    configs = [read_config(run) for run in ours]
+    labels |= zip(ours, labels_of(configs))
     groups: dict[str, list] = {}
     kept: set[str] = set()
-    for run, label in zip(runs, labels_of(configs)):
-        rows = read_metrics(as_path(run))
+    for run, label in labels.items():
+        rows = read_metrics(run)
         groups.setdefault(label, []).append(rows)
         kept.update(*rows)
     if unknown := set(columns) - kept:
         raise UserError(f"no run has {min(unknown)}. Choose among {', '.join(sorted(kept))}.")
     titles = score_titles(configs)
+    if not configs:
+        columns = columns or ["score"]  # a script does not evaluate
+        titles["score"] += " (mean of the last 20 episodes)"
     shape = (1, len(columns)) if columns else (len(titles) // 2, 2)
     columns = columns or list(titles)
     titles |= {"value": "predicted return", "real_return": "obtained return"}
@@ -3696,7 +4156,8 @@ def plot(runs: Sequence[Path], path: Path, columns: Sequence[str] = ()) -> None:
                 text = f"{label} (mean and range of {len(curves)})" if len(curves) > 1 else label
                 (lines[label],) = panel.plot(steps, scores.mean(0), f"C{colour}", label=text)
                 panel.fill_between(steps, scores.min(0), scores.max(0), fc=f"C{colour}", alpha=0.2)
-        panels[0].figure.legend(handles=lines.values(), loc="outside lower center", ncols=2)
+        across = 2 if max(map(len, groups)) < 36 else 1
+        panels[0].figure.legend(handles=lines.values(), loc="outside lower center", ncols=across)
 
 
 # == Recordings ===================================================================================
@@ -4735,11 +5196,21 @@ def train(
 # == Extracting ===================================================================================
 #
 # Coursework needs one agent, not this whole file, and a second copy of it would drift. So a script
-# is cut from this very text: the agent's demo, what that names, what those name, and so on.
+# is cut from this very text: one function, what that names, what those name, and so on.
 
+PLAIN: dict[str, Callable] = {
+    "qlearning": q_learning,
+    "dqn": plain_dqn,
+    "reinforce": plain_reinforce,
+}
 SCRIPT_HEAD = """\
-# {algo} from rlgames: of each chapter, the parts that it needs. Run: python {name} [SEED]
-# Make it yours: the loss is in {algo}_loss, the game and the network are in demo_{algo}.
+# From rlgames. Run seed 0:  python {name} 0 --out runs/{algo}/0
+# Draw it beside a variant:  rlgames plot runs/{algo}/* runs/mine/* --out {algo}.png
+# {guide}
+{licence}
+"""
+SHORT_LICENCE = "# Copyright (c) 2026 The rlgames authors. SPDX-License-Identifier: MIT\n"
+LICENCE = """\
 # MIT License. Copyright (c) 2026 The rlgames authors. Permission is hereby granted, free of charge,
 # to any person obtaining a copy of this software and associated documentation files (the
 # "Software"), to deal in the Software without restriction, including without limitation the rights
@@ -4752,20 +5223,80 @@ SCRIPT_HEAD = """\
 # BE LIABLE FOR ANY CLAIM, DAMAGES OR OTHER LIABILITY, WHETHER IN AN ACTION OF CONTRACT, TORT OR
 # OTHERWISE, ARISING FROM, OUT OF OR IN CONNECTION WITH THE SOFTWARE OR THE USE OR OTHER DEALINGS IN
 # THE SOFTWARE.
-
 """
 SCRIPT_MAIN = """
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Train, and print the scores as CSV.")
-    parser.add_argument("seed", type=int, nargs="?", default=0)
-    torch.set_num_threads(1)  # the quickest, for a network this small
-    scores = demo_{algo}(parser.parse_args().seed)
-    print("episode,score", *(f"{{i}},{{score}}" for i, score in enumerate(scores, 1)), sep="\\n")
+    parser = argparse.ArgumentParser(description="Train, and print each episode's score as CSV.")
+    parser.add_argument("first", type=int, nargs="?", default=0, metavar="SEED", help="or --seed")
+    parser.add_argument("--seed", type=int)
+    parser.add_argument("--env", default="{env}")
+    parser.add_argument("--steps", type=int, default={steps:_})
+    parser.add_argument("--device", default="cpu", help="{device}")
+    parser.add_argument("--out", type=Path, help="for metrics.csv and model.pt, as runs/NAME/SEED")
+    args = parser.parse_args([] if "ipykernel" in sys.modules else None)  # a notebook's flags: []
+    if args.out and (args.out / "metrics.csv").exists():
+        sys.exit(f"{{args.out}} holds a run already. Choose another --out.")
+    scores, rows = [], []
+
+    def log(step: int, score: float) -> None:
+        scores.append(score)
+        print(f"{{len(scores)}},{{score}}", flush=True)
+        rows.append((step, np.mean(scores[-20:])))  # metrics.csv has the mean of the last 20
+        if len(rows) == 1 or 20 * step // args.steps > 20 * rows[-2][0] // args.steps:
+            print(f"step {{step:,}}: mean of 20 scores {{rows[-1][1]:.4g}}", file=sys.stderr)
+
+    print("episode,score")
+    torch.set_num_threads(1)  # the quickest, for a small network
+    seed = args.first if args.seed is None else args.seed
+    {train}
+    if args.out:
+        args.out.mkdir(parents=True, exist_ok=True)
+        np.savetxt(args.out / "metrics.csv", rows, "%.9g", ",", header="step,score", comments="")
+        torch.save({saved}, args.out / "model.pt")
 
 
 if __name__ == "__main__":
     main()
 """
+
+
+class Script(NamedTuple):
+    """What differs from one script to another."""
+
+    guide: str  # {} stands for the agent's name
+    train: str  # {} stands for its function's name
+    saved: str = "network.cpu().state_dict()"
+    device: str = "cpu, cuda or mps"
+    licence: str = SHORT_LICENCE
+
+
+TABLE_SCRIPT = Script(
+    guide='Reload the table, as (states, actions):  torch.load("runs/{}/0/model.pt").numpy()',
+    train="q = {}(args.env, args.steps, seed, log)",
+    saved="torch.tensor(q)",
+    device="has no effect on a table",
+)
+PLAIN_SCRIPT = Script(
+    guide='Reload:  n = mlp(INPUTS, ACTIONS); n.load_state_dict(torch.load("runs/{}/0/model.pt"))',
+    train="network = {}(args.env, args.steps, seed, log, args.device)",
+)
+FULL_SCRIPT = Script(
+    guide="Start at the demo, near the end. To reload, build its network and call load_state_dict.",
+    train="network = {}(seed, args.env, args.steps, log, args.device).network",
+    licence=LICENCE,
+)
+
+
+def choose_script(algo: str, plain: bool) -> tuple[Callable, Script]:
+    if algo == "qlearning":
+        return q_learning, TABLE_SCRIPT
+    if plain:
+        if algo not in PLAIN:
+            raise UserError(f"{algo} has no plain version. Leave --plain out.")
+        return PLAIN[algo], PLAIN_SCRIPT
+    if demo := globals().get(f"demo_{algo}"):
+        return demo, FULL_SCRIPT
+    raise UserError(f"{algo} has no demo to extract. Write demo_{algo}, as demo_dqn is written.")
 
 
 @cache
@@ -4803,11 +5334,20 @@ def imports_for(needed: set[str], nodes: list[ast.stmt]) -> str:
     return "\n".join(groups)
 
 
-def extract(algo: str, name: str) -> str:
-    """The text of a script: the agent's demo and all that it names, in order and with comments."""
+def extract(algo: str, name: str, plain: bool = False) -> str:
+    """The text of a script: one function and all that it names, in order and with comments."""
+    function, script = choose_script(algo, plain)
+    env, steps = [
+        p.default
+        for p in inspect.signature(function).parameters.values()
+        if p.default is not p.empty
+    ][:2]
+    train = script.train.format(function.__name__)
     lines = own_source().splitlines(keepends=True)
     nodes = ast.parse(own_source()).body
-    ending = SCRIPT_MAIN.format(algo=algo)
+    ending = SCRIPT_MAIN.format(
+        env=env, steps=steps, device=script.device, train=train, saved=script.saved
+    )
     needed = globals_in(ending) - {"main"}
     for node in reversed(nodes):  # a definition names only those above it, so one pass finds all
         if defined_name(node) in needed:
@@ -4821,11 +5361,13 @@ def extract(algo: str, name: str) -> str:
         if defined_name(node) in needed:  # the first from a chapter brings its opening along
             body += opening + text
             opening = ""
-    head = SCRIPT_HEAD.format(algo=algo, name=name)
-    return head + imports_for(needed, nodes) + "\n" + body.lstrip() + "\n" + ending
+    head = SCRIPT_HEAD.format(
+        algo=algo, name=name, guide=script.guide.format(algo), licence=script.licence
+    )
+    return head + imports_for(needed, nodes) + body.replace("\n\n", "\n", 1) + "\n" + ending
 
 
-# ##################################### PART IV. THE DESKTOP ######################################
+# ###################################### PART V. THE DESKTOP ######################################
 #
 # One more kind of game: any program with a window, seen by screen capture and played by key
 # presses. Nothing above knows of it.
@@ -5679,7 +6221,6 @@ add_kind(DesktopKind())
 AGENTS["reinforce"].defaults["desktop"] = {
     "gamma": 0.9,
     "lr": 7e-4,
-    "copies": 8,
     "entropy": 0.01,
     "show_action": False,
 }
@@ -5979,7 +6520,7 @@ def calibrate(path: Path, **flags: Any) -> None:
         work.report()
 
 
-# ####################################### PART V. COMMANDS ########################################
+# ####################################### PART VI. COMMANDS #######################################
 
 import argparse
 import gc
@@ -6150,12 +6691,12 @@ def plot_command(
     print(f"Drew {out}.")
 
 
-def extract_command(algo: str, out: Path | None = None) -> None:
+def extract_command(algo: str, out: Path | None = None, plain: bool = False) -> None:
     path = out or Path(f"{algo}.py")
     if path.exists():
         raise UserError(f"{path} exists, and may hold your work. Choose another name with --out.")
-    write(path, extract(algo, path.name).encode())
-    print(f"Wrote {path}. Run it with: python {shlex.quote(path.as_posix())} 0")
+    write(path, extract(algo, path.name, plain).encode())
+    print(f"Wrote {path}. Run it with: python {shlex.quote(path.as_posix())}")
 
 
 def make_parser() -> Parser:
@@ -6202,7 +6743,8 @@ action in one copy of the game."""
     sub.add_argument("--columns", nargs="+", metavar="NAME", help=columns)
 
     sub = add("extract", extract_command, "write one agent as a stand-alone script")
-    sub.add_argument("algo", choices=AGENTS, help="the agent")
+    sub.add_argument("algo", choices=PLAIN | AGENTS, help="the agent")
+    sub.add_argument("--plain", action="store_true", help="the textbook version, in one function")
     sub.add_argument("--out", type=as_path, help="the script (default: the agent's name, as a .py)")
 
     job = "make a desktop game's profile: by questions, or by flags from what the screen shows now"
@@ -6259,6 +6801,15 @@ def main(words: Sequence[str] | None = None) -> int:
             if str(error):
                 warn(f"rlgames: {error}.")
             return 130
+
+
+# == Older names ==================================================================================
+#
+# Programs that use these keep working.
+
+blend = soft_update
+squash = rescale_value
+unsquash = unscale_value
 
 
 if __name__ == "__main__":  # run under the module's name, by which workers and games import it too

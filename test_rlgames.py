@@ -361,7 +361,96 @@ def breaking(how, after=100):
     return Breaking
 
 
-# == Playing ==
+# == The problem ==
+
+
+def test_an_episodes_score_is_the_sum_of_its_rewards_up_to_either_kind_of_end():
+    for ending in ("terminated", "truncated"):
+        assert rl.run_episode(OneRoom(ending, length=4), lambda _: 1) == 4
+
+
+# == Q-learning ==
+
+
+class OneSquare(OneRoom):
+    observation_space = spaces.Discrete(1)
+
+    def reset(self, *, seed=None, options=None):
+        return 0, super().reset(seed=seed)[1]
+
+    def step(self, action):
+        return 0, *super().step(action)[1:]
+
+
+@pytest.fixture
+def one_square(ending):
+    """The id of a game of one step, whose Q is (0, 1), or with γ = 0.5 and a time-out (1, 2)."""
+    gym.register("OneSquare-v0", functools.partial(OneSquare, ending, 1))
+    yield "OneSquare-v0"
+    del gym.registry["OneSquare-v0"]
+
+
+def quiet(step, score):
+    pass
+
+
+BOTH_ENDS = pytest.mark.parametrize("ending, q", [("truncated", [1, 2]), ("terminated", [0, 1])])
+
+
+@BOTH_ENDS
+def test_the_table_bootstraps_at_a_time_out_but_not_at_a_death(one_square, q):
+    assert rl.q_learning(one_square, 3000, log=quiet, gamma=0.5)[0] == approx(q, abs=0.01)
+
+
+@slow
+def test_the_table_finds_a_policy_that_is_as_good_as_value_iteration_says_is_possible():
+    moves = gym.make("FrozenLake-v1").unwrapped.P
+
+    def value(choose):
+        v = np.zeros(16)
+        for _ in range(1000):
+            q = [
+                [
+                    sum(p * (r + 0.99 * v[s] * (not end)) for p, s, r, end in ways)
+                    for ways in moves[here].values()
+                ]
+                for here in range(16)
+            ]
+            v = choose(np.array(q))
+        return v[0]
+
+    table, best = rl.q_learning(steps=400_000, log=quiet), value(lambda q: q.max(1))
+    assert value(lambda q: q[range(16), table.argmax(1)]) == approx(best, abs=0.02)
+    assert table[0].max() == approx(best, abs=0.03)
+
+
+def test_a_table_refuses_states_that_it_cannot_list():
+    with pytest.raises(SystemExit, match="Use DQN"):
+        rl.q_learning("CartPole-v1")
+
+
+# == DQN ==
+
+
+@BOTH_ENDS
+@pytest.mark.parametrize("double", [False, pytest.param(True, marks=slow)])
+def test_plain_dqn_bootstraps_at_a_time_out_but_not_at_a_death(one_square, q, double):
+    network = rl.plain_dqn(one_square, 700, log=quiet, gamma=0.5, batch_size=16, double=double)
+    assert network(torch.ones(1)).tolist() == approx(q, abs=0.02)
+
+
+# == REINFORCE ==
+
+
+@pytest.mark.parametrize("ending", ["terminated", "truncated"])
+def test_plain_reinforce_makes_the_paid_action_likelier_and_logs_each_episode(one_square):
+    logged = []
+    network = rl.plain_reinforce(one_square, 400, log=lambda *row: logged.append(row))
+    assert network(torch.ones(1)).softmax(0)[1] > 0.95
+    assert [step for step, _ in logged] == [*range(1, 401)] and {s for _, s in logged} == {0, 1}
+
+
+# == Parallel environments ==
 
 
 def test_a_step_that_ends_an_episode_gives_its_last_observation_and_the_next_ones_first():
@@ -388,7 +477,19 @@ def test_nothing_leaks_back_across_a_true_end():
     assert returns.T.tolist() == [[1.5, 1, 5], [2.75, 3.5, 5]]
 
 
-# == REINFORCE ==
+# == Scaling inputs ==
+
+
+def test_a_scripts_encoder_gets_inputs_of_about_one_whatever_their_unit():
+    rescale = rl.scaled_encoder(
+        gym.wrappers.TransformObservation(Counter(), lambda x: x / 1000, None), 4
+    )[0]
+    assert rescale(tensor([[0.001], [0.002], [0.003]])).ravel().tolist() == approx(
+        [-1, 0, 1], abs=1e-4
+    )
+
+
+# == Action heads ==
 
 
 def policy_of(*logits):
@@ -436,6 +537,301 @@ def test_the_entropy_bonus_lowers_the_loss_by_its_share_of_the_entropy():
 def test_reinforce_learns_a_one_step_game_from_one_copy():
     game = functools.partial(OneRoom, "terminated", 1)
     assert column(rl.train("reinforce", game, copies=1, steps=300), "eval_score")[-1] > 0.9
+
+
+@settings(deadline=None, derandomize=True, database=None)
+@given(
+    st.lists(st.lists(st.floats(-9, 9, width=32), min_size=1, max_size=40), min_size=1, max_size=5)
+)
+def test_the_returns_of_all_episodes_at_once_are_those_of_a_naive_loop(episodes):
+    naive = [sum(0.9**k * r for k, r in enumerate(e[t:])) for e in episodes for t in range(len(e))]
+    discounts = tensor([0.9 * (t < len(e) - 1) for e in episodes for t in range(len(e))])
+    assert rl.episode_returns(tensor(sum(episodes, [])), discounts).tolist() == approx(
+        naive, abs=1e-3
+    )
+
+
+@pytest.mark.parametrize("together", [rl.side_by_side, rl.Threaded])
+@pytest.mark.parametrize("copies", [1, 3, 7])
+def test_reinforce_learns_only_from_whole_episodes_that_its_present_weights_played(
+    copies, together, monkeypatch
+):
+    played, batches, loss = [], [], rl.reinforce_loss
+
+    class Uneven(OneRoom):
+        """Pays the count of updates so far."""
+
+        def reset(self, **how):
+            result = super().reset(**how)
+            self.length = self.np_random.integers(1, 9)
+            return result
+
+        def step(self, action):
+            played.append(action)
+            obs, _, *rest = super().step(action)
+            return obs, len(batches), *rest
+
+    monkeypatch.setattr(rl, "reinforce_loss", lambda *a: batches.append(a[-2:]) or loss(*a))
+    network = nn.Sequential(rl.Heads(1, [2]))
+    state = rl.State(network, rl.Adam(network.parameters(), 0.1))
+    games = functools.partial(together, lambda: rl.make_env(Uneven, training=True))
+    reports = rl.reinforce(rl.ReinforceConfig(copies=copies, batch_episodes=5), state, games)
+    while len(batches) < 6:
+        next(reports)
+    for update, (rewards, ended) in enumerate(batches):
+        assert set(rewards.tolist()) == {update} and ended.sum() == 5
+    assert state.steps == len(played) == sum(len(rewards) for rewards, _ in batches)
+
+
+# == N-step replay ==
+
+
+@settings(deadline=None, derandomize=True, database=None, max_examples=150)
+@given(copies=st.integers(1, 3), spare=st.integers(0, 20), n=st.integers(1, 6), data=st.data())
+def test_the_replay_agrees_with_plain_lists_of_episodes(copies, spare, n, data):
+    """Observations are numbered in the order of arrival, so each one names its place."""
+    size, gamma, arrived = 4 * copies + spare, 0.5, []
+
+    def show(count):
+        arrived.extend(range(len(arrived), len(arrived) + count))
+        return np.array(arrived[len(arrived) - count :], np.float32).reshape(count, 1)
+
+    replay, after = rl.Replay(size, spaces.Box(0, np.inf, (1,))), {}
+    obs = show(copies)
+    rows = replay.begin(obs)
+    moment = st.lists(st.sampled_from("....TX"), min_size=copies, max_size=copies)
+    for events in data.draw(st.lists(moment, min_size=1, max_size=40)):
+        terminated, ended = np.array(events) == "X", np.array(events) != "."
+        actions, rewards = torch.randint(9, (copies,)), torch.rand(copies).numpy()
+        outcome = show(copies)
+        for i in range(copies):
+            after[obs[i, 0]] = actions[i], rewards[i], terminated[i], outcome[i, 0]
+        obs = outcome.copy()
+        obs[ended] = show(ended.sum())
+        step = rl.Step(rewards, outcome, terminated, ended, obs, [])
+        rows = replay.add(rows, actions, step, gamma)
+
+    batch = replay.sample(1000, n, CPU)
+    assert set(batch.obs[:, 0].tolist()) == set(arrived[-size:]) & set(after)
+    targets = rl.discounted_returns(batch.rewards, batch.discounts, batch.later_obs[:, 0])[0]
+    for here, action, target in list(zip(batch.obs[:, 0].tolist(), batch.actions, targets))[:60]:
+        assert action == after[here][0]
+        total, weight = 0, 1
+        for _ in range(n):
+            if here in after:
+                _, reward, over, here = after[here]
+                total, weight = total + weight * reward, 0 if over else weight * gamma
+        assert float(target) == approx(total + weight * here, rel=1e-5)
+
+
+# == Double DQN ==
+
+
+def one_row(reward=1.0, discount=0.9, weight=1.0):
+    parts = [[0.0]], [0], [[reward]], [[discount]], [[1.0]], [weight]
+    return rl.Batch(np.zeros(1), *map(tensor, parts))
+
+
+def table(*later_q):
+    """A network whose Q is 0 at observation 0, and `later_q` at observation 1."""
+    network = nn.Linear(1, len(later_q), bias=False)
+    network.weight.data = tensor(later_q).unsqueeze(1)
+    return network
+
+
+@pytest.mark.parametrize("double, target", [(True, 2.8), (False, 10)])
+def test_the_double_and_the_plain_target_have_their_worked_values(double, target):
+    loss, errors = rl.dqn_loss(table(1.0, 5.0), table(10.0, 2.0), one_row(), double)
+    assert errors.item() == approx(target)
+    assert loss.item() == approx(target - 0.5)  # Huber's straight part
+
+
+def test_a_small_error_is_squared_and_weighted():
+    loss, _ = rl.dqn_loss(table(1.0), table(1.0), one_row(0.5, 0.0, weight=3.0), True)
+    assert loss.item() == approx(3 * 0.5 * 0.5**2)
+
+
+def test_no_gradient_flows_through_the_target():
+    network = table(1.0, 5.0)
+    rl.dqn_loss(network, network, one_row(), True)[0].backward()
+    assert not network.weight.grad.any()  # only the later observation touches these weights
+
+
+def test_dueling_is_the_value_plus_the_centred_advantages():
+    network = rl.QNetwork(rl.DQNConfig(dueling=True), nn.Identity(), 1, 2)
+    network.head = table(10.0, 1.0, 5.0)
+    assert network(torch.ones(1, 1)).tolist() == [[8, 12]]
+
+
+# == Schedules ==
+
+
+def test_both_epsilon_schedules_pass_through_their_points():
+    lines = rl.DQNConfig(epsilon=((0, 1.0), (100, 0.5), (300, 0.1)))
+    assert [rl.exploration(lines, t) for t in (0, 50, 200, 999)] == approx([1, 0.75, 0.3, 0.1])
+    curve = rl.DQNConfig(epsilon=((0, 1.0), (1, 0.01)), epsilon_decay=100_000)
+    assert rl.exploration(curve, 100_000) == approx(0.01 + 0.99 / math.e)
+
+
+def test_the_learning_rate_holds_then_falls_to_a_floor_unless_that_is_switched_off():
+    falling, steady = rl.DQNConfig(lr=1, lr_decay=100), rl.DQNConfig(lr=1, lr_decay=0)
+    assert [rl.learning_rate(falling, t) for t in (1, 100, 400, 10**6)] == [1, 1, 0.25, 0.05]
+    assert rl.learning_rate(steady, 10**6) == 1
+
+
+@pytest.mark.parametrize(
+    "first, decay, later", [(5, 10, [5, 4, 3, 3]), (5, 0, [5] * 4), (1, 10, [1] * 4)]
+)
+def test_n_falls_to_three_but_never_rises_to_it(first, decay, later):
+    config = rl.DQNConfig(n_step=first, n_step_decay=decay)
+    assert [rl.lookahead(config, t) for t in (9, 10, 20, 999)] == later
+
+
+def test_a_soft_target_closes_its_share_of_the_gap():
+    target = [tensor([0.0, 10])]
+    rl.soft_update(target, [tensor([4.0, 2])], 0.25)
+    assert target[0].tolist() == [1, 8]
+
+
+# == The DQN loop ==
+
+
+def run_dqn(make_game, steps, **changes):
+    config = rl.DQNConfig(
+        **{"warmup": 0, "lr_decay": 400, "hidden": 16, "batch_size": 32} | changes
+    )
+    network = rl.QNetwork(config, rl.small_encoder((1,), config.hidden), config.hidden, 2)
+    optimiser = rl.Adam(network.parameters(), config.lr)
+    replay = rl.Replay(config.replay_size, make_game().observation_space)
+    state = rl.DQNState(network, copy.deepcopy(network), optimiser, replay)
+    for _ in rl.dqn(config, state, copies_of(make_game)):
+        assert torch.is_grad_enabled()
+        if state.steps >= steps:
+            return state
+
+
+@pytest.mark.parametrize("switches", [{}, {"double": False, "dueling": False, "target_every": 50}])
+@pytest.mark.parametrize("ending, q", [("truncated", [1, 2]), ("terminated", [0, 1])])
+def test_a_time_out_bootstraps_but_a_death_does_not(ending, q, switches):
+    game = functools.partial(OneRoom, ending, length=1)
+    state = run_dqn(game, 2000, gamma=0.5, lr=3e-3, copies=4, update_every=4, **switches)
+    assert state.network(torch.ones(1, 1))[0].tolist() == approx(q, abs=0.05)
+
+
+def test_a_gap_of_a_half_doubles_the_best_actions_lead_and_keeps_its_value():
+    game = functools.partial(OneRoom, "terminated", length=1)
+    state = run_dqn(game, 2000, gap=0.5, lr=3e-3, copies=4, update_every=4)
+    assert state.network(torch.ones(1, 1))[0].tolist() == approx([-1, 1], abs=0.05)
+
+
+def test_q_learns_the_greedy_policys_values_from_random_play():
+    game = functools.partial(Counter, "terminated")
+    state = run_dqn(game, 4000, gamma=0.5, n_step=1, epsilon=((0, 1.0),), copies=4, update_every=4)
+    q = state.network(tensor([[0.0], [1], [2]]))
+    assert q.flatten().tolist() == approx([0.75, 1.75, 0.5, 1.5, 0, 1], abs=0.07)
+
+
+@pytest.mark.parametrize("copies", [1, 3, 24])
+def test_intervals_count_decisions_whatever_the_copies(copies):
+    state = run_dqn(OneRoom, 120 + copies, copies=copies, warmup=20, update_every=5)
+    assert updates({"optimiser": state.optimiser.state_dict()}) == (120 - 20) / 5
+
+
+@pytest.mark.parametrize("steps, equal", [(64 + 8, True), (80, False)])
+def test_a_hard_target_is_copied_only_at_its_interval(steps, equal):
+    state = run_dqn(OneRoom, steps, target_every=32)
+    assert torch.equal(state.target.head.weight, state.network.head.weight) == equal
+
+
+def test_the_dqn_loss_and_its_batch_stay_on_the_device():
+    state, meta = run_dqn(OneRoom, 32), torch.device("meta")
+    batch = state.replay.sample(4, 3, meta)
+    loss, errors = rl.dqn_loss(state.network.to(meta), state.target.to(meta), batch, True)
+    loss.backward()
+    assert {loss.device, errors.device, *(part.device for part in batch[1:])} == {meta}
+
+
+# == Prioritized replay ==
+
+
+def quiet_step(obs, ended=None):
+    ended = np.zeros(len(obs), bool) if ended is None else ended
+    return rl.Step(np.zeros(len(obs)), obs, ended, ended, obs, [])
+
+
+def prioritized(errors, size, **settings):
+    """A replay in which row i has had errors[i], and as many rows await their action."""
+    replay = rl.PrioritizedReplay(size, BOX, rl.PriorityConfig(**settings))
+    obs = np.zeros((len(errors), 3))
+    rows = replay.begin(obs)
+    replay.add(rows, torch.zeros(len(obs)), quiet_step(obs), 1)
+    replay.learned(rows, tensor(errors))
+    return replay
+
+
+@pytest.mark.parametrize("alpha", [0, 0.6, 1])
+@pytest.mark.parametrize("rows, size", [(5, 10), (1100, 3000)])
+def test_rows_are_drawn_in_proportion_to_their_errors_to_the_alpha(alpha, rows, size):
+    errors = np.random.default_rng(0).uniform(1, 9, rows) * (-1) ** np.arange(rows)
+    saved = prioritized(errors, size, alpha=alpha).state_dict()
+    replay = rl.PrioritizedReplay(size, BOX, rl.PriorityConfig())
+    replay.load_state_dict(saved)
+    counts, chances = np.bincount(replay.sample(50_000, 1, CPU).rows), abs(errors) ** alpha
+    assert len(counts) == rows  # no empty row is drawn, even where 0**0 is 1
+    assert chisquare(counts, 50_000 * chances / chances.sum()).pvalue > 0.001
+
+
+@pytest.mark.parametrize("beta_steps, beta", [(0, 0.4), (8, 0.7), (2, 1)])
+def test_weights_undo_the_bias_by_a_beta_that_rises_to_one(beta_steps, beta):
+    batch = prioritized([1.0, 4], 8, alpha=1, beta_steps=beta_steps).sample(99, 1, CPU)
+    weights = dict(zip(batch.rows, batch.weights.tolist()))
+    assert weights == approx({0: 1, 1: 4**-beta}, rel=0.01)
+
+
+def test_a_new_step_gets_the_highest_priority_so_far_and_an_overwritten_one_none():
+    replay = prioritized([9.0, 1], 5, alpha=1)
+    replay.learned(np.array([0]), tensor([0.0]))
+    replay.add(np.array([2, 3]), torch.zeros(2), quiet_step(np.zeros((2, 3))), 1)
+    assert replay.priority == approx([0, 1, 9, 9, 0], abs=0.01) and replay.priority[0] == 0
+
+
+# == A critic ==
+
+
+def test_gae_is_the_td_error_at_lambda_zero_and_the_return_minus_the_value_at_one():
+    rewards, values = tensor([[1.0], [2], [3]]), tensor([[1.0], [4], [2]])
+    discounts, later = tensor([[0.5], [0], [0.5]]), tensor([[10.0]])
+
+    def advantages(lam):
+        return rl.gae(rewards, discounts, values, later, lam).flatten().tolist()
+
+    assert advantages(0) == [1 + 2 - 1, 2 - 4, 3 + 5 - 2]
+    assert advantages(1) == [2 - 1, 2 - 4, 8 - 2]
+    assert advantages(0.5) == [2 + 0.25 * -2, -2, 6]
+
+
+def test_the_a3c_loss_has_its_three_terms_and_only_the_error_trains_the_critic():
+    pi, values = policy_of([0.0, 0])(torch.ones(1, 1)), tensor([7.0], requires_grad=True)
+    config = rl.A3CConfig(value_weight=0.25, entropy=0.01)
+    loss = rl.a3c_loss(config, pi, values, tensor([[0]]), advantages=tensor([3.0]))
+    loss.backward()
+    assert loss.item() == approx(3 * math.log(2) + 0.25 * 9 - 0.01 * math.log(2))
+    assert values.grad.item() == approx(-0.25 * 2 * 3)
+
+
+def actor_critic(config, inputs=1):
+    return rl.ActorCritic(config, rl.small_encoder((inputs,), config.hidden), config.hidden, [2])
+
+
+def test_the_memory_carries_over_but_clears_at_a_fresh_episode():
+    network, obs = actor_critic(rl.A3CConfig(lstm=True)), torch.randn(4, 1, 1).repeat(1, 2, 1)
+    fresh = tensor([[True, True], [False, False], [False, True], [False, False]])
+    whole = network(obs, (), fresh)[1]
+    carried = network(obs[2:], network(obs[:2], (), fresh[:2])[2], fresh[2:])[1]
+    blank = network(obs[2:], (), fresh[2:])[1]
+    torch.testing.assert_close(carried, whole[2:])
+    torch.testing.assert_close(blank[:, 1], whole[2:, 1])
+    assert not torch.allclose(blank[:, 0], whole[2:, 0])
 
 
 # == Workers ==
@@ -575,6 +971,16 @@ def test_one_hung_worker_is_noticed_while_the_other_works_on(monkeypatch):
         wait_for(lambda: next(news) is None)
 
 
+@slow
+def test_a_worker_that_is_still_hung_at_the_end_is_an_error():
+    began, news = time.monotonic(), rl.workers(2, first_one_hangs, (), ())
+    wait_for(lambda: next(news) is None or Path("first").exists())
+    until = time.monotonic() + 1.5 * (time.monotonic() - began) + 4  # longer than its start took
+    wait_for(lambda: next(news) is None or time.monotonic() > until)
+    with pytest.raises(ChildProcessError, match="hung"):
+        news.close()
+
+
 @posix
 @slow
 def test_ctrl_c_while_the_workers_start_is_quiet():
@@ -601,42 +1007,6 @@ def test_a_script_needs_no_guard_and_may_register_its_own_game():
 
 
 # == A3C ==
-
-
-def test_gae_is_the_td_error_at_lambda_zero_and_the_return_minus_the_value_at_one():
-    rewards, values = tensor([[1.0], [2], [3]]), tensor([[1.0], [4], [2]])
-    discounts, later = tensor([[0.5], [0], [0.5]]), tensor([[10.0]])
-
-    def advantages(lam):
-        return rl.gae(rewards, discounts, values, later, lam).flatten().tolist()
-
-    assert advantages(0) == [1 + 2 - 1, 2 - 4, 3 + 5 - 2]
-    assert advantages(1) == [2 - 1, 2 - 4, 8 - 2]
-    assert advantages(0.5) == [2 + 0.25 * -2, -2, 6]
-
-
-def test_the_a3c_loss_has_its_three_terms_and_only_the_error_trains_the_critic():
-    pi, values = policy_of([0.0, 0])(torch.ones(1, 1)), tensor([7.0], requires_grad=True)
-    config = rl.A3CConfig(value_weight=0.25, entropy=0.01)
-    loss = rl.a3c_loss(config, pi, values, tensor([[0]]), advantages=tensor([3.0]))
-    loss.backward()
-    assert loss.item() == approx(3 * math.log(2) + 0.25 * 9 - 0.01 * math.log(2))
-    assert values.grad.item() == approx(-0.25 * 2 * 3)
-
-
-def actor_critic(config, inputs=1):
-    return rl.ActorCritic(config, rl.small_encoder((inputs,), config.hidden), config.hidden, [2])
-
-
-def test_the_memory_carries_over_but_clears_at_a_fresh_episode():
-    network, obs = actor_critic(rl.A3CConfig(lstm=True)), torch.randn(4, 1, 1).repeat(1, 2, 1)
-    fresh = tensor([[True, True], [False, False], [False, True], [False, False]])
-    whole = network(obs, (), fresh)[1]
-    carried = network(obs[2:], network(obs[:2], (), fresh[:2])[2], fresh[2:])[1]
-    blank = network(obs[2:], (), fresh[2:])[1]
-    torch.testing.assert_close(carried, whole[2:])
-    torch.testing.assert_close(blank[:, 1], whole[2:, 1])
-    assert not torch.allclose(blank[:, 0], whole[2:, 0])
 
 
 @pytest.mark.parametrize("ending, value", [("truncated", 2), ("terminated", 1)])
@@ -695,210 +1065,11 @@ def test_a3c_says_that_it_stays_on_the_cpu(monkeypatch, capsys):
     assert "uses the CPU" in capsys.readouterr().err
 
 
-# == Replay ==
-
-
-@settings(deadline=None, derandomize=True, database=None, max_examples=150)
-@given(copies=st.integers(1, 3), spare=st.integers(0, 20), n=st.integers(1, 6), data=st.data())
-def test_the_replay_agrees_with_plain_lists_of_episodes(copies, spare, n, data):
-    """Observations are numbered in the order of arrival, so each one names its place."""
-    size, gamma, arrived = 4 * copies + spare, 0.5, []
-
-    def show(count):
-        arrived.extend(range(len(arrived), len(arrived) + count))
-        return np.array(arrived[len(arrived) - count :], np.float32).reshape(count, 1)
-
-    replay, after = rl.Replay(size, spaces.Box(0, np.inf, (1,))), {}
-    obs = show(copies)
-    rows = replay.begin(obs)
-    moment = st.lists(st.sampled_from("....TX"), min_size=copies, max_size=copies)
-    for events in data.draw(st.lists(moment, min_size=1, max_size=40)):
-        terminated, ended = np.array(events) == "X", np.array(events) != "."
-        actions, rewards = torch.randint(9, (copies,)), torch.rand(copies).numpy()
-        outcome = show(copies)
-        for i in range(copies):
-            after[obs[i, 0]] = actions[i], rewards[i], terminated[i], outcome[i, 0]
-        obs = outcome.copy()
-        obs[ended] = show(ended.sum())
-        step = rl.Step(rewards, outcome, terminated, ended, obs, [])
-        rows = replay.add(rows, actions, step, gamma)
-
-    batch = replay.sample(1000, n, CPU)
-    assert set(batch.obs[:, 0].tolist()) == set(arrived[-size:]) & set(after)
-    targets = rl.discounted_returns(batch.rewards, batch.discounts, batch.later_obs[:, 0])[0]
-    for here, action, target in list(zip(batch.obs[:, 0].tolist(), batch.actions, targets))[:60]:
-        assert action == after[here][0]
-        total, weight = 0, 1
-        for _ in range(n):
-            if here in after:
-                _, reward, over, here = after[here]
-                total, weight = total + weight * reward, 0 if over else weight * gamma
-        assert float(target) == approx(total + weight * here, rel=1e-5)
-
-
-# == Double DQN ==
-
-
-def one_row(reward=1.0, discount=0.9, weight=1.0):
-    parts = [[0.0]], [0], [[reward]], [[discount]], [[1.0]], [weight]
-    return rl.Batch(np.zeros(1), *map(tensor, parts))
-
-
-def table(*later_q):
-    """A network whose Q is 0 at observation 0, and `later_q` at observation 1."""
-    network = nn.Linear(1, len(later_q), bias=False)
-    network.weight.data = tensor(later_q).unsqueeze(1)
-    return network
-
-
-@pytest.mark.parametrize("double, target", [(True, 2.8), (False, 10)])
-def test_the_double_and_the_plain_target_have_their_worked_values(double, target):
-    loss, errors = rl.dqn_loss(table(1.0, 5.0), table(10.0, 2.0), one_row(), double)
-    assert errors.item() == approx(target)
-    assert loss.item() == approx(target - 0.5)  # Huber's straight part
-
-
-def test_a_small_error_is_squared_and_weighted():
-    loss, _ = rl.dqn_loss(table(1.0), table(1.0), one_row(0.5, 0.0, weight=3.0), True)
-    assert loss.item() == approx(3 * 0.5 * 0.5**2)
-
-
-def test_no_gradient_flows_through_the_target():
-    network = table(1.0, 5.0)
-    rl.dqn_loss(network, network, one_row(), True)[0].backward()
-    assert not network.weight.grad.any()  # only the later observation touches these weights
-
-
-def test_dueling_is_the_value_plus_the_centred_advantages():
-    network = rl.QNetwork(rl.DQNConfig(dueling=True), nn.Identity(), 1, 2)
-    network.head = table(10.0, 1.0, 5.0)
-    assert network(torch.ones(1, 1)).tolist() == [[8, 12]]
-
-
-def test_both_epsilon_schedules_pass_through_their_points():
-    lines = rl.DQNConfig(epsilon=((0, 1.0), (100, 0.5), (300, 0.1)))
-    assert [rl.exploration(lines, t) for t in (0, 50, 200, 999)] == approx([1, 0.75, 0.3, 0.1])
-    curve = rl.DQNConfig(epsilon=((0, 1.0), (1, 0.01)), epsilon_decay=100_000)
-    assert rl.exploration(curve, 100_000) == approx(0.01 + 0.99 / math.e)
-
-
-def test_the_learning_rate_holds_then_falls_to_a_floor_unless_that_is_switched_off():
-    falling, steady = rl.DQNConfig(lr=1, lr_decay=100), rl.DQNConfig(lr=1, lr_decay=0)
-    assert [rl.learning_rate(falling, t) for t in (1, 100, 400, 10**6)] == [1, 1, 0.25, 0.05]
-    assert rl.learning_rate(steady, 10**6) == 1
-
-
-@pytest.mark.parametrize(
-    "first, decay, later", [(5, 10, [5, 4, 3, 3]), (5, 0, [5] * 4), (1, 10, [1] * 4)]
-)
-def test_n_falls_to_three_but_never_rises_to_it(first, decay, later):
-    config = rl.DQNConfig(n_step=first, n_step_decay=decay)
-    assert [rl.lookahead(config, t) for t in (9, 10, 20, 999)] == later
-
-
-def run_dqn(make_game, steps, **changes):
-    config = rl.DQNConfig(
-        **{"warmup": 0, "lr_decay": 400, "hidden": 16, "batch_size": 32} | changes
-    )
-    network = rl.QNetwork(config, rl.small_encoder((1,), config.hidden), config.hidden, 2)
-    optimiser = rl.Adam(network.parameters(), config.lr)
-    replay = rl.Replay(config.replay_size, make_game().observation_space)
-    state = rl.DQNState(network, copy.deepcopy(network), optimiser, replay)
-    for _ in rl.dqn(config, state, copies_of(make_game)):
-        assert torch.is_grad_enabled()
-        if state.steps >= steps:
-            return state
-
-
-@pytest.mark.parametrize("switches", [{}, {"double": False, "dueling": False, "target_every": 50}])
-@pytest.mark.parametrize("ending, q", [("truncated", [1, 2]), ("terminated", [0, 1])])
-def test_a_time_out_bootstraps_but_a_death_does_not(ending, q, switches):
-    game = functools.partial(OneRoom, ending, length=1)
-    state = run_dqn(game, 2000, gamma=0.5, lr=3e-3, copies=4, update_every=4, **switches)
-    assert state.network(torch.ones(1, 1))[0].tolist() == approx(q, abs=0.05)
-
-
-def test_a_gap_of_a_half_doubles_the_best_actions_lead_and_keeps_its_value():
-    game = functools.partial(OneRoom, "terminated", length=1)
-    state = run_dqn(game, 2000, gap=0.5, lr=3e-3, copies=4, update_every=4)
-    assert state.network(torch.ones(1, 1))[0].tolist() == approx([-1, 1], abs=0.05)
-
-
-def test_q_learns_the_greedy_policys_values_from_random_play():
-    game = functools.partial(Counter, "terminated")
-    state = run_dqn(game, 4000, gamma=0.5, n_step=1, epsilon=((0, 1.0),), copies=4, update_every=4)
-    q = state.network(tensor([[0.0], [1], [2]]))
-    assert q.flatten().tolist() == approx([0.75, 1.75, 0.5, 1.5, 0, 1], abs=0.07)
-
-
-@pytest.mark.parametrize("copies", [1, 3, 24])
-def test_intervals_count_decisions_whatever_the_copies(copies):
-    state = run_dqn(OneRoom, 120 + copies, copies=copies, warmup=20, update_every=5)
-    assert updates({"optimiser": state.optimiser.state_dict()}) == (120 - 20) / 5
-
-
-@pytest.mark.parametrize("steps, equal", [(64 + 8, True), (80, False)])
-def test_a_hard_target_is_copied_only_at_its_interval(steps, equal):
-    state = run_dqn(OneRoom, steps, target_every=32)
-    assert torch.equal(state.target.head.weight, state.network.head.weight) == equal
-
-
-def test_a_soft_target_closes_its_share_of_the_gap():
-    target = [tensor([0.0, 10])]
-    rl.blend(target, [tensor([4.0, 2])], 0.25)
-    assert target[0].tolist() == [1, 8]
-
-
-def test_the_dqn_loss_and_its_batch_stay_on_the_device():
-    state, meta = run_dqn(OneRoom, 32), torch.device("meta")
-    batch = state.replay.sample(4, 3, meta)
-    loss, errors = rl.dqn_loss(state.network.to(meta), state.target.to(meta), batch, True)
-    loss.backward()
-    assert {loss.device, errors.device, *(part.device for part in batch[1:])} == {meta}
-
-
-# == Prioritized replay ==
-
-
-def quiet_step(obs, ended=None):
-    ended = np.zeros(len(obs), bool) if ended is None else ended
-    return rl.Step(np.zeros(len(obs)), obs, ended, ended, obs, [])
-
-
-def prioritized(errors, size, **settings):
-    """A replay in which row i has had errors[i], and as many rows await their action."""
-    replay = rl.PrioritizedReplay(size, BOX, rl.PriorityConfig(**settings))
-    obs = np.zeros((len(errors), 3))
-    rows = replay.begin(obs)
-    replay.add(rows, torch.zeros(len(obs)), quiet_step(obs), 1)
-    replay.learned(rows, tensor(errors))
-    return replay
-
-
-@pytest.mark.parametrize("alpha", [0, 0.6, 1])
-@pytest.mark.parametrize("rows, size", [(5, 10), (1100, 3000)])
-def test_rows_are_drawn_in_proportion_to_their_errors_to_the_alpha(alpha, rows, size):
-    errors = np.random.default_rng(0).uniform(1, 9, rows) * (-1) ** np.arange(rows)
-    saved = prioritized(errors, size, alpha=alpha).state_dict()
-    replay = rl.PrioritizedReplay(size, BOX, rl.PriorityConfig())
-    replay.load_state_dict(saved)
-    counts, chances = np.bincount(replay.sample(50_000, 1, CPU).rows), abs(errors) ** alpha
-    assert len(counts) == rows  # no empty row is drawn, even where 0**0 is 1
-    assert chisquare(counts, 50_000 * chances / chances.sum()).pvalue > 0.001
-
-
-@pytest.mark.parametrize("beta_steps, beta", [(0, 0.4), (8, 0.7), (2, 1)])
-def test_weights_undo_the_bias_by_a_beta_that_rises_to_one(beta_steps, beta):
-    batch = prioritized([1.0, 4], 8, alpha=1, beta_steps=beta_steps).sample(99, 1, CPU)
-    weights = dict(zip(batch.rows, batch.weights.tolist()))
-    assert weights == approx({0: 1, 1: 4**-beta}, rel=0.01)
-
-
-def test_a_new_step_gets_the_highest_priority_so_far_and_an_overwritten_one_none():
-    replay = prioritized([9.0, 1], 5, alpha=1)
-    replay.learned(np.array([0]), tensor([0.0]))
-    replay.add(np.array([2, 3]), torch.zeros(2), quiet_step(np.zeros((2, 3))), 1)
-    assert replay.priority == approx([0, 1, 9, 9, 0], abs=0.01) and replay.priority[0] == 0
+def test_a3c_shares_the_weights_before_any_worker_starts(monkeypatch):
+    network = actor_critic(config := rl.A3CConfig())
+    monkeypatch.setattr(rl, "workers", lambda *_: (reports for reports in [[]]))
+    next(rl.a3c(config, rl.State(network, rl.Adam(network.parameters(), 1)), None))
+    assert all(weight.is_shared() for weight in network.parameters())
 
 
 # == RBI ==
@@ -940,9 +1111,9 @@ def test_the_policy_smooths_then_reroutes_then_adds_greed():
 
 
 def test_squashing_gives_the_worked_values_and_is_undone_in_float32():
-    assert rl.squash(tensor([3.0, -8, 0])).tolist() == approx([1.003, -2.008, 0])
+    assert rl.rescale_value(tensor([3.0, -8, 0])).tolist() == approx([1.003, -2.008, 0])
     x = torch.logspace(-6, 7, 200) * tensor([[1], [-1]])
-    torch.testing.assert_close(rl.unsquash(rl.squash(x)), x, rtol=2e-6, atol=0)
+    torch.testing.assert_close(rl.unscale_value(rl.rescale_value(x)), x, rtol=2e-6, atol=0)
 
 
 @pytest.mark.parametrize("chance, greedy, rerouted", [(0.8, -0.21, 0.13), (0.5, 0.34, 0.31)])
@@ -1333,7 +1504,7 @@ def test_an_episode_cap_lifts_the_emulators_limit_and_the_default_one_lifts_none
     assert len(list(rl.play(game, lambda _: 0, 0))) < 51
 
 
-# == Scaling inputs ==
+# == Random play ==
 
 
 def test_random_play_gives_its_score_and_the_scale_of_the_observations():
@@ -1964,6 +2135,7 @@ def test_a_missing_extra_gets_its_install_command(capsys, monkeypatch, module, e
         ("dqn", lambda: Spot((20, 20)), {"grey": True}, "--grey has no effect"),
         ("rbi", OneRoom, {"burn_in": 9}, "--burn-in has no effect without --lstm"),
         ("rbi", OneRoom, {"greedy": 1, "c_max": 3}, "--c-max has no effect with --greedy 1"),
+        ("reinforce", OneRoom, {"copies": 99}, "--copies has no effect beyond --batch-episodes"),
         ("reinforce", OneRoom, {"reward_scale": 9}, "--reward-scale has no effect"),
         ("reinforce", OneRoom, {"reward_scale": 9, "normalise": False}, None),
     ],
@@ -2377,6 +2549,22 @@ def test_seeds_of_the_same_settings_become_a_mean_and_a_band(run, monkeypatch, c
     assert cli("plot a b c --columns step") == 0
     assert [line.get_ydata().tolist() for line in drawn[1].axes[0].lines] == [[0, 1, 1.5], [0, 1]]
     assert "Choose among score, step" in refusal(capsys, "plot a b c --columns scare")
+
+
+def test_the_folders_of_scripts_are_seeds_if_they_have_one_parent(run, monkeypatch):
+    import matplotlib.figure
+
+    for name, score in [("a/0", 1), ("a/1", 3), ("b/0", 9)]:
+        rl.write_metrics(Path(name), [{"step": 5, "score": score}])
+    drawn = []
+    monkeypatch.setattr(matplotlib.figure.Figure, "savefig", lambda f, *_, **__: drawn.append(f))
+    assert cli("plot a/0 a/1 b/0 run") == 0
+    *scripts, ours = drawn[0].axes[0].lines
+    assert [(line.get_label(), *line.get_ydata()) for line in scripts] == [
+        ("a/* (mean and range of 2)", 2),
+        ("b/*", 9),
+    ]
+    assert ours.get_label() == "dqn"
 
 
 # == Recordings ==
@@ -2821,20 +3009,142 @@ def test_training_and_scoring_leave_the_callers_generators_as_they_were():
 # == Extracting ==
 
 
-@pytest.mark.parametrize("algo", rl.AGENTS)
-@slow
-def test_an_extracted_script_is_clean_and_learns_on_its_own(algo):
-    assert cli(f"extract {algo}") == 0
-    script = Path(f"{algo}.py").read_text("utf-8")
-    imported = set(re.findall(r"^ *(?:import|from) (\w+)", script, re.MULTILINE))
+SCRIPTS = [*rl.AGENTS, "qlearning", "dqn --plain", "reinforce --plain"]
+
+
+def script(words):
+    assert cli(f"extract {words} --out script.py") == 0
+    return Path("script.py").read_text("utf-8")
+
+
+def run_script(flags):
+    """Its scores and its progress."""
+    words = [sys.executable, "-I", "script.py", *flags.split()]
+    done = subprocess.run(words, capture_output=True, text=True, check=True)
+    return [float(row["score"]) for row in csv.DictReader(done.stdout.splitlines())], done.stderr
+
+
+@pytest.mark.parametrize("words", SCRIPTS)
+def test_a_script_is_clean_and_names_nothing_that_it_lacks(words):
+    text = script(words)
+    imported = set(re.findall(r"^ *(?:import|from) (\w+)", text, re.MULTILINE))
     assert imported - sys.stdlib_module_names <= {"torch", "numpy", "gymnasium"}
     ruff = [sys.executable, "-m", "ruff", "--isolated"]
-    subprocess.run([*ruff, "check", f"{algo}.py"], check=True)
-    subprocess.run([*ruff, "format", "--check", "--line-length=100", f"{algo}.py"], check=True)
-    table = subprocess.check_output([sys.executable, "-I", f"{algo}.py", "1"], text=True)
-    scores = [float(row["score"]) for row in csv.DictReader(table.splitlines())]
-    goal = 120 if algo == "rbi" else 200  # its boldest copies end the most episodes
+    subprocess.run([*ruff, "check", "script.py"], check=True)
+    subprocess.run([*ruff, "format", "--check", "--line-length=100", "script.py"], check=True)
+    assert not re.search(r"# Try|Part I|curves.png|rlgames.py", text)
+    known = {rl.defined_name(node) for node in ast.parse(rl.own_source()).body}
+    for name in known & set(re.findall(r"`(\w+)`", text)):
+        assert re.search(rf"(?m)^(def |class )?{name}\b", text)
+    assert ("yield" in text) == (words in rl.AGENTS)
+
+
+@slow
+@pytest.mark.parametrize(
+    "words, flags, goal",
+    [(algo, "", 120 if algo == "rbi" else 200) for algo in rl.AGENTS]  # RBI keeps exploring
+    + [("dqn --plain", "--steps 15000", 100), ("reinforce --plain", "--steps 40000", 100)],
+)
+def test_a_script_learns_on_its_own(words, flags, goal):
+    script(words)
+    scores, _ = run_script(f"1 {flags}")
     assert np.mean(scores[:10]) < 50 and np.mean(scores[-10:]) > goal
+
+
+@slow
+@pytest.mark.parametrize("words", SCRIPTS)
+def test_a_script_takes_discrete_states_shows_progress_and_saves_what_plot_reads(words):
+    script(words)
+    scores, progress = run_script(
+        "--env FrozenLake-v1 --steps 1500 --seed 2 --device cpu --out a/2"
+    )
+    assert set(scores) <= {0, 1} and len(scores) > 20 and len(progress.splitlines()) > 5
+    assert column("a/2", "score")[-1] == approx(np.mean(scores[-20:]))
+    assert 1300 < column("a/2", "step")[-1] < 1800 and cli("plot a/2") == 0
+    saved = torch.load("a/2/model.pt")
+    if "plain" in words:
+        rl.mlp(16, 4).load_state_dict(saved)
+    with pytest.raises(subprocess.CalledProcessError) as caught:
+        run_script("--out a/2")
+    assert "another --out" in caught.value.stderr
+
+
+def in_process(text, flags, monkeypatch, capsys):
+    """The rows that a script with this text prints."""
+    Path("edited.py").write_text(text, "utf-8")
+    monkeypatch.setattr(sys, "argv", ["edited.py", *flags.split()])
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+    capsys.readouterr()
+    runpy.run_path("edited.py", run_name="__main__")
+    return capsys.readouterr().out.splitlines()
+
+
+@pytest.mark.parametrize("words", ["dqn", "reinforce", "dqn --plain", "reinforce --plain"])
+def test_a_script_takes_its_seed_either_way_and_reports_the_games_own_score(
+    words, monkeypatch, capsys
+):
+    text = script(words)
+    run = functools.partial(in_process, monkeypatch=monkeypatch, capsys=capsys)
+    rows = run(text, "3 --steps 120")  # too few for any update
+    assert rows == run(text, "--seed 3 --steps 120") != run(text, "--steps 120")
+    old, new = "return env  # a wrapper", "return gym.wrappers.ClipReward(env, -2, -1)  #"
+    assert text.count(old) == 1 and run(text.replace(old, new), "3 --steps 120") == rows
+
+
+@slow
+@pytest.mark.parametrize(
+    "old, new",
+    [
+        ("huber_loss(", "mse_loss("),
+        ("scaled_encoder(env, config.hidden)", "nn.Linear(4, config.hidden)"),
+        ("DQNConfig()", "DQNConfig(n_step=1)"),
+        ("gym.make(game)", "gym.wrappers.NormalizeReward(gym.make(game))"),
+    ],
+)
+def test_a_new_loss_network_setting_or_wrapper_is_an_edit_of_one_line(old, new):
+    def scores(text):
+        Path("dqn.py").write_text(text, "utf-8")
+        return runpy.run_path("dqn.py")["demo_dqn"](0, "CartPole-v1", 2000)
+
+    text = script("dqn")
+    assert text.count(old) == 1 and scores(text.replace(old, new)) != scores(text)
+
+
+def test_scores_of_still_takes_a_game_that_counts_no_score():
+    network = nn.Sequential(rl.Heads(1, [2]))
+    state = rl.State(network, rl.Adam(network.parameters(), 0.1))
+    scores = rl.scores_of(rl.reinforce, rl.ReinforceConfig(), state, OneRoom, 600)
+    assert isinstance(scores, list) and scores[-1] == 3
+
+
+@slow
+@pytest.mark.parametrize("words", ["dqn", "reinforce --plain", "a3c"])
+def test_a_script_runs_in_a_notebooks_cell_or_says_why_its_workers_cannot(words):
+    import nbclient
+    import nbformat
+
+    text = script(words).replace('[] if "ipykernel"', '["--steps", "600"] if "ipykernel"')
+    book = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(text)])
+    nbclient.NotebookClient(book, allow_errors=True).execute()
+    outputs = book.cells[0].outputs
+    errors = [out.evalue for out in outputs if out.output_type == "error"]
+    if words == "a3c":
+        assert "%%writefile" in errors[0]
+    else:
+        assert not errors and "\n5," in "".join(out.text for out in outputs if out.name == "stdout")
+
+
+@pytest.mark.parametrize("words", ["dqn", "dqn --plain", "reinforce", "reinforce --plain"])
+def test_a_script_hands_its_device_to_torch(words, monkeypatch, capsys):
+    with pytest.raises(RuntimeError, match="nowhere"):
+        in_process(script(words), "--device nowhere", monkeypatch, capsys)
+
+
+def test_what_has_no_script_is_refused(monkeypatch, capsys):
+    monkeypatch.setitem(rl.AGENTS, "mine", rl.AGENTS["dqn"])
+    assert "no demo" in refusal(capsys, "extract mine")
+    assert "no plain version" in refusal(capsys, "extract a3c --plain")
+    assert not os.listdir()
 
 
 def test_an_extract_carries_the_licence_and_the_lessons_comments():
@@ -2843,36 +3153,6 @@ def test_an_extract_carries_the_licence_and_the_lessons_comments():
     assert " ".join(licence) in " ".join(re.findall(r"\w+", script))
     assert "van Hasselt" in script and "a time-out still has a future" in script
     assert "rlgames.py" not in script
-
-
-@pytest.mark.parametrize("algo", rl.AGENTS)
-def test_an_extract_explains_its_terms_and_names_nothing_that_it_lacks(algo):
-    script = rl.extract(algo, "script.py")
-    assert "# == Playing" in script
-    assert not re.search(r"# Try|Part I|curves.png| --[a-z]", script)
-    assert ("Let Q(s, a) be" in script) == ("Q(s" in script)
-    assert ("# == REINFORCE" in script) == ("REINFORCE" in script)
-    known = {rl.defined_name(node) for node in ast.parse(rl.own_source()).body}
-    for name in known & set(re.findall(r"`(\w+)`", script)):
-        assert re.search(rf"(?m)^(def |class )?{name}\b", script)
-
-
-@pytest.mark.parametrize(
-    "old, new",
-    [
-        ("huber_loss(", "mse_loss("),
-        ("small_encoder(sample.observation_space.shape, ", "nn.Linear(4, "),
-        ("gym.make(game)", "gym.wrappers.NormalizeObservation(gym.make(game))"),
-    ],
-)
-@slow
-def test_a_new_loss_network_or_wrapper_is_an_edit_of_one_line(old, new):
-    def scores(script):
-        Path("dqn.py").write_text(script, "utf-8")
-        return runpy.run_path("dqn.py")["demo_dqn"](0, steps=2000)
-
-    script = rl.extract("dqn", "dqn.py")
-    assert script.count(old) == 1 and scores(script.replace(old, new)) != scores(script)
 
 
 def test_extract_never_overwrites_coursework(capsys):
@@ -3476,6 +3756,15 @@ def test_a_game_that_calls_sys_exit_is_no_success(capsys):
     assert "called sys.exit" in capsys.readouterr().err and last("run")["state"]["steps"] == 40
 
 
+# == Older names ==
+
+
+def test_the_older_names_do_what_they_did():
+    rl.blend(target := [tensor(0.0)], [tensor(4.0)], share=0.25)
+    assert (target[0], rl.squash(x=tensor(3.0))) == (1, approx(1.003))
+    assert rl.unsquash(y=tensor(1.003)) == approx(3)
+
+
 # == The book as a whole ==
 
 CHAPTERS = re.split(r"(?m)^# == (.*?) =+$", rl.own_source())[1:]
@@ -3483,14 +3772,14 @@ CHAPTERS = re.split(r"(?m)^# == (.*?) =+$", rl.own_source())[1:]
 
 def test_the_contents_follow_the_chapters_and_so_do_these_tests():
     names = CHAPTERS[::2]
-    listed = re.split(r",\s+|\s*\b[IV]+\. +\w+(?: \w+)?  +", rl.__doc__.split("\n\n")[3])
+    listed = re.split(r",\s+|\s*\b[IV]+\. +\w+(?: \w+)?  +", rl.__doc__.split("\n\n")[5])
     assert listed[1:] == names
     tested = re.findall(r"(?m)^# == (.*) ==$", HERE.read_text("utf-8"))[:-1]
     assert tested == [name for name in names if name in tested]
 
 
 def test_nothing_above_the_desktop_names_it_and_the_machinery_names_no_kind_in_its_code():
-    above = rl.own_source().split("THE DESKTOP ###")[0].split("# == Playing =")[1]
+    above = rl.own_source().split("THE DESKTOP ###")[0].split("# == The problem =")[1]
     assert "desktop" not in above.lower()
     machinery = ast.parse(above[above.index("# == Settings") :].rpartition("\n#")[0])
     assert not re.search("(?i)mario|atari", ast.unparse(machinery))

@@ -1,4 +1,4 @@
-"""Reproduces the README's figures and pictures. Needs `pip install ".[bench]"` and a quiet machine.
+"""Reproduces .github/RESULTS.md. Needs `pip install ".[bench]"` and a quiet machine.
 
     python .ci/bench.py            everything
     python .ci/bench.py dqn games  only these parts
@@ -42,6 +42,7 @@ ZOO_DQN: dict[str, Any] = {
 
 PONG = "PongNoFrameskip-v4"
 BLIND = os.path.relpath(ROOT / ".ci" / "blind.py") + ":blind_cartpole"
+NOISY = os.path.relpath(ROOT / ".ci" / "noisy.py") + ":Casino"
 # The work of the peer's DQN: its network, input, batch and ratio, and none of our extensions.
 SAME_WORK = (
     "--encoder nature --hidden 512 --resize 84 --crop 0,0,0,0 --batch-size 32 --update-every 4 "
@@ -370,9 +371,15 @@ def memory(_: int) -> None:
 
 # A student's questions: what the runs share, how they differ, and the curves to draw.
 DQN = "--algo dqn --steps 30000 --eval-every 1000"
+TEXTBOOK = (
+    "--copies 1 --batch-size 64 --update-every 4 --n-step 1 --no-dueling --lr 1e-3 --lr-decay 0"
+)
 EXPERIMENTS = {
-    "double": (f"{DQN} --n-step 1 --gamma 0.9", ["", "--no-double"], "value real_return"),
-    "target": (f"{DQN} --n-step 1", ["", "--tau 1", "--replay-size 128"], "eval_score value"),
+    "noisy": (
+        f"{DQN} {TEXTBOOK} --env {NOISY} --double --target-every 500",
+        ["", "--no-double", "--target-every 1", "--replay-size 64"],
+        "score value",
+    ),
     "n-step": (DQN, ["--n-step 1", "--n-step 1 --prioritized", "--n-step 5"], "eval_score value"),
     "normalise": ("--algo reinforce --steps 150000", ["", "--no-normalise"], "score"),
     "lstm": (f"--algo rbi --steps 100000 --env {BLIND}", ["", "--lstm", "--stack 2"], "eval_score"),
@@ -402,6 +409,69 @@ def experiment(name: str, first: int) -> None:
     rlgames("plot", *everything, "--out", chart, "--columns", *columns.split())
 
 
+# The lessons' "Try" lines that are commands: what the runs share, and the control and the change.
+TRIES = {
+    "--algo reinforce --steps 30000 --stop-at inf": ["", "--copies 1"],
+    "--algo dqn --steps 100000": ["", f"{TEXTBOOK} --no-double --target-every 100"],
+    "--algo a3c --steps 100000 --stop-at inf": ["", "--value-weight 0", "--actors 1"],
+}
+
+
+def tries(first: int) -> None:
+    for shared, variants in TRIES.items():
+        for flags, seed in itertools.product(variants, range(first, first + 3)):
+            with tempfile.TemporaryDirectory() as run:
+                rlgames("train", *f"{shared} {flags} --seed {seed}".split(), "--out", run)
+                row = metrics(run)[-1]
+            told = ", ".join(f"{k} {float(row[k]):g}" for k in ("step", "seconds", "eval_score"))
+            print(f"{shared} {flags} --seed {seed}: {told}", flush=True)
+
+
+# Scripts: what to extract, its flags, and a text that a student replaces in it, with the new one.
+SCRIPTS = {
+    "table": ("qlearning", "", ()),
+    "table-greedy": ("qlearning", "", ("first_epsilon: float = 1.0", "first_epsilon: float = 0.0")),
+    "plain-dqn": ("dqn --plain", "", ()),
+    "plain-dqn-frozen": ("dqn --plain", "", ("target_every: int = 50", "target_every: int = 5000")),
+    "plain-reinforce": ("reinforce --plain", "", ()),
+    "no-horizon": ("reinforce --plain", "", ("gamma: float = 0.99", "gamma: float = 0.0")),
+    "full-dqn": ("dqn", "", ()),
+    "full-reinforce": ("reinforce", "", ()),
+    "scaled": ("dqn", "--env MountainCar-v0 --steps 30000", ()),
+    "unscaled": (
+        "dqn",
+        "--env MountainCar-v0 --steps 30000",
+        ("(obs - self.centre).div_(self.spread)", "obs"),
+    ),
+}
+
+
+def script(name: str, first: int) -> None:
+    """Two seeds run at once: five of a script as it is, or three of an edited one."""
+    words, flags, edit = SCRIPTS[name]
+    window, goal = (2000, 0.7) if words == "qlearning" else (20, 400)
+
+    def run(seed: int) -> str:
+        seconds, out = call(
+            path, seed, *flags.split(), "--out", folder := path.with_name(str(seed))
+        )
+        scores = [float(row["score"]) for row in csv.DictReader(out.splitlines())]
+        means = [sum(scores[i - window : i]) / window for i in range(window, len(scores) + 1)]
+        steps = [
+            row["step"] for row, x in zip(metrics(str(folder))[window - 1 :], means) if x >= goal
+        ]
+        reached = f"{goal} at step {steps[0]}" if steps else f"never {goal}"
+        return f"{name}, seed {seed}: ends at {means[-1]:.3g}; {reached}; {seconds:.0f} s"
+
+    with tempfile.TemporaryDirectory() as place, ThreadPoolExecutor(2) as pool:
+        path = Path(place, "script.py")
+        rlgames("extract", *words.split(), "--out", path)
+        if edit:
+            old, new = edit
+            path.write_text(path.read_text("utf-8").replace(old, new), "utf-8")
+        print(*pool.map(run, range(first, first + (3 if edit else 5))), sep="\n", flush=True)
+
+
 def pictures(first: int) -> None:
     with tempfile.TemporaryDirectory() as run:
         rlgames("train", "--algo", "dqn", "--seed", first, "--out", run)
@@ -429,6 +499,8 @@ PARTS: dict[str, Callable[[int], None]] = {
     "same-work": same_work,
     "memory": memory,
     **{name: functools.partial(experiment, name) for name in EXPERIMENTS},
+    **{name: functools.partial(script, name) for name in SCRIPTS},
+    "tries": tries,
     "pictures": pictures,
 }
 
