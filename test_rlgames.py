@@ -3085,10 +3085,11 @@ def test_a_script_takes_its_seed_either_way_and_reports_the_games_own_score(
 ):
     text = script(words)
     run = functools.partial(in_process, monkeypatch=monkeypatch, capsys=capsys)
-    rows = run(text, "3 --steps 120")  # too few for any update
-    assert rows == run(text, "--seed 3 --steps 120") != run(text, "--steps 120")
+    steps = f"--steps {120 if 'plain' in words else 260}"  # too few for learning to show
+    rows = run(text, f"3 {steps}")
+    assert rows == run(text, f"--seed 3 {steps}") != run(text, steps)
     old, new = "return env  # a wrapper", "return gym.wrappers.ClipReward(env, -2, -1)  #"
-    assert text.count(old) == 1 and run(text.replace(old, new), "3 --steps 120") == rows
+    assert text.count(old) == 1 and run(text.replace(old, new), f"3 {steps}") == rows
 
 
 @slow
@@ -3474,10 +3475,10 @@ def test_the_reader_is_right_in_xjumps_fonts(font, desk):
     truth, seen = {drawn(n).tobytes(): n for n in range(30)}, set()
 
     def play():
-        desk.screen.hold([dice.choice(["left", "right"]), *["up"] * dice.integers(2)])
-        time.sleep(0.05)
-        (frame,) = desk.screen.grab([region])
+        (frame,) = desk.screen.grab([region])  # first, so that the 0 before the game is seen too
         seen.add((reader.read(frame), truth.get(frame.tobytes())))
+        desk.screen.hold([*[[], ["left"], ["right"]][dice.integers(3)], *["up"] * dice.integers(2)])
+        time.sleep(0.1)
         return len(seen) > 4
 
     wait_for(play)
