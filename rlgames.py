@@ -4592,11 +4592,8 @@ class Judge:
             episodes = self.kind.second_look(quick, self.best, self.play)
         if mean_score(episodes) >= goal:
             episodes = self.play(*self.kind.long_test)
-            if (
-                self.learner.policy.draws
-                and not self.kind.slow
-                and mean_score(episodes, -3) >= goal
-            ):
+            wants_more = self.learner.policy.draws and not self.kind.slow
+            if wants_more and mean_score(episodes, -3) >= goal:
                 episodes += self.play(80, 0)  # a policy that draws its actions has rare bad days
             self.solved = mean_score(episodes, -3) >= goal
         return episodes
@@ -4605,9 +4602,8 @@ class Judge:
         """Judge the policy and plan the next time. Returns its columns of metrics.csv."""
         steps = self.learner.state.steps
         self.learner.freeze()
-        with seeded(
-            mixed(f"{self.config['seed']} {steps}")
-        ):  # so it changes nothing that is learned
+        seed = mixed(f"{self.config['seed']} {steps}")
+        with seeded(seed):  # so that judging changes nothing that is learned
             quick = self.play(*self.kind.quick_look)
             episodes = self.examine(quick)
             if self.window:
