@@ -10,14 +10,16 @@ short course: three algorithms, each one function. Nobody has to read further to
 writes one as a script for your homework. To find a chapter, search for its name after "# == ".
 
     I.   First steps  The problem, Setting up, Q-learning, DQN, REINFORCE
-    II.  Agents       Parallel environments, Returns and networks, Scaling inputs, Action heads,
-                      N-step replay, Double DQN, Schedules, The DQN loop, Prioritized replay,
-                      A critic, Workers, A3C, RBI, Sequences
-    III. Games        Episodes, Kinds of game, Naming games, Shaping, Preparing games, Random play,
-                      Playing in the background, Pixels, Atari, Mario
+    II.  Agents       Parallel environments, Returns and networks, Scaling inputs, Action masks,
+                      Action heads, N-step replay, Double DQN, Schedules, The DQN loop,
+                      Prioritized replay, A critic, Workers, A3C, RBI, Sequences
+    III. Games        Episodes, Kinds of game, Making games, Naming games, Shaping, Tidying,
+                      Parts, Packing, Preparing games, Random play, Playing in the background,
+                      Pixels, Atari, Mario
     IV.  Machinery    Agents, Settings, Files, Building networks, Policies, Evaluation, Charts,
-                      Recordings, Logs, The learner, Metrics, Judging, Checkpoints,
-                      Telling the user, Signals, The run's loop, Starting a run, Extracting
+                      Recordings, Logs, The learner, Metrics, Keeping time, Judging, Checkpoints,
+                      Telling the user, Signals, The run's loop, Looking a game over,
+                      Starting a run, Extracting
     V.   Desktop      Reading a score, Profiles, Screen and keyboard, Keeping the beat,
                       Desktop games, Calibrating
     VI.  Commands     Flags, Command line, Older names
@@ -520,22 +522,27 @@ def device_of(network: nn.Module) -> torch.device:
 # measure the inputs in random play. On MountainCar, DQN's median score after 30,000 steps is −106
 # with that, and −181 without.
 #
-#     input = (observation − centre) / spread      which is about ±1
+#     input = (observation − mean) / standard deviation      which is about ±1
+#
+# Good play sees what random play never did, such as a counter that leaps from 0 to 5,000. That one
+# input would drown all others. So we take its *symlog*, sign(x)·log(1 + |x|), which is x near 0.
 
 
 class Rescale(nn.Module):
-    def __init__(self, shape: Sequence[int]) -> None:
+    def __init__(self, shape: Sequence[int], symlog: bool = False) -> None:
         super().__init__()
         self.centre = nn.Buffer(torch.zeros(*shape))
         self.spread = nn.Buffer(torch.ones(*shape))
+        self.symlog = symlog
 
     def forward(self, obs: Tensor) -> Tensor:
-        return (obs - self.centre).div_(self.spread)
+        inputs = (obs - self.centre).div_(self.spread)
+        return inputs.abs().log1p().copysign(inputs) if self.symlog else inputs
 
 
-def scale_of(mean: Array, low: Array, high: Array) -> dict[str, Tensor]:
-    """The numbers for Rescale."""
-    spread = np.where(high > low, np.maximum(high - mean, mean - low), 1)
+def scale_of(mean: Array, deviation: Array, span: Array) -> dict[str, Tensor]:
+    """The numbers for Rescale. An input that seldom moves is not blown up by more than ten."""
+    spread = np.where(span > 0, np.maximum(deviation, span / 10), 1)
     return {"centre": torch.tensor(mean), "spread": torch.tensor(spread)}
 
 
@@ -546,14 +553,44 @@ def scaled_encoder(env: gym.Env, width: int) -> nn.Module:
     while len(seen) < 2000:
         episode = play(env, lambda _: env.action_space.sample(), fresh_seed())
         seen += [obs for obs, _ in itertools.islice(episode, 2000)]
-    rescale = Rescale(seen[0].shape)
-    rescale.load_state_dict(scale_of(np.mean(seen, 0), np.min(seen, 0), np.max(seen, 0)))
+    rescale = Rescale(seen[0].shape, symlog=True)
+    rescale.load_state_dict(scale_of(np.mean(seen, 0), np.std(seen, 0), np.ptp(seen, 0)))
     return nn.Sequential(rescale, small_encoder(seen[0].shape, width))
 
 
 # Try: python rlgames.py extract dqn --out full.py
 # and run that with --env MountainCar-v0 --steps 30000. Then let Rescale return `obs` as it is. The
 # car's speed is never above 0.07, and two seeds of three now hardly get up the hill.
+
+
+# == Action masks =================================================================================
+#
+# A plain agent may take any action at any time, but in a board game a square may be taken. Such a
+# game gives an *action mask*, with a 1 for each legal action. We keep it at the observation's end,
+# so a replay has the next state's mask too. The network then gives each illegal action a hugely
+# negative number: no max picks it, and a softmax turns it into a probability of 0.
+
+ILLEGAL = -1e9  # not −∞, since 0·−∞ is NaN
+
+
+class Mask(nn.Module):
+    """It does nothing until `places` says where in an observation each action's flags are."""
+
+    places: Tensor | None  # (actions, parts): an action is legal if all of its parts are
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("places", None, persistent=False)
+
+    def forward(self, values: Tensor, obs: Tensor | None) -> Tensor:
+        if self.places is None or obs is None:
+            return values
+        legal = obs[..., self.places].all(-1).bool()
+        return values.masked_fill(~legal, ILLEGAL)
+
+
+# Try: python rlgames.py train --algo dqn --env Taxi-v4 --stop-at 7 --no-masks
+# and again without the last flag. TRYMASK
 
 
 # == Action heads =================================================================================
@@ -587,10 +624,12 @@ class Heads(nn.Module):
         self.layer = nn.Linear(width, len(sizes) * max(sizes))  # short parts are padded and masked
         unused = np.arange(max(sizes)) >= np.array(sizes)[:, None]
         self.unused = nn.Buffer(torch.from_numpy(unused), persistent=False)
+        self.mask = Mask()
 
-    def forward(self, features: Tensor) -> Independent:
+    def forward(self, features: Tensor, obs: Tensor | None = None) -> Independent:
         logits = self.layer(features).unflatten(-1, self.unused.shape)  # (..., parts, choices)
-        parts = Categorical(logits=logits.masked_fill(self.unused, -1e9), validate_args=False)
+        logits = self.mask(logits.masked_fill(self.unused, ILLEGAL), obs)
+        parts = Categorical(logits=logits, validate_args=False)
         return Independent(parts, 1, validate_args=False)  # log π is the sum of the parts' logs
 
 
@@ -818,9 +857,9 @@ Schedule = tuple[tuple[int, float], ...]
 @dataclass(frozen=True)
 class DQNConfig:
     gamma: Share = 0.99  # the discount: what a reward is worth one step earlier
-    lr: Positive = 5e-3  # the learning rate of Adam
-    lr_decay: Natural = 4000  # tuning: if not 0, lr falls as 1/step after N steps, to 1/20
-    hidden: Size = 64  # the width of the network's hidden layers
+    lr: Positive = 3e-3  # the learning rate of Adam
+    lr_decay: Natural = 10_000  # tuning: if not 0, lr falls as 1/step after N steps, to 1/20
+    hidden: Size = 128  # the width of the network's hidden layers
     copies: Size = 8  # parallel environments: copies of the game, played side by side
     batch_size: Size = 128  # replayed transitions in one update
     replay_size: Count = 100_000  # observations that the replay buffer keeps
@@ -846,15 +885,15 @@ class QNetwork(nn.Module):
         self.encoder = encoder
         self.dueling = config.dueling
         self.head = nn.Linear(width, 1 + actions if self.dueling else actions)
+        self.mask = Mask()
 
     def forward(self, obs: Tensor) -> Tensor:
-        out = self.head(self.encoder(obs.float()))
-        if not self.dueling:
-            return out  # (batch, actions)
-        # Dueling (Wang et al., 2016): what any action teaches about the state, all actions share.
-        value = out[:, :1]
-        advantages = out[:, 1:]
-        return value + advantages - advantages.mean(1, keepdim=True)
+        q = self.head(self.encoder(obs.float()))
+        if self.dueling:  # (Wang et al., 2016) what any action teaches of the state, all share
+            value = q[:, :1]
+            advantages = q[:, 1:]
+            q = value + advantages - advantages.mean(1, keepdim=True)
+        return self.mask(q, obs)  # (batch, actions)
 
 
 def dqn_loss(
@@ -965,10 +1004,11 @@ def dqn(config: DQNConfig, state: DQNState, make_games: MakeGames) -> Reports:
             epsilon = exploration(config, state.steps)
             stats: dict = {"epsilon": epsilon}
             with torch.no_grad():
-                q = player(torch.as_tensor(obs, device=device))  # (copies, actions)
-            random_actions = torch.randint(q.shape[1], (config.copies,))
+                q = player(torch.as_tensor(obs, device=device)).cpu()  # (copies, actions)
+            legal = q > ILLEGAL
+            random_actions = (legal + torch.rand(q.shape)).argmax(1)  # a lottery among the legal
             explores = torch.rand(config.copies) < epsilon
-            actions = torch.where(explores, random_actions, q.argmax(1).cpu())  # ε-greedy
+            actions = torch.where(explores, random_actions, q.argmax(1))  # ε-greedy
             if hasattr(games, "begin_step"):  # some games can move while we learn
                 games.begin_step(actions.numpy())
 
@@ -1160,7 +1200,7 @@ class ActorCritic(nn.Module):
                 memory = self.lstm(feature, kept or None)
                 outputs.append(memory[0])
             features = features + torch.stack(outputs)
-        return self.actor(features), self.unit * self.critic(features).squeeze(-1), memory
+        return self.actor(features, obs), self.unit * self.critic(features).squeeze(-1), memory
 
     def acting_step(self, obs: Tensor, hidden: tuple) -> tuple:
         """For a trained policy: one step of episodes that go on."""
@@ -1483,14 +1523,18 @@ def max_reroute(beta: Tensor, q: Tensor, c_min: float, c_max: float) -> Tensor:
     return (c_min * beta).scatter_add(-1, order, extra)
 
 
-def smooth(policy: Tensor, epsilon: float | Tensor) -> Tensor:
-    """Move a share ε of each action's chance to the other actions."""
-    return (1 - epsilon) * policy + epsilon * (1 - policy) / max(1, policy.shape[-1] - 1)
+def smooth(policy: Tensor, epsilon: float | Tensor, legal: Tensor | None = None) -> Tensor:
+    """Move a share ε of each action's chance to the other legal actions."""
+    legal = torch.ones_like(policy) if legal is None else legal.to(policy)
+    count = legal.sum(-1, keepdim=True)
+    share = epsilon * count / (count - 1).clamp(min=1)  # as an even spread gives some of it back
+    return policy.lerp(legal / count, share)
 
 
 def improve(config: RBIConfig, q: Tensor, log_beta: Tensor) -> Tensor:
     """π: the rerouted behaviour, and a little greed, which lets a rare action recover quickly."""
-    safe = max_reroute(smooth(log_beta.exp(), config.smoothing), q, config.c_min, config.c_max)
+    beta = smooth(log_beta.exp(), config.smoothing, q > ILLEGAL)
+    safe = max_reroute(beta, q, config.c_min, config.c_max)
     return safe.lerp(nn.functional.one_hot(q.argmax(-1), q.shape[-1]).to(q), config.greedy)
 
 
@@ -1515,15 +1559,17 @@ class RBINetwork(nn.Module):
         self.memory_size = 0
         self.head = nn.Linear(width, 1 + actions)
         self.behaviour = nn.Linear(width, actions)
+        self.mask = Mask()
 
-    def heads(self, features: Tensor) -> tuple[Tensor, Tensor]:
+    def heads(self, features: Tensor, obs: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Q is the state's value plus each action's advantage: dueling (Wang et al., 2016)."""
         value, advantages = self.head(features).split([1, self.actions], -1)
         logits = self.behaviour(features.detach())  # else β's large gradients would drown Q's
-        return value + advantages - advantages.mean(-1, keepdim=True), logits.log_softmax(-1)
+        q = value + advantages - advantages.mean(-1, keepdim=True)
+        return self.mask(q, obs), self.mask(logits, obs).log_softmax(-1)
 
     def forward(self, obs: Any) -> tuple[Tensor, Tensor]:
-        return self.heads(self.encoder(obs.float()))
+        return self.heads(self.encoder(obs.float()), obs)
 
     def step(self, obs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For playing. An LSTM would renew `memory`, its hidden state. This network has none."""
@@ -1600,8 +1646,9 @@ def rbi_actor(
             for _ in range(config.rollout):
                 with torch.no_grad():
                     q, log_beta, next_hidden = network.step(torch.as_tensor(obs), hidden)
-                pi = improve(config, q, log_beta) if weights else torch.ones_like(q) / q.shape[1]
-                actions = torch.multinomial(smooth(pi, epsilon), 1).squeeze(1)
+                legal = q > ILLEGAL
+                pi = improve(config, q, log_beta) if weights else legal / legal.sum(1, keepdim=True)
+                actions = torch.multinomial(smooth(pi, epsilon, legal), 1).squeeze(1)
                 step = take(games, actions)
                 decisions.append(Decision(actions.numpy(), pi.numpy(), hidden.numpy(), step))
                 obs = step.obs
@@ -1759,7 +1806,7 @@ class RecurrentNetwork(RBINetwork):
 
     def step(self, obs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         features, memory = self.unroll(obs[None], memory)
-        return *self.heads(features[0]), memory
+        return *self.heads(features[0], obs), memory
 
     def forward(self, stretch: Stretch) -> tuple[Tensor, Tensor]:
         memory = stretch.memory
@@ -1768,7 +1815,11 @@ class RecurrentNetwork(RBINetwork):
                 _, refreshed = self.unroll(stretch.past, stretch.past_memory)
             memory = torch.where(stretch.has_past, refreshed, memory)
         features, _ = self.unroll(stretch.obs, memory)
-        return self.heads(features.take_along_dim(stretch.wanted[..., None], 0).flatten(0, 1))
+        q, log_beta = (
+            output.take_along_dim(stretch.wanted[..., None], 0).flatten(0, 1)
+            for output in self.heads(features, stretch.obs)
+        )
+        return q, log_beta
 
 
 class TwoWayReplay(Replay):
@@ -1877,16 +1928,21 @@ class SequenceReplay(RBIReplay, TwoWayReplay):
 
 import dataclasses
 import importlib.util
+import inspect
 import io
+import operator
 import re
+import sysconfig
+import types
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, redirect_stderr
-from functools import cache
+from contextlib import ExitStack, contextmanager, redirect_stderr
+from functools import cache, reduce
 from pathlib import Path
 from typing import SupportsFloat, TypeVar, cast
 
-from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from tqdm import tqdm
 
 Config = dict[str, Any]  # settings by name, as config.json holds them
@@ -1908,8 +1964,14 @@ def warn(text: str) -> None:
     tqdm.write(text, file=sys.stderr)  # clear of the progress bar
 
 
+@cache  # which each command clears
+def warn_once(text: str) -> None:
+    if not isinstance(multiprocessing.current_process(), Worker):
+        warn(text)
+
+
 def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "--env-arg" if name == "env_args" else "--" + name.replace("_", "-")
 
 
 def part_of(config: Config, part: type[T]) -> T:
@@ -1933,6 +1995,7 @@ class Score(float):
     """A training episode's score. An agent takes it for a number, and passes its details on."""
 
     details: Numbers
+    peak: float  # the size of the largest reward that its copy of the game has paid the learner
 
 
 @dataclass
@@ -1989,20 +2052,24 @@ class GameConfig:
     life_ends: bool = False  # for learning, a lost life is an end (the game must report its lives)
     life_reward: Annotated[float, -1e9, 1e9] = 0.0  # for learning, the reward for a lost life
     clip_rewards: bool = False  # for learning, hold each reward between -1 and 1
-    reward_scale: Positive = 1.0  # for learning, multiply each reward by this (Mario: 0.1 or 0.02)
+    reward_scale: Positive = 1.0  # for learning, multiply each reward by this (default: measured)
     episode_cap: Count | None = None  # cut episodes at N decisions (default: the game's, or 5000)
     idle_cap: Natural = 0  # if not 0, cut an episode after N decisions with no reward
     score_cap: float | None = None  # cut an episode once it has this score
     lift_limit: bool = False  # remove the game's own time limit (--episode-cap switches this on)
+    masks: bool = False  # keep to the game's action mask (default: if it offers one)
+    split: bool = False  # of a Dict or Tuple, see pictures as such and drop text (default: True)
+    env_args: dict | None = None  # a keyword argument of the game, such as size=8; repeatable
 
 
 class Source(NamedTuple):
     """Makes new copies of the game that a user named, also in a worker."""
 
     name: str
-    make: Maker
+    make: Any  # a function that returns the game, or Gymnasium's record of an id
     registered: bool = False  # the name is a public id, so it is safe to take from a stranger's run
     options: Callable[[Config], Config] = lambda settings: {}  # the keywords for `make`
+    indirect: bool = False  # `make` only imports one of those, and returns it
 
 
 class Kind:
@@ -2016,22 +2083,17 @@ class Kind:
     name = "vector"  # for config.json, and for an agent's row to give it defaults
     title = ""  # what a message calls such games, if not by that name
     like = ""  # the kind whose defaults it also gets from an agent's row
-    defaults: Config = {}  # for the game's settings, and for those of any agent
+    defaults: Config = {"symlog": True}  # for the game's settings, and for those of any agent
     config: type[GameConfig] = GameConfig  # a subclass adds settings, and each becomes a flag
     settings: tuple[str, ...] = ()  # those that only a kind that names them here accepts
-    details: dict[
-        str, str
-    ] = {}  # an episode's last `info` has these keys; each has a curve's title
+    details: dict[str, str] = {}  # keys of an episode's last `info`, each with its curve's title
     score_title = "score"
 
     steps = 0  # the default budget and...
     eval_every = 0  # ...the shortest wait between evaluations, or 0 for the agent's own
     quick_look = 5, 1000  # the least episodes and decisions of an evaluation...
     long_test = 40, 15_000  # ...and of one that may find the game solved
-    random_steps = (
-        2000,
-        math.inf,
-    )  # the least decisions of random play, and the most that are needed
+    random_steps = 2000, math.inf  # the least decisions of random play, and the most needed
     side_by_side = 25  # the copies on which `eval` plays
 
     skips_frames = False  # `emulate` takes care of --skip
@@ -2101,14 +2163,35 @@ class Kind:
         return means, "".join(f" Mean {self.details[k]} {means[k]:.3g}." for k in means)
 
 
+def leaves(space: gym.Space, path: tuple = ()) -> dict[tuple, gym.Space]:
+    """The parts of a Dict or Tuple, however nested, each under the keys that lead to it."""
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        parts = space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space)
+        return {k: v for key, part in parts for k, v in leaves(part, (*path, key)).items()}
+    return {path: space}
+
+
+def has_fixed_size(space: gym.Space) -> bool:
+    try:
+        return space.is_np_flattenable
+    except NotImplementedError:  # a space of the game's own making
+        return False
+
+
 class SymbolKind(Kind):
     """An observation is one or more choices, such as the number of a square."""
 
     name = "symbols"
 
+    def implied(self, game: gym.Env, given: Config) -> Config:
+        counts = any(
+            isinstance(part, Box) for part in leaves(game.unwrapped.observation_space).values()
+        )
+        return super().implied(game, given) | {"symlog": counts}  # a one-hot needs none
+
     def matches(self, raw: gym.Env) -> bool:
         space = raw.observation_space
-        if isinstance(space, Box) or not space.is_np_flattenable:
+        if isinstance(space, Box) or not has_fixed_size(space):
             return False
         return np.issubdtype(gym.spaces.flatten_space(space).dtype, np.integer)
 
@@ -2125,47 +2208,138 @@ add_kind(Kind())
 add_kind(SymbolKind())
 
 
+# == Making games =================================================================================
+#
+# A game is somebody else's code. A slip in the user's own file needs its traceback, and anything
+# else that stops us from making the game needs one clear line.
+
+NAMES = "A game is a Gymnasium id, package:Id, file.py:Factory or package.module:Factory."
+
+
+def in_users_code(error: Exception) -> bool:
+    ours = __file__, "<frozen", sysconfig.get_path("stdlib")
+    files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+    own = any(not file.startswith(ours) and "-packages" not in file for file in files)
+    return own or isinstance(error, SyntaxError)
+
+
+@contextmanager
+def making(name: str, has_arguments: bool = False) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if in_users_code(error) and not isinstance(error, gym.error.Error | UserError):
+            raise
+        way_out = NAMES
+        if isinstance(error, gym.error.DependencyNotInstalled):
+            way_out = "Install that, and try again."
+        elif (
+            isinstance(error, TypeError) or has_arguments and not isinstance(error, gym.error.Error)
+        ):
+            way_out = "Give the arguments that it takes, each as --env-arg KEY=VALUE."
+        raise UserError(f"cannot make {name}: {one_line(error)}. {way_out}") from error
+
+
+def can_draw(factory: Any) -> bool:
+    """Whether it is worth asking for pictures. A function has no metadata to tell us."""
+    if isinstance(metadata := getattr(factory, "metadata", None), dict):
+        return "rgb_array" in metadata.get("render_modes", ())
+    return "render_mode" in inspect.signature(factory).parameters
+
+
+def create(factory: Any, arguments: Config, draws: bool) -> gym.Env:
+    """Pictures are asked for as the game is made, since that is when many load their sprites."""
+    make = factory
+    if isinstance(factory, EnvSpec):
+        make = partial(gym.make, factory, disable_env_checker=True)
+    with suppress(Exception):  # a game that cannot draw can still be learned
+        if draws and can_draw(getattr(factory, "entry_point", factory)):
+            return make(**{"render_mode": "rgb_array"} | arguments)
+    return make(**arguments)
+
+
+def raw_game(source: Source, settings: Config) -> gym.Env:
+    """The game as its author made it. A copy that can draw may be far slower, so few of them do."""
+    arguments = settings.get("env_args") or {}
+    draws = settings.get("draws", True)
+    with making(source.name, bool(arguments)):
+        factory = source.make() if source.indirect else source.make
+        game = create(factory, source.options(settings) | arguments, draws)
+    if any(kin.__module__ == "gym.core" for kin in type(game).__mro__):
+        raise UserError(
+            f"{source.name} is made with the old gym package. Port it to gymnasium, or wrap it "
+            "with the shimmy package."
+        )
+    has_spaces = hasattr(game, "observation_space") and hasattr(game, "action_space")
+    if not (isinstance(game, gym.Env) and has_spaces):
+        raise UserError(
+            f"{source.name} is not a game. Make it a gymnasium.Env with an observation_space "
+            "and an action_space."
+        )
+    if draws and not game.render_mode and can_draw(game):
+        game.unwrapped.render_mode = "rgb_array"  # its factory takes no such argument
+    return game
+
+
 # == Naming games =================================================================================
 #
-# A user names a game by its Gymnasium id, as file.py:Factory, by a function, or in a way that one
-# kind of game knows. We play many copies, some in other processes, so each name becomes a Source.
+# A user names a game by its Gymnasium id, by a file or a module, by a function, or in a way that
+# one kind of game knows. We play many copies, some in other processes, so each name becomes a
+# Source. Only making the game runs any of the code that it names.
 
 Game = str | Callable[[], gym.Env] | Source
 
 
+def module_name(path: Path) -> str:
+    """The file's own name, if that leads to it, since new processes can find that one too."""
+    root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
+    sys.path += [str(path.parent), str(root)]
+    name = ".".join(path.relative_to(root).with_suffix("").parts)
+    needs_package = root == path.parent and re.search(rb"(?m)^\s*from \.", path.read_bytes())
+    top = importlib.util.find_spec(name.partition(".")[0])
+    if top and Path(top.origin or "").is_relative_to(root) and not needs_package:
+        spec = importlib.util.find_spec(name)
+        if spec and spec.origin == str(path):
+            return name
+    package = types.ModuleType(f"rlgames_game_{uuid.uuid4().hex}")  # its folder, under a new name
+    package.__path__ = [str(path.parent)]
+    sys.modules[package.__name__] = package
+    return f"{package.__name__}.game"
+
+
 @cache
-def run_file(path: Path, version: int) -> Any:
+def run_file(path: Path, version: int) -> types.ModuleType:
     """Import a user's file, once for each version of it. It may import the files beside it."""
-    sys.path.append(str(path.parent))
-    spec: Any = path.stem.isidentifier() and importlib.util.find_spec(path.stem)
-    if not spec or spec.origin != str(path):  # its own name is best: new processes can find that
-        spec = importlib.util.spec_from_file_location(f"rlgames_game_{uuid.uuid4().hex}", path)
+    spec: Any = importlib.util.spec_from_file_location(module_name(path), path)
     module = sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec))
     spec.loader.exec_module(module)
     return module
 
 
-def from_file(path: Path, version: int, factory: str) -> gym.Env:
-    return getattr(run_file(path, version), factory)()
+def from_file(path: Path, version: int, factory: str) -> Callable:
+    return getattr(run_file(path, version), factory)
 
 
-@contextmanager
-def making(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise UserError(
-            f"cannot make {name}: {one_line(error)}. A game is a Gymnasium id, or "
-            "file.py:Factory for a class or function that takes no argument."
-        ) from error
+def factory_of(game_id: str) -> Callable | EnvSpec:
+    if game_id not in gym.registry:  # then Gymnasium finds its version, or suggests a near one
+        return partial(gym.make, game_id, disable_env_checker=True)
+    spec: Any = copy.copy(gym.registry[game_id])  # workers lack the user's own ids
+    if isinstance(spec.entry_point, str):
+        spec.entry_point = load_env_creator(spec.entry_point)
+    return spec
+
+
+def from_module(module: str, name: str) -> Callable | EnvSpec:
+    """`name` is a factory in the module, or an id that importing the module registers."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    factory = getattr(importlib.import_module(module), name, None)
+    return factory if callable(factory) else factory_of(name)
 
 
 def by_id(name: str) -> Source:
-    spec: Any = copy.copy(gym.registry.get(name, name))  # workers lack the user's own ids
-    if isinstance(getattr(spec, "entry_point", None), str):
-        with making(name):
-            spec.entry_point = gym.envs.registration.load_env_creator(spec.entry_point)
-    return Source(name, partial(gym.make, spec, disable_env_checker=True), name in gym.registry)
+    with making(name):
+        return Source(name, factory_of(name), name in gym.registry)
 
 
 def source_of(env: Game) -> Source:
@@ -2182,27 +2356,15 @@ def source_of(env: Game) -> Source:
     for kind in reversed(KINDS.values()):
         if source := kind.find(name):
             return source
-    file, _, factory = name.rpartition(":")
-    if not file.endswith(".py"):
+    place, _, factory = name.rpartition(":")
+    if not place or name in gym.registry:
         return by_id(name)
+    if not place.endswith(".py"):
+        return Source(name, partial(from_module, place, factory), indirect=True)
     with making(name):
-        path = Path(file).expanduser().resolve()
-        return Source(name, partial(from_file, path, path.stat().st_mtime_ns, factory))
-
-
-def raw_game(source: Source, settings: Config) -> gym.Env:
-    """The game as its author made it, able to draw itself if it knows how."""
-    with making(source.name):
-        game = source.make(**source.options(settings))
-    has_spaces = hasattr(game, "observation_space") and hasattr(game, "action_space")
-    if not (isinstance(game, gym.Env) and has_spaces):
-        raise UserError(
-            f"{source.name} is not a game. Make it a gymnasium.Env with an observation_space "
-            "and an action_space."
-        )
-    if not game.render_mode and "rgb_array" in game.metadata.get("render_modes", ()):
-        game.unwrapped.render_mode = "rgb_array"  # costs nothing until a frame is asked for
-    return game
+        path = Path(place).expanduser().resolve()
+        version = path.stat().st_mtime_ns
+    return Source(name, partial(from_file, path, version, factory), indirect=True)
 
 
 # == Shaping ======================================================================================
@@ -2261,12 +2423,11 @@ class Caps(gym.Wrapper):
         return obs, reward, terminated, truncated or capped, info
 
 
-# == Preparing games ==============================================================================
+# == Tidying ======================================================================================
 #
-# The lessons assume a tidy game: an observation is one array, actions count from 0, and every
-# episode ends. `prepare` makes any game so, with the wrappers that suit its kind.
+# The lessons assume a tidy game: an observation is one array, and actions count from 0. A number
+# that does not fit its declared space would be spoiled on the way there, so we check.
 
-EPISODE_CAP = 5000  # for games that declare no time limit
 MOST_INPUTS = 4_000_000  # numbers in an observation, as the network gets it
 
 
@@ -2282,33 +2443,73 @@ def box_of(game: gym.Env) -> Box:
     return cast(Box, game.observation_space)
 
 
+def part_at(obs: object, path: tuple) -> Array:
+    return np.asarray(reduce(operator.getitem, path, obs))  # type: ignore[arg-type]
+
+
+def choices_in(space: gym.Space) -> Array:
+    """How many choices each part of a discrete space has."""
+    if isinstance(space, MultiBinary):
+        return np.full(space.shape, 2)
+    return space.nvec if isinstance(space, MultiDiscrete) else np.asarray(cast(Discrete, space).n)
+
+
+def check_fit(space: gym.Space, value: Array) -> None:
+    """Refuse what a one-hot form, or a cast to the declared whole numbers, would change."""
+    if isinstance(space, Discrete | MultiDiscrete):
+        choice = value - space.start
+        if ((choice < 0) | (choice >= choices_in(space))).any():
+            raise ValueError(f"{value} is not in {space}")
+    elif value.dtype != space.dtype and np.issubdtype(space.dtype, np.integer):
+        with np.errstate(invalid="ignore"):
+            lost = np.abs(value - value.astype(space.dtype).astype(float))
+        if lost.any() and not (lost.max() < 1 < np.abs(value).max()):
+            raise ValueError(f"{space.dtype} cannot hold {value.flat[lost.argmax()]:.4g}")
+        if lost.any():
+            warn_once(f"The observations are declared as {space.dtype}, so fractions are cut off.")
+
+
+@contextmanager
+def fitting(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, ValueError) as error:
+        raise UserError(
+            f"{name} gave an observation that does not fit: {one_line(error)}. "
+            "Correct its observation_space."
+        ) from error
+
+
 class Tidy(gym.Wrapper):
     """Fresh float32 (or uint8) observations, plain numbers, actions from 0, and never a NaN."""
+
+    kind: Kind  # `prepare` leaves these here, where no attribute of the game can hide them
+    layout: Any = None
 
     def __init__(self, game: gym.Env, name: str, keep_info: bool) -> None:
         super().__init__(game)
         self.name = name
         self.keep_info = keep_info
         actions = game.action_space
-        if isinstance(actions, Discrete):
-            self.action_space = Discrete(int(actions.n))
-        elif isinstance(actions, MultiDiscrete):
-            self.action_space = MultiDiscrete(actions.nvec.ravel())
-        elif isinstance(actions, Box):
+        if isinstance(actions, Box):
             raise UserError(
                 f"{name} has continuous actions, and these agents choose among discrete ones. "
                 "Wrap it in gymnasium.wrappers.DiscretizeAction."
             )
-        else:
+        if not isinstance(actions, Discrete | MultiDiscrete | MultiBinary):
             raise UserError(f"{name} has {actions} actions. Make them Discrete or MultiDiscrete.")
-        self.first_action = actions.start
+        sizes = choices_in(actions)
+        self.action_space = MultiDiscrete(sizes.ravel()) if sizes.shape else Discrete(int(sizes))
+        self.first_action = getattr(actions, "start", np.zeros(sizes.shape, actions.dtype))
 
         self.raw_space = box = box_of(game)
-        if not box.is_np_flattenable:
-            raise UserError(f"{name} has observations with no fixed size. Make them a Box.")
         if not isinstance(box, Box):
+            if not has_fixed_size(box):
+                raise UserError(f"{name} has observations with no fixed size. Make them a Box.")
             box = gym.spaces.flatten_space(box)  # choices go one-hot
         self.dtype: type = np.uint8 if box.dtype == np.uint8 else np.float32
+        is_cast = box is not self.raw_space or self.dtype is np.uint8
+        self.checked = leaves(self.raw_space) if is_cast else {}
         with np.errstate(over="ignore"):  # float64's largest number is float32's infinity
             low, high = (np.array(bound, self.dtype, ndmin=1) for bound in (box.low, box.high))
         self.observation_space = Box(low, high, dtype=self.dtype)  # type: ignore[arg-type]
@@ -2316,19 +2517,17 @@ class Tidy(gym.Wrapper):
 
     def brief(self, info: dict | None) -> dict:
         """Games put anything in `info`, and a vector of games chokes on much of it."""
-        return {k: v for k, v in (info or {}).items() if self.keep_info or k == "lives"}
+        self.info = info or {}
+        return {k: v for k, v in self.info.items() if self.keep_info or k == "lives"}
 
     def tidy(self, obs: Array, reward: float = 0.0) -> Array:
-        try:
+        with fitting(self.name):
+            for path, space in self.checked.items():
+                check_fit(space, part_at(obs, path))
             if not isinstance(self.raw_space, Box):
                 obs = gym.spaces.flatten(self.raw_space, obs)
             obs = np.array(obs, self.dtype).reshape(self.shape)  # a copy: games reuse their arrays
-        except (LookupError, TypeError, ValueError) as error:
-            raise UserError(
-                f"{self.name} gave an observation that does not fit: {one_line(error)}. "
-                "Correct its observation_space."
-            ) from error
-        if not math.isfinite(reward + obs.sum()):
+        if not math.isfinite(reward + float(obs.sum())):
             part = "an observation" if math.isfinite(reward) else "a reward"
             raise UserError(f"{self.name} gave {part} that is NaN or infinite. Mend the game.")
         return obs
@@ -2338,13 +2537,217 @@ class Tidy(gym.Wrapper):
         return self.tidy(obs), self.brief(info)
 
     def step(self, action: Action) -> StepResult:
-        if self.first_action.shape:
-            action = self.first_action + np.reshape(action, self.first_action.shape)
+        first = self.first_action
+        if first.shape:
+            action = first + np.reshape(action, first.shape).astype(first.dtype)
         else:
-            action = int(self.first_action) + int(action)
+            action = int(first) + int(action)
         obs, reward, terminated, truncated, info = self.env.step(action)
         reward = float(np.asarray(reward).item())
         return self.tidy(obs, reward), reward, bool(terminated), bool(truncated), self.brief(info)
+
+    def close(self) -> None:
+        """All copies in a process share one pygame, so none may end it. It ends itself at exit."""
+        with ExitStack() as stack:
+            for module in filter(None, map(sys.modules.get, ("pygame", "pygame.display"))):
+                stack.callback(vars(module).update, quit=module.quit)
+                vars(module).update(quit=lambda: None)
+            self.env.close()
+
+
+# == Parts ========================================================================================
+#
+# An observation that is a Dict or Tuple is flattened into one vector. But that would be the ruin of
+# a picture in it, and a network has no use for text. So first we sort its parts.
+
+
+def channels_last(picture: Array) -> Array:
+    """As (height, width, channels). The channels are the odd axis out, or else the shorter one."""
+    a, b, c = np.atleast_3d(picture).shape
+    channels_first = a != b and (b == c > 1 or a < c)
+    return picture.transpose(1, 2, 0) if channels_first else np.atleast_3d(picture)
+
+
+def is_picture(space: gym.Space) -> bool:
+    """Not a table of numbers, and large enough to be worth a convolution."""
+    if not isinstance(space, Box) or len(space.shape) not in (2, 3):
+        return False
+    table = len(space.shape) == 2 and not (space.is_bounded() and space.low.min() >= 0)
+    return not table and min(channels_last(space.low).shape[:2]) > 16
+
+
+def joined(pictures: list[Array]) -> Array:
+    """As the channels of one picture, with the first one's size. Among floats, bytes go to 0..1."""
+    import cv2
+
+    if len(pictures) == 1:
+        return pictures[0]
+    if any(picture.dtype != np.uint8 for picture in pictures):
+        pictures = [(p / 255 if p.dtype == np.uint8 else p).astype(np.float32) for p in pictures]
+    size = channels_last(pictures[0]).shape[1::-1]
+    nearest = cv2.INTER_NEAREST  # a mix of infinite bounds would be NaN
+    return np.dstack([cv2.resize(channels_last(p), size, interpolation=nearest) for p in pictures])
+
+
+class Parts(gym.Wrapper):
+    """Shows the pictures, and keeps the rest in `numbers`. With no picture, it shows the rest."""
+
+    def __init__(self, game: gym.Env, name: str, split: bool) -> None:
+        super().__init__(game)
+        self.name = name
+        self.pictures: dict[tuple, Box] = {}
+        self.rest = {}
+        for path, space in leaves(game.observation_space).items():
+            if not has_fixed_size(space) or (split and isinstance(space, gym.spaces.Text)):
+                title = ".".join(map(str, path))
+                warn_once(
+                    f"The observation's part {title} is text, or has no fixed size. It is left out."
+                )
+            elif split and is_picture(space):
+                self.pictures[path] = cast(Box, space)
+            else:
+                self.rest[path] = space
+        if not (self.pictures or self.rest):
+            raise UserError(f"{name} has observations with no numbers in them. Add a Box.")
+        self.observation_space = self.rest_space = gym.spaces.Tuple(self.rest.values())
+        if boxes := self.pictures.values():
+            low = joined([box.low for box in boxes])
+            high = joined([box.high for box in boxes])
+            self.observation_space = Box(low, high, dtype=low.dtype.type)
+
+    def sort(self, obs: object) -> tuple | Array:
+        with fitting(self.name):
+            rest = tuple(reduce(operator.getitem, path, obs) for path in self.rest)  # type: ignore
+            if not self.pictures:
+                return rest
+            for path, space in (self.pictures | self.rest).items():
+                check_fit(space, part_at(obs, path))
+            flat = gym.spaces.flatten(self.rest_space, rest) if rest else ()
+            self.numbers = np.array(flat, np.float32)
+            if not np.isfinite(self.numbers).all():
+                raise ValueError("it has a number that is NaN or infinite")
+            return joined([part_at(obs, k).astype(box.dtype) for k, box in self.pictures.items()])
+
+    def with_mask(self, obs: object, info: dict | None) -> dict | None:
+        if isinstance(obs, dict) and "action_mask" in obs:
+            return {"action_mask": obs["action_mask"]} | (info or {})
+        return info
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple:
+        obs, info = self.env.reset(seed=seed, **without_none({"options": options or None}))
+        return self.sort(obs), self.with_mask(obs, info)
+
+    def step(self, action: Action) -> tuple:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return self.sort(obs), reward, terminated, truncated, self.with_mask(obs, info)
+
+
+# == Packing ======================================================================================
+#
+# An agent stores and batches one array for each step. So the numbers beside a picture, and the
+# action mask, are *packed* with it into one flat array, which the network takes apart again.
+
+
+class Layout(NamedTuple):
+    """What a packed frame holds, in this order."""
+
+    shape: Sequence[int]  # the picture, or whatever else the game shows
+    numbers: int  # each as its four bytes, so that a picture of bytes can stay one
+    mask: int  # a flag for each choice of each part of an action
+
+    def sizes(self) -> list[int]:
+        return [math.prod(self.shape), 4 * self.numbers, self.mask]
+
+    def stacked(self, stack: int) -> tuple[int, ...]:
+        return stack * self.shape[0], *self.shape[1:]
+
+    def unpack(self, obs: Tensor) -> tuple[Tensor, Tensor]:
+        """From a batch of stacks: what is shown, as if never packed, and the numbers."""
+        frames = obs.unflatten(1, (-1, sum(self.sizes())))  # (batch, stack, entries)
+        shown, numbers, _ = frames.split(self.sizes(), -1)
+        numbers = numbers.flatten(1)
+        if self.numbers:
+            numbers = numbers.to(torch.uint8, copy=True).view(torch.float32)
+        return shown.reshape(len(obs), -1, *self.shape[1:]), numbers
+
+
+def mask_of(tidy: Tidy) -> Array | None:
+    """The latest mask, if the game gives one. It may come as one array for each part."""
+    mask = tidy.info.get("action_mask")
+    if mask is None and tidy.has_wrapper_attr("action_masks"):
+        mask = tidy.get_wrapper_attr("action_masks")
+        mask = mask() if callable(mask) else mask
+    if mask is None:
+        return None
+    flags = np.concatenate(mask, axis=None) if isinstance(mask, list | tuple) else np.ravel(mask)
+    if len(flags) == (wanted := choices_in(tidy.action_space).sum()):
+        return flags != 0
+    warn_once(f"The game's action mask has {len(flags)} flags and not {wanted}, so it is ignored.")
+    return None
+
+
+def offers_mask(tidy: Tidy) -> bool:
+    with suppress(Exception):  # whoever plays the game will meet the same trouble
+        tidy.reset()
+        return mask_of(tidy) is not None
+    return False
+
+
+class Packed(gym.Wrapper):
+    def __init__(self, game: gym.Env, tidy: Tidy, parts: Parts | None, masks: bool) -> None:
+        super().__init__(game)
+        self.source = tidy
+        self.parts = parts
+        self.choices = choices_in(game.action_space).ravel()
+        self.starts = self.choices.cumsum() - self.choices
+        box = box_of(game)
+        numbers = gym.spaces.flatdim(parts.rest_space) if parts else 0
+        self.layout = Layout(list(box.shape), numbers, int(self.choices.sum()) * masks)
+        low, high = (0, 255) if box.dtype == np.uint8 else (-np.inf, np.inf)
+        self.observation_space = Box(low, high, (sum(self.layout.sizes()),), box.low.dtype.type)
+
+    def legal(self, terminated: bool) -> Array:
+        """Where no choice is legal, as at a game's end, all count as legal: a max needs one."""
+        mask = None if terminated else mask_of(self.source)
+        if mask is None:
+            return np.ones(self.layout.mask, bool)
+        return mask | ~np.logical_or.reduceat(mask, self.starts).repeat(self.choices)
+
+    def pack(self, obs: Array, terminated: bool = False) -> Array:
+        entries = [obs.ravel()]
+        if self.parts:
+            entries.append(self.parts.numbers.view(np.uint8))
+        if self.layout.mask:
+            entries.append(self.legal(terminated))
+        return np.concatenate(entries)
+
+    def reset(self, **how: Any) -> ResetResult:
+        obs, info = self.env.reset(**how)
+        return self.pack(obs), info
+
+    def step(self, action: Action) -> StepResult:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return self.pack(obs, terminated), reward, terminated, truncated, info
+
+
+def layout_of(prepared: gym.Env) -> Layout | None:
+    return prepared.get_wrapper_attr("layout")
+
+
+def random_action(prepared: gym.Env, obs: Array) -> Action:
+    """A legal one, if the game says which those are."""
+    actions = prepared.action_space
+    if not ((layout := layout_of(prepared)) and layout.mask):
+        return actions.sample()
+    flags = np.split(obs[-layout.mask :].astype(np.int8), choices_in(actions).cumsum()[:-1])
+    return actions.sample(tuple(flags) if actions.shape else flags[0])
+
+
+# == Preparing games ==============================================================================
+#
+# `prepare` puts the wrappers together, as suits the game's kind, and gives every episode an end.
+
+EPISODE_CAP = 5000  # for games that declare no time limit
 
 
 def stacked(game: gym.Env, stack: int) -> gym.Env:
@@ -2358,14 +2761,37 @@ def layers_of(game: gym.Env) -> list[gym.Env]:
     return [game, *layers_of(game.env)] if isinstance(game, gym.Wrapper) else [game]
 
 
+class DefaultCap(gym.wrappers.TimeLimit):
+    """A limit that neither the game nor the user has set, so we say when it cuts an episode."""
+
+    def step(self, action: Action) -> StepResult:
+        obs, reward, terminated, truncated, info = super().step(action)
+        if self._elapsed_steps == EPISODE_CAP and not terminated:
+            warn_once(
+                f"An episode was cut at our cap of {EPISODE_CAP:,} decisions, as the game declares "
+                "no time limit. For longer ones, train with --episode-cap."
+            )
+        return obs, reward, terminated, truncated, info
+
+
+def limits_of(game: gym.Env) -> list[gym.wrappers.TimeLimit]:
+    return [layer for layer in layers_of(game) if isinstance(layer, gym.wrappers.TimeLimit)]
+
+
+def longest_episode(prepared: gym.Env) -> int:
+    return min(limit._max_episode_steps for limit in limits_of(prepared))
+
+
 def limited(game: gym.Env, config: GameConfig) -> gym.Env:
     """The game, with an end to every episode."""
-    limits = [layer for layer in layers_of(game) if isinstance(layer, gym.wrappers.TimeLimit)]
+    limits = limits_of(game)
     if config.lift_limit:
         for limit in limits:
             limit._max_episode_steps = sys.maxsize
-    if config.episode_cap or config.lift_limit or not limits:
-        game = gym.wrappers.TimeLimit(game, config.episode_cap or EPISODE_CAP)
+    if config.episode_cap:
+        game = gym.wrappers.TimeLimit(game, config.episode_cap)
+    elif config.lift_limit or not limits:
+        game = DefaultCap(game, EPISODE_CAP)
     if config.idle_cap or config.score_cap is not None:
         game = Caps(game, config)
     return game
@@ -2374,7 +2800,7 @@ def limited(game: gym.Env, config: GameConfig) -> gym.Env:
 def find_kind(raw: gym.Env, name: str, given: Config) -> Kind:
     """The kind of a game. Refuses a setting that is for other kinds."""
     space = raw.observation_space
-    if space.is_np_flattenable and not isinstance(space, Box):
+    if has_fixed_size(space) and not isinstance(space, Box):
         check_inputs(gym.spaces.flatdim(space))  # before its one-hot form takes any memory
     kind = next(kind for kind in reversed(KINDS.values()) if kind.matches(raw))
     for setting in given.keys() - kind.settings:
@@ -2392,15 +2818,21 @@ def prepare(
     source = source_of(env)
     given = without_none(settings)
     game = raw_game(source, given)
+    if isinstance(game.observation_space, gym.spaces.Dict | gym.spaces.Tuple):
+        game = Parts(game, source.name, given.get("split", True))
+    beside = game if isinstance(game, Parts) and game.pictures and game.rest else None
     kind = kind or find_kind(game, source.name, given)
     config = part_of(kind.defaults | kind.implied(game, given) | given, kind.config)
 
     game = kind.emulate(game, config)
-    game = Tidy(game, source.name, keep_info=bool(kind.details) or not training)
-    game.kind = kind  # type: ignore[attr-defined]
+    game = tidy = Tidy(game, source.name, keep_info=bool(kind.details) or not training)
+    tidy.kind = kind
     if config.skip > 1 and not kind.skips_frames:
         game = gym.wrappers.RepeatAction(game, config.skip)
     game = kind.observe(game, config)
+    masks = config.masks if "masks" in given or kind.slow else offers_mask(tidy)
+    if masks or beside:
+        game = Packed(game, tidy, beside, masks)
     if config.stack > 1:
         game = stacked(game, config.stack)
     game = limited(game, config)
@@ -2410,6 +2842,8 @@ def prepare(
     shapes = config.shaping, config.clip_rewards, config.life_ends, config.life_reward
     if any(shapes) or config.reward_scale != 1:
         game = Shaping(game, config, training)
+    if training and (unit := given.get("reward_unit")):  # which `train` measures in random play
+        game = gym.wrappers.TransformReward(game, lambda reward: reward / unit)
     return game  # one that changes only what is learned goes above this line, under `if training:`
 
 
@@ -2429,17 +2863,24 @@ def spaces_of(prepared: Any) -> Config:
     """The shape of an observation, and the count of actions (a list, if MultiDiscrete)."""
     actions = prepared.action_space
     sizes = actions.nvec if actions.shape else actions.n
-    return {"observation": list(prepared.observation_space.shape), "action": sizes.tolist()}
+    spaces = {"observation": list(prepared.observation_space.shape), "action": sizes.tolist()}
+    if layout := layout_of(prepared):
+        spaces["packed"] = layout._asdict()
+    return spaces
 
 
 class Reporting(gym.Wrapper):
     """Makes a Score of the plain sum that RecordEpisodeStatistics leaves at an episode's end."""
 
+    peak = 0.0
+
     def step(self, action: Action) -> StepResult:
         obs, reward, terminated, truncated, info = self.env.step(action)
+        self.peak = max(self.peak, abs(float(reward)))
         if terminated or truncated:
             score = Score(head_start(self) + info["episode"]["r"])
             score.details = details_of(self, info)
+            score.peak = self.peak
             info["episode"]["r"] = score
         return obs, reward, terminated, truncated, info
 
@@ -2459,36 +2900,85 @@ def training_game(make: Maker, has_heads: bool) -> gym.Env:
 #
 # Before training, we play at random. That gives the score to beat, and the scale of the inputs. The
 # mean of a game's pictures is its backdrop. With that taken away, what moves stands out.
+#
+# It also gives the *unit* of the rewards, their mean size where they are not 0. A learner gets
+# them in that unit, so it is all the same whether a game pays in cents or in millions.
+
+
+class Statistics:
+    """Of each entry of many arrays, which may be too large to keep."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.mean: Any = 0
+        self.squares: Any = 0  # the sum of the squared deviations, by Welford's method
+        self.low: Any = np.inf
+        self.high: Any = -np.inf
+
+    def add(self, array: Array) -> None:
+        array = array.astype(float)
+        self.count += 1
+        deviation = array - self.mean
+        self.mean += deviation / self.count
+        self.squares += deviation**2 * (1 - 1 / self.count)
+        self.low = np.minimum(self.low, array)
+        self.high = np.maximum(self.high, array)
+
+    def scale(self, shared: bool = False) -> dict[str, Tensor]:
+        scale = scale_of(self.mean, np.sqrt(self.squares / self.count), self.high - self.low)
+        if shared:
+            scale["spread"].fill_((self.high.max() - self.low.min()) / 6 or 1)
+        return scale
 
 
 class RandomPlay(NamedTuple):
-    score: float  # of an episode, on average
+    score: float | None  # of an episode, on average, if there was time for one
     length: float
-    scale: dict[str, Tensor]  # the numbers for Rescale
+    seconds: float
+    rewards: list[float]  # all of them
+    scale: dict[str, Tensor]  # the numbers for Rescale...
+    numbers_scale: dict[str, Tensor]  # ...and for that of the numbers beside a picture
+
+    def reward_unit(self) -> float:
+        """0, if it has not been paid."""
+        return math.fsum(map(abs, self.rewards)) / (int(np.count_nonzero(self.rewards)) or 1)
 
 
-def random_play(game: gym.Env) -> RandomPlay:
+def random_play(game: gym.Env, seconds: float = math.inf) -> RandomPlay:
     game.action_space.seed(fresh_seed())
     kind = kind_of(game)
+    layout = layout_of(game)
     least, most = kind.random_steps
-    steps = episodes = 0
-    score = 0.0
-    total, low, high = (np.full(box_of(game).shape, x) for x in (0.0, 1e38, -1e38))
-    while steps < least or (episodes < 3 and steps < most):
-        for obs, reward in play(game, lambda _: game.action_space.sample(), fresh_seed()):
-            if kind.real_time and not steps:
-                warn("First a little random play, to see what the game is like.")
-            steps += 1
-            score += reward
-            total += obs
-            low = np.minimum(low, obs)
-            high = np.maximum(high, obs)
-        episodes += 1
-        score += head_start(game)
-    scale = scale_of(total / steps, low, high)
-    if kind.shares_scale:
-        scale["spread"].fill_((high.max() - low.min()) / 6 or 1)
-    return RandomPlay(score / episodes, steps / episodes, scale)
+    shown = Statistics()
+    numbers = Statistics()
+    rewards: list[float] = []
+    scores: list[float] = []
+    counted = 0  # the steps of the finished episodes
+    began = time.monotonic()
+    spent = 0.0
+    while (counted < least or (len(scores) < 3 and counted < most)) and spent <= seconds:
+        for obs, reward in play(game, partial(random_action, game), fresh_seed()):
+            if kind.real_time or spent > 1:
+                warn_once("First a little random play, to see what the game is like.")
+            if layout:
+                obs, beside = (part[0].numpy() for part in layout.unpack(torch.tensor(obs[None])))
+                numbers.add(beside)
+            shown.add(obs)
+            rewards.append(reward)
+            if (spent := time.monotonic() - began) > seconds:
+                break
+        else:
+            scores.append(head_start(game) + sum(rewards[counted:]))
+            counted = len(rewards)
+    length = counted / len(scores) if scores else longest_episode(game)
+    return RandomPlay(
+        score=sum(scores) / len(scores) if scores else None,
+        length=length,
+        seconds=length * spent / len(rewards),
+        rewards=rewards,
+        scale=shown.scale(kind.shares_scale),
+        numbers_scale=numbers.scale() if layout else {},
+    )
 
 
 # == Playing in the background ====================================================================
@@ -2613,13 +3103,6 @@ def pixel_encoder(shape: Sequence[int], width: int, name: str = "light") -> nn.M
     return encoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def channels_last(picture: Array) -> Array:
-    """As (height, width, channels). The channels are the odd axis out, or else the shorter one."""
-    a, b, c = np.atleast_3d(picture).shape
-    channels_first = a != b and (b == c > 1 or a < c)
-    return picture.transpose(1, 2, 0) if channels_first else np.atleast_3d(picture)
-
-
 class Frames(gym.ObservationWrapper):
     """Crops, greys and shrinks a picture, and puts its channels first, as torch wants them."""
 
@@ -2738,11 +3221,7 @@ class PixelKind(GridKind):
     shares_scale = True
 
     def matches(self, raw: gym.Env) -> bool:
-        if not super().matches(raw):
-            return False
-        space = box_of(raw)
-        table = len(space.shape) == 2 and not (space.is_bounded() and space.low.min() >= 0)
-        return not table and min(channels_last(space.low).shape[:2]) > 16
+        return is_picture(raw.observation_space)
 
 
 add_kind(GridKind())
@@ -3082,15 +3561,13 @@ add_kind(MarioKind())
 
 import ast
 import csv
-import inspect
 import json
 import shlex
 import subprocess
 import symtable
-import types
+import warnings
 import zipfile
-from collections import OrderedDict
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from multiprocessing import resource_tracker
 from typing import IO, NoReturn, get_args, get_origin, get_type_hints
 
@@ -3156,6 +3633,7 @@ class Agent(NamedTuple):
     network  (config, encoder, its width, the actions) -> a module. For a batch of observations that
              returns Q-values, π or (π, value). One that needs more, such as a hidden state, has a
              method acting_step(obs, hidden) -> (one of those, hidden), and hidden starts as ().
+             To keep to the legal actions, it hands `obs` to its Mask or its Heads.
     state    (settings, network, optimiser, observation space) -> an object with `network` and
              `steps`. Each attribute is a plain number, or has state_dict and load_state_dict. If
              the setting target_acts is on, its `target` is the policy.
@@ -3219,14 +3697,20 @@ def make_replay(
     return replay
 
 
-def policy_network(_: object, encoder: nn.Module, width: int, sizes: list[int]) -> nn.Module:
-    return nn.Sequential(OrderedDict(encoder=encoder, actor=Heads(width, sizes)))  # A3C's names
+class PolicyNetwork(nn.Module):
+    def __init__(self, _: object, encoder: nn.Module, width: int, sizes: list[int]) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.actor = Heads(width, sizes)  # A3C's names, so that --init-from fits
+
+    def forward(self, obs: Tensor) -> Independent:
+        return self.actor(self.encoder(obs), obs)
 
 
 AGENTS["reinforce"] = Agent(
     ReinforceConfig,
     reinforce,
-    policy_network,
+    PolicyNetwork,
     steps=1_000_000,
     eval_every=10_000,
     whole_episodes=True,
@@ -3376,7 +3860,12 @@ AGENTS["rbi"] = Agent(
             "lr_decay": 100_000,
             "tau": 0.05,
         },
-        "atari": {"replay_size": 200_000, "weight_decay": 0.1, "clip_rewards": False},
+        "atari": {
+            "replay_size": 200_000,
+            "weight_decay": 0.1,
+            "clip_rewards": False,
+            "reward_scale": 1.0,
+        },
         "mario": {"gamma": 0.95, "update_every": 2, "copies": 2, "actors": 2},
     },
 )
@@ -3419,6 +3908,7 @@ class NetworkConfig:
     encoder: EncoderName = "dense"  # dense, or for pictures light, nature (the DQN paper's) or a3c
     weight_decay: Amount = 0.0  # each update also shrinks the weights, by a share of this times lr
     init_from: str | None = None  # start from this run's best weights, in the layers where they fit
+    symlog: bool = False  # take each scaled input's signed logarithm, so no outlier drowns the rest
 
 
 def read_number(
@@ -3483,11 +3973,37 @@ def read_switch(name: str, value: object) -> bool:
     return bool(value)
 
 
+def read_argument(text: str) -> tuple[str, object]:
+    """From KEY=VALUE. What is no value in Python or in JSON is a word."""
+    key, equals, value = text.partition("=")
+    if not (equals and key.isidentifier()):
+        raise UserError(f"--env-arg takes KEY=VALUE, such as size=8, not {text}.")
+    for parse in (ast.literal_eval, json.loads):
+        with suppress(SyntaxError, TypeError, ValueError):
+            return key, parse(value)
+    return key, value
+
+
+def read_arguments(name: str, value: Any) -> dict | None:
+    try:
+        arguments = dict(map(read_argument, value) if isinstance(value, list) else value)
+        json.dumps(arguments)
+        return ast.literal_eval(repr(arguments)) or None
+    except UserError:
+        raise
+    except (AttributeError, SyntaxError, TypeError, ValueError):
+        raise UserError(
+            f"a game's arguments are kept as plain data, which {value!r:.80} is not. Give "
+            "numbers, words and lists, or make the game in a function of your own."
+        ) from None
+
+
 READERS: dict[object, Callable] = {
     Schedule: read_schedule,
     tuple[int, ...]: read_crop,
     LogNames: read_logs,
     bool: read_switch,
+    dict: read_arguments,
 }
 
 
@@ -3655,6 +4171,11 @@ def check_config(config: Config, path: Path) -> Config:
     sizes = np.append(config["spaces"]["observation"], config["spaces"]["action"])
     if sizes.dtype != int or sizes.min() < 1:
         raise ValueError("the spaces make no sense")
+    packed = config["spaces"].get("packed")
+    if packed and config["spaces"]["observation"] != [
+        config["stack"] * sum(Layout(**packed).sizes())
+    ]:
+        raise ValueError("the layout does not fit")
     return {"kind": "vector"} | config | read_settings(config["algo"], config)
 
 
@@ -3750,8 +4271,36 @@ MOST_Q_VALUES = 10_000
 MOST_WEIGHTS = 200_000_000
 
 
-def assemble(config: Config, own: Encoder | None = None) -> nn.Module:
-    shape = tuple(config["spaces"]["observation"])
+class Unpacking(nn.Module):
+    """An encoder for packed observations. A last layer joins a picture's features and numbers."""
+
+    def __init__(self, layout: Layout, stack: int, encoder: nn.Module, width: int) -> None:
+        super().__init__()
+        self.layout = layout
+        self.encoder = encoder
+        if layout.numbers:
+            self.rescale = Rescale([stack * layout.numbers], symlog=True)
+            self.numbers = small_encoder([stack * layout.numbers], 64)
+            self.join = nn.Sequential(nn.Linear(width + 64, width), nn.LayerNorm(width), nn.ReLU())
+
+    def forward(self, obs: Tensor) -> Tensor:
+        shown, numbers = self.layout.unpack(obs)
+        features = self.encoder(shown)
+        if not self.layout.numbers:
+            return features
+        return self.join(torch.cat([features, self.numbers(self.rescale(numbers))], 1))
+
+
+def mask_places(sizes: list[int], has_heads: bool) -> Tensor:
+    """For Mask. The flags are an observation's last entries, so these count back from its end."""
+    starts = np.cumsum(sizes) - sizes - sum(sizes)
+    if has_heads:  # (parts, choices, 1); Heads rules out a short part's padding by itself
+        return torch.tensor(starts[:, None] + np.arange(max(sizes))).clamp(max=-1)[..., None]
+    return torch.tensor(starts + np.indices(sizes).reshape(len(sizes), -1).T)
+
+
+def make_encoder(config: Config, shape: tuple, own: Encoder | None) -> tuple[nn.Module, int]:
+    """The encoder, and its width."""
     name = config["encoder"]
     width = config["hidden"]
     if own:
@@ -3759,17 +4308,31 @@ def assemble(config: Config, own: Encoder | None = None) -> nn.Module:
         features = tuple(encoder.eval()(torch.zeros(1, *shape)).shape)
         if len(features) != 2:
             raise UserError(f"network= must give (batch, features), not {features}. Flatten it.")
-        width = features[1]
-    elif name == "dense":
-        encoder = nn.Sequential(Rescale(shape), small_encoder(shape, width))
-    elif len(shape) == 3:
-        encoder = nn.Sequential(Rescale(shape), pixel_encoder(shape, width, name))
+        return encoder, features[1]
+    rescale = Rescale(shape, config["symlog"])
+    if name == "dense":
+        return nn.Sequential(rescale, small_encoder(shape, width)), width
+    if len(shape) == 3:
+        return nn.Sequential(rescale, pixel_encoder(shape, width, name)), width
+    raise UserError(f"--encoder {name} needs a game that shows a picture. Leave it out.")
+
+
+def assemble(config: Config, own: Encoder | None = None) -> nn.Module:
+    spaces = config["spaces"]
+    if "packed" in spaces:
+        layout = Layout(**spaces["packed"])
+        encoder, width = make_encoder(config, layout.stacked(config["stack"]), own)
+        encoder = Unpacking(layout, config["stack"], encoder, width)
     else:
-        raise UserError(f"--encoder {name} needs a game that shows a picture. Leave it out.")
+        encoder, width = make_encoder(config, tuple(spaces["observation"]), own)
     agent = AGENTS[config["algo"]]
-    sizes = np.ravel(config["spaces"]["action"]).tolist()
+    sizes = np.ravel(spaces["action"]).tolist()
     actions = sizes if agent.has_heads else math.prod(sizes)
-    return agent.network(part_of(config, agent.config), encoder, width, actions)
+    network = agent.network(part_of(config, agent.config), encoder, width, actions)
+    for layer in network.modules():
+        if isinstance(layer, Mask) and config["masks"]:
+            layer.places = mask_places(sizes, agent.has_heads)
+    return network
 
 
 def count_weights(network: nn.Module) -> int:
@@ -3848,6 +4411,7 @@ class Policy:
         self.device = device_of(network)
         self.sizes = config["spaces"]["action"]
         self.draws = False  # known after the first action
+        self.stalls = False  # it has been seen to repeat a useless move until time ran out
         self.reset()
 
     def reset(self, *seeds: int) -> None:
@@ -3869,6 +4433,7 @@ class Policy:
         if isinstance(output, tuple):
             output, self.value = output
         self.draws = not isinstance(output, Tensor)
+        unit = self.config.get("reward_unit") or 1  # values are shown in the game's own unit
         if self.draws:  # the largest logit after Gumbel noise is a draw from π
             logits = getattr(output, "base_dist", output).logits
             self.basis = logits.reshape(len(obs), -1, logits.shape[-1]).cpu().numpy()
@@ -3876,9 +4441,12 @@ class Policy:
             self.chosen = parts = (self.basis + noise).argmax(-1)
         else:
             self.value = output.amax(1)
-            self.basis = output[:, None].cpu().numpy()
-            self.chosen = self.basis.argmax(-1)
+            q = output[:, None].cpu().numpy()
+            self.chosen = q.argmax(-1)
+            self.basis = np.where(q > ILLEGAL, q, -np.inf) * unit
             parts = np.transpose(np.unravel_index(self.chosen[:, 0], self.sizes))
+        if self.value is not None and unit != 1:
+            self.value = self.value * unit
         return parts[:, 0].tolist() if isinstance(self.sizes, int) else list(parts)
 
     def bars(self) -> list[tuple[float, bool]]:
@@ -3893,10 +4461,14 @@ class Policy:
 
     def __call__(self, obs: Array) -> Action:
         shape = self.config["spaces"]["observation"]
+        stack = self.config["stack"]
+        flags = np.sum(self.sizes)
+        if not self.config["masks"] and np.shape(obs) == (math.prod(shape) + stack * flags,):
+            obs = np.reshape(obs, (stack, -1))[:, :-flags].reshape(shape)  # it never saw a mask
         if [n for n in np.shape(obs) if n > 1] != [n for n in shape if n > 1]:
             raise UserError(
-                f"the policy needs one observation of shape {shape}. Use make_env, with the "
-                "settings of the game that train was given."
+                f"the policy needs one observation of shape {shape}. Use make_env(run=...), which "
+                "prepares the game as it was in training."
             )
         return self.act(np.array(obs, np.float32).reshape(1, *shape))[0]
 
@@ -3911,11 +4483,7 @@ def read_policy(run: str | Path, run_id: str | None = None) -> Config:
         return saved | {"weights": {k: v.clone() for k, v in saved["weights"].items()}}
 
 
-def load(run: str | Path, *, network: Encoder | None = None) -> Policy:
-    """The best policy of a run, or the one in a snapshot's file. Nothing in the run is executed.
-
-    `network` is the factory that `train` was given, if any.
-    """
+def stored_policy(run: str | Path, network: Encoder | None = None) -> Policy:
     saved = read_policy(run)
     built = build_network(saved["config"], network)
     try:
@@ -3926,46 +4494,108 @@ def load(run: str | Path, *, network: Encoder | None = None) -> Policy:
     return Policy(built, saved["config"])
 
 
-def make_env(env: Game = "CartPole-v1", *, training: bool = False, **settings: object) -> gym.Env:
-    """The prepared game that a policy from `load` plays: its own rewards, and whole episodes.
-
-    `env` is anything that `train` takes for it. `training` gives the game as a learner gets it,
-    with shaped rewards. `settings` are those of the game that `train` was given, such as resize=84.
-    """
-    known = settings_of(*game_configs())
-    if unknown := settings.keys() - known.keys():
-        raise UserError(f"make_env has no setting {min(unknown)}. It takes {', '.join(known)}.")
-    checked = {name: known[name].read(value) for name, value in without_none(settings).items()}
-    return prepare(env, training, **checked)
-
-
 def maker(source: Source, kind: Kind, config: Config) -> Maker:
     """It takes the kind's record along, since a worker may not have heard of a user's own."""
-    return partial(prepare, source, kind=kind, **vars(part_of(config, kind.config)))
+    settings: Config = vars(part_of(config, kind.config)) | {
+        "reward_unit": config.get("reward_unit")
+    }
+    return partial(prepare, source, kind=kind, draws=False, **settings)
 
 
-def game_of(config: Config, env: Game | None) -> Maker:
+def is_harmless(value: object) -> bool:
+    """A number, a boolean or a plain word. Anything else may be a path."""
+    if isinstance(value, str):
+        return bool(re.fullmatch(r"[\w-]+", value))
+    return isinstance(value, int | float | None)
+
+
+def game_of(config: Config, env: Game | None, env_args: dict | None = None) -> Maker:
     """Makes a run's game. Only a registered id is taken on trust: any other name can run code."""
     if env is None and not (config["registered"] and source_of(config["env"]).registered):
         raise UserError(
             f"this run played {config['env']!r}, and a run may not make us execute code. "
             "If you trust that game, name it again with --env."
         )
+    kept = {k: v for k, v in (config["env_args"] or {}).items() if k not in (env_args or {})}
+    if env is None and (risky := {k: v for k, v in kept.items() if not is_harmless(v)}):
+        raise UserError(
+            f"this run gives its game {risky!r:.200}, and a run may not hand over a path. If you "
+            f"trust that, name the game again with --env {config['env']}."
+        )
+    config = config | {"env_args": kept | (env_args or {})}
     source = source_of(env or config["env"])
     stored = {name: config[name] for name in settings_of(*game_configs())}
-    with closing(prepare(source, **stored)) as game:
+    with closing(prepare(source, draws=False, **stored)) as game:
         if spaces_of(game) != config["spaces"]:
             raise UserError(
                 f"this run needs a game with {config['spaces']}, not {spaces_of(game)}. "
-                f"Use --env {config['env']}."
+                f"Use --env {config['env']}, with the arguments that it was trained with."
             )
     return maker(source, kind_of(game), config)
+
+
+def make_env(
+    env: Game | None = None,
+    *,
+    run: str | Path | None = None,
+    training: bool = False,
+    **settings: object,
+) -> gym.Env:
+    """The prepared game that a policy from `load` plays: its own rewards, and whole episodes.
+
+    With `run`, it is prepared as in that run, and `env` is needed unless it was a registered id.
+    Without, `env` is anything that `train` takes (CartPole-v1 by default), and `settings` are the
+    game's, such as resize=84. `training` gives the game as a learner gets it, with shaped rewards.
+    """
+    known = settings_of(*game_configs())
+    if unknown := settings.keys() - known.keys():
+        raise UserError(f"make_env has no setting {min(unknown)}. It takes {', '.join(known)}.")
+    checked = {name: known[name].read(value) for name, value in without_none(settings).items()}
+    if not run:
+        return prepare(env or "CartPole-v1", training, **checked)
+    make = game_of(read_policy(run)["config"], env, checked.pop("env_args", None))
+    return make(training=training, draws=True, **checked)
+
+
+def is_usual(config: Config) -> bool:
+    """Whether make_env's defaults show this run's policy what it knows, as far as we can tell."""
+    kind = KINDS.get(config["kind"], Kind())
+    defaults = vars(part_of(kind.defaults, kind.config))
+    names = {"crop", "resize", "grey", "skip", "stack", "show_action", "actions", "env_args"}
+    if kind.real_time:
+        names.remove("stack")  # whose default depends on a game that we may not make
+    if any(config[name] != defaults[name] for name in names):
+        return False
+    if config["registered"] and config["env"] in gym.registry and not kind.slow:
+        with suppress(UserError), closing(prepare(config["env"], draws=False)) as game:
+            return spaces_of(game) == config["spaces"]
+    first, *rest = config["spaces"]["observation"]
+    return bool(config["split"] or rest or first < 17 * 17)  # else it may hold a flattened picture
+
+
+def load(run: str | Path, *, network: Encoder | None = None) -> Policy:
+    """The best policy of a run, or the one in a snapshot's file. Nothing in the run is executed.
+
+    `network` is the factory that `train` was given, if any.
+    """
+    policy = stored_policy(run, network)
+    if not is_usual(policy.config):
+        warnings.warn(
+            f"make_env's defaults may not prepare the game as {run} did. Use make_env(run=...).",
+            stacklevel=2,
+        )
+    return policy
 
 
 # == Evaluation ===================================================================================
 #
 # Training scores mix old policies with new ones, and with exploration. A fair score comes from one
 # policy on fresh episodes.
+#
+# A greedy policy whose move changes nothing sees the same again, and so repeats it: it *stalls*.
+# Once we have seen that last until the time limit, we count the rest of a stall without playing it.
+
+STALL = 100  # repeats
 
 
 @contextmanager
@@ -3985,45 +4615,94 @@ def mixed(seed: int | str) -> int:
     return random.Random(seed).getrandbits(32)
 
 
-def play_together(policy: Policy, games: list[gym.Env]) -> list[Episode]:
+class OutOfTime(Exception): ...
+
+
+class Playing:
+    """An episode that is under way."""
+
+    def __init__(self, policy: Policy, game: gym.Env, seed: int) -> None:
+        self.policy = policy
+        self.game = game
+        self.episode = Episode(seed)
+        self.rewards: list[float] = []
+        self.discount = 1.0
+        self.repeats = 0  # of one move that changes nothing, and wins nothing
+        self.action: Action = -1
+        self.over = False
+
+    def start(self) -> None:
+        self.obs, _ = self.game.reset(seed=self.episode.seed)
+
+    def step(self, action: Action) -> None:
+        obs, reward, terminated, truncated, info = self.game.step(action)
+        same = float(reward) <= 0 and obs.tobytes() == self.obs.tobytes()
+        self.repeats = self.repeats + 1 if same and np.array_equal(action, self.action) else 0
+        self.obs = obs
+        self.action = action
+        self.over = terminated or truncated
+        steps = 1
+        if self.repeats >= STALL and not self.policy.draws and not kind_of(self.game).slow:
+            steps += self.stall()
+        for _ in range(steps):
+            self.rewards.append(float(reward))
+            self.episode.real_return += self.discount * info.get("shaped_reward", reward)
+            self.discount *= self.policy.config["gamma"] * (not info.get("life_lost"))
+        if self.over:
+            self.episode.score = head_start(self.game) + math.fsum(self.rewards)
+            self.episode.length = len(self.rewards)
+            self.episode.details = details_of(self.game, info)
+
+    def stall(self) -> int:
+        """The steps that need not be played."""
+        left = longest_episode(self.game) - len(self.rewards) - 1
+        if not left and self.repeats > 5 * STALL:
+            self.policy.stalls = True
+            warn_once(
+                "The policy stalls: it repeats a move that changes nothing until time runs out. "
+                'It would help to give info["action_mask"], or to end the episode at such a move.'
+            )
+        if self.over or not self.policy.stalls:
+            return 0
+        self.over = True
+        return left
+
+
+def play_together(policy: Policy, games: list[gym.Env], tick: Callable = bool) -> list[Episode]:
     """One whole episode in each game. Taking the first few to end would favour the short ones."""
-    episodes = [Episode(fresh_seed()) for _ in games]
+    plays = [Playing(policy, game, fresh_seed()) for game in games]
     each: Callable = map
     if kind_of(games[0]).threaded and len(games) > 1:
         each = thread_pool().map
-    obs = np.array([*each(lambda game, episode: game.reset(seed=episode.seed)[0], games, episodes)])
-    policy.reset(*(episode.seed for episode in episodes))
-    rewards: list[list[float]] = [[] for _ in games]
-    discounts = [1.0] * len(games)
-    playing = list(range(len(games)))
-    while playing:
-        actions = policy.act(obs)
-        if not rewards[0] and policy.value is not None:
-            for episode, value in zip(episodes, policy.value.ravel().tolist()):
-                episode.value = value
-        steps = each(
-            lambda i, action: games[i].step(action), playing[:], [actions[i] for i in playing]
-        )
-        for i, step in zip(playing[:], steps):
-            obs[i], reward, terminated, truncated, info = step
-            rewards[i].append(reward)
-            episodes[i].real_return += discounts[i] * info.get("shaped_reward", reward)
-            discounts[i] *= policy.config["gamma"] * (not info.get("life_lost"))
-            if terminated or truncated:
-                playing.remove(i)
-                episodes[i].score = head_start(games[i]) + math.fsum(rewards[i])
-                episodes[i].length = len(rewards[i])
-                episodes[i].details = details_of(games[i], info)
-    return episodes
+    list(each(Playing.start, plays))
+    policy.reset(*(play.episode.seed for play in plays))
+    while going := [i for i, play in enumerate(plays) if not play.over]:
+        tick(len(going))
+        actions = policy.act(np.array([play.obs for play in plays]))
+        if not plays[0].rewards and policy.value is not None:
+            for play, value in zip(plays, policy.value.ravel().tolist()):
+                play.episode.value = value
+        list(each(Playing.step, [plays[i] for i in going], [actions[i] for i in going]))
+    return [play.episode for play in plays]
 
 
-def evaluate(policy: Policy, games: list[gym.Env], count: int, steps: int = 0) -> list[Episode]:
+def evaluate(
+    policy: Policy,
+    games: list[gym.Env],
+    count: int,
+    steps: int = 0,
+    tick: Callable = bool,  # is told the steps about to be played, and may raise OutOfTime
+    until: float = math.inf,  # after this moment, `count` episodes are enough
+) -> list[Episode]:
     """At least `count` episodes. Short ones are noisy but cheap, so go on to `steps` decisions."""
     episodes: list[Episode] = []
-    while len(episodes) < count:
-        episodes += play_together(policy, games[: count - len(episodes)])
-    while sum(episode.length for episode in episodes) < steps and len(episodes) < 50 * count:
-        episodes += play_together(policy, games[:count])
+    with suppress(OutOfTime):
+        while len(episodes) < count:
+            episodes += play_together(policy, games[: count - len(episodes)], tick)
+        while sum(e.length for e in episodes) < steps and len(episodes) < 50 * count:
+            if time.monotonic() > until:
+                break
+            episodes += play_together(policy, games[:count], tick)
     return episodes
 
 
@@ -4081,7 +4760,8 @@ def draw_curves(path: Path, config: Config, rows: list[Numbers]) -> None:
             for name, label in labels.items():
                 if (points := curve(rows, name)).size:
                     panel.plot(*points, ".-" if len(points[0]) < 30 else "-", label=label)
-        panels[0].axhline(config["random_score"], color="grey", ls=":", label="random play")
+        if config["random_score"] is not None:
+            panels[0].axhline(config["random_score"], color="grey", ls=":", label="random play")
 
 
 def labels_of(configs: list[Config]) -> list[str]:
@@ -4172,6 +4852,12 @@ def has_screen() -> bool:
     return sys.platform != "linux" or any(map(os.getenv, ("DISPLAY", "WAYLAND_DISPLAY")))
 
 
+def draw_offscreen() -> None:
+    """With no screen, pygame complains on stderr. With its dummy driver some games are black."""
+    if os.getenv("SDL_VIDEODRIVER", "" if has_screen() else "dummy") == "dummy":
+        os.environ["SDL_VIDEODRIVER"] = "offscreen"
+
+
 def check_pictures(game: gym.Env, in_window: bool) -> None:
     if in_window and not has_screen() and not os.getenv("SDL_VIDEODRIVER"):
         raise UserError("there is no screen for a window. Use watch RUN --record FILE.gif.")
@@ -4183,8 +4869,7 @@ class WithBars(gym.Wrapper):
     """Draws a bar for each action under the game's picture, and lights the one that was taken."""
 
     def __init__(self, game: gym.Env, policy: Policy, side: int) -> None:
-        if not has_screen():  # pygame then complains on stderr, though it draws well without one
-            os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+        draw_offscreen()
         super().__init__(game)
         self.policy = policy
         self.side = side
@@ -4198,24 +4883,28 @@ class WithBars(gym.Wrapper):
         frame = np.asarray(self.env.render())
         if frame.ndim not in (2, 3):
             raise UserError("this game's render() gave no picture. Make it return an RGB array.")
-        frame = np.atleast_3d(frame).astype(np.uint8, copy=False)[..., :3]
+        if frame.dtype.kind in "fb" and frame.max() <= 1:
+            frame = 255 * frame
+        frame = channels_last(frame).astype(np.uint8, copy=False)[..., :3]
         height, width = (max(1, n * self.side // max(frame.shape[:2])) for n in frame.shape[:2])
         frame = cv2.resize(frame, (width, height), interpolation=cv2.INTER_AREA)
         picture = np.full((height + 70, width, 3), 30, np.uint8)
         picture[:-70] = np.atleast_3d(frame)
         if choices := self.policy.bars():
             bars, taken = zip(*choices)
+            legal = np.isfinite(bars)
+            bars = tuple(np.where(legal, bars, 0))
             self.span = min(*self.span, *bars), max(*self.span, *bars)
             zero, *tops = np.interp([0, *bars], self.span, (66, 22)).astype(int)
             room = width / len(bars)
-            for i, top in enumerate(tops):
+            for i in np.flatnonzero(legal):
                 left = int(room * (i + 0.1))
                 right = int(room * (i + 0.9))
                 colour = (255, 170, 40) if taken[i] else (110, 120, 140)
-                cv2.rectangle(picture[-70:], (left, zero), (right, top), colour, cv2.FILLED)
+                cv2.rectangle(picture[-70:], (left, zero), (right, tops[i]), colour, cv2.FILLED)
                 if room > 42:
                     cv2.putText(
-                        picture[-70:], f"{bars[i]:.2f}", (left, 15), 0, 0.4, (255, 255, 255)
+                        picture[-70:], f"{bars[i]:.3g}", (left, 15), 0, 0.4, (255, 255, 255)
                     )
         return picture
 
@@ -4253,7 +4942,9 @@ class Film(WithBars):
             )
 
 
-def transcript(policy: Policy, game: gym.Env, seed: int) -> dict[str, list]:
+def transcript(
+    policy: Policy, game: gym.Env, seed: int, until: float = math.inf
+) -> dict[str, list]:
     """Play an episode. For each decision: what was seen, thought, done and then paid."""
     observations: list[Array] = []
     bars = []
@@ -4267,7 +4958,11 @@ def transcript(policy: Policy, game: gym.Env, seed: int) -> dict[str, list]:
         return actions[-1]
 
     policy.reset(seed)
-    rewards = [reward for _, reward in play(game, decide, seed)]
+    rewards = []
+    for _, reward in play(game, decide, seed):
+        rewards.append(reward)
+        if time.monotonic() > until:
+            break
     name = "probabilities" if policy.draws else "q_values"
     return {"observations": observations, name: bars, "actions": actions, "rewards": rewards}
 
@@ -4421,13 +5116,15 @@ class Learner:
         self.config = config
         self.make = make
         self.agent = AGENTS[config["algo"]]
-        self.game = make()  # a copy that the agent never plays
+        self.game = make(draws=config["render"])  # a copy that the agent never plays
         self.kind = kind_of(self.game)
         self.light = count_weights(network) < 500_000
         self.small = self.light and not any(isinstance(m, nn.Conv2d) for m in network.modules())
         # A lone game in real time leaves the learner time enough between its steps.
         busy = self.kind.slow and (total_copies(config) > 1 or not self.kind.real_time)
         self.background = busy and self.agent.learns_meanwhile
+        if config.get("one_instance"):  # this process's instance is the one above
+            self.background = not self.agent.workers(config)
 
         device = pick_device(config["device"], self.small)
         if self.agent.shares_weights:
@@ -4444,10 +5141,32 @@ class Learner:
         self.state = self.agent.state(config, network, optimiser, self.game.observation_space)
 
     def reports(self) -> Reports:
+        """The agent's reports. Its games start anew whenever the rewards get a new unit."""
+        while True:
+            with closing(self.loop()) as reports:
+                for scores, stats in reports:
+                    yield scores, stats
+                    if scores and self.change_unit(max(getattr(s, "peak", 0) for s in scores)):
+                        break
+                else:
+                    return
+
+    def change_unit(self, peak: float) -> bool:
+        """Good play may find the first reward, or one that dwarfs those of random play."""
+        unit = self.config.get("reward_unit")
+        if unit is None or peak <= (100 if unit else 0) or self.kind.real_time:
+            return False
+        self.config["reward_unit"] = (unit or 1) * peak / 10
+        if hasattr(self.state, "replay"):
+            self.state.replay.reward *= 10 / peak
+        return True
+
+    def loop(self) -> Reports:
         """The agent's loop, on copies that play in turn, in threads or in a worker."""
         workers = self.agent.workers(self.config)
         threaded = self.kind.real_time or (self.kind.threaded and not workers)
-        game = partial(training_game, self.make, self.agent.has_heads)
+        make = partial(self.make, reward_unit=self.config.get("reward_unit"))
+        game = partial(training_game, make, self.agent.has_heads)
         make_games: MakeGames = partial(Threaded if threaded else side_by_side, game)
         if self.background:
             make_games = partial(Background, make_games)
@@ -4539,6 +5258,35 @@ class Metrics:
         self.seconds = saved["seconds"]
 
 
+# == Keeping time =================================================================================
+#
+# Waits are counted in decisions, so that a seed repeats on any computer. But in a slow game a few
+# episodes may take minutes. So the clock has the last word: evaluation gets a quarter of the time,
+# and --minutes holds for the whole command.
+
+
+class Clock:
+    LEAST = 5  # seconds that evaluation may always have, which is plenty for a quick game
+
+    def __init__(self, minutes: float | None) -> None:
+        self.began = time.monotonic()
+        self.budget = 60 * (minutes or math.inf)
+        self.judging = 0.0  # the seconds that evaluation has had
+        self.episode = 0.0  # those that an episode took, lately
+
+    def elapsed(self) -> float:
+        return time.monotonic() - self.began
+
+    def credit(self) -> float:
+        """The seconds that evaluation is owed, and will have earned by the time they are over."""
+        return max(self.LEAST, (self.elapsed() - self.judging) / 3) - self.judging
+
+    def deadline(self, share: float) -> float:
+        """For a job that begins now. It may take a share of our grace: a tenth, or ten seconds."""
+        end = self.began + self.budget + share * max(10, self.budget / 10)
+        return max(end, time.monotonic() + 1.5)
+
+
 # == Judging ======================================================================================
 #
 # Now and then the policy is evaluated, and becomes best.pt if the game's kind ranks it no lower.
@@ -4547,14 +5295,16 @@ class Metrics:
 
 
 class Judge:
-    def __init__(self, folder: Path, learner: Learner, metrics: Metrics) -> None:
+    def __init__(self, folder: Path, learner: Learner, metrics: Metrics, clock: Clock) -> None:
         self.folder = folder
+        self.clock = clock
+        self.deadline = math.inf  # of the evaluation that is under way
         self.learner = learner
         self.metrics = metrics
         self.config = learner.config
         self.kind = learner.kind
         self.games = [learner.game]
-        self.window = open_window(learner.policy, learner.make()) if self.config["render"] else None
+        self.window = open_window(learner.policy, learner.game) if self.config["render"] else None
         self.best: Config = {"score": -math.inf, "episodes": 0}  # the result of best.pt
         self.solved = False
         self.pace = self.kind.eval_every or learner.agent.eval_every
@@ -4563,8 +5313,21 @@ class Judge:
         self.plan(self.pace)
 
     def plan(self, wait: int) -> None:
-        """A wait is counted in decisions, not seconds, so that a seed repeats on any computer."""
         self.next_evaluation = self.learner.state.steps + (self.config["eval_every"] or wait)
+
+    def affords(self, count: int) -> bool:
+        paced = self.config["eval_every"] or self.kind.slow  # by the user, or by decisions alone
+        return bool(paced) or count * self.clock.episode <= self.clock.credit()
+
+    def due(self) -> bool:
+        waited = self.learner.state.steps >= self.next_evaluation
+        return waited and self.affords(self.kind.quick_look[0])
+
+    def last_look(self) -> int:
+        """The episodes that there is time for at the run's end."""
+        seconds = self.clock.budget / 10 if self.kind.slow else self.clock.credit()
+        count = max(seconds, Clock.LEAST) / (self.clock.episode + 1e-9)
+        return int(min(count, self.kind.quick_look[0])) * (not self.kind.real_time)
 
     def keep(self, result: Config) -> None:
         self.metrics.check()
@@ -4580,31 +5343,52 @@ class Judge:
     def beats_best(self, result: Numbers) -> bool:
         return not self.best["episodes"] or self.kind.rank(result) >= self.kind.rank(self.best)
 
+    def tick(self, _: int) -> None:
+        if time.monotonic() > self.deadline:
+            raise OutOfTime
+
     def play(self, count: int, steps: int) -> list[Episode]:
-        self.games += [self.learner.make() for _ in range(count - len(self.games))]
-        return evaluate(self.learner.policy, self.games, count, steps)
+        """A slow game gains nothing from batches, and one by one we can stop at any episode."""
+        one_by_one = self.clock.episode > 0.5 and not self.kind.slow
+        width = 1 if one_by_one or self.config.get("one_instance") else count
+        self.games += [self.learner.make() for _ in range(width - len(self.games))]
+        began = time.monotonic()
+        until = math.inf if self.affords(10**9) else began + self.clock.credit()
+        policy = self.learner.policy
+        episodes = evaluate(policy, self.games[:width], count, steps, self.tick, until)
+        self.clock.judging += time.monotonic() - began
+        self.clock.episode = (time.monotonic() - began) / max(1, len(episodes))
+        return episodes
 
     def examine(self, quick: list[Episode]) -> list[Episode]:
         """The episodes that count, after this quick look. Decides if the game is solved."""
         goal = self.config["stop_at"]
         episodes = quick
-        if mean_score(quick) < goal:
-            episodes = self.kind.second_look(quick, self.best, self.play)
+        if mean_score(quick) < goal and self.affords(10):
+            episodes = self.kind.second_look(quick, self.best, self.play) or quick
         if mean_score(episodes) >= goal:
-            episodes = self.play(*self.kind.long_test)
+            test = self.play(*self.kind.long_test)
+            if len(test) < self.kind.long_test[0]:  # time ran out
+                return episodes + test
+            episodes = test
             wants_more = self.learner.policy.draws and not self.kind.slow
             if wants_more and mean_score(episodes, -3) >= goal:
                 episodes += self.play(80, 0)  # a policy that draws its actions has rare bad days
             self.solved = mean_score(episodes, -3) >= goal
         return episodes
 
-    def evaluate(self) -> Numbers:
+    def evaluate(self, last: bool = False) -> Numbers:
         """Judge the policy and plan the next time. Returns its columns of metrics.csv."""
         steps = self.learner.state.steps
         self.learner.freeze()
+        self.deadline = self.clock.deadline(0.25)
+        count, least_steps = self.kind.quick_look
         seed = mixed(f"{self.config['seed']} {steps}")
         with seeded(seed):  # so that judging changes nothing that is learned
-            quick = self.play(*self.kind.quick_look)
+            count = self.last_look() if last else count
+            if not (count and (quick := self.play(count, least_steps))):
+                warn_once("There was no time to evaluate the last policy: its episodes are slow.")
+                return {}
             episodes = self.examine(quick)
             if self.window:
                 show(self.learner.policy, self.window, fresh_seed())
@@ -4623,14 +5407,14 @@ class Judge:
         return {f"eval_{name}": result[name] for name in self.kind.measures()} | returns
 
     def close(self) -> None:
-        for game in filter(None, (*self.games, self.window)):
+        for game in self.window or self.games[0], *self.games[1:]:
             game.close()
 
 
 class RealTimeJudge(Judge):
     """Such a game has no time to spare for evaluation, so the latest training episodes stand in."""
 
-    def evaluate(self) -> Numbers:
+    def evaluate(self, last: bool = False) -> Numbers:
         self.plan(self.pace)
         enough = 10 * total_copies(self.config)
         if not (latest := self.metrics.latest[-enough:]):
@@ -4679,6 +5463,7 @@ class Checkpoints:
             "random": torch.get_rng_state(),
         }
         write_checkpoint(self.folder / "last.pt", saved)
+        write_config(self.folder, self.learner.config)  # the rewards' unit may have changed
         self.judge.keep_unjudged()
         write_metrics(self.folder, self.metrics.rows)
         if self.metrics.rows:
@@ -4693,6 +5478,8 @@ class Checkpoints:
             self.metrics.load_state_dict(saved["progress"])
             self.judge.next_evaluation = saved["progress"]["next_evaluation"]
             torch.set_rng_state(saved["random"])
+            if "reward_unit" in saved["config"]:  # that of this very replay
+                self.learner.config["reward_unit"] = saved["config"]["reward_unit"]
         if saved["config"]["eval_every"] != self.learner.config["eval_every"]:
             self.judge.plan(0)
         self.next_save += SAVE_SPACING * (time.monotonic() - began)
@@ -4713,9 +5500,9 @@ class Run(NamedTuple):
     checkpoints: Checkpoints
 
 
-def run_in(folder: Path, learner: Learner) -> Run:
+def run_in(folder: Path, learner: Learner, clock: Clock) -> Run:
     metrics = Metrics(learner)
-    judge = (RealTimeJudge if learner.kind.real_time else Judge)(folder, learner, metrics)
+    judge = (RealTimeJudge if learner.kind.real_time else Judge)(folder, learner, metrics, clock)
     return Run(folder, learner, metrics, judge, Checkpoints(folder, learner, metrics, judge))
 
 
@@ -4732,8 +5519,12 @@ def step_budget(config: Config, kind: Kind) -> float:
 
 def open_bar(run: Run, spent: float) -> tqdm:
     config = run.learner.config
-    inputs = "x".join(map(str, config["spaces"]["observation"]))
-    game = f"{config['env']} ({config['kind']}, {inputs} inputs)"
+    inputs = "x".join(map(str, config["spaces"]["observation"])) + " inputs"
+    if packed := layout_of(run.learner.game):
+        inputs = "x".join(map(str, packed.stacked(config["stack"])))
+        inputs += f" + {config['stack'] * packed.numbers} inputs" if packed.numbers else " inputs"
+        inputs += ", an action mask" if packed.mask else ""
+    game = f"{config['env']} ({config['kind']}, {inputs})"
     warn(f"Training {config['algo']} on {game} in {run.folder}")
     layout = "{percentage:3.0f}%|{bar}| {elapsed}, at most {remaining} left{postfix}"
     pause = 0.2 if sys.stderr.isatty() else 2
@@ -4767,49 +5558,56 @@ def next_steps(run: Run, env: Game | None, finished: bool) -> str:
     if (finished and config["steps"]) or steps >= budget:
         more["steps"] = max(2 * steps, int(budget))
     in_script = type(run.learner.game.unwrapped).__module__ == "__main__"
+    trusted = config["registered"] and all(map(is_harmless, (config["env_args"] or {}).values()))
     if callable(env) or in_script or config["own_network"]:  # a command line cannot name these
         network = ", network=..." * config["own_network"]
-        again = ", env=..." * (not config["registered"]) + network
+        again = ", env=..." * (not trusted) + network
         again += "".join(f", {name}={value!r}" for name, value in more.items())
         return (
             f"  play:     rlgames.load({run.folder.as_posix()!r}{network})\n"
             f"  train on: rlgames.train(resume={run.folder.as_posix()!r}{again})"
         )
-    game = [] if config["registered"] else ["--env", config["env"]]
+    game = [] if trusted else ["--env", config["env"]]
     flags = [word for name, value in more.items() for word in (flag(name), str(value))]
     lines = [
         f"  watch:    {command('watch', run.folder, *game)}",
         f"  score:    {command('eval', run.folder, *game)}",
         f"  train on: {command('train', '--resume', run.folder, *flags, *game)}",
     ]
-    draws = run.learner.game.render_mode == "rgb_array"
+    draws = run.learner.game.render_mode == "rgb_array" or can_draw(run.learner.game)
     return "\n".join(lines if draws else lines[1:])
 
 
-def keep_best_episode(run: Run) -> list[Path]:
+def keep_best_episode(run: Run, game: gym.Env) -> list[Path]:
     """Play the best policy's best episode again, and return the files that now hold it."""
     policy = run.learner.policy
-    game = run.learner.game
     policy.network.load_state_dict(read_policy(run.folder)["weights"])
     best = run.judge.best.get("episode", {"length": 1, "seed": 0, "score": -math.inf})
     files = [run.folder / "best_episode.npz"]
+    clock = run.judge.clock
+    until = clock.deadline(0.5)
+    if not run.learner.kind.slow:
+        until = min(until, time.monotonic() + max(Clock.LEAST, clock.elapsed() / 10))
     episode = None
     if game.render_mode == "rgb_array":
         try:
             film = Film(game, policy, 80 if run.learner.small else 800, best["length"])
-            episode = transcript(policy, film, best["seed"])
+            episode = transcript(policy, film, best["seed"], until)
             film.save(run.folder / "best.gif")
             files.insert(0, run.folder / "best.gif")
         except Exception as error:  # a game that cannot draw has still been learned
             warn(f"No recording: {one_line(error)}.")
             if run.learner.kind.real_time:  # it was stopped or has gone, so leave it alone
                 return []
-    episode = episode or transcript(policy, game, best["seed"])
+    episode = episode or transcript(policy, game, best["seed"], until)
     with replacing(files[-1]) as file:
         np.savez_compressed(file, **episode)  # type: ignore[arg-type]
     if (kept := len(episode["observations"])) < len(episode["actions"]):
         warn(f"{files[-1]} has room for the first {kept:,} observations only.")
-    if (score := head_start(game) + math.fsum(episode["rewards"])) < best["score"]:
+    score = head_start(game) + math.fsum(episode["rewards"])
+    if len(episode["actions"]) != best["length"] and time.monotonic() > until:
+        warn(f"There was time to keep only {len(episode['actions']):,} steps of an episode.")
+    elif score < best["score"]:
         warn(
             f"The best episode scored {best['score']:.5g}, but its seed now gave {score:.5g}. "
             "A game repeats only if it draws from self.np_random."
@@ -4821,15 +5619,16 @@ def best_in_words(run: Run) -> str:
     best = run.judge.best
     if not best["episodes"]:
         return "best.pt is the latest policy, not yet evaluated."
-    return (
-        f"The best policy scored {best['score']:.5g} over {best['episodes']} episodes"
-        f"{run.learner.kind.remark(best)}; random play scores "
-        f"{run.learner.config['random_score']:.4g}."
-    )
+    text = f"The best policy scored {best['score']:.5g} over {best['episodes']} episodes"
+    text += run.learner.kind.remark(best)
+    if (baseline := run.learner.config["random_score"]) is not None:
+        text += f"; random play scores {baseline:.4g}"
+    return text + "."
 
 
 def tell_result(run: Run, env: Game | None) -> None:
-    files = run.folder / "curves.png", *keep_best_episode(run)
+    with run.learner.make(draws=True) as game:
+        files = run.folder / "curves.png", *keep_best_episode(run, game)
     print(
         f"{'Solved' if run.judge.solved else 'Budget spent'} after {run.learner.state.steps:,} "
         f"decisions and {run.metrics.seconds:.1f} s. {best_in_words(run)}\n"
@@ -4905,7 +5704,7 @@ def learn(run: Run, signals: Signals) -> None:
     _, learner, metrics, judge, checkpoints = run
     state = learner.state
     most_steps = step_budget(learner.config, learner.kind)
-    most_seconds = 60 * (learner.config["minutes"] or math.inf)
+    clock = judge.clock
     first_step = state.steps
     spent = state.steps / most_steps
     with open_bar(run, spent) as bar, closing(learner.reports()) as reports:
@@ -4918,11 +5717,12 @@ def learn(run: Run, signals: Signals) -> None:
                 continue  # so that a hung worker cannot pass for a spent budget
             checkpoints.snapshot(before)
 
-            spent = max(state.steps / most_steps, (time.monotonic() - began) / most_seconds)
-            due = spent >= 1 or state.steps >= judge.next_evaluation
+            spent = max(state.steps / most_steps, clock.elapsed() / clock.budget)
+            last = spent >= 1 or clock.budget - clock.elapsed() < judge.last_look() * clock.episode
+            due = last or judge.due()
             if due or state.steps >= metrics.next_row:
                 with signals.patience(0):  # an evaluation can be dropped at any point
-                    evaluation = judge.evaluate() if due else {}
+                    evaluation = judge.evaluate(last) if due else {}
                 metrics.add_row(evaluation)
                 speed = (state.steps - first_step) / max(time.monotonic() - began, 1e-3)
                 bar.set_postfix_str(status(run, speed), refresh=False)
@@ -4930,7 +5730,7 @@ def learn(run: Run, signals: Signals) -> None:
 
             if spent < 1 and not judge.solved and time.monotonic() >= checkpoints.next_save:
                 checkpoints.save()
-            if due and time.monotonic() - began > 0.98 * most_seconds:
+            if due and clock.elapsed() + judge.last_look() * clock.episode > 0.98 * clock.budget:
                 break  # too little is left to be worth another evaluation
 
 
@@ -4963,32 +5763,123 @@ def learn_and_save(run: Run, env: Game | None) -> None:
             exit_for(signals.caught[0])
 
 
-# == Starting a run ===============================================================================
+# == Looking a game over ==========================================================================
 #
-# All that can be checked is checked before anything is written.
+# Before a run, we try the game: whether it can be played, what it offers, and if its goal holds.
 
 
-def look_over(source: Source, given: Config) -> tuple[gym.Env, dict[str, str]]:
-    """Refuse a game that cannot be played. Returns a closed copy, and the settings idle in it."""
-    with closing(prepare(source, **given)) as game, closing(prepare(source, **given)) as twin:
-        if game.unwrapped is twin.unwrapped:
+def old_habit(raw: gym.Env) -> str:
+    """How the game keeps to the old gym's rules, if it does. A wrapper may choke on just that."""
+    for layer in layers_of(raw):
+        if not inspect.signature(layer.reset).parameters:
+            return "its reset takes no seed"
+        with suppress(Exception):
+            first = layer.reset(seed=0)
+            if not (isinstance(first, tuple) and len(first) == 2):
+                return "its reset returns no info"
+            return "its step returns four values" * (
+                len(layer.step(layer.action_space.sample())) == 4
+            )
+    return ""
+
+
+def first_steps(game: gym.Env, seed: int) -> tuple[dict, bool]:
+    """The `info` of a reset and of a step, in one, and whether a mask has come by then."""
+    tidy = next(layer for layer in layers_of(game) if isinstance(layer, Tidy))
+    try:
+        obs, first = game.reset(seed=seed)
+        masked = mask_of(tidy) is not None
+        *_, terminated, _, second = game.step(random_action(game, obs))
+    except Exception as error:
+        if habit := old_habit(tidy.env.env if isinstance(tidy.env, Parts) else tidy.env):
+            raise UserError(
+                f"cannot play {tidy.name}: {habit}, as in the old gym. Gymnasium's "
+                "reset(seed=...) returns (obs, info), and its step returns five values."
+            ) from error
+        raise
+    return second | first, masked or (not terminated and mask_of(tidy) is not None)
+
+
+class Findings(NamedTuple):
+    game: gym.Env  # a closed copy
+    idle: dict[str, str]  # the settings that can have no effect in it
+    masks: bool = False
+    one_instance: bool = False  # a process can hold no more
+
+
+def look_over(source: Source, given: Config) -> Findings:
+    """Refuse a game that cannot be played."""
+    one_instance = False
+    unmasked: Config = given | {"masks": False}  # which spares it a reset
+    with closing(prepare(source, **given)) as game, ExitStack() as stack:
+        try:
+            twin = stack.enter_context(prepare(source, **unmasked))
+        except Exception as error:
+            reason = one_line(error.__cause__ or error)
+            warn(f"A second copy of the game failed ({reason}), so each gets its own process.")
+            one_instance = True
+        if not one_instance and game.unwrapped is twin.unwrapped:
             raise UserError(f"{source.name} returns one game every time. Make a new one in it.")
         idle = kind_of(game).idle_settings(game)
         if kind_of(game).real_time:  # which is slow to start
-            return game, idle
-        try:
-            first = game.reset(seed=given.get("seed", 0))[1]
-            second = game.step(game.action_space.sample() * 0)[4]
-        except UserError:
-            raise
-        except (TypeError, ValueError) as error:
-            raise UserError(
-                f"cannot play {source.name}: {one_line(error)}. Gymnasium's reset(seed=...) "
-                "returns (obs, info), and its step returns five values."
-            ) from error
-    if not (first.get("lives") or second.get("lives")):
+            return Findings(game, idle)
+        if game.render_mode == "human":
+            warn('The game is in render mode "human", which slows it down. Make it without that.')
+        game.action_space.seed(0)
+        info, masks = first_steps(game, given.get("seed", 0))
+    if not info.get("lives"):
         idle |= dict.fromkeys(("life_ends", "life_reward"), 'in a game with no info["lives"]')
-    return game, idle
+    if given.get("masks") and not masks:
+        idle["masks"] = "unless the game offers a mask"
+    return Findings(game, idle, masks, one_instance)
+
+
+def overhear_rewards(game: gym.Env) -> list[float]:
+    """A list that gets each reward as the innermost game pays it, before any wrapper."""
+    rewards: list[float] = []
+
+    def note(reward: SupportsFloat) -> SupportsFloat:
+        rewards.append(np.asarray(reward).item())
+        return reward
+
+    innermost = cast(gym.Wrapper, layers_of(game)[-2])
+    innermost.env = gym.wrappers.TransformReward(innermost.env, note)
+    return rewards
+
+
+def own_goal(game: gym.Env, rewritten: bool, baseline: RandomPlay) -> float:
+    """The game's registered threshold, unless that says nothing about the game as it is now."""
+    threshold = getattr(game.unwrapped.spec, "reward_threshold", None)
+    if threshold is None:
+        return math.inf
+    if rewritten or (baseline.score is not None and baseline.score >= threshold):
+        reason = "a wrapper changes its rewards" if rewritten else "random play reaches that"
+        warn(f"The game's goal is {threshold:g}, but {reason}. For a goal, give --stop-at.")
+        return math.inf
+    return float(threshold)
+
+
+def try_out(game: gym.Env, config: Config, clock: Clock) -> RandomPlay:
+    """Play at random, and put the score to beat and the goal into `config`."""
+    wraps_rewards = any(isinstance(layer, gym.RewardWrapper) for layer in layers_of(game))
+    in_doubt = config["stop_at"] is None and game.unwrapped.spec and not config["registered"]
+    overheard = overhear_rewards(game) if in_doubt else None
+    kind = kind_of(game)
+    seconds = min(math.inf if kind.slow else 10, max(2, clock.budget / 10))
+    baseline = random_play(game, math.inf if kind.real_time else seconds)
+    clock.episode = baseline.seconds
+    config["random_score"] = baseline.score
+    if config["stop_at"] is None:
+        rewritten = overheard is not None and (
+            wraps_rewards or not math.isclose(sum(overheard), sum(baseline.rewards))
+        )
+        config["stop_at"] = own_goal(game, rewritten, baseline)
+    return baseline
+
+
+# == Starting a run ===============================================================================
+#
+# All that can be checked is checked before anything is written.
 
 
 def warn_of_idle(idle: dict[str, str], given: Config) -> None:
@@ -5004,7 +5895,7 @@ def defaults_for(agent: Agent, game: gym.Env, given: Config) -> Config:
             defaults.pop(name, None)
     origin = read_policy(given["init_from"])["config"] if given.get("init_from") else {}
     if origin.get("kind") == kind.name:  # build the network alike, so that most layers fit
-        alike = "encoder hidden dueling lstm crop resize grey stack show_action actions"
+        alike = "encoder hidden dueling lstm crop resize grey stack show_action actions symlog"
         defaults |= {name: origin[name] for name in alike.split() if name in origin}
     return defaults
 
@@ -5013,6 +5904,8 @@ def check_request(config: Config, game: gym.Env) -> None:
     kind = kind_of(game)
     if total_copies(config) > 1 and (reason := kind.why_single(game)):
         raise UserError(reason)
+    if config["copies"] > 1 and config.get("one_instance"):
+        raise UserError("this game allows one instance in a process. Use --copies 1.")
     if config["render"] and kind.real_time:
         raise UserError("--render would hold up a game that cannot wait. Use watch on the run.")
     if config["render"]:
@@ -5045,27 +5938,33 @@ def fit_in_memory(config: Config, given: Config, length: float) -> None:
         )
 
 
-def untrained(config: Config, own: Encoder | None, scale: dict[str, Tensor]) -> nn.Module:
+def untrained(config: Config, own: Encoder | None, baseline: RandomPlay) -> nn.Module:
     """The network that a run starts with."""
     network = build_network(config, own)
     for layer in network.modules():
-        if isinstance(layer, Rescale) and not own:
-            layer.load_state_dict(scale)
+        if isinstance(layer, Unpacking) and layer.layout.numbers:
+            layer.rescale.load_state_dict(baseline.numbers_scale)
+    if not own:
+        first = next(layer for layer in network.modules() if isinstance(layer, Rescale))
+        first.load_state_dict(baseline.scale)
     if config["init_from"]:
         inherit(network, read_policy(config["init_from"])["weights"], config["init_from"])
     return network
 
 
-def new_learner(algo: str, env: Game, network: Encoder | None, given: Config) -> Learner:
+def new_learner(
+    algo: str, env: Game, network: Encoder | None, given: Config, clock: Clock
+) -> Learner:
     source = source_of(env)
-    game, idle = look_over(source, given)
-    kind = kind_of(game)
-    settings = read_settings(algo, defaults_for(AGENTS[algo], game, given) | given)
-    if settings["stop_at"] is None:
-        threshold = getattr(game.unwrapped.spec, "reward_threshold", None)
-        settings["stop_at"] = math.inf if threshold is None else float(threshold)
+    split = {"split": not network}  # a user's own encoder gets a Dict as one vector
+    found = look_over(source, split | given | {"draws": False})
+    kind = kind_of(found.game)
+    defaults = defaults_for(AGENTS[algo], found.game, given) | split | {"masks": found.masks}
+    if found.one_instance:
+        defaults["copies"] = 1
+    settings = read_settings(algo, defaults | given)
     make = maker(source, kind, settings)
-    with closing(make()) as game:
+    with closing(make(draws=settings["render"])) as game:
         config = {
             "format": FORMAT,
             "id": uuid.uuid4().hex,
@@ -5076,16 +5975,18 @@ def new_learner(algo: str, env: Game, network: Encoder | None, given: Config) ->
             "own_network": bool(network),
             "kind": kind.name,
             "spaces": spaces_of(game),
+            "one_instance": found.one_instance,
         }
         check_request(config, game)
         check_size(config)
-        baseline = random_play(game)
+        baseline = try_out(game, config, clock)
     fit_in_memory(config, given, baseline.length)
-    config["random_score"] = baseline.score
+    if "reward_scale" not in defaults | given and not config["clip_rewards"]:
+        config["reward_unit"] = baseline.reward_unit()
     config["versions"] = {"rlgames": __version__, "python": sys.version.split()[0]}
     config["versions"] |= {lib.__name__: str(lib.__version__) for lib in (torch, gym, np)}
-    learner = Learner(config, make, untrained(config, network, baseline.scale))
-    warn_of_idle(idle, given)
+    learner = Learner(config, make, untrained(config, network, baseline))
+    warn_of_idle(found.idle, given)
     return learner
 
 
@@ -5101,17 +6002,22 @@ def resumed_config(stored: Config, env: Game | None, given: Config) -> Config:
     return stored | given
 
 
-def resumed_run(folder: Path, env: Game | None, network: Encoder | None, given: Config) -> Run:
+def resumed_run(
+    folder: Path, env: Game | None, network: Encoder | None, given: Config, clock: Clock
+) -> Run:
     stored = read_config(folder)
-    config = resumed_config(stored, env, given)
-    make = game_of(stored, env)
-    check_logs(config["log"])
-    fit_in_memory(config, config, 1)
     has_last, has_best, has_metrics = (
         (folder / name).exists() for name in ("last.pt", "best.pt", "metrics.csv")
     )
-    best = read_policy(folder, config["id"]) if has_best else None  # it may be newer than last.pt
-    with closing(make()) as game:
+    best = read_policy(folder, stored["id"]) if has_best else None  # it may be newer than last.pt
+    if best and json.dumps(best["config"]["env_args"]) == json.dumps(stored["env_args"]):
+        stored["env_args"] = best["config"]["env_args"]  # JSON has made lists of any tuples
+    config = resumed_config(stored, env, given)
+    clock.budget = 60 * (config["minutes"] or math.inf)
+    make = game_of(stored, env)
+    check_logs(config["log"])
+    fit_in_memory(config, config, 1)
+    with closing(make(draws=config["render"])) as game:
         check_request(config, game)
         if has_last:
             built = build_network(config, network)
@@ -5121,14 +6027,14 @@ def resumed_run(folder: Path, env: Game | None, network: Encoder | None, given: 
                 f"Restore it, or start a new run with --init-from {folder}."
             )
         elif has_best:
-            built = load(folder, network=network).network
+            built = stored_policy(folder, network).network
             warn(
                 f"{folder} has no last.pt, so training starts at step 0 from the weights of "
                 "best.pt, which stays until it is beaten."
             )
         else:  # it was killed before its first step
-            built = untrained(config, network, random_play(game).scale)
-    run = run_in(folder, Learner(config, make, built))
+            built = untrained(config, network, try_out(game, config, clock))
+    run = run_in(folder, Learner(config, make, built), clock)
     if has_last:
         run.checkpoints.restore()
     if best:
@@ -5153,9 +6059,9 @@ def train(
 ) -> Path:
     """Train an agent, and return the folder of its run. Every flag of `train` is a keyword.
 
-    `env` is a Gymnasium id (CartPole-v1 by default), "file.py:Factory", "profile.toml" or a
-    function that makes the game. `network` takes an observation's shape and returns your own
-    encoder: a torch Module from a float batch of observations to (batch, features).
+    `env` is a Gymnasium id (CartPole-v1 by default), any other name that --env takes, or a function
+    that makes the game, and `env_args` is a dict of its arguments. `network` takes an observation's
+    shape and returns your own encoder: a torch Module from a float batch to (batch, features).
     """
     stored = read_config(as_path(resume)) if resume else {}
     algo = algo or stored.get("algo", "")
@@ -5165,26 +6071,28 @@ def train(
         raise UserError(f"{algo} has no setting {flag(min(unknown))}. See {listed}.")
     check_logs(known["log"])
     given = {name: known[name] for name in without_none(settings)}
+    clock = Clock(known["minutes"])
+    warn_once.cache_clear()
     with seeded((known | stored)["seed"]), ExitStack() as stack:
         if resume:
             folder = as_path(resume)
             if out and as_path(out).resolve() != folder.resolve():
                 raise UserError("a resumed run stays in its folder. Leave --out out.")
             claim(folder, stack)
-            run = resumed_run(folder, env, network, given | {"algo": algo})
+            run = resumed_run(folder, env, network, given | {"algo": algo}, clock)
         else:
-            learner = new_learner(algo, env or "CartPole-v1", network, given)
+            learner = new_learner(algo, env or "CartPole-v1", network, given, clock)
             folder = as_path(out) if out else new_folder(learner.config)
             claim(folder, stack)
             if any((folder / name).exists() for name in RUN_FILES):
                 raise UserError(f"{out} already holds a run. Use another --out, or --resume {out}.")
-            run = run_in(folder, learner)
+            run = run_in(folder, learner, clock)
         warn_of_idle(idle_settings(run.learner.config), given)
-        stack.callback(run.judge.close)
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(run.learner.threads())
         hold_on_to_memory()
-        learn_and_save(run, env)
+        with closing(run.judge):
+            learn_and_save(run, env)
         tell_result(run, env)
     return folder
 
@@ -6544,7 +7452,9 @@ def add_setting(group: argparse._ArgumentGroup, name: str, owners: dict[str, typ
     setting = settings_of(*owners.values())[name]
     text = "; or ".join({meanings(config).get(name, ""): 0 for config in owners.values()})
     defaults = {owner: as_typed(getattr(config, name)) for owner, config in owners.items()}
-    if len(set(defaults.values())) > 1:
+    if "(default" in text:
+        pass
+    elif len(set(defaults.values())) > 1:
         text += f" (default: {', '.join(map(' '.join, defaults.items()))})"
     elif setting.default not in (None, ()):
         text += f" (default: {as_typed(setting.default)})"
@@ -6553,6 +7463,8 @@ def add_setting(group: argparse._ArgumentGroup, name: str, owners: dict[str, typ
         options = {"action": argparse.BooleanOptionalAction}
     elif setting.kind == LogNames:
         options = {"action": "extend", "nargs": "*"}
+    elif setting.kind is dict:
+        options = {"action": "append", "dest": name, "metavar": "KEY=VALUE"}
     group.add_argument(flag(name), help=text.replace("%", "%%"), **options)
 
 
@@ -6624,10 +7536,12 @@ def add_calibration(parser: Parser) -> None:
 # Each command is a function, and argparse calls it.
 
 
-def open_policy(run: Path, env: str | None, seed: object, stack: ExitStack) -> tuple[Policy, Maker]:
+def open_policy(
+    run: Path, env: str | None, env_args: object, seed: object, stack: ExitStack
+) -> tuple[Policy, Maker]:
     number = settings_of(RunConfig)["seed"].read(seed)
-    policy = load(run)
-    make = game_of(policy.config, env)
+    policy = stored_policy(run)
+    make = game_of(policy.config, env, settings_of(GameConfig)["env_args"].read(env_args))
     stack.enter_context(seeded(mixed(number)))  # training may have started from the same seed
     return policy, make
 
@@ -6638,17 +7552,22 @@ def eval_command(
     episodes: object = None,
     seed: object = 0,
     as_json: bool = False,
+    env_args: object = None,
 ) -> None:
     with ExitStack() as stack:
-        policy, make = open_policy(run, env, seed, stack)
+        policy, make = open_policy(run, env, env_args, seed, stack)
         games = [stack.enter_context(make())]
         kind = kind_of(games[0])
         count = 20 if kind.slow else 100
         if episodes is not None:
             count = read_number("--episodes", episodes, int, 1)
-        if not kind.why_single(games[0]):
-            games += [stack.enter_context(make()) for _ in range(min(count, kind.side_by_side) - 1)]
-        played = evaluate(policy, games, count)
+        layout = f"Playing {count} episodes: {{n:,}} steps in {{elapsed}}"
+        bar = stack.enter_context(tqdm(bar_format=layout, delay=1.5, mininterval=1, leave=False))
+        alone = kind.why_single(games[0]) or policy.config.get("one_instance")
+        while len(games) < min(count, kind.side_by_side) and not alone:
+            games.append(stack.enter_context(make()))
+            bar.update(0)
+        played = evaluate(policy, games, count, tick=bar.update)
     scores = [episode.score for episode in played]
     lengths = [episode.length for episode in played]
     result = {"mean": np.mean(scores), "std": np.std(scores), "returns": scores, "lengths": lengths}
@@ -6661,13 +7580,17 @@ def eval_command(
 
 
 def watch_command(
-    run: Path, env: str | None = None, seed: object = 0, file: Path | None = None
+    run: Path,
+    env: str | None = None,
+    seed: object = 0,
+    file: Path | None = None,
+    env_args: object = None,
 ) -> None:
     if file and file.suffix.lower() not in (".gif", ".webp"):
         raise UserError(f"cannot record into {file}. End its name in .gif or .webp.")
     with ExitStack() as stack:
-        policy, make = open_policy(run, env, seed, stack)
-        game = stack.enter_context(make())
+        policy, make = open_policy(run, env, env_args, seed, stack)
+        game = stack.enter_context(make(draws=True))
         if file:
             film = Film(game, policy, frames=500)
             score = evaluate(policy, [film], 1)[0].score
@@ -6712,7 +7635,8 @@ def make_parser() -> Parser:
 Train an agent, as in: train --algo dqn --env Acrobot-v1 --minutes 2
 Those three flags are all that you need at first. A step, or decision, is one
 action in one copy of the game."""
-    games = "a Gymnasium id, file.py:Factory or profile.toml (default: CartPole-v1)"
+    games = "a Gymnasium id, package:Id, file.py:Factory, package.module:Factory or profile.toml"
+    games += " (default: CartPole-v1)"
     sub.add_argument("--algo", choices=AGENTS, help="the agent; if in doubt, dqn")
     sub.add_argument("--env", metavar="NAME", help=games)
     sub.add_argument("--out", metavar="DIR", help="the run's folder (default: a new one in runs/)")
@@ -6725,6 +7649,10 @@ action in one copy of the game."""
     for sub in (scoring, watching):
         sub.add_argument("run", type=as_path, help="a run's folder, or one of its snapshots")
         sub.add_argument("--env", metavar="NAME", help="the game, unless it is a registered id")
+        changes = "change or add a keyword argument of the game; repeatable"
+        sub.add_argument(
+            "--env-arg", dest="env_args", action="append", metavar="KEY=VALUE", help=changes
+        )
         sub.add_argument("--seed", help="picks the episodes (default: 0)")
     scoring.add_argument("--episodes", metavar="N", help="how many (default: 100, slow games 20)")
     scoring.add_argument("--json", dest="as_json", action="store_true", help="print one object")
@@ -6771,6 +7699,7 @@ class Outlet:
 
 def run_command(words: Sequence[str] | None) -> int:
     options = vars(make_parser().parse_args(words))
+    warn_once.cache_clear()
     try:
         options.pop("call")(**options)
     except Terminated:

@@ -23,6 +23,7 @@ import symtable
 import sys
 import time
 import tomllib
+import traceback
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -130,7 +131,11 @@ def profile(source=XJUMP, **changes):
 
 
 def learner(algo, env, **given):
-    return rl.new_learner(algo, env, None, given)
+    return rl.new_learner(algo, env, None, given, rl.Clock(None))
+
+
+def resumed(run, env, given):
+    return rl.resumed_run(run, env, None, given, rl.Clock(None))
 
 
 def copies_of(make_game):
@@ -484,9 +489,130 @@ def test_a_scripts_encoder_gets_inputs_of_about_one_whatever_their_unit():
     rescale = rl.scaled_encoder(
         gym.wrappers.TransformObservation(Counter(), lambda x: x / 1000, None), 4
     )[0]
-    assert rescale(tensor([[0.001], [0.002], [0.003]])).ravel().tolist() == approx(
-        [-1, 0, 1], abs=1e-4
-    )
+    inputs = rescale(tensor([[0.001], [0.002], [0.003], [5.002]])).ravel().tolist()
+    assert inputs == approx([-math.log(2), 0, math.log(2), math.log(5001)], abs=1e-4)
+
+
+def test_a_rescale_is_linear_unless_it_is_asked_for_the_symlog():
+    assert rl.Rescale([1])(tensor([[5000.0]])).item() == 5000
+
+
+class LateGold(gym.Env):
+    """Repeat the cue. A slip in the first 12 steps ends the game, and after them `gold` leaps."""
+
+    observation_space, action_space = spaces.Box(0, 1e4, (2,)), TWO
+
+    def __init__(self, gold, jitter):
+        self.gold, self.jitter = gold, jitter
+
+    def look(self):
+        self.cue = self.np_random.integers(2)
+        return [self.cue, self.gold * (self.t >= 12) + self.jitter * self.np_random.random()]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.look(), {}
+
+    def step(self, action):
+        right = action == self.cue
+        self.t += 1
+        return self.look(), float(right), self.t == 50 or (self.t <= 12 and not right), False, {}
+
+
+@slow
+@pytest.mark.parametrize("gold, jitter", [(5000, 0), (1, 1e-4)])
+def test_an_input_that_random_play_did_not_reveal_does_not_drown_the_others(gold, jitter):
+    run = rl.train("dqn", lambda: LateGold(gold, jitter), stop_at=49, steps=20_000)
+    assert column(run, "eval_score")[-1] >= 49
+
+
+# == Action masks ==
+
+
+class Cards(gym.Env):
+    """Take two of four cards, which pay their number. One that is gone, or card 3, is an error."""
+
+    action_space = spaces.Discrete(4)
+
+    def __init__(self, way="info"):
+        self.way = way
+        self.observation_space = spaces.Box(0, 2, (1,))
+        if way == "obs":
+            self.observation_space = spaces.Dict(
+                turn=self.observation_space, action_mask=spaces.MultiBinary(4)
+            )
+        if way == "method":
+            self.action_masks = lambda: [bool(flag) for flag in self.left]
+
+    def show(self):
+        obs = np.float32([self.t])
+        if self.way == "obs":
+            obs = {"turn": obs, "action_mask": self.left}
+        return obs, {"action_mask": self.left} if self.way == "info" else {}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.left = 0, np.int8([1, 1, 1, 0])
+        return self.show()
+
+    def step(self, action):
+        assert self.left[action], "an illegal move"
+        self.t += 1
+        self.left[action] = 0
+        self.left *= self.t < 2  # the last state has no legal action
+        obs, info = self.show()
+        return obs, float(action), self.t == 2, False, info
+
+
+def test_the_max_in_a_target_leaves_out_the_illegal_actions_and_a_last_state_is_worth_nothing():
+    network = rl.QNetwork(rl.DQNConfig(dueling=False), nn.Identity(), 3, 3)
+    network.head.weight.data.zero_()
+    network.head.bias.data = tensor([1.0, 5, 3])
+    network.mask.places = rl.mask_places([3], has_heads=False)
+    obs, later = torch.ones(2, 3), tensor([[1.0, 0, 1], [0, 0, 0]])
+    zeros = torch.zeros(1, 2)
+    batch = rl.Batch(None, obs, zeros[0].long(), zeros, tensor([[1.0, 0]]), later, torch.ones(2))
+    for double in (False, True):
+        assert rl.dqn_loss(network, network, batch, double)[1].tolist() == [3 - 1, 0 - 1]
+
+
+def test_masks_of_several_parts_rule_out_choices_for_heads_and_combinations_for_q_values():
+    obs = tensor([[9.0, 1, 0, 1, 0, 1]])  # an input, then the flags for sizes 3 and 2
+    heads = rl.Heads(1, [3, 2])
+    heads.mask.places = rl.mask_places([3, 2], has_heads=True)
+    legal = heads(torch.zeros(1, 1), obs).base_dist.probs[0] > 0
+    assert legal.tolist() == [[True, False, True], [False, True, False]]
+    mask = rl.Mask()
+    mask.places = rl.mask_places([3, 2], has_heads=False)
+    assert mask(torch.zeros(1, 6), obs)[0].eq(0).nonzero().ravel().tolist() == [1, 5]
+
+
+def test_rbi_smooths_and_reroutes_over_the_legal_actions_only():
+    legal = tensor([[True, False, True]])
+    assert rl.smooth(tensor([[1.0, 0, 0]]), 0.2, legal)[0].tolist() == approx([0.8, 0, 0.2])
+    assert rl.smooth(tensor([[1.0, 0]]), 0.2, tensor([[True, False]]))[0].tolist() == [1, 0]
+    q, log_beta = tensor([[1, rl.ILLEGAL, 3]]), tensor([[0.5, 0, 0.5]]).log()
+    assert rl.improve(rl.RBIConfig(), q, log_beta)[0].tolist() == approx([0.045, 0, 0.955])
+
+
+@slow
+@pytest.mark.parametrize(
+    "algo, way, more",
+    [
+        ("dqn", "info", {}),
+        ("dqn", "obs", {"stack": 2, "prioritized": True}),
+        ("reinforce", "method", {}),
+        ("a3c", "obs", {"lstm": True}),
+        ("rbi", "info", {}),
+        ("rbi", "method", {"lstm": True}),
+    ],
+)
+def test_no_agent_ever_makes_an_illegal_move_and_each_finds_the_best_legal_ones(algo, way, more):
+    game = functools.partial(Cards, way)
+    run = rl.train(algo, game, stop_at=2.9, eval_every=1000, steps=30_000, **more)
+    policy, env = rl.stored_policy(run), rl.make_env(game, run=run)
+    assert sum(reward for seed in range(20) for _, reward in rl.play(env, policy, seed)) >= 56
 
 
 # == Action heads ==
@@ -1343,6 +1469,97 @@ def test_a_kind_of_game_is_added_from_outside_by_one_record(algo, monkeypatch, c
     assert cli("train --algo dqn --steps 600 --out other") == cli("eval other --episodes 1") == 0
 
 
+# == Making games ==
+
+
+class Sized(OneRoom):
+    """Needs an argument. Draws only if it was asked to when it was made."""
+
+    metadata = {"render_modes": ["rgb_array"]}
+
+    def __init__(self, length, corner=(0, 0), render_mode=None):
+        super().__init__(length=length)
+        assert isinstance(corner, tuple)
+        self.render_mode = render_mode
+        if render_mode:
+            self.sprite = np.full((8, 8, 3), 0.5)
+
+    def render(self):
+        return self.sprite
+
+
+class SlipInInit(OneRoom):
+    def __init__(self):
+        self.size = {"small": 3}["large"]
+
+
+class SlipInStep(OneRoom):
+    def step(self, action):
+        return action + "1"
+
+
+@pytest.mark.parametrize("game, error", [("SlipInInit", KeyError), ("SlipInStep", TypeError)])
+def test_a_slip_in_the_users_own_file_gets_its_traceback(game, error):
+    with pytest.raises(error) as caught:
+        cli(f"train --algo dqn --env {mine(game)}")
+    assert caught.traceback[-1].path == HERE
+
+
+def test_missing_and_unknown_arguments_and_unknown_ids_get_a_line_with_the_way_out(capsys):
+    assert "--env-arg" in refusal(capsys, f"train --algo dqn --env {mine('Sized')}")
+    assert "--env-arg" in refusal(capsys, "train --algo dqn --env-arg colour=red")
+    assert "KEY=VALUE" in refusal(capsys, "train --algo dqn --env-arg colour")
+    assert "package:Id" in refusal(capsys, "train --algo dqn --env MiniGrid-Empty-5x5-v0")
+    with pytest.raises(rl.UserError, match="plain data"):
+        rl.train("dqn", Sized, env_args={"length": np.ones(1)})
+
+
+def test_arguments_reach_an_id_and_are_kept_as_plain_data(capsys):
+    flags = "--env FrozenLake-v1 --env-arg map_name=8x8 --env-arg is_slippery=false"
+    assert cli(f"train --algo dqn {flags} --steps 200 --warmup 64 --out run") == 0
+    stored = json.loads(Path("run/config.json").read_text())["env_args"]
+    assert stored == {"map_name": "8x8", "is_slippery": False}
+    assert len(rl.make_env(run="run").unwrapped.P[0][0]) == 1  # one outcome, so no slipping
+    assert cli("train --resume run --steps 240") == cli("eval run --episodes 1") == 0
+    assert "needs a game with" in refusal(capsys, "eval run --env-arg map_name=4x4")
+
+
+def test_arguments_reach_a_factory_keep_their_tuples_and_may_be_changed_for_an_eval(capsys):
+    game = f"--env {mine('Sized')}"
+    flags = "--env-arg length=4 --env-arg corner=(1,2) --steps 200 --warmup 64"
+    assert cli(f"train --algo dqn {game} {flags} --out run") == 0
+    assert cli(f"train --resume run {game} --steps 240") == 0
+    for more, length in [("", 4), ("--env-arg length=7", 7)]:
+        capsys.readouterr()
+        assert cli(f"eval run {game} --episodes 1 --json {more}") == 0
+        assert json.loads(capsys.readouterr().out)["lengths"] == [length]
+
+
+def test_a_stored_argument_that_may_be_a_path_is_not_handed_over_unasked(run, capsys):
+    best = torch.load(run / "best.pt")
+    best["config"]["env_args"] = {"level": "../secret"}
+    torch.save(best, run / "best.pt")
+    assert "name the game again" in refusal(capsys, "eval run")
+
+
+def test_pictures_are_asked_for_when_the_game_is_made_and_floats_up_to_one_are_not_black():
+    run = rl.train("dqn", Sized, env_args={"length": 3}, **QUICK)
+    assert Image.open(run / "best.gif").convert("L").getpixel((9, 9)) == approx(127, abs=4)
+
+
+def test_only_the_copy_that_is_recorded_is_asked_for_pictures():
+    modes = []
+    rl.train("dqn", lambda render_mode=None: modes.append(render_mode) or OneRoom(), **QUICK)
+    assert len(modes) > 8 and modes[-1] == "rgb_array" and not any(modes[:-1])
+
+
+def test_a_game_that_fails_when_asked_for_pictures_is_made_without():
+    def game(render_mode=None):
+        return 1 / 0 if render_mode else OneRoom()
+
+    assert rl.make_env(game).render_mode is None
+
+
 # == Naming games ==
 
 
@@ -1355,6 +1572,34 @@ def test_a_game_file_may_use_dataclasses_and_the_files_beside_it():
         "def make():\n    return gymnasium.make(Rules().name)\n"
     )
     assert rl.make_env("my games/game.py:make").action_space == spaces.Discrete(3)
+
+
+@pytest.mark.parametrize("name", ["pack_a/env.py", "pack_b.env", "loose/env.py"])
+def test_a_game_in_a_package_is_named_by_its_file_or_its_module(name, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    folder = Path(re.split("[./]", name)[0])
+    folder.mkdir()
+    if folder.name != "loose":
+        (folder / "__init__.py").touch()
+    (folder / "rules.py").write_text("NAME = 'Acrobot-v1'")
+    (folder / "env.py").write_text(
+        "import gymnasium\nfrom .rules import NAME\nmake = lambda: gymnasium.make(NAME)"
+    )
+    assert rl.make_env(f"{name}:make").action_space.n == 3
+
+
+def test_a_package_may_register_an_id_but_no_stored_run_makes_us_import_it(run, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path[:])
+    monkeypatch.setattr(gym.envs.registration, "registry", gym.registry.copy())
+    monkeypatch.setattr(gym, "registry", gym.envs.registration.registry)
+    Path("arcade.py").write_text(
+        "import gymnasium\n"
+        "gymnasium.register('Swing-v0', 'gymnasium.envs.classic_control:AcrobotEnv')"
+    )
+    with pytest.raises(rl.UserError, match="name it again"):
+        rl.game_of(rl.read_config(run) | {"env": "arcade:Swing-v0"}, None)
+    assert "arcade" not in sys.modules
+    assert rl.make_env("arcade:Swing-v0").action_space.n == 3
 
 
 def test_editing_a_game_file_changes_the_next_run_but_not_this_one():
@@ -1432,6 +1677,165 @@ def test_a_score_cap_cuts_an_episode_as_a_time_out_does():
     assert [game.step(0)[2:4] for _ in range(2)] == [(False, False), (False, True)]
 
 
+# == Tidying ==
+
+
+def showing(space, obs):
+    class Showing(OneRoom):
+        observation_space = space
+
+        def reset(self, **how):
+            return obs, {}
+
+    return rl.make_env(Showing)
+
+
+BYTES = spaces.Box(0, 255, (2,), np.uint8)
+
+
+@pytest.mark.parametrize(
+    "space, obs",
+    [
+        (BYTES, [0.0, 0.78]),
+        (BYTES, [256, 3]),
+        (BYTES, [-1, 3]),
+        (spaces.MultiDiscrete([3, 3]), np.array([-1, 0])),
+        (spaces.Dict(tiles=BYTES, turn=TWO), {"tiles": np.array([512, 0]), "turn": 0}),
+    ],
+)
+def test_an_observation_that_its_declared_space_would_spoil_is_refused(space, obs):
+    with pytest.raises(rl.UserError, match="does not fit"):
+        showing(space, obs).reset()
+
+
+def test_whole_numbers_of_any_type_fit_bytes_and_lost_fractions_are_mentioned(capsys):
+    rl.warn_once.cache_clear()
+    assert showing(BYTES, [255.0, 1.0]).reset()[0].tolist() == [255, 1]
+    assert not capsys.readouterr().err
+    assert showing(BYTES, [200.5, 0]).reset()[0].tolist() == [200, 0]
+    assert "fractions" in capsys.readouterr().err
+
+
+def test_buttons_reach_the_game_in_their_own_shape_and_type():
+    class Buttons(OneRoom):
+        action_space = spaces.MultiBinary([2, 2])
+
+        def step(self, action):
+            assert action.dtype == np.int8 and action.tolist() == [[1, 0], [0, 1]]
+            return super().step(1)
+
+    env = rl.make_env(Buttons)
+    env.reset()
+    assert env.action_space.nvec.tolist() == [2] * 4 and env.step(np.array([1, 0, 0, 1]))[1] == 1
+
+
+def test_closing_one_copy_leaves_pygame_to_the_others():
+    import pygame
+
+    class Quitter(OneRoom):
+        def close(self):
+            pygame.display.quit()
+            pygame.quit()
+
+    pygame.display.init()
+    rl.make_env(Quitter).close()
+    assert pygame.display.get_init()
+    pygame.quit()
+    assert not pygame.display.get_init()
+
+
+# == Parts ==
+
+
+class Mission(gym.Space):
+    """As MiniGrid's: a space that cannot say whether it can be flattened."""
+
+
+class Dashboard(Spot):
+    """The answer is the spot's side, or the other one if the gauge beside the picture is high."""
+
+    def __init__(self):
+        super().__init__()
+        self.picture = self.observation_space
+        parts = {"screen": self.picture, "gauge": spaces.Box(0, 1e6), "mission": Mission()}
+        self.whole = self.observation_space = spaces.Dict(parts | {"chat": spaces.Text(5)})
+
+    def reset(self, **how):
+        self.observation_space = self.picture
+        picture, _ = super().reset(**how)
+        self.observation_space = self.whole
+        high = self.np_random.integers(2)
+        self.side ^= high
+        self.obs = {"screen": picture, "gauge": [1000.25 + high], "mission": "go", "chat": "hi"}
+        return self.obs, {}
+
+
+def test_text_is_left_out_with_a_notice_and_a_small_picture_stays_in_the_vector(capsys):
+    rl.warn_once.cache_clear()
+    space = spaces.Dict(image=spaces.Box(0, 9, (2, 2, 1), np.uint8), way=TWO, mission=Mission())
+    obs = {"image": np.full((2, 2, 1), 7), "way": 1, "mission": "go"}
+    assert showing(space, obs).reset()[0].tolist() == [7, 7, 7, 7, 0, 1]
+    assert "part mission is text" in capsys.readouterr().err
+
+
+def test_several_pictures_become_the_channels_of_one():
+    colour, depth = spaces.Box(0, 255, (20, 20, 3), np.uint8), spaces.Box(0, np.inf, (40, 40, 1))
+    obs = np.full(colour.shape, 51, np.uint8), np.full(depth.shape, 3.0)
+    frames = showing(spaces.Tuple([colour, depth]), obs).reset()[0]
+    assert frames.shape == (8, 20, 20) and frames[:4, 0, 0].tolist() == approx([0.2, 0.2, 0.2, 3])
+
+
+def test_an_own_network_gets_a_dict_as_one_vector_as_it_was_released():
+    game = functools.partial(Match, spaces.Dict(screen=Spot().observation_space, way=TWO), TWO)
+    shapes = []
+    rl.train("dqn", game, network=lambda s: shapes.append(s) or nn.Linear(s[0], 4), **QUICK)
+    assert shapes == [(24 * 32 * 3 + 2,)]
+
+
+# == Packing ==
+
+
+def test_a_picture_stays_bytes_and_the_numbers_beside_it_come_back_exactly():
+    env = rl.make_env(Dashboard)
+    obs, _ = env.reset(seed=0)
+    picture, numbers = rl.layout_of(env).unpack(tensor(obs[None]).float())
+    raw = env.unwrapped.obs
+    assert obs.dtype == np.uint8 and numbers.tolist() == [raw["gauge"] * 2]
+    assert np.array_equal(picture[0, 3:], raw["screen"].transpose(2, 0, 1))
+
+
+@slow
+def test_a_picture_and_a_number_beside_it_are_learned_together():
+    run = rl.train("dqn", Dashboard, stop_at=0.95, steps=15_000, hidden=64)
+    assert column(run, "eval_score")[-1] > 0.95
+    assert any(isinstance(layer, nn.Conv2d) for layer in rl.load(run).network.modules())
+
+
+def test_random_play_keeps_to_the_mask_which_also_stays_in_the_info():
+    assert rl.random_play(rl.make_env(Cards)).score == approx(2, abs=0.1)
+    obs, info = rl.make_env("Taxi-v4").reset(seed=0)
+    assert obs[500:].tolist() == info["action_mask"].tolist()
+
+
+def test_a_mask_of_the_wrong_size_is_ignored_with_a_notice(capsys):
+    class Odd(OneRoom):
+        def action_masks(self):
+            return [1, 1, 0]
+
+    assert not learner("dqn", Odd).config["masks"]
+    assert "3 flags and not 2" in capsys.readouterr().err
+
+
+def test_a_policy_that_never_saw_a_mask_acts_alike_on_a_game_that_now_shows_one():
+    run = rl.train("dqn", "Taxi-v4", masks=False, **QUICK)
+    with pytest.warns(UserWarning, match=r"make_env\(run="):
+        policy = rl.load(run)
+    games = rl.make_env("Taxi-v4"), rl.make_env(run=run)
+    assert [game.observation_space.shape for game in games] == [(506,), (500,)]
+    today, stored = ([policy(game.reset(seed=seed)[0]) for seed in range(30)] for game in games)
+    assert today == stored and len(set(today)) > 1
+
+
 # == Preparing games ==
 
 SPACES = [
@@ -1484,6 +1888,13 @@ def test_only_a_game_with_no_time_limit_is_given_one():
     assert length(lambda: gym.wrappers.TimeLimit(OneRoom("never"), 6000)) == 6000
 
 
+def test_a_cut_at_our_cap_is_mentioned_and_one_at_the_users_is_not(capsys):
+    for given_cap, mentioned in [({}, True), ({"episode_cap": 5000}, False)]:
+        rl.warn_once.cache_clear()
+        list(rl.play(rl.make_env(lambda: OneRoom(length=8000), **given_cap), lambda _: 1, 0))
+        assert ("--episode-cap" in capsys.readouterr().err) == mentioned
+
+
 def test_an_episode_cap_lengthens_a_games_own_limit_but_a_released_run_keeps_it():
     def length(make):
         return len(list(rl.play(make(), lambda _: 1, 0)))
@@ -1508,10 +1919,41 @@ def test_an_episode_cap_lifts_the_emulators_limit_and_the_default_one_lifts_none
 
 
 def test_random_play_gives_its_score_and_the_scale_of_the_observations():
-    score, length, scale = rl.random_play(rl.make_env(Counter))
+    score, length, _, _, scale, _ = rl.random_play(rl.make_env(Counter))
     assert length == 3
     assert score == approx(1.5, abs=0.1)
     assert (scale["centre"].item(), scale["spread"].item()) == (2, 1)  # of 1, 2, 3
+
+
+def times(factor, game=lambda: gym.make("CartPole-v1")):
+    return lambda: gym.wrappers.TransformReward(game(), lambda reward: factor * reward)
+
+
+def test_the_unit_of_the_rewards_changes_nothing_that_is_learned():
+    runs = [rl.train("dqn", times(factor), **QUICK) for factor in (1, 1000, 0.001, 1e30)]
+    for run in runs[1:]:
+        torch.testing.assert_close(last(run)["weights"], last(runs[0])["weights"])
+    for name in ("eval_score", "value", "real_return"):  # all are shown in the game's own unit
+        assert column(runs[1], name) == approx([1000 * x for x in column(runs[0], name)], rel=1e-3)
+    game = rl.make_env(times(1000), run=runs[1], training=True)
+    assert next(rl.play(game, lambda _: 0, 0))[1] == approx(1)
+
+
+@pytest.mark.parametrize("given, paid", [({"reward_scale": 1}, 0.5), ({"clip_rewards": True}, 0.5)])
+def test_a_scale_or_a_clip_that_was_asked_for_rules(given, paid):
+    game = learner("dqn", times(0.5), **given).make(training=True)
+    assert next(rl.play(game, lambda _: 0, 0))[1] == paid
+
+
+@pytest.mark.parametrize("usual, prize", [(0, 1e-3), (0.01, 1e4)])
+def test_a_reward_that_random_play_did_not_find_gives_a_new_unit_also_to_the_replay(usual, prize):
+    late = breaking(lambda obs, reward: (obs, prize), after=10)
+    steady = type("Steady", (late,), {"step": lambda self, _: late.step(self, usual)})
+    run = rl.train("dqn", steady, out="run", **QUICK)
+    assert rl.read_config(run)["reward_unit"] == approx(prize / 10)
+    rewards = set(last(run)["state"]["replay"]["columns"]["reward"].tolist())
+    assert max(rewards) == approx(10)
+    assert all(r in (0, approx(10), approx(10 * usual / prize)) for r in rewards)
 
 
 # == Playing in the background ==
@@ -1542,7 +1984,7 @@ def test_ctrl_c_is_quiet_and_saves_while_an_emulator_plays_in_the_background():
         os.killpg(process.pid, signal.SIGINT)
         _, err = process.communicate(timeout=60)
     assert process.returncode == 130 and "Traceback" not in err and "A.L.E" not in err
-    state = rl.resumed_run(Path("run"), None, None, {}).learner.state
+    state = resumed(Path("run"), None, {}).learner.state
     assert family and state.steps >= 100 and state.replay.sample(5, 1, CPU).obs.any()
     wait_for(lambda: not alive(family))
 
@@ -1927,7 +2369,7 @@ def test_a_policy_that_reaches_the_flag_beats_one_that_goes_further_on_average(r
         judge.evaluate()
         return rl.read_policy(run)["best"]["episode"]["seed"]
 
-    judge = rl.resumed_run(run, None, None, {"stop_at": math.inf}).judge
+    judge = resumed(run, None, {"stop_at": math.inf}).judge
     judge.kind, judge.best = rl.KINDS["mario"], {"score": -math.inf, "episodes": 0}
     assert best_after(*[episode(3000, 0)] * 3) == 3000
     assert best_after(episode(1500, 1), episode(2000, 0), episode(300, 0)) == 1500  # a short cut
@@ -2487,7 +2929,7 @@ def test_a_target_that_acts_is_the_policy_and_both_networks_are_resumed():
     replay = saved["replay"]["columns"]
     acted = replay["next"] != torch.arange(len(replay["next"]))
     assert set(replay["action"][acted].tolist()) == {policy(np.ones(1))}
-    state = rl.resumed_run(run, OneRoom, None, {}).learner.state
+    state = resumed(run, OneRoom, {}).learner.state
     for name in ("network", "target"):
         torch.testing.assert_close(getattr(state, name).state_dict(), saved[name])
 
@@ -2524,6 +2966,29 @@ def test_evaluation_sets_the_discounted_return_beside_the_prediction():
     (episode,) = rl.evaluate(policy, [rl.make_env(OneRoom)], 1)
     assert (episode.score, episode.length, episode.real_return) == (3, 3, 1.75)
     assert episode.value == approx(policy.network(torch.ones(1, 1)).max().item())
+
+
+class Wall(OneRoom):
+    """Every step costs 1 and changes nothing, until the game ends itself, if it does."""
+
+    played = 0
+
+    def step(self, action):
+        Wall.played += 1
+        obs, _, *rest = super().step(action)
+        return obs, -1.0, *rest
+
+
+@pytest.mark.parametrize("length, played", [(None, 5000 + 2 * 101), (700, 3 * 700)])
+def test_a_stall_is_counted_without_playing_it_once_one_has_lasted_to_the_limit(
+    length, played, capsys
+):
+    agent = learner("dqn", lambda: Wall(length=length))
+    Wall.played = 0
+    episodes = rl.evaluate(agent.policy, [agent.game], 3)
+    assert [episode.score for episode in episodes] == [-(length or 5000)] * 3
+    assert Wall.played == played
+    assert ("action_mask" in capsys.readouterr().err) == (not length)
 
 
 # == Charts ==
@@ -2705,9 +3170,41 @@ def test_the_same_seed_gives_the_same_scores_and_another_does_not():
 )
 def test_a_nan_stops_the_run_with_its_cause_and_leaves_a_good_checkpoint(how, cause):
     with pytest.raises(rl.UserError, match=cause):
-        rl.train("dqn", breaking(how, after=20), out="run", **QUICK | {"steps": 999})
+        rl.train(
+            "dqn", breaking(how, after=20), out="run", reward_scale=1, **QUICK | {"steps": 999}
+        )
     assert all(weight.isfinite().all() for weight in last("run")["weights"].values())
     assert rl.load("run")(np.ones(1)) in (0, 1)
+
+
+# == Keeping time ==
+
+
+@pytest.fixture
+def slow_game(monkeypatch):
+    """A game whose step takes 10 ms, on a clock that moves for nothing else."""
+
+    class Slow(OneRoom):
+        steps = []  # for each, whether it was played without learning
+
+        def step(self, action):
+            Slow.steps.append(not any(f.name == "take" for f in traceback.extract_stack(limit=25)))
+            return super().step(action)
+
+    monkeypatch.setattr(time, "monotonic", lambda: 0.01 * len(Slow.steps))
+    return Slow
+
+
+@pytest.mark.parametrize("length", [50, 400, None])
+def test_minutes_hold_for_the_whole_command_and_a_slow_game_is_mostly_trained(
+    length, slow_game, capsys
+):
+    run = rl.train("dqn", lambda: slow_game(length=length), minutes=1, hidden=8, batch_size=8)
+    assert 50 <= time.monotonic() <= 68
+    after_random_play = slow_game.steps[slow_game.steps.index(False) :]
+    assert np.mean(after_random_play) < 0.33
+    assert bool(column(run, "eval_score")) == bool(length)
+    assert "random play" in capsys.readouterr().err.splitlines()[0]
 
 
 # == Judging ==
@@ -2817,9 +3314,9 @@ def test_a_run_learns_on_cuda_and_moves_to_the_cpu_and_back(algo):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_frames_live_on_cuda_where_they_fit_and_move_with_the_run(monkeypatch):
     run = rl.train("dqn", Spot, device="cuda", steps=3000)
-    assert rl.resumed_run(run, Spot, None, {}).learner.state.replay.obs.is_cuda
+    assert resumed(run, Spot, {}).learner.state.replay.obs.is_cuda
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (0, 0))
-    assert isinstance(rl.resumed_run(run, Spot, None, {}).learner.state.replay.obs, np.ndarray)
+    assert isinstance(resumed(run, Spot, {}).learner.state.replay.obs, np.ndarray)
     assert column(rl.train(resume=run, env=Spot, steps=4000), "eval_score")[-1] > 0.9
 
 
@@ -2910,7 +3407,7 @@ def test_a_budget_given_to_a_resume_replaces_the_whole_old_one(run):
 def test_an_evaluation_that_uses_up_the_time_is_the_last(monkeypatch):
     now, evaluate = [0], rl.evaluate
     monkeypatch.setattr(time, "monotonic", lambda: now.append(now[-1] + 1e-6) or now[-1])
-    monkeypatch.setattr(rl, "evaluate", lambda *how: now.append(now[-1] + 99) or evaluate(*how))
+    monkeypatch.setattr(rl, "evaluate", lambda *how: (evaluate(*how), now.append(now[-1] + 99))[0])
     run = rl.train("dqn", OneRoom, minutes=1, eval_every=80)
     assert len(column(run, "eval_score")) == 1 and column(run, "step")[-1] == 80
 
@@ -2928,6 +3425,68 @@ def test_an_exception_in_the_game_saves_first():
         rl.train("dqn", breaking(lambda *_: 1 / 0, after=20), out="run", **QUICK | {"steps": 999})
     assert last("run")["state"]["steps"] == 20 * rl.DQNConfig.copies
     assert column(rl.train(resume="run", env=OneRoom), "step")[-1] >= 999
+
+
+# == Looking a game over ==
+
+
+class NoSeed(OneRoom):
+    def reset(self):
+        return np.ones(1)
+
+
+class BareReset(OneRoom):
+    def reset(self, seed=None, options=None):
+        return np.ones(1)
+
+
+@pytest.mark.parametrize(
+    "game, habit", [(NoSeed, "no seed"), (BareReset, "no info"), (OldStyle, "four values")]
+)
+def test_a_habit_of_the_old_gym_is_named_also_under_a_wrapper(game, habit):
+    for make in (game, lambda: gym.wrappers.TimeLimit(game(), 5)):
+        with pytest.raises(rl.UserError, match=habit):
+            rl.train("dqn", make)
+
+
+def test_a_goal_is_inherited_only_through_wrappers_that_keep_the_rewards(capsys):
+    class Bonus(gym.Wrapper):
+        def step(self, action):
+            obs, reward, *rest = self.env.step(action)
+            return obs, reward + 1, *rest
+
+    assert learner("dqn", lambda: gym.Wrapper(gym.make("CartPole-v1"))).config["stop_at"] == 475
+    for game in (times(1000), lambda: Bonus(gym.make("CartPole-v1"))):
+        assert learner("dqn", game).config["stop_at"] == math.inf
+        assert "--stop-at" in capsys.readouterr().err
+
+
+def test_a_game_in_human_mode_is_pointed_out(capsys):
+    learner("dqn", Sized, env_args={"length": 3, "render_mode": "human"})
+    assert '"human"' in capsys.readouterr().err
+
+
+class Lonely(OneRoom):
+    taken = False
+
+    def __init__(self):
+        if Lonely.taken:
+            raise RuntimeError("one emulator in a process")
+        Lonely.taken = True
+        super().__init__()
+
+    def close(self):
+        Lonely.taken = False
+
+
+@slow
+@pytest.mark.parametrize("algo", ["reinforce", "a3c"])
+def test_a_game_that_allows_one_instance_in_a_process_is_trained_scored_and_resumed(algo, capsys):
+    game = f"--env {mine('Lonely')}"
+    assert cli(f"train --algo {algo} {game} --copies 2") == 2
+    assert "--copies 1" in capsys.readouterr().err
+    assert cli(f"train --algo {algo} {game} --copies 1 --steps 600 --out run") == 0
+    assert cli(f"eval run {game}") == cli(f"train --resume run {game} --steps 700") == 0
 
 
 # == Starting a run ==
