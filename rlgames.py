@@ -16,10 +16,11 @@ writes one as a script for your homework. To find a chapter, search for its name
     III. Games        Episodes, Kinds of game, Making games, Naming games, Shaping, Tidying,
                       Parts, Packing, Preparing games, Random play, Playing in the background,
                       Pixels, Atari, Mario
-    IV.  Machinery    Agents, Settings, Files, Building networks, Policies, Evaluation, Charts,
-                      Recordings, Logs, The learner, Metrics, Keeping time, Judging, Checkpoints,
-                      Telling the user, Signals, The run's loop, Looking a game over,
-                      Starting a run, Extracting
+    IV.  Machinery    Agents, Settings, Files, Fingerprints, Building networks, Policies,
+                      Evaluation, Experiments, Scoring runs, Charts, Recordings, Logs, The learner,
+                      Metrics, Keeping time, Judging, Checkpoints, Telling the user, Signals,
+                      The run's loop, Looking a game over, Starting a run, Several seeds,
+                      Training, Extracting
     V.   Desktop      Reading a score, Profiles, Screen and keyboard, Keeping the beat,
                       Desktop games, Calibrating
     VI.  Commands     Flags, Command line, Older names
@@ -28,7 +29,16 @@ A comment such as (batch, actions) gives a tensor's shape.
 """
 
 __version__ = "0.1.0"
-__all__ = ["DesktopGame", "UserError", "load", "make_env", "train"]
+__all__ = [
+    "DesktopGame",
+    "UserError",
+    "evaluate_run",
+    "load",
+    "make_env",
+    "plot",
+    "record",
+    "train",
+]
 
 
 # ###################################### PART I. FIRST STEPS ######################################
@@ -3438,6 +3448,10 @@ class Mario(gym.Wrapper):
         self.action_space = Discrete(len(self.moves))
         self.metadata = game.metadata | {"render_fps": max(1, 60 // config.skip)}
 
+    def get_action_meanings(self) -> list[str]:
+        buttons = {UP: "up", DOWN: "down", LEFT: "left", RIGHT: "right", A: "A", B: "B"}
+        return ["+".join(buttons[b] for b in buttons if move & b) or "none" for move in self.moves]
+
     def reset(self, **how: Any) -> ResetResult:
         obs, self.info = self.env.reset(**how)
         for _ in range(self.np_random.integers(self.config.noops + 1)):
@@ -3560,14 +3574,20 @@ add_kind(MarioKind())
 #     a curve                  a number in the reports that the agent's loop yields
 
 import ast
+import base64
 import csv
+import dis
+import glob
+import hashlib
 import json
 import shlex
 import subprocess
 import symtable
+import textwrap
 import warnings
 import zipfile
-from contextlib import nullcontext
+from collections import Counter
+from contextlib import nullcontext, redirect_stdout
 from multiprocessing import resource_tracker
 from typing import IO, NoReturn, get_args, get_origin, get_type_hints
 
@@ -3890,10 +3910,11 @@ class RunConfig:
     """But for the seed, these change nothing that is learned, so a resumed run may change them."""
 
     steps: Count | None = None  # budget in decisions, over all copies of the game
-    minutes: Positive | None = None  # budget in time for this command; alone, it is the only budget
+    minutes: Positive | None = None  # budget in time for this command (with --seeds, for each seed)
     stop_at: float | None = None  # goal score (default: the game's own threshold); inf trains on
     seed: Seed = 0  # the same seed gives the same scores on a CPU, unless there are actors
     device: str = "auto"  # cpu, cuda, cuda:N or mps; auto keeps a small dense network on the cpu
+    label: str | None = None  # what plots and tables call this experiment
     log: LogNames = ()  # also log to tensorboard, wandb or notebook
     render: bool = False  # play an episode in a window after each evaluation
     eval_every: Count | None = None  # decisions between evaluations (default: grows with the run)
@@ -4176,6 +4197,8 @@ def check_config(config: Config, path: Path) -> Config:
         config["stack"] * sum(Layout(**packed).sizes())
     ]:
         raise ValueError("the layout does not fit")
+    if "code" in config and {type(config["code"][part]) for part in ("agent", "game")} != {str}:
+        raise ValueError("the fingerprints are no text")
     return {"kind": "vector"} | config | read_settings(config["algo"], config)
 
 
@@ -4207,10 +4230,30 @@ def write_checkpoint(path: Path, saved: Config) -> None:
 
 
 def read_metrics(run: Path) -> list[Numbers]:
+    """Also as a spreadsheet saves it: with other separators, decimal commas or empty rows."""
     path = run / "metrics.csv"
-    with reading(path), open(path, encoding="utf-8-sig") as file:
-        rows = [{k: float(v) for k, v in row.items() if v} for row in csv.DictReader(file)]
-        return sorted(rows, key=lambda row: row["step"])
+    with reading(path):
+        text = path.read_text("utf-8-sig", errors="replace")
+        if not (header := re.search(r'(?mi)^.*?\bstep\b"? *([,;\t|]).*', text)):
+            raise UserError(f"{path} has no column step. Save it as CSV in UTF-8, with its header.")
+        table = io.StringIO(text[header.start() :])
+        names, *lines = csv.reader(table, delimiter=header[1], skipinitialspace=True)
+    names = [name.strip().lower() for name in names]
+    cells = [{k: v.strip() for k, v in zip(names, line) if k and v.strip()} for line in lines]
+    has_points = any("." in value for row in cells for value in row.values())
+
+    def number(name: str, value: str) -> float:
+        grouped = name == "step" and re.search(r"[.,]\d{3}$", value)  # 1.000 may be a thousand
+        with suppress(ValueError):
+            if not grouped:
+                return float(value if has_points else value.replace(",", "."))
+        raise UserError(
+            f"{path} has {value or 'nothing'} for a {name}. Save plain numbers, with no separator "
+            "of thousands."
+        )
+
+    rows = [{k: number(k, v) for k, v in ({"step": ""} | row).items()} for row in cells if row]
+    return sorted(rows, key=lambda row: row["step"])
 
 
 def write_metrics(run: Path, rows: list[Numbers]) -> None:
@@ -4261,6 +4304,72 @@ def new_folder(config: Config) -> Path:
     return folder
 
 
+# == Fingerprints =================================================================================
+#
+# Two runs with the same settings are not the same experiment if the loss was edited between them,
+# or if each was handed another lambda. So a run records a hash of the code that it really ran. That
+# is read from the compiled functions, which have no comments.
+
+
+def is_library(thing: object) -> bool:
+    module = getattr(thing, "__module__", None) or ""
+    installed = "-packages" in (getattr(sys.modules.get(module), "__file__", None) or "")
+    return module != __name__ and (installed or module.split(".")[0] in sys.stdlib_module_names)
+
+
+def pieces_of_code(code: types.CodeType, names: dict) -> Iterator:
+    for step in dis.get_instructions(code):
+        if isinstance(step.argval, types.CodeType):
+            yield from pieces_of_code(step.argval, names)
+        elif step.opname != "NOP":
+            yield step.opname
+            yield step.argval
+        if step.opname == "LOAD_GLOBAL":
+            value = names.get(step.argval)
+            if not (isinstance(value, dict) and names["__name__"] == __name__):  # as AGENTS is
+                yield value
+
+
+def pieces_of(thing: Any) -> Iterable:
+    """What a function, a class or some data is made of."""
+    if isinstance(thing, partial):
+        return thing.func, thing.args, thing.keywords
+    if isinstance(thing, dict | list | tuple):
+        return thing.items() if isinstance(thing, dict) else thing
+    if isinstance(thing, set | frozenset | np.ndarray):
+        return [thing.tobytes()] if isinstance(thing, np.ndarray) else sorted(map(str, thing))
+    if not callable(thing):
+        return [type(thing).__name__]
+    thing = inspect.unwrap(getattr(thing, "__func__", thing))
+    if is_library(thing) or not isinstance(thing, type | types.FunctionType):
+        return [getattr(thing, "__qualname__", type(thing).__name__)]
+    if isinstance(thing, type):
+        own = [v for k, v in vars(thing).items() if inspect.isfunction(v) or k[0] != "_"]
+        return *thing.__bases__, *own
+    closed_over = [cell.cell_contents for cell in thing.__closure__ or ()]
+    return *pieces_of_code(thing.__code__, thing.__globals__), thing.__defaults__, *closed_over
+
+
+def fingerprint(*things: object) -> str:
+    """Of these things, and of all that they name outside the libraries."""
+    found = list(things)
+    seen = set()
+    digest = hashlib.sha256()
+    for thing in found:
+        if isinstance(thing, str | bytes | int | float | np.generic | None):
+            digest.update(repr(thing).encode())
+        elif id(thing) not in seen:
+            seen.add(id(thing))
+            with suppress(ValueError):  # a variable that is not yet set
+                found += pieces_of(thing)
+    return digest.hexdigest()[:8]
+
+
+def game_code(source: Source) -> str:
+    factory = source.make() if source.indirect else source.make
+    return "" if source.registered else fingerprint(getattr(factory, "entry_point", factory))
+
+
 # == Building networks ============================================================================
 #
 # A run's settings say how to build its network, for the first time or again.
@@ -4269,6 +4378,7 @@ Encoder = Callable[[tuple[int, ...]], nn.Module]
 MOST_ACTIONS = 1_000_000
 MOST_Q_VALUES = 10_000
 MOST_WEIGHTS = 200_000_000
+LIGHT = 500_000  # with fewer weights, threads spend longer sharing out the work than doing it
 
 
 class Unpacking(nn.Module):
@@ -4333,6 +4443,11 @@ def assemble(config: Config, own: Encoder | None = None) -> nn.Module:
         if isinstance(layer, Mask) and config["masks"]:
             layer.places = mask_places(sizes, agent.has_heads)
     return network
+
+
+def agent_code(algo: str, own: Encoder | None) -> str:
+    agent = AGENTS[algo]
+    return fingerprint(agent.loop, agent.network, agent.state, own or make_encoder)
 
 
 def count_weights(network: nn.Module) -> int:
@@ -4509,6 +4624,11 @@ def is_harmless(value: object) -> bool:
     return isinstance(value, int | float | None)
 
 
+def is_trusted(config: Config) -> bool:
+    """Whether its game can be made with no --env."""
+    return config["registered"] and all(map(is_harmless, (config["env_args"] or {}).values()))
+
+
 def game_of(config: Config, env: Game | None, env_args: dict | None = None) -> Maker:
     """Makes a run's game. Only a registered id is taken on trust: any other name can run code."""
     if env is None and not (config["registered"] and source_of(config["env"]).registered):
@@ -4598,15 +4718,20 @@ def load(run: str | Path, *, network: Encoder | None = None) -> Policy:
 STALL = 100  # repeats
 
 
+def reseed(seed: int) -> None:
+    """All the generators that an agent or a game may use."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seed the generators that an agent or a game may use, and afterwards put them back."""
+    """Seed the generators, and afterwards put them back."""
     with torch.random.fork_rng([]), ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.default_generator.manual_seed(seed)
+        reseed(seed)
         yield
 
 
@@ -4706,6 +4831,269 @@ def evaluate(
     return episodes
 
 
+# == Experiments ==================================================================================
+#
+# An *experiment* is several runs that differ in nothing but the seed. Only those may be averaged.
+
+Runs = str | Path | Sequence[str | Path]
+
+
+def is_run(path: Path) -> bool:
+    marks = "config.json", "metrics.csv", "best.pt"
+    return any((path / mark).is_file() for mark in marks) or (
+        path.suffix == ".pt" and path.is_file()
+    )
+
+
+def runs_in(path: Path) -> list[Path]:
+    if is_run(path):
+        return [path]
+    folders = [child for child in path.glob("*") if child.is_dir() and not child.is_symlink()]
+    return [run for folder in sorted(folders) for run in runs_in(folder)]
+
+
+def find_runs(names: Runs) -> list[Path]:
+    """A folder stands for the runs in it, and so does a pattern, which some shells leave to us."""
+    paths = [as_path(name) for name in ([names] if isinstance(names, str | Path) else names)]
+    runs: dict[Path, Path] = {}
+    for path in paths:
+        matches = [path] if path.exists() else [*map(Path, sorted(glob.glob(str(path))))]
+        if not matches:
+            raise UserError(f"{path} does not exist. Name the folder of a run that has started.")
+        for run in itertools.chain(*map(runs_in, matches)):
+            if run.is_file() or any((run / name).exists() for name in ("best.pt", "metrics.csv")):
+                runs.setdefault(run.resolve(), run)
+            else:
+                warn(f"{run} has not started, so it is left out.")
+    if not runs:
+        where = ", ".join(map(str, paths))
+        raise UserError(f"there is no run in {where}. Name the folder of a run that has started.")
+    return list(runs.values())
+
+
+def as_typed(value: object) -> str:
+    if not isinstance(value, tuple):
+        return str(value)
+    return ",".join(f"{x[0]}:{x[1]:g}" if isinstance(x, tuple) else str(x) for x in value)
+
+
+def traits_of(run: Path, config: Config | None) -> dict[str, str]:
+    """All that sets an experiment apart. An extracted script's seeds have one parent folder."""
+    if not config or run.is_file():
+        return {"name": run.as_posix() if config else f"{run.parent.as_posix()}/*", "env": ""}
+    settings = read_settings(config["algo"], config)
+    traits = {
+        "name": config["label"] or config["algo"],
+        "env": config["env"],
+        "algo": config["algo"],
+    }
+    traits |= {name: value for name, value in settings.items() if not hasattr(RunConfig, name)}
+    code = config.get("code") or {}
+    traits |= {"own_network": config["own_network"], "spaces": config["spaces"]}
+    traits |= {"game": code.get("game"), "code": code.get("agent")}
+    return {name: as_typed(value) for name, value in traits.items()}
+
+
+def label_of(traits: dict[str, str], everyone: list[dict[str, str]]) -> str:
+    """Its name, and what tells it from the others of that name."""
+    words = [traits["name"]]
+    rivals = [other for other in everyone if other["name"] == traits["name"]]
+    for name in ("env", "algo"):  # many defaults follow from these
+        if any(other.get(name) != traits.get(name) for other in rivals):
+            words.append(traits[name])
+        rivals = [other for other in rivals if other.get(name) == traits.get(name)]
+    counts = {name: Counter(other.get(name) for other in rivals) for name in traits}
+    varied = [name for name in traits if len(counts[name]) > 1]
+    if len(varied) > 1 and "spaces" in varied:
+        varied.remove("spaces")
+    if len(varied) > 2:  # then leave out the values that most of them have
+        varied = [name for name in varied if counts[name][traits[name]] <= len(rivals) / 2]
+    return " ".join(words + [f"{name}={traits[name]}" for name in varied])
+
+
+class Experiment(NamedTuple):
+    label: str
+    runs: dict[Path, Config]  # by seed; a script's folder has an empty config
+
+
+def config_of(run: Path) -> Config:
+    if run.is_file() or not ((run / "config.json").exists() or (run / "metrics.csv").exists()):
+        return read_policy(run)["config"]
+    return read_config(run) if (run / "config.json").exists() else {}
+
+
+def experiments_of(names: Runs) -> list[Experiment]:
+    groups: dict[tuple, dict[Path, Config]] = {}
+    for run in find_runs(names):
+        config = config_of(run)
+        groups.setdefault(tuple(traits_of(run, config).items()), {})[run] = config
+    everyone = [dict(traits) for traits in groups]
+    experiments: list[Experiment] = []
+    for traits, runs in zip(everyone, groups.values()):
+        label = label_of(traits, everyone)
+        if any(other.label == label for other in experiments):
+            label += f" #{len(experiments) + 1}"
+        if re.search(r" (game|code|spaces)=", label):
+            warn(f"{min(runs)} differs from its namesakes in its game or its code: {label}.")
+        seeds = Counter(config["seed"] for config in runs.values() if config)
+        if twice := [seed for seed, count in seeds.items() if count > 1]:
+            warn(f"Runs of {label} share the seed {twice[0]}, so they are not independent.")
+        by_seed = sorted(runs.items(), key=lambda pair: pair[1].get("seed", 0))
+        experiments.append(Experiment(label, dict(by_seed)))
+    return experiments
+
+
+def standard_error(values: Array | list) -> Any:
+    """Of the mean over the first axis."""
+    return np.std(values, axis=0, ddof=1) / math.sqrt(len(values))
+
+
+# == Scoring runs =================================================================================
+#
+# The best policy of a run was picked from many, and may hide a collapse. So a report needs the last
+# one too.
+
+
+@contextmanager
+def opened(
+    run: str | Path, env: Game | None, env_args: object, network: Encoder | None, seed: object
+) -> Iterator[tuple[Policy, Maker]]:
+    """A stored policy and the maker of its game, while the generators are seeded."""
+    number = settings_of(RunConfig)["seed"].read(seed)
+    with seeded(0), ExitStack() as stack:
+        policy = stored_policy(run, network)
+        make = game_of(policy.config, env, settings_of(GameConfig)["env_args"].read(env_args))
+        if count_weights(policy.network) < LIGHT:
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+        with seeded(mixed(number)):  # training may have started from the same seed
+            yield policy, make
+
+
+def score_policy(run: Path, episodes: object, **how: Any) -> tuple[Config, str]:
+    """Fresh episodes of one stored policy: as data, and in words."""
+    with opened(run, **how) as (policy, make), ExitStack() as stack:
+        games = [stack.enter_context(make())]
+        kind = kind_of(games[0])
+        count = 20 if kind.slow else 100
+        if episodes is not None:
+            count = read_number("--episodes", episodes, int, 1)
+        layout = f"Playing {count} episodes: {{n:,}} steps in {{elapsed}}"
+        bar = stack.enter_context(tqdm(bar_format=layout, delay=1.5, mininterval=1, leave=False))
+        alone = kind.why_single(games[0]) or policy.config.get("one_instance")
+        while len(games) < min(count, kind.side_by_side) and not alone:
+            games.append(stack.enter_context(make()))
+            bar.update(0)
+        played = evaluate(policy, games, count, tick=bar.update)
+    scores = [episode.score for episode in played]
+    result: Config = {"mean": float(np.mean(scores)), "std": float(np.std(scores))}
+    result |= {"returns": scores, "lengths": [episode.length for episode in played]}
+    details, remark = kind.summary(played)
+    text = (
+        f"{kind.score_title.title()} {result['mean']:.5g} ± {result['std']:.3g} (standard "
+        f"deviation) over {count} episodes, from {min(scores):.5g} to {max(scores):.5g}.{remark}"
+    )
+    return result | details, text
+
+
+def last_policy(run: Path) -> Path | None:
+    """Where it is: in `run` itself if it is also the best, and nowhere if last.pt was left out."""
+    if not (run / "last.pt").exists():
+        return run if run.is_file() else None
+    best, last = (read_policy(path)["weights"] for path in (run, run / "last.pt"))
+    return run if all(map(torch.equal, best.values(), last.values())) else run / "last.pt"
+
+
+def goal_of(config: Config) -> float:
+    """Also where --stop-at inf has let the run go on."""
+    if config["stop_at"] not in (None, math.inf):
+        return config["stop_at"]
+    spec = gym.registry.get(config["env"]) if config["registered"] else None
+    goal = config.get("goal", getattr(spec, "reward_threshold", None))
+    return goal if isinstance(goal, int | float) else math.inf
+
+
+def score_experiment(experiment: Experiment, **how: Any) -> Config:
+    """Each list has an entry for each seed."""
+    goal = min(map(goal_of, experiment.runs.values()))
+    group: Config = {"label": experiment.label, "goal": goal if goal < math.inf else None}
+    group |= {name: [] for name in ("runs", "seeds", "last", "best", "steps_to_goal")}
+    for run, config in experiment.runs.items():
+        best = last = score_policy(run, **how)[0]["mean"]
+        if (path := last_policy(run)) != run:
+            last = path and score_policy(path, **how)[0]["mean"]
+        rows = read_metrics(run) if (run / "metrics.csv").exists() else []
+        reached = (int(row["step"]) for row in rows if row.get("eval_score", -math.inf) >= goal)
+        group["runs"].append(run.as_posix())
+        group["seeds"].append(config["seed"])
+        group["last"].append(last)
+        group["best"].append(best)
+        group["steps_to_goal"].append(next(reached, None))
+    return group
+
+
+def known(values: list) -> list:
+    return [value for value in values if value is not None]
+
+
+def evaluate_run(
+    run: Runs,
+    *,
+    episodes: int | None = None,
+    env: Game | None = None,
+    network: Encoder | None = None,
+    seed: int = 0,
+    env_args: dict | None = None,
+) -> Config:
+    """Score a run's best policy on fresh episodes, and return what `eval --json` prints.
+
+    For a list, a folder of runs or a pattern, that is {"groups": [...]}: the last and the best
+    policies of each experiment, with the highest first. `env` and `network` are those of `train`.
+    """
+    how: Config = {"env": env, "env_args": env_args, "network": network, "seed": seed}
+    if isinstance(run, str | Path) and is_run(as_path(run)):
+        return score_policy(as_path(run), episodes, **how)[0]
+    experiments = experiments_of(run)
+    for experiment in experiments:
+        for path, config in experiment.runs.items():
+            if not config:
+                raise UserError(f"{path} has no config.json. A script's folder is only for plot.")
+    groups = [score_experiment(experiment, episodes=episodes, **how) for experiment in experiments]
+    groups.sort(key=lambda g: (-np.mean(known(g["last"]) or g["best"]), -np.mean(g["best"])))
+    return {"groups": groups}
+
+
+def summed_up(values: list, form: str) -> str:
+    """The mean ± its standard error, of the seeds that have a value."""
+    if not (found := known(values)):
+        return "-"
+    text = f"{np.mean(found):{form}}"
+    if len(found) > 1:
+        text += f" ± {standard_error(found):{form}}"
+    return text if len(found) == len(values) else f"{text} ({len(found)} of {len(values)})"
+
+
+def table_of(groups: list[Config]) -> str:
+    """In Markdown, with columns that also line up as plain text."""
+    largest = max(abs(score) for group in groups for score in group["best"]) or 1
+    form = f".{max(0, 3 - math.floor(math.log10(largest)))}f"  # four digits of the largest
+    goals = ", ".join(dict.fromkeys(f"{g['goal']:g}" for g in groups if g["goal"] is not None))
+    rows = [["experiment", "seeds", "last policy", "best policy", "steps to the goal"]]
+    for group in groups:
+        steps = summed_up(group["steps_to_goal"], ",.0f")
+        if steps == "-" and group["goal"] is not None:
+            steps = "not reached"
+        scores = summed_up(group["last"], form), summed_up(group["best"], form)
+        rows.append([group["label"].replace("|", "/"), str(len(group["seeds"])), *scores, steps])
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    rows.insert(1, ["-" * width for width in widths])
+    lines = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows]
+    caption = "Episode return on fresh episodes: mean ± standard error over the seeds."
+    if goals:
+        caption += f"\nSteps are time steps until an evaluation in training first reached {goals}."
+    return "\n".join([*lines, "", caption])
+
+
 # == Charts =======================================================================================
 #
 # A score does not say why an agent fails. Its curves often do. Matplotlib is slow to import, so
@@ -4717,29 +5105,47 @@ def curve(rows: list[Numbers], name: str) -> Array:
     return np.array([(row["step"], row[name]) for row in rows if name in row]).T
 
 
+def show_in_notebook(picture: bytes, filetype: str) -> None:
+    if "ipykernel" in sys.modules:
+        from IPython.display import display
+
+        display({f"image/{filetype}": base64.b64encode(picture).decode()}, raw=True)
+
+
 @contextmanager
 def chart(path: Path, title: str, shape: tuple[int, int], layout: str | None = None) -> Iterator:
     """Panels to draw on, which are then labelled and saved."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 1.5 + 2.5 * shape[0]), layout=layout)  # type: ignore[arg-type]
+    size = max(6.5, 4 + 3 * shape[1]), 1.5 + 2.5 * shape[0]
+    figure = Figure(figsize=size, layout=layout)  # type: ignore[arg-type]
     filetype = path.suffix[1:].lower()
     if filetype not in figure.canvas.get_supported_filetypes():
         raise UserError(f"cannot draw into {path}. End its name in .png, .svg or .pdf.")
     margins = {"left": 0.07, "right": 0.98, "top": 0.88, "bottom": 0.13 - 0.025 * shape[0]}
-    panels = figure.subplots(*shape, sharex=True, squeeze=False, gridspec_kw=margins)
-    yield panels.ravel()
+    grid = figure.subplots(
+        *shape, sharex=True, squeeze=False, gridspec_kw={} if layout else margins
+    )
+    yield grid.ravel()
     figure.suptitle(title, parse_math=False)
-    for panel in panels.ravel():
+    for panel in grid.ravel():
         panel.locator_params(nbins=5)
         panel.grid(alpha=0.3)
         panel.set_visible(bool(panel.get_title()))
         if panel.get_legend_handles_labels()[0] and not figure.legends:
             panel.legend(fontsize="small")
-    for panel in panels[-1]:
-        panel.set_xlabel("time steps")
+    for panel in [panel for panel in grid.ravel() if panel.get_visible()][-shape[1] :]:
+        panel.set_xlabel("time steps", visible=True)
+        panel.tick_params(labelbottom=True)
     with replacing(path) as file:
-        figure.savefig(file, format=filetype)
+        figure.savefig(file, format=filetype, dpi=200 if layout else 100)
+
+
+TITLES = {  # of the columns of metrics.csv
+    "value": "predicted discounted return",
+    "real_return": "obtained discounted return",
+    "lr": "learning rate",
+}
 
 
 def draw_curves(path: Path, config: Config, rows: list[Numbers]) -> None:
@@ -4752,11 +5158,18 @@ def draw_curves(path: Path, config: Config, rows: list[Numbers]) -> None:
     lines["loss"] = {"loss": ""}
     lines["exploration"] = {"epsilon": "ε", "entropy": "entropy"}
     if not kind.real_time:
-        lines["return from the first step"] = {"value": "predicted", "real_return": "obtained"}
-    heading = f"{config['algo']} on {config['env']}, seed {config['seed']}"
+        title = f"discounted return from the first step (γ = {config['gamma']:g})"
+        lines[title] = {"value": "predicted", "real_return": "obtained"}
+    shown = {"step", "seconds"}.union(*lines.values())
+    if all(math.isclose(row["lr"], config["lr"], rel_tol=1e-6) for row in rows if "lr" in row):
+        shown.add("lr")  # which is worth a panel only if it changes
+    for name in dict.fromkeys(itertools.chain(*rows)):
+        if name not in shown:
+            lines[TITLES.get(name, name.replace("_", " "))] = {name: ""}
+    heading = f"{config['label'] or config['algo']} on {config['env']}, seed {config['seed']}"
     with unless_open(), chart(path, heading, (2, math.ceil(len(lines) / 2))) as panels:
         for panel, (title, labels) in zip(panels, lines.items()):
-            panel.set_title(title, y=1)
+            panel.set_title(title, y=1, fontsize="medium")
             for name, label in labels.items():
                 if (points := curve(rows, name)).size:
                     panel.plot(*points, ".-" if len(points[0]) < 30 else "-", label=label)
@@ -4764,80 +5177,105 @@ def draw_curves(path: Path, config: Config, rows: list[Numbers]) -> None:
             panels[0].axhline(config["random_score"], color="grey", ls=":", label="random play")
 
 
-def labels_of(configs: list[Config]) -> list[str]:
-    """What sets each run apart. Runs that learn alike but for the seed get the same label."""
-    labels = []
-    for config in configs:
-        words = [config["algo"]]
-        if any(other["env"] != config["env"] for other in configs):
-            words.append(f"env={config['env']}")
-        rivals = [other for other in configs if other["algo"] == config["algo"]]
-        for name, value in read_settings(config["algo"], config).items():
-            if not hasattr(RunConfig, name) and any(other[name] != value for other in rivals):
-                words.append(f"{name}={value}")
-        if config["own_network"]:
-            words.append("own network")
-        labels.append(" ".join(words))
-    return labels
-
-
-def score_titles(configs: list[Config]) -> dict[str, str]:
-    """The columns that tell how well these runs' games are played, and their titles."""
+def score_titles(configs: list[Config]) -> dict[str, tuple[str, str]]:
+    """The columns that tell how well these runs' games are played, with a title and a unit."""
     names = {config["kind"] for config in configs}
     kind = KINDS.get(min(names, default=""), Kind())
     if len(names) > 1 or kind.real_time:
         kind = Kind()
-    titles: dict[str, str] = {}
-    for name, title in kind.measures().items():
-        titles |= {name: f"training {title}", f"eval_{name}": f"evaluation {title}"}
+    titles = {}
+    for name, measure in kind.measures().items():
+        measure = "episode return" if measure == Kind.score_title else measure
+        titles[name] = "training (mean of the last 20 episodes)", measure
+        titles[f"eval_{name}"] = "evaluation", measure
     return titles
 
 
-def plot(runs: Sequence[Path], path: Path, columns: Sequence[str] = ()) -> None:
-    """Several runs on one chart. A seed that stopped early counts on with its last score."""
-    folders = [as_path(run) for run in runs]
-    # An extracted script writes no config.json. Its seeds are the folders with the same parent.
-    labels = {run: f"{run.parent.as_posix()}/*" for run in folders}
-    ours = [
-        run
-        for run in folders
-        if (run / "config.json").exists() or not (run / "metrics.csv").exists()
-    ]
-    configs = [read_config(run) for run in ours]
-    labels |= zip(ours, labels_of(configs))
-    groups: dict[str, list] = {}
-    kept: set[str] = set()
-    for run, label in labels.items():
-        rows = read_metrics(run)
-        groups.setdefault(label, []).append(rows)
-        kept.update(*rows)
+def smoothed(points: Array, window: int) -> Array:
+    """Each value becomes the mean of itself and of those before it in the window."""
+    steps, values = points
+    means = [values[max(0, i + 1 - window) : i + 1].mean() for i in range(len(values))]
+    return np.array([steps, means])
+
+
+def draw_seeds(panel: Any, curves: list[Array], style: Config) -> None:
+    """A mean and its band, only where every seed was measured. Elsewhere each goes on alone."""
+    start = max(steps[0] for steps, _ in curves)
+    end = min(steps[-1] for steps, _ in curves)
+    shared = np.unique(np.hstack(curves)[0])
+    shared = shared[(start <= shared) & (shared <= end)]
+    values = np.array([np.interp(shared, *points) for points in curves])  # (seeds, steps)
+    mean = values.mean(0)
+    panel.plot(shared, mean, **style)
+    if len(curves) > 1:
+        error = standard_error(values)
+        panel.fill_between(shared, mean - error, mean + error, fc=style["color"], alpha=0.2)
+    thin = {"color": style["color"], "linewidth": 0.7, "alpha": 0.7}
+    for points in curves:
+        steps = points[0]
+        if steps[0] < start:
+            panel.plot(*points[:, : np.searchsorted(steps, start) + 1], **thin)
+        if steps[-1] > end:
+            panel.plot(*points[:, max(0, np.searchsorted(steps, end, "right") - 1) :], **thin)
+        panel.scatter(*points[:, -1], s=12, color=style["color"], zorder=3)
+
+
+def add_legend(figure: Any, styles: list[Config], caption: str) -> None:
+    """Below the panels. The figure grows by what the legend needs."""
+    from matplotlib.lines import Line2D
+
+    room = 13 * figure.get_figwidth() // (max(len(style["label"]) for style in styles) + 8)
+    across = int(np.clip(room, 1, len(styles)))
+    handles = [Line2D([], [], **style) for style in styles]
+    labels = [style["label"].replace("$", r"\$") for style in styles]
+    options = {"loc": "outside lower center", "fontsize": "small", "title_fontsize": "small"}
+    figure.legend(handles, labels, ncols=across, title=caption, frameon=False, **options)
+    figure.set_figheight(figure.get_figheight() + 0.4 + 0.19 * math.ceil(len(styles) / across))
+
+
+def plot(runs: Runs, path: str | Path, columns: Sequence[str] = (), smooth: int = 1) -> None:
+    """Draw runs on one chart, with the seeds of each experiment as a mean and its standard error.
+
+    `runs` are folders of runs, or patterns. `columns` are those of metrics.csv (by default, the
+    scores), and `smooth` averages each seed's curve over so many points.
+    """
+    window = read_number("--smooth", smooth, int, 1)
+    experiments = experiments_of(runs)
+    metrics = [[read_metrics(run) for run in experiment.runs] for experiment in experiments]
+    kept = {name for seeds in metrics for rows in seeds for row in rows for name in row}
+    columns = [columns] if isinstance(columns, str) else columns
     if unknown := set(columns) - kept:
         raise UserError(f"no run has {min(unknown)}. Choose among {', '.join(sorted(kept))}.")
+    configs = [config for e in experiments for config in e.runs.values() if config]
     titles = score_titles(configs)
     if not configs:
         columns = columns or ["score"]  # a script does not evaluate
-        titles["score"] += " (mean of the last 20 episodes)"
     shape = (1, len(columns)) if columns else (len(titles) // 2, 2)
-    columns = columns or list(titles)
-    titles |= {"value": "predicted return", "real_return": "obtained return"}
-    games = ", ".join(dict.fromkeys(config["env"] for config in configs))
-    lines = {}
-    with chart(as_path(path), games, shape, layout="constrained") as panels:
-        for panel, name in zip(panels, columns):
-            panel.set_title(titles.get(name, name))
-            for colour, (label, seeds) in enumerate(groups.items()):
+    styles = []
+    for i, (label, members) in enumerate(experiments):
+        label = textwrap.shorten(label, 70, placeholder=f"... #{i + 1}")
+        label += f" ({len(members)} seeds)" * (len(members) > 1)
+        dashes = ["-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1))][i // 10 % 5]
+        styles.append({"label": label, "color": f"C{i % 10}", "linestyle": dashes})
+    caption = "A dot marks where a seed ends."
+    if any(len(seeds) > 1 for seeds in metrics):
+        caption = f"Mean ± 1 standard error (band) while all seeds run, then each alone.\n{caption}"
+    if window > 1:
+        caption += f" Each is smoothed over its last {window} points."
+    games = textwrap.shorten(", ".join(dict.fromkeys(config["env"] for config in configs)), 200)
+    with chart(as_path(path), textwrap.fill(games, 70), shape, layout="constrained") as panels:
+        for panel, name in zip(panels, columns or titles):
+            title, measure = titles.get(name, (name, TITLES.get(name, name.replace("_", " "))))
+            panel.set(title=title, ylabel=measure)
+            for seeds, style in zip(metrics, styles):
                 curves = [points for rows in seeds if (points := curve(rows, name)).size]
-                if not curves:
-                    continue
-                steps = np.unique(np.hstack(curves)[0])
-                scores = np.array(
-                    [np.interp(steps, *points) for points in curves]
-                )  # (seeds, steps)
-                text = f"{label} (mean and range of {len(curves)})" if len(curves) > 1 else label
-                (lines[label],) = panel.plot(steps, scores.mean(0), f"C{colour}", label=text)
-                panel.fill_between(steps, scores.min(0), scores.max(0), fc=f"C{colour}", alpha=0.2)
-        across = 2 if max(map(len, groups)) < 36 else 1
-        panels[0].figure.legend(handles=lines.values(), loc="outside lower center", ncols=across)
+                if curves:
+                    draw_seeds(panel, [smoothed(points, window) for points in curves], style)
+        figure = panels[0].figure
+        add_legend(figure, styles, caption)
+    if "ipykernel" in sys.modules:
+        figure.savefig(picture := io.BytesIO(), format="png")
+        show_in_notebook(picture.getvalue(), "png")
 
 
 # == Recordings ===================================================================================
@@ -4865,6 +5303,38 @@ def check_pictures(game: gym.Env, in_window: bool) -> None:
         raise UserError("this game draws no picture. Give it the render mode rgb_array.")
 
 
+def action_names(game: gym.Env, has_heads: bool) -> list[str]:
+    """One for each bar, if the game names its actions: as Atari does, or in an enum or a dict."""
+    names: Any = getattr(getattr(game.unwrapped, "action_type", game.unwrapped), "actions", None)
+    if game.has_wrapper_attr("get_action_meanings"):
+        names = buttons_of(game)
+    with suppress(TypeError):  # its `actions` are something else
+        names = names.values() if isinstance(names, dict) else names
+        parts = names if game.action_space.shape else [names]
+        parts = [[getattr(name, "name", name) + "" for name in part] for part in parts]
+        if [len(part) for part in parts] == choices_in(game.action_space).ravel().tolist():
+            names = (
+                itertools.chain(*parts) if has_heads else map(" ".join, itertools.product(*parts))
+            )
+            return found if len(found := list(itertools.islice(names, 41))) <= 40 else []
+    return []
+
+
+def name_strip(names: list[str], width: int) -> Array:
+    """Each name under its bar: across if there is room, and else upwards."""
+    import cv2
+
+    room = width // len(names)
+    length = min(7 * max(map(len, names)) + 4, 110)
+    upright = length > room
+    strip = np.full((width, length, 3) if upright else (16, width, 3), 30, np.uint8)
+    for i, name in enumerate(names):
+        left = width * i // len(names)
+        place = (2, left + room // 2 + 4) if upright else (left + room // 10, 11)
+        cv2.putText(strip, name, place, 0, 0.35, (255, 255, 255))
+    return np.rot90(strip) if upright else strip
+
+
 class WithBars(gym.Wrapper):
     """Draws a bar for each action under the game's picture, and lights the one that was taken."""
 
@@ -4874,6 +5344,7 @@ class WithBars(gym.Wrapper):
         self.policy = policy
         self.side = side
         self.span = 0.0, 1e-6  # of the bars so far
+        self.names = action_names(game, AGENTS[policy.config["algo"]].has_heads)
         fps = game.metadata.get("render_fps") or 30
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": fps}
 
@@ -4906,7 +5377,7 @@ class WithBars(gym.Wrapper):
                     cv2.putText(
                         picture[-70:], f"{bars[i]:.3g}", (left, 15), 0, 0.4, (255, 255, 255)
                     )
-        return picture
+        return np.vstack([picture, name_strip(self.names, width)]) if self.names else picture
 
 
 class Film(WithBars):
@@ -4965,6 +5436,27 @@ def transcript(
             break
     name = "probabilities" if policy.draws else "q_values"
     return {"observations": observations, name: bars, "actions": actions, "rewards": rewards}
+
+
+def record(
+    run: str | Path,
+    path: str | Path,
+    *,
+    env: Game | None = None,
+    network: Encoder | None = None,
+    seed: int = 0,
+    env_args: dict | None = None,
+) -> float:
+    """Film an episode of a run's best policy into a .gif or .webp, and return its score."""
+    path = as_path(path)
+    if (filetype := path.suffix[1:].lower()) not in ("gif", "webp"):
+        raise UserError(f"cannot record into {path}. End its name in .gif or .webp.")
+    with opened(run, env, env_args, network, seed) as (policy, make), make(draws=True) as game:
+        film = Film(game, policy, frames=500)
+        score = evaluate(policy, [film], 1)[0].score
+    film.save(path)
+    show_in_notebook(path.read_bytes(), filetype)
+    return score
 
 
 def open_window(policy: Policy, game: gym.Env) -> gym.Env:
@@ -5118,7 +5610,7 @@ class Learner:
         self.agent = AGENTS[config["algo"]]
         self.game = make(draws=config["render"])  # a copy that the agent never plays
         self.kind = kind_of(self.game)
-        self.light = count_weights(network) < 500_000
+        self.light = count_weights(network) < LIGHT
         self.small = self.light and not any(isinstance(m, nn.Conv2d) for m in network.modules())
         # A lone game in real time leaves the learner time enough between its steps.
         busy = self.kind.slow and (total_copies(config) > 1 or not self.kind.real_time)
@@ -5137,8 +5629,8 @@ class Learner:
         network.to(device).train()
         self.policy = Policy(copy.deepcopy(network), config)
         self.player = "target" if config.get("target_acts") else "network"  # which it is a copy of
-        optimiser = Adam(network.parameters(), config["lr"], config["weight_decay"])
-        self.state = self.agent.state(config, network, optimiser, self.game.observation_space)
+        self.optimiser = Adam(network.parameters(), config["lr"], config["weight_decay"])
+        self.state = self.agent.state(config, network, self.optimiser, self.game.observation_space)
 
     def reports(self) -> Reports:
         """The agent's reports. Its games start anew whenever the rewards get a new unit."""
@@ -5178,7 +5670,6 @@ class Learner:
             yield from reports
 
     def threads(self) -> int:
-        """Threads spend longer sharing out a small network's work than doing it."""
         if self.small or self.kind.real_time:
             return 1
         players = self.agent.workers(self.config) + self.background
@@ -5216,6 +5707,7 @@ class Learner:
 class Metrics:
     def __init__(self, learner: Learner) -> None:
         self.state = learner.state
+        self.optimiser = learner.optimiser
         self.memory = max(20, 10 * total_copies(learner.config))
         self.latest: list[Numbers] = []  # so many training episodes: their scores and details
         self.stats: dict[str, list] = {}  # the other numbers that were reported since the last row
@@ -5241,6 +5733,8 @@ class Metrics:
         self.clock = time.monotonic()
         played = means_of(self.latest[-20:]) if self.latest else {}
         means = {name: sum(map(float, values)) / len(values) for name, values in self.stats.items()}
+        if "loss" in means:
+            means["lr"] = self.optimiser.group["lr"]
         numbers = {"seconds": self.seconds} | played | evaluation | means
         row = {k: float(f"{v:.7g}") for k, v in numbers.items() if not math.isnan(v)}
         self.rows.append({"step": self.state.steps} | row)
@@ -5517,18 +6011,34 @@ def step_budget(config: Config, kind: Kind) -> float:
 # A bar while the run goes on. At its end, the result, the best episode, and what to type next.
 
 
-def open_bar(run: Run, spent: float) -> tqdm:
-    config = run.learner.config
+Progress = Callable[[float, str], None]  # is told the share of the budget spent, and any news
+
+
+@contextmanager
+def progress_bar(heading: str) -> Iterator[Progress]:
+    warn(heading)
+    layout = "{percentage:3.0f}%|{bar}| {elapsed}, at most {remaining} left{postfix}"
+    pause = 0.2 if sys.stderr.isatty() else 2
+    with tqdm(total=1, bar_format=layout, mininterval=pause, miniters=0) as bar:
+
+        def show(spent: float, news: str) -> None:
+            if not bar.n:  # a resumed run has not come this far in no time
+                bar.n = bar.last_print_n = bar.initial = min(spent, 1)
+            if news:
+                bar.set_postfix_str(news, refresh=False)
+            bar.update(min(spent, 1) - bar.n)
+
+        yield show
+
+
+def heading(config: Config, folder: Path) -> str:
     inputs = "x".join(map(str, config["spaces"]["observation"])) + " inputs"
-    if packed := layout_of(run.learner.game):
+    if "packed" in config["spaces"]:
+        packed = Layout(**config["spaces"]["packed"])
         inputs = "x".join(map(str, packed.stacked(config["stack"])))
         inputs += f" + {config['stack'] * packed.numbers} inputs" if packed.numbers else " inputs"
         inputs += ", an action mask" if packed.mask else ""
-    game = f"{config['env']} ({config['kind']}, {inputs})"
-    warn(f"Training {config['algo']} on {game} in {run.folder}")
-    layout = "{percentage:3.0f}%|{bar}| {elapsed}, at most {remaining} left{postfix}"
-    pause = 0.2 if sys.stderr.isatty() else 2
-    return tqdm(total=1, initial=min(spent, 1), bar_format=layout, mininterval=pause, miniters=0)
+    return f"Training {config['algo']} on {config['env']} ({config['kind']}, {inputs}) in {folder}"
 
 
 def status(run: Run, speed: float) -> str:
@@ -5558,7 +6068,7 @@ def next_steps(run: Run, env: Game | None, finished: bool) -> str:
     if (finished and config["steps"]) or steps >= budget:
         more["steps"] = max(2 * steps, int(budget))
     in_script = type(run.learner.game.unwrapped).__module__ == "__main__"
-    trusted = config["registered"] and all(map(is_harmless, (config["env_args"] or {}).values()))
+    trusted = is_trusted(config)
     if callable(env) or in_script or config["own_network"]:  # a command line cannot name these
         network = ", network=..." * config["own_network"]
         again = ", env=..." * (not trusted) + network
@@ -5699,7 +6209,7 @@ class Signals:
 # reports from any agent, and between them evaluate, log and save.
 
 
-def learn(run: Run, signals: Signals) -> None:
+def learn(run: Run, signals: Signals, progress: Progress) -> None:
     """Go on until the game is solved, a budget is spent or a signal comes."""
     _, learner, metrics, judge, checkpoints = run
     state = learner.state
@@ -5707,7 +6217,7 @@ def learn(run: Run, signals: Signals) -> None:
     clock = judge.clock
     first_step = state.steps
     spent = state.steps / most_steps
-    with open_bar(run, spent) as bar, closing(learner.reports()) as reports:
+    with closing(learner.reports()) as reports:
         metrics.clock = began = time.monotonic()
         while spent < 1 and not judge.solved:
             before = state.steps
@@ -5725,8 +6235,9 @@ def learn(run: Run, signals: Signals) -> None:
                     evaluation = judge.evaluate(last) if due else {}
                 metrics.add_row(evaluation)
                 speed = (state.steps - first_step) / max(time.monotonic() - began, 1e-3)
-                bar.set_postfix_str(status(run, speed), refresh=False)
-            bar.update(min(spent, 1) - bar.n)
+                progress(spent, status(run, speed))
+            else:
+                progress(spent, "")
 
             if spent < 1 and not judge.solved and time.monotonic() >= checkpoints.next_save:
                 checkpoints.save()
@@ -5734,7 +6245,7 @@ def learn(run: Run, signals: Signals) -> None:
                 break  # too little is left to be worth another evaluation
 
 
-def learn_and_save(run: Run, env: Game | None) -> None:
+def learn_and_save(run: Run, env: Game | None, display: Callable) -> None:
     """However learning ends, save first."""
     _, learner, metrics, _, checkpoints = run
     with ExitStack() as stack:
@@ -5742,9 +6253,12 @@ def learn_and_save(run: Run, env: Game | None) -> None:
             log = LOGS[name](run.folder, learner.config, metrics.rows)
             metrics.logs.append(stack.enter_context(log))
         signals = Signals(stack)
+        learner.config["finished"] = False
         checkpoints.begin()
         try:
-            learn(run, signals)
+            with display(heading(learner.config, run.folder)) as progress:
+                learn(run, signals, progress)
+            learner.config["finished"] = True
         except Diverged:
             raise
         except KeyboardInterrupt:  # ours after a signal, or a game's way to stop us
@@ -5842,38 +6356,42 @@ def overhear_rewards(game: gym.Env) -> list[float]:
         rewards.append(np.asarray(reward).item())
         return reward
 
-    innermost = cast(gym.Wrapper, layers_of(game)[-2])
-    innermost.env = gym.wrappers.TransformReward(innermost.env, note)
+    if game.unwrapped.spec:  # or it has no goal to doubt
+        innermost = cast(gym.Wrapper, layers_of(game)[-2])
+        innermost.env = gym.wrappers.TransformReward(innermost.env, note)
     return rewards
 
 
-def own_goal(game: gym.Env, rewritten: bool, baseline: RandomPlay) -> float:
-    """The game's registered threshold, unless that says nothing about the game as it is now."""
+def own_goal(game: gym.Env, rewritten: bool, baseline: RandomPlay) -> tuple[float | None, str]:
+    """The game's registered threshold, or else why that says nothing about the game as it is."""
     threshold = getattr(game.unwrapped.spec, "reward_threshold", None)
     if threshold is None:
-        return math.inf
+        return None, ""
     if rewritten or (baseline.score is not None and baseline.score >= threshold):
         reason = "a wrapper changes its rewards" if rewritten else "random play reaches that"
-        warn(f"The game's goal is {threshold:g}, but {reason}. For a goal, give --stop-at.")
-        return math.inf
-    return float(threshold)
+        return None, f"The game's goal is {threshold:g}, but {reason}. For a goal, give --stop-at."
+    return float(threshold), ""
 
 
 def try_out(game: gym.Env, config: Config, clock: Clock) -> RandomPlay:
-    """Play at random, and put the score to beat and the goal into `config`."""
-    wraps_rewards = any(isinstance(layer, gym.RewardWrapper) for layer in layers_of(game))
-    in_doubt = config["stop_at"] is None and game.unwrapped.spec and not config["registered"]
-    overheard = overhear_rewards(game) if in_doubt else None
+    """Play at random. Put the score to beat, the rewards' unit and the goal into `config`."""
+    rewritten = any(isinstance(layer, gym.RewardWrapper) for layer in layers_of(game))
+    overheard = overhear_rewards(game)
     kind = kind_of(game)
     seconds = min(math.inf if kind.slow else 10, max(2, clock.budget / 10))
     baseline = random_play(game, math.inf if kind.real_time else seconds)
     clock.episode = baseline.seconds
+    config["random_length"] = baseline.length
     config["random_score"] = baseline.score
+    if "reward_unit" in config:
+        config["reward_unit"] = baseline.reward_unit()
+    rewritten = rewritten or not math.isclose(sum(overheard), sum(baseline.rewards))
+    goal, doubt = own_goal(game, rewritten and not config["registered"], baseline)
+    config.setdefault("goal", goal if config["stop_at"] in (None, math.inf) else config["stop_at"])
     if config["stop_at"] is None:
-        rewritten = overheard is not None and (
-            wraps_rewards or not math.isclose(sum(overheard), sum(baseline.rewards))
-        )
-        config["stop_at"] = own_goal(game, rewritten, baseline)
+        config["stop_at"] = math.inf if goal is None else goal
+        if doubt:
+            warn(doubt)
     return baseline
 
 
@@ -5938,8 +6456,11 @@ def fit_in_memory(config: Config, given: Config, length: float) -> None:
         )
 
 
-def untrained(config: Config, own: Encoder | None, baseline: RandomPlay) -> nn.Module:
-    """The network that a run starts with."""
+def untrained(config: Config, make: Maker, own: Encoder | None, clock: Clock) -> nn.Module:
+    """The network that a run starts with. All that follows from here depends on the seed alone."""
+    reseed(config["seed"])
+    with closing(make()) as game:
+        baseline = try_out(game, config, clock)
     network = build_network(config, own)
     for layer in network.modules():
         if isinstance(layer, Unpacking) and layer.layout.numbers:
@@ -5979,13 +6500,14 @@ def new_learner(
         }
         check_request(config, game)
         check_size(config)
-        baseline = try_out(game, config, clock)
-    fit_in_memory(config, given, baseline.length)
     if "reward_scale" not in defaults | given and not config["clip_rewards"]:
-        config["reward_unit"] = baseline.reward_unit()
+        config["reward_unit"] = 0  # it is to be measured
+    config["code"] = {"agent": agent_code(algo, network), "game": game_code(source)}
+    built = untrained(config, make, network, clock)
+    fit_in_memory(config, given, config["random_length"])
     config["versions"] = {"rlgames": __version__, "python": sys.version.split()[0]}
     config["versions"] |= {lib.__name__: str(lib.__version__) for lib in (torch, gym, np)}
-    learner = Learner(config, make, untrained(config, network, baseline))
+    learner = Learner(config, make, built)
     warn_of_idle(found.idle, given)
     return learner
 
@@ -6000,6 +6522,13 @@ def resumed_config(stored: Config, env: Game | None, given: Config) -> Config:
         source = source_of(env)
         given = given | {"env": source.name, "registered": source.registered}
     return stored | given
+
+
+def note_edits(config: Config, code: str, folder: Path) -> None:
+    """A run that goes on with other code is like no run of either."""
+    if code != config["code"]["agent"].split("+")[-1]:
+        warn(f"The agent's code has changed since {folder} began, so reports will keep it apart.")
+        config["code"] = config["code"] | {"agent": f"{config['code']['agent']}+{code}"}
 
 
 def resumed_run(
@@ -6019,21 +6548,23 @@ def resumed_run(
     fit_in_memory(config, config, 1)
     with closing(make(draws=config["render"])) as game:
         check_request(config, game)
-        if has_last:
-            built = build_network(config, network)
-        elif has_metrics:
-            raise UserError(
-                f"{folder / 'last.pt'} does not exist, so the run cannot go on where it stopped. "
-                f"Restore it, or start a new run with --init-from {folder}."
-            )
-        elif has_best:
-            built = stored_policy(folder, network).network
-            warn(
-                f"{folder} has no last.pt, so training starts at step 0 from the weights of "
-                "best.pt, which stays until it is beaten."
-            )
-        else:  # it was killed before its first step
-            built = untrained(config, network, try_out(game, config, clock))
+    if "code" in config:
+        note_edits(config, agent_code(config["algo"], network), folder)
+    if has_last:
+        built = build_network(config, network)
+    elif has_metrics:
+        raise UserError(
+            f"{folder / 'last.pt'} does not exist, so the run cannot go on where it stopped. "
+            f"Restore it, or start a new run with --init-from {folder}."
+        )
+    elif has_best:
+        built = stored_policy(folder, network).network
+        warn(
+            f"{folder} has no last.pt, so training starts at step 0 from the weights of "
+            "best.pt, which stays until it is beaten."
+        )
+    else:  # it has not had its first step
+        built = untrained(config, make, network, clock)
     run = run_in(folder, Learner(config, make, built), clock)
     if has_last:
         run.checkpoints.restore()
@@ -6048,6 +6579,217 @@ def hold_on_to_memory() -> None:
     np.empty(30_000_000, np.uint8)
 
 
+def carry_out(run: Run, env: Game | None, display: Callable = progress_bar) -> None:
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(run.learner.threads())
+        hold_on_to_memory()
+        with closing(run.judge):
+            learn_and_save(run, env, display)
+        tell_result(run, env)
+
+
+def check_unused(folder: Path, out: str | Path | None) -> None:
+    if any((folder / name).exists() for name in RUN_FILES):
+        raise UserError(f"{folder} already holds a run. Use another --out, or --resume {out}.")
+
+
+# == Several seeds ================================================================================
+#
+# One seed says little. With --seeds, each gets a folder with its config.json at once, and is then
+# resumed in a process of its own, as many at a time as there are cores for.
+
+
+def seed_folders(folder: Path) -> list[Path]:
+    """Those of a folder that --seeds has made. None, if it is a run itself."""
+    found = [] if is_run(folder) else [path for path in folder.glob("seed-*") if is_run(path)]
+    if links := [path for path in found if path.is_symlink()]:
+        raise UserError(
+            f"{links[0]} is a link, which may lead out of {folder}. Resume it by itself."
+        )
+    return sorted(found, key=lambda path: (len(path.name), path.name))
+
+
+def train_seed(pipe: Connection) -> None:
+    """In a new process. When the parent says so, or dies, it saves and stops as if by SIGTERM."""
+
+    def obey() -> None:
+        wait([pipe])
+        signal.raise_signal(signal.SIGTERM)
+
+    def tell(message: object) -> None:
+        with suppress(OSError):
+            pipe.send(message)
+
+    def progress(spent: float, news: str) -> None:
+        if news:
+            tell((spent, news))
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's business
+    with redirect_stdout(io.StringIO()) as printed:
+        try:
+            folder, env, network, records, threads = pipe.recv().fn
+            threading.Thread(target=obey, daemon=True).start()
+            AGENTS.update(records[0])  # the user's script may have added its own
+            KINDS.update(records[1])
+            torch.set_num_threads(threads)
+            with ExitStack() as stack:
+                claim(folder, stack)
+                reseed(read_config(folder)["seed"])
+                run = resumed_run(folder, env, network, {}, Clock(None))
+                carry_out(run, env, lambda _: nullcontext(progress))
+        except (KeyboardInterrupt, Terminated):
+            pass
+        except BaseException as error:  # noqa: BLE001 (whatever it is, the parent raises it)
+            return tell(
+                Failure(traceback.format_exc(), error if type(error) is UserError else None)
+            )
+    results = re.findall(r"(?m)^(?:Solved|Budget spent|Stopped and saved) .*", printed.getvalue())
+    tell(results[-1] if results else "Stopped.")
+
+
+class SeedProcess(SpawnProcess):
+    def __init__(self, folder: Path, *job: object) -> None:
+        pipe, far_end = multiprocessing.Pipe()
+        super().__init__(target=train_seed, args=(far_end,))
+        with starting_workers():
+            self.start()
+        far_end.close()
+        self.pipe = pipe
+        self.folder = folder
+        self.spent = 0.0
+        self.news = "starting"
+        self.result: str | Failure | None = None
+        self.send(CloudpickleWrapper((folder, *job)))  # type: ignore[arg-type]
+
+    def send(self, message: object) -> None:
+        with suppress(OSError):  # it has ended, which `listen` will find
+            self.pipe.send(message)
+
+    def listen(self) -> None:
+        try:
+            message = self.pipe.recv()
+        except (EOFError, OSError):
+            self.join()
+            ended = f"its process ended with code {self.exitcode}."
+            message = "Stopped." if self.exitcode == -signal.SIGTERM else Failure(ended, None)
+        if isinstance(message, str | Failure):
+            self.result = message
+            self.spent = 1
+            self.join()
+        else:
+            self.spent, self.news = message
+
+
+def run_seeds(
+    folders: list[Path], at_once: int, job: tuple, progress: Progress, signals: Signals
+) -> list:
+    """Returns the processes that were started, once all of them have ended."""
+    team: list[SeedProcess] = []
+    try:
+        while True:
+            running = [member for member in team if member.result is None]
+            if len(running) < at_once and len(team) < len(folders) and not signals.caught:
+                team.append(SeedProcess(folders[len(team)], *job))
+                continue
+            if not running:
+                return team
+            ready = wait([member.pipe for member in running], timeout=0.2)
+            for member in running:
+                if member.pipe in ready:
+                    member.listen()
+                elif len(signals.caught) > 1:  # the user will wait no longer
+                    member.kill()
+                elif signals.caught:
+                    member.send("stop")
+            news = (f"{m.folder.name}: {', '.join(m.news.split(', ')[:2])}" for m in running[:3])
+            progress(sum(member.spent for member in team) / len(folders), "; ".join(news))
+    finally:
+        for member in team:
+            member.pipe.close()  # so that each saves, if we have failed
+
+
+def seeds_at_once(config: Config) -> int:
+    agent = AGENTS[config["algo"]]
+    kind = KINDS[config["kind"]]
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    busy = (
+        agent.workers(config) + (not agent.shares_weights) + (kind.slow and agent.learns_meanwhile)
+    )
+    return 1 if kind.real_time else max(1, cores // max(1, busy))
+
+
+def train_seeds(folders: list[Path], env: Game | None, network: Encoder | None) -> None:
+    parent = folders[0].parent
+    config = read_config(folders[0])
+    at_once = min(seeds_at_once(config), len(folders))
+    records = {config["algo"]: AGENTS[config["algo"]]}, {config["kind"]: KINDS[config["kind"]]}
+    job = env and source_of(env), network, records, max(1, torch.get_num_threads() // at_once)
+    with ExitStack() as stack:
+        signals = Signals(stack)
+        title = f"{heading(config, parent)}: {len(folders)} seeds, {at_once} at a time"
+        with progress_bar(title) as progress:
+            team = run_seeds(folders, at_once, job, progress, signals)
+    failures = [member for member in team if isinstance(member.result, Failure)]
+    for member in team:
+        print(f"{member.folder.name}: {'Failed.' if member in failures else member.result}")
+    game = [] if is_trusted(config) else ["--env", config["env"]]
+    if not (callable(env) or network):  # which a command line cannot name
+        print(
+            f"  figure:   {command('plot', parent)}\n  table:    {command('eval', parent, *game)}"
+        )
+        if signals.caught or failures:
+            print(f"  train on: {command('train', '--resume', parent, *game)}")
+    if signals.caught:
+        exit_for(signals.caught[0])
+    for member in failures:
+        report, error = member.result
+        raise error or ChildProcessError(f"{member.folder} failed:\n{report}")
+
+
+def lay_out_seeds(config: Config, seeds: list[int], folder: Path) -> list[Path]:
+    folders = [folder / f"seed-{seed}" for seed in seeds]
+    for path in folder, *folders:
+        check_unused(path, folder)
+    for path, seed in zip(folders, seeds):
+        write_config(path, config | {"seed": seed, "id": uuid.uuid4().hex})
+    return folders
+
+
+def resume_seeds(
+    folders: list[Path], env: Game | None, network: Encoder | None, given: Config
+) -> None:
+    """Those that have finished go on only with a new budget or goal."""
+    configs = {folder: read_config(folder) for folder in folders}
+    renewed = {folder: resumed_config(config, env, given) for folder, config in configs.items()}
+    game_of(configs[folders[0]], env)  # so that a game that we may not make is refused only once
+    for folder, config in renewed.items():
+        if given.keys() & {"steps", "minutes", "stop_at"}:
+            config["finished"] = False
+        with ExitStack() as stack:
+            claim(folder, stack)
+            write_config(folder, config | {k: configs[folder][k] for k in ("env", "registered")})
+    if waiting := [folder for folder in folders if not renewed[folder].get("finished")]:
+        train_seeds(waiting, env, network)
+    else:
+        print(f"Every seed in {folders[0].parent} has finished. To train on, give --steps.")
+
+
+# == Training =====================================================================================
+#
+# What a user calls: it reads the settings, and starts or resumes one run or several.
+
+
+def read_seeds(seeds: object, settings: Config) -> list[int]:
+    if settings.get("seed") is not None:
+        raise UserError("--seeds takes the place of --seed. Give only one of them.")
+    listed = as_list(list(seeds) if isinstance(seeds, range) else seeds, r"[,\s]+")
+    numbers = [read_number("--seeds", seed, int, 0, 2**32 - 1) for seed in listed]
+    if not numbers or len(set(numbers)) < len(numbers):
+        raise UserError(f"--seeds takes different numbers, such as 0 1 2, not {numbers}.")
+    return numbers
+
+
 def train(
     algo: str | None = None,
     env: Game | None = None,
@@ -6055,6 +6797,7 @@ def train(
     out: str | Path | None = None,
     resume: str | Path | None = None,
     network: Encoder | None = None,
+    seeds: Sequence[int] | None = None,
     **settings: object,
 ) -> Path:
     """Train an agent, and return the folder of its run. Every flag of `train` is a keyword.
@@ -6062,8 +6805,10 @@ def train(
     `env` is a Gymnasium id (CartPole-v1 by default), any other name that --env takes, or a function
     that makes the game, and `env_args` is a dict of its arguments. `network` takes an observation's
     shape and returns your own encoder: a torch Module from a float batch to (batch, features).
+    With `seeds`, the folder holds one run for each.
     """
-    stored = read_config(as_path(resume)) if resume else {}
+    folders = seed_folders(as_path(resume)) if resume else []
+    stored = read_config(folders[0] if folders else as_path(resume)) if resume else {}
     algo = algo or stored.get("algo", "")
     known = read_settings(algo, settings)
     if unknown := settings.keys() - known.keys():
@@ -6071,6 +6816,7 @@ def train(
         raise UserError(f"{algo} has no setting {flag(min(unknown))}. See {listed}.")
     check_logs(known["log"])
     given = {name: known[name] for name in without_none(settings)}
+    numbers = [] if seeds is None else read_seeds(seeds, settings)
     clock = Clock(known["minutes"])
     warn_once.cache_clear()
     with seeded((known | stored)["seed"]), ExitStack() as stack:
@@ -6078,22 +6824,30 @@ def train(
             folder = as_path(resume)
             if out and as_path(out).resolve() != folder.resolve():
                 raise UserError("a resumed run stays in its folder. Leave --out out.")
+            if numbers:
+                raise UserError("a resumed folder keeps its seeds. Leave --seeds out.")
             claim(folder, stack)
+            if folders:
+                resume_seeds(folders, env, network, given | {"algo": algo})
+                return folder
             run = resumed_run(folder, env, network, given | {"algo": algo}, clock)
         else:
             learner = new_learner(algo, env or "CartPole-v1", network, given, clock)
             folder = as_path(out) if out else new_folder(learner.config)
             claim(folder, stack)
-            if any((folder / name).exists() for name in RUN_FILES):
-                raise UserError(f"{out} already holds a run. Use another --out, or --resume {out}.")
+            check_unused(folder, out)
             run = run_in(folder, learner, clock)
         warn_of_idle(idle_settings(run.learner.config), given)
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(run.learner.threads())
-        hold_on_to_memory()
-        with closing(run.judge):
-            learn_and_save(run, env)
-        tell_result(run, env)
+        if numbers:
+            run.judge.close()
+            folders = lay_out_seeds(run.learner.config, numbers, folder)
+            train_seeds(folders, env, network)
+        elif seed_folders(folder):
+            raise UserError(
+                f"{folder} already holds runs. Use another --out, or --resume {folder}."
+            )
+        else:
+            carry_out(run, env)
     return folder
 
 
@@ -6277,7 +7031,6 @@ def extract(algo: str, name: str, plain: bool = False) -> str:
 # presses. Nothing above knows of it.
 
 import atexit
-import base64
 import shutil
 from contextlib import AbstractContextManager
 
@@ -7052,6 +7805,9 @@ class DesktopGame(gym.Env):
         info = {"score": self.tally.score, "lives": int(not ended), "late": late}
         return self.view(self.live.field), float(change), ended, False, info
 
+    def get_action_meanings(self) -> list[list[str]]:
+        return [["-", *group] for group in self.profile.keys]
+
     def render(self) -> Any:
         return self.live.field
 
@@ -7428,8 +8184,6 @@ def calibrate(path: Path, **flags: Any) -> None:
 
 import argparse
 import gc
-import textwrap
-from contextlib import redirect_stdout
 
 # == Flags ========================================================================================
 #
@@ -7439,12 +8193,6 @@ from contextlib import redirect_stdout
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See --help.")
-
-
-def as_typed(value: object) -> str:
-    if not isinstance(value, tuple):
-        return str(value)
-    return ",".join(f"{x[0]}:{x[1]:g}" if isinstance(x, tuple) else str(x) for x in value)
 
 
 def add_setting(group: argparse._ArgumentGroup, name: str, owners: dict[str, type]) -> None:
@@ -7536,77 +8284,35 @@ def add_calibration(parser: Parser) -> None:
 # Each command is a function, and argparse calls it.
 
 
-def open_policy(
-    run: Path, env: str | None, env_args: object, seed: object, stack: ExitStack
-) -> tuple[Policy, Maker]:
-    number = settings_of(RunConfig)["seed"].read(seed)
-    policy = stored_policy(run)
-    make = game_of(policy.config, env, settings_of(GameConfig)["env_args"].read(env_args))
-    stack.enter_context(seeded(mixed(number)))  # training may have started from the same seed
-    return policy, make
-
-
-def eval_command(
-    run: Path,
-    env: str | None = None,
-    episodes: object = None,
-    seed: object = 0,
-    as_json: bool = False,
-    env_args: object = None,
-) -> None:
-    with ExitStack() as stack:
-        policy, make = open_policy(run, env, env_args, seed, stack)
-        games = [stack.enter_context(make())]
-        kind = kind_of(games[0])
-        count = 20 if kind.slow else 100
-        if episodes is not None:
-            count = read_number("--episodes", episodes, int, 1)
-        layout = f"Playing {count} episodes: {{n:,}} steps in {{elapsed}}"
-        bar = stack.enter_context(tqdm(bar_format=layout, delay=1.5, mininterval=1, leave=False))
-        alone = kind.why_single(games[0]) or policy.config.get("one_instance")
-        while len(games) < min(count, kind.side_by_side) and not alone:
-            games.append(stack.enter_context(make()))
-            bar.update(0)
-        played = evaluate(policy, games, count, tick=bar.update)
-    scores = [episode.score for episode in played]
-    lengths = [episode.length for episode in played]
-    result = {"mean": np.mean(scores), "std": np.std(scores), "returns": scores, "lengths": lengths}
-    details, remark = kind.summary(played)
-    text = (
-        f"{kind.score_title.title()} {result['mean']:.5g} ± {result['std']:.3g} (standard "
-        f"deviation) over {count} episodes, from {min(scores):.5g} to {max(scores):.5g}.{remark}"
-    )
-    print(json.dumps(result | details) if as_json else text)
+def eval_command(runs: list[Path], as_json: bool = False, **options: Any) -> None:
+    """One run gets a line for each of its two policies, and several get a table."""
+    alone = len(runs) == 1 and is_run(runs[0])
+    if as_json or not alone:
+        result = evaluate_run(runs[0] if alone else runs, **options)
+        return print(json.dumps(result) if as_json else table_of(result["groups"]))
+    how = dict.fromkeys(("episodes", "env", "env_args", "network")) | {"seed": 0} | options
+    print(score_policy(runs[0], **how)[1])
+    if runs[0].is_dir() and (last := last_policy(runs[0])):
+        if last == runs[0]:
+            return print("That is the best policy, which is also the last.")
+        print(f"That is the best policy. The last, {last}:\n{score_policy(last, **how)[1]}")
 
 
 def watch_command(
-    run: Path,
-    env: str | None = None,
-    seed: object = 0,
-    file: Path | None = None,
-    env_args: object = None,
+    run: Path, env: str | None = None, seed: Any = 0, file: Path | None = None, env_args: Any = None
 ) -> None:
-    if file and file.suffix.lower() not in (".gif", ".webp"):
-        raise UserError(f"cannot record into {file}. End its name in .gif or .webp.")
-    with ExitStack() as stack:
-        policy, make = open_policy(run, env, env_args, seed, stack)
-        game = stack.enter_context(make(draws=True))
-        if file:
-            film = Film(game, policy, frames=500)
-            score = evaluate(policy, [film], 1)[0].score
-            film.save(file)
-            print(f"Recorded an episode with score {score:.5g} in {file}.")
-        elif kind_of(game).why_single(game):  # it is in plain sight, so it needs no second window
-            print(f"Score {evaluate(policy, [game], 1)[0].score:.5g}.")
-        else:
-            window = stack.enter_context(open_window(policy, game))
+    if file:
+        score = record(run, file, env=env, seed=seed, env_args=env_args)
+        return print(f"Recorded an episode with score {score:.5g} in {file}.")
+    with opened(run, env, env_args, None, seed) as (policy, make), make(draws=True) as game:
+        if kind_of(game).why_single(game):  # it is in plain sight, so it needs no second window
+            return print(f"Score {evaluate(policy, [game], 1)[0].score:.5g}.")
+        with open_window(policy, game) as window:
             print(f"Score {show(policy, window, fresh_seed()):.5g}.")
 
 
-def plot_command(
-    runs: list[Path], out: Path = Path("plot.png"), columns: Sequence[str] = ()
-) -> None:
-    plot(runs, out, columns)
+def plot_command(runs: list[Path], out: Path = Path("plot.png"), **options: Any) -> None:
+    plot(runs, out, **options)
     print(f"Drew {out}.")
 
 
@@ -7640,14 +8346,25 @@ action in one copy of the game."""
     sub.add_argument("--algo", choices=AGENTS, help="the agent; if in doubt, dqn")
     sub.add_argument("--env", metavar="NAME", help=games)
     sub.add_argument("--out", metavar="DIR", help="the run's folder (default: a new one in runs/)")
-    sub.add_argument("--resume", metavar="RUN", help="carry on a run; --steps is the new total")
+    sub.add_argument(
+        "--resume",
+        metavar="RUN",
+        help="carry on a run, or all seeds in a folder; --steps is the new total",
+    )
+    sub.add_argument("--seeds", nargs="+", metavar="S", help="a run for each seed, in DIR/seed-S")
     add_settings(sub)
     sub.epilog = other_defaults() + "\n\nThe flags that a beginner needs are at the top."
 
-    scoring = add("eval", eval_command, "score a run's best policy on fresh episodes")
+    scoring = add(
+        "eval", eval_command, "score the best and the last policy; several runs give a table"
+    )
     watching = add("watch", watch_command, "see a run's best policy play an episode")
+    runs = "runs, folders of runs, or patterns"
+    scoring.add_argument(
+        "runs", type=as_path, nargs="+", metavar="RUN", help=f"{runs}; or .pt files"
+    )
+    watching.add_argument("run", type=as_path, help="a run's folder, its last.pt or a snapshot")
     for sub in (scoring, watching):
-        sub.add_argument("run", type=as_path, help="a run's folder, or one of its snapshots")
         sub.add_argument("--env", metavar="NAME", help="the game, unless it is a registered id")
         changes = "change or add a keyword argument of the game; repeatable"
         sub.add_argument(
@@ -7661,10 +8378,11 @@ action in one copy of the game."""
     )
 
     sub = add("plot", plot_command, "draw runs on one chart, with seeds as a mean and a band")
-    sub.add_argument("runs", type=as_path, nargs="+", metavar="RUN", help="the folders of the runs")
+    sub.add_argument("runs", type=as_path, nargs="+", metavar="RUN", help=runs)
     sub.add_argument("--out", type=as_path, help="the chart (default: plot.png)")
     columns = "the columns of metrics.csv to draw (default: the scores)"
     sub.add_argument("--columns", nargs="+", metavar="NAME", help=columns)
+    sub.add_argument("--smooth", metavar="N", help="average each seed's curve over N points")
 
     sub = add("extract", extract_command, "write one agent as a stand-alone script")
     sub.add_argument("algo", choices=PLAIN | AGENTS, help="the agent")

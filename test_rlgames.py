@@ -7,10 +7,12 @@ import copy
 import csv
 import ctypes
 import dataclasses
+import enum
 import functools
 import itertools
 import json
 import math
+import multiprocessing
 import os
 import random
 import re
@@ -2880,6 +2882,62 @@ def test_a_released_profile_reads_the_scores_that_it_was_shown():
     assert list(map(profile.digits.read, pictures)) == [0, 1, 123456789]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "step;score;loss\r\n250;1,5;\r\n500;-2;1,00E-03\r\n;;\r\n",
+        "\ufeffsep=,\nstep,score,loss,\n250,1.5,,\n\n500,-2,0.001,\n,,,\n",
+        'Step\tScore\tloss\n250\t"1,5"\n500\t-2\t0,001\n',
+        '"step","score","loss"\n"500","-2","0,001"\n"250","1,5",""\n',
+    ],
+)
+def test_metrics_that_a_spreadsheet_has_saved_read_as_before(text):
+    Path("metrics.csv").write_bytes(text.encode())
+    rows = [{"step": 250, "score": 1.5}, {"step": 500, "score": -2, "loss": 0.001}]
+    assert rl.read_metrics(Path()) == rows
+
+
+@pytest.mark.parametrize(
+    "data, cause",
+    [
+        (b"step;score\n1.000;2,5", "1.000"),
+        (b'step,score\n1,2.5\n2,"1,234"', "1,234"),
+        ("step,score\n1,2".encode("utf-16"), "UTF-8"),
+    ],
+)
+def test_metrics_that_could_be_misread_are_refused_with_the_cause(data, cause):
+    Path("metrics.csv").write_bytes(data)
+    with pytest.raises(rl.UserError, match=cause):
+        rl.read_metrics(Path())
+
+
+# == Fingerprints ==
+
+
+def test_a_fingerprint_follows_the_code_but_not_its_comments():
+    def of(text):
+        exec(text, names := {"__name__": "game"})
+        return rl.fingerprint(names["f"])
+
+    plain = of("def g(x):\n return 2 * x\ndef f(x):\n return g(x)")
+    assert plain == of("def g(x):\n 'Twice.'\n # why\n return 2 * x\n\ndef f(x):\n return g(x)")
+    assert plain != of("def g(x):\n return 3 * x\ndef f(x):\n return g(x)")
+    assert rl.fingerprint(times(2)) == rl.fingerprint(times(2)) != rl.fingerprint(times(3))
+    assert rl.fingerprint(lambda: gym.make("A-v0")) != rl.fingerprint(lambda: gym.make("B-v0"))
+
+
+def test_an_edit_of_a_loss_changes_that_agents_code_alone_and_a_resume_says_so(
+    run, monkeypatch, capsys
+):
+    before = {algo: rl.agent_code(algo, None) for algo in rl.AGENTS}
+    loss = rl.dqn_loss
+    monkeypatch.setattr(rl, "dqn_loss", lambda *how: loss(*how[:3], double=False))
+    assert [algo for algo in rl.AGENTS if rl.agent_code(algo, None) != before[algo]] == ["dqn"]
+    assert cli("train --resume run --steps 400") == 0
+    assert "code has changed" in capsys.readouterr().err
+    assert rl.read_config(run)["code"]["agent"] not in (before["dqn"], rl.agent_code("dqn", None))
+
+
 # == Policies ==
 
 
@@ -2991,45 +3049,180 @@ def test_a_stall_is_counted_without_playing_it_once_one_has_lasted_to_the_limit(
     assert ("action_mask" in capsys.readouterr().err) == (not length)
 
 
+# == Experiments ==
+
+
+def made_up(name, run, scores, **changes):
+    """A run's folder with these evaluation scores, at the steps 10, 20 and so on."""
+    rl.write_config(Path(name), rl.read_config(run) | changes)
+    rows = [{"step": 10 * t, "score": s, "eval_score": s} for t, s in enumerate(scores, 1)]
+    rl.write_metrics(Path(name), rows)
+
+
+def labels(*names):
+    return [(label, len(runs)) for label, runs in rl.experiments_of(names)]
+
+
+def test_only_runs_that_differ_in_nothing_but_seed_and_budget_are_one_experiment(run, capsys):
+    code = rl.read_config(run)["code"]
+    made_up("all/a", run, [1])
+    made_up("all/b", run, [1], seed=1, steps=9)
+    made_up("all/c", run, [1], label="mine")
+    made_up("all/d", run, [1], n_step=1)
+    assert labels("all") == [("dqn n_step=5", 2), ("mine", 1), ("dqn n_step=1", 1)]
+    assert not capsys.readouterr().err
+    for change in [
+        {"code": code | {"agent": "edited"}},
+        {"code": code | {"game": "other"}},
+        {"spaces": {"observation": [5], "action": 2}},
+    ]:
+        made_up("other", run, [1], seed=1, **change)
+        (first, _), (second, _) = labels("all/a", "other")
+        assert first != second and "differs" in capsys.readouterr().err
+
+
+def test_runs_that_share_a_seed_are_mentioned_and_one_named_twice_counts_once(run, capsys):
+    assert labels(run, "./run") == [("dqn", 1)] and not capsys.readouterr().err
+    made_up("again", run, [1])
+    assert labels(run, "again") == [("dqn", 2)] and "share the seed 0" in capsys.readouterr().err
+
+
+def test_released_runs_record_no_code_and_are_still_seeds_of_one_experiment():
+    for name, seed in [("a", 0), ("b", 1)]:
+        shutil.copytree(HERE.parent / ".ci/released/dqn", name)
+        config = json.loads(Path(name, "config.json").read_text())
+        Path(name, "config.json").write_text(json.dumps(config | {"seed": seed}))
+    assert labels("a", "b") == [("dqn", 2)]
+
+
+def test_a_pattern_or_a_folder_stands_for_the_runs_in_it_and_other_files_are_passed_over(run):
+    for name in ("study/x/seed-0", "study/y"):
+        made_up(name, run, [1])
+    Path("study/figure.pdf").touch()
+    wanted = [Path("study/x/seed-0"), Path("study/y")]
+    assert rl.find_runs("study") == rl.find_runs("study/*") == wanted
+    assert rl.find_runs(sorted(Path("study").iterdir())) == wanted
+    with pytest.raises(rl.UserError, match="does not exist"):
+        rl.find_runs("study/z*")
+
+
+# == Scoring runs ==
+
+
+def test_the_table_has_means_standard_errors_and_the_seeds_that_reached_the_goal():
+    group = {"label": "full", "goal": 475.0, "seeds": [0, 1, 2], "last": [100, 200, 300]}
+    group |= {"best": [500, 500, 500], "steps_to_goal": [2000, None, 4000]}
+    header, rule, row, *_ = rl.table_of([group]).splitlines()
+    assert len(header) == len(rule) == len(row)
+    cells = [cell.strip() for cell in row.strip("|").split("|")]
+    assert cells == ["full", "3", "200.0 ± 57.7", "500.0 ± 0.0", "3,000 ± 1,000 (2 of 3)"]
+
+
+def always(run, name, action):
+    """Make the policy in one of a run's files take this action."""
+    saved = torch.load(run / name)
+    saved["weights"]["head.bias"][1 + action] = 1e3
+    torch.save(saved, run / "edited.pt")
+    os.replace(run / "edited.pt", run / name)
+
+
+def test_eval_ranks_experiments_and_tells_the_last_policy_from_the_best(capsys):
+    for label, last_action in [("collapsed", 0), ("steady", 1)]:
+        run = rl.train("dqn", mine("OneRoom"), out=f"study/{label}", label=label, **QUICK)
+        always(run, "best.pt", 1)
+        always(run, "last.pt", last_action)
+    made_up(run, run, [0, 3, 3], stop_at=2.5)
+    game = f"--env {mine('OneRoom')} --episodes 2"
+    capsys.readouterr()
+    assert cli(f"eval study/* {game} --json") == 0
+    groups = json.loads(capsys.readouterr().out)["groups"]
+    told = [(g["label"], g["seeds"], g["last"], g["best"], g["steps_to_goal"]) for g in groups]
+    assert told == [("steady", [0], [3], [3], [20]), ("collapsed", [0], [0], [3], [None])]
+    assert rl.evaluate_run("study", env=OneRoom, episodes=2)["groups"] == groups
+    assert cli(f"eval study/collapsed {game}") == 0
+    assert re.findall(r"Score (\d)", capsys.readouterr().out) == ["3", "0"]
+    assert rl.evaluate_run(["study/steady"], env=OneRoom, episodes=1).keys() == {"groups"}
+
+
+def test_a_run_with_an_own_network_is_scored_and_recorded_on_one_thread():
+    threads = []
+
+    class Encoder(nn.Linear):
+        def forward(self, obs):
+            threads.append(torch.get_num_threads())
+            return super().forward(obs)
+
+    def network(shape):
+        return Encoder(shape[0], 8)
+
+    run = rl.train("dqn", network=network, **QUICK)
+    torch.set_num_threads(2)
+    result = rl.evaluate_run(run, network=network, episodes=1, seed=3)
+    assert threads[-1] == 1 and torch.get_num_threads() == 2
+    assert result.keys() == {"mean", "std", "returns", "lengths"}
+    assert rl.record(run, "film.gif", network=network, seed=3) == result["mean"]
+    assert Image.open("film.gif").n_frames > 5
+
+
 # == Charts ==
 
 
-def test_seeds_of_the_same_settings_become_a_mean_and_a_band(run, monkeypatch, capsys):
+@pytest.fixture
+def drawn(monkeypatch):
     import matplotlib.figure
 
-    for name, changes, scores in [
-        ("a", {}, [0, 10]),
-        ("b", {"seed": 1, "steps": 9}, [4, 30, 50]),
-        ("c", {"n_step": 1}, [7, 7]),
-    ]:
-        rl.write_config(Path(name), rl.read_config(run) | changes)
-        rl.write_metrics(Path(name), [{"step": t, "score": s} for t, s in enumerate(scores)])
-    drawn = []
-    monkeypatch.setattr(matplotlib.figure.Figure, "savefig", lambda f, *_, **__: drawn.append(f))
-    assert cli("plot a b c") == 0
-    panel = drawn[0].axes[0]
-    assert [line.get_ydata().tolist() for line in panel.lines] == [[2, 20, 30], [7, 7]]
-    assert panel.lines[1].get_label() == "dqn n_step=1"
-    assert set(panel.collections[0].get_paths()[0].vertices[:, 1]) == {0, 4, 10, 30, 50}
-    assert cli("plot a b c --columns step") == 0
-    assert [line.get_ydata().tolist() for line in drawn[1].axes[0].lines] == [[0, 1, 1.5], [0, 1]]
-    assert "Choose among score, step" in refusal(capsys, "plot a b c --columns scare")
+    figures = []
+    monkeypatch.setattr(matplotlib.figure.Figure, "savefig", lambda f, *_, **__: figures.append(f))
+    return figures
 
 
-def test_the_folders_of_scripts_are_seeds_if_they_have_one_parent(run, monkeypatch):
-    import matplotlib.figure
+def test_a_mean_and_its_band_end_with_the_first_seed_and_the_others_go_on_alone(run, drawn, capsys):
+    made_up("a", run, [0, 10])
+    made_up("b", run, [4, 30, 50], seed=1)
+    assert cli("plot a b") == 0
+    panel = drawn[0].axes[1]
+    mean, tail = (line.get_xydata().tolist() for line in panel.lines)
+    assert mean == [[10, 2], [20, 20]] and tail == [[20, 30], [30, 50]]
+    band, *ends = panel.collections
+    assert set(band.get_paths()[0].vertices[:, 1].round(9)) == {0, 4, 10, 30}  # errors of 2 and 10
+    assert [end.get_offsets().tolist() for end in ends] == [[[20, 10]], [[30, 50]]]
+    assert (panel.get_xlabel(), panel.get_ylabel()) == ("time steps", "episode return")
+    assert "standard error" in drawn[0].legends[0].get_title().get_text()
+    assert cli("plot b --columns score --smooth 2") == 0
+    assert drawn[1].axes[0].lines[0].get_ydata().tolist() == [4, 17, 40]
+    assert "Choose among eval_score, score, step" in refusal(capsys, "plot a --columns scare")
 
+
+def test_the_folders_of_scripts_are_seeds_if_they_have_one_parent(run, drawn):
     for name, score in [("a/0", 1), ("a/1", 3), ("b/0", 9)]:
         rl.write_metrics(Path(name), [{"step": 5, "score": score}])
-    drawn = []
-    monkeypatch.setattr(matplotlib.figure.Figure, "savefig", lambda f, *_, **__: drawn.append(f))
     assert cli("plot a/0 a/1 b/0 run") == 0
     *scripts, ours = drawn[0].axes[0].lines
-    assert [(line.get_label(), *line.get_ydata()) for line in scripts] == [
-        ("a/* (mean and range of 2)", 2),
-        ("b/*", 9),
-    ]
-    assert ours.get_label() == "dqn"
+    told = [(line.get_label(), *line.get_ydata()) for line in scripts]
+    assert told == [("a/* (2 seeds)", 2), ("b/*", 9)] and ours.get_label() == "dqn"
+
+
+@slow
+def test_the_legend_of_fifty_experiments_covers_nothing_and_no_two_look_alike(run, drawn):
+    for i in range(50):
+        made_up(f"sweep/{i}", run, [i, i], lr=(i + 1) / 7000, hidden=i + 1)
+    rl.plot("sweep", "sweep.png")
+    (figure,) = drawn
+    figure.draw_without_rendering()
+    legend, panel = figure.legends[0].get_window_extent(), figure.axes[0].get_window_extent()
+    assert figure.bbox.contains(*legend.p0) and figure.bbox.contains(*legend.p1)
+    assert legend.y1 < panel.y0 and panel.height > 2 * figure.dpi
+    assert len({(x.get_color(), str(x._unscaled_dash_pattern)) for x in figure.axes[0].lines}) == 50
+
+
+@pytest.mark.parametrize("decay, last_rate", [(0, None), (160, 1e-4 * 160 / 312)])
+def test_the_curves_show_the_learning_rate_if_it_falls(decay, last_rate, drawn):
+    rl.train("dqn", OneRoom, lr=1e-4, lr_decay=decay, **QUICK)
+    panels = {panel.get_title(): panel for panel in drawn[-1].axes}
+    assert any("discounted return" in title for title in panels)
+    assert ("learning rate" in panels) == bool(decay)
+    if decay:
+        assert panels["learning rate"].lines[0].get_ydata()[-1] == approx(last_rate)
 
 
 # == Recordings ==
@@ -3103,6 +3296,25 @@ def test_pictures_that_cannot_be_made_are_refused(run, capsys, monkeypatch):
     monkeypatch.setattr(rl, "has_screen", lambda: False)
     monkeypatch.delenv("SDL_VIDEODRIVER")
     assert "--record" in refusal(capsys, "watch run")
+
+
+def test_bars_are_named_where_the_game_names_its_actions():
+    class Named(OneRoom):
+        actions = enum.IntEnum("Actions", ["stay", "go"], start=0)
+
+    assert rl.action_names(rl.make_env(Named), False) == ["stay", "go"]
+    assert rl.action_names(rl.make_env(OneRoom), False) == []
+    assert rl.action_names(rl.make_env("ALE/Breakout-v5"), True)[:2] == ["NOOP", "FIRE"]
+    keys = rl.make_env(str(XJUMP))
+    assert rl.action_names(keys, True) == ["-", "left", "right", "-", "up"]
+    assert rl.action_names(keys, False)[3] == "left up"
+    policy = learner("dqn", Sized, env_args={"length": 1}).policy
+    pictures = []
+    for names in ({}, {"actions": ["stay", "go"]}):
+        game = rl.make_env(type("Named", (Sized,), names), env_args={"length": 1})
+        game.reset()
+        pictures.append(rl.WithBars(game, policy, 100).render())
+    assert pictures[1][len(pictures[0]) :].max() > 200  # a strip with writing in it
 
 
 # == Logs ==
@@ -3563,6 +3775,66 @@ def test_training_and_scoring_leave_the_callers_generators_as_they_were():
     assert draws(lambda: rl.train(resume="run", steps=400)) == untouched
     assert draws(lambda: cli("train --algo dqn --env Nothing-v0")) == untouched
     assert draws(lambda: cli("eval run --episodes 1"))[:2] == untouched[:2]
+
+
+# == Several seeds ==
+
+
+@slow
+def test_each_of_several_seeds_learns_just_as_it_would_alone(capfd):
+    game = times(3)
+    study = rl.train("dqn", game, seeds=[0, 7], label="both", **QUICK)
+    assert capfd.readouterr().err.count("Training") == 1
+    alone = rl.train("dqn", game, seed=7, label="both", **QUICK)
+    torch.testing.assert_close(last(study / "seed-7")["weights"], last(alone)["weights"])
+    assert column(study / "seed-0", "loss") != column(alone, "loss")
+    assert labels(study, alone) == [("both", 3)]
+    assert "code has changed" not in capfd.readouterr().err
+
+
+@posix
+@slow
+def test_ctrl_c_saves_every_seed_and_one_resume_carries_them_all_on():
+    count = rl.seeds_at_once({"algo": "dqn", "kind": "vector"}) + 1  # so one has to wait
+    seeds = " ".join(map(str, range(count)))
+    flags = f"--algo dqn --seeds {seeds} --stop-at inf --snapshot-every 100 --hidden 8 --out study"
+    with running(f"train {flags}") as process:
+        wait_for(has_learned("study/seed-0"))
+        os.killpg(process.pid, signal.SIGINT)
+        out, err = process.communicate(timeout=60)
+    assert process.returncode == 130 and "--resume study" in out and "Traceback" not in err
+    assert (steps := last("study/seed-0")["state"]["steps"]) > 0
+    assert cli(f"train --resume study --steps {steps + 4000}") == 0
+    assert {last(run)["state"]["steps"] for run in Path("study").glob("seed-*")} == {steps + 4000}
+    before = contents("study")
+    assert cli("train --resume study") == 0 and contents("study") == before
+
+
+@slow
+def test_a_seed_that_fails_is_reported_and_does_not_stop_the_others(capfd):
+    class Unlucky(OneRoom):
+        def step(self, action):
+            if multiprocessing.parent_process() and torch.initial_seed() == 1:
+                raise ZeroDivisionError
+            return super().step(action)
+
+    with pytest.raises(ChildProcessError, match="(?s)seed-1 failed.*ZeroDivisionError"):
+        rl.train("dqn", Unlucky, seeds=[1, 2], out="study", **QUICK)
+    assert last("study/seed-2")["state"]["steps"] == 320
+
+
+# == Training ==
+
+
+def test_seeds_that_make_no_sense_or_would_overwrite_a_run_are_refused(run, capsys):
+    shutil.copytree(run, "study/seed-1")
+    before = contents("study")
+    assert "different" in refusal(capsys, "train --algo dqn --seeds 1 1")
+    assert "only one" in refusal(capsys, "train --algo dqn --seeds 1 --seed 2")
+    assert "already holds" in refusal(capsys, "train --algo dqn --seeds 0 1 --out study")
+    assert "already holds" in refusal(capsys, "train --algo dqn --out study")
+    assert "keeps its --lr" in refusal(capsys, "train --resume study --lr 0.5")
+    assert contents("study") == before
 
 
 # == Extracting ==
