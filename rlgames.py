@@ -532,27 +532,30 @@ def device_of(network: nn.Module) -> torch.device:
 # measure the inputs in random play. On MountainCar, DQN's median score after 30,000 steps is −106
 # with that, and −181 without.
 #
-#     input = (observation − mean) / standard deviation      which is about ±1
+#     input = (observation − mean) / (2·standard deviation)      which is about ±1
 #
 # Good play sees what random play never did, such as a counter that leaps from 0 to 5,000. That one
-# input would drown all others. So we take its *symlog*, sign(x)·log(1 + |x|), which is x near 0.
+# input would drown all others. So we *soft-clip*: beyond ±4, it grows only as a logarithm does.
 
 
 class Rescale(nn.Module):
-    def __init__(self, shape: Sequence[int], symlog: bool = False) -> None:
+    def __init__(self, shape: Sequence[int], soft_clip: bool = False) -> None:
         super().__init__()
         self.centre = nn.Buffer(torch.zeros(*shape))
         self.spread = nn.Buffer(torch.ones(*shape))
-        self.symlog = symlog
+        self.soft_clip = soft_clip
 
     def forward(self, obs: Tensor) -> Tensor:
         inputs = (obs - self.centre).div_(self.spread)
-        return inputs.abs().log1p().copysign(inputs) if self.symlog else inputs
+        if not self.soft_clip:
+            return inputs
+        clipped = inputs.clamp(-4, 4)
+        return clipped + (inputs - clipped).abs().log1p().copysign(inputs)
 
 
 def scale_of(mean: Array, deviation: Array, span: Array) -> dict[str, Tensor]:
-    """The numbers for Rescale. An input that seldom moves is not blown up by more than ten."""
-    spread = np.where(span > 0, np.maximum(deviation, span / 10), 1)
+    """The numbers for Rescale. An input that seldom moves stays within ±10."""
+    spread = np.where(span > 0, np.maximum(2 * deviation, span / 10), 1)
     return {"centre": torch.tensor(mean), "spread": torch.tensor(spread)}
 
 
@@ -563,7 +566,7 @@ def scaled_encoder(env: gym.Env, width: int) -> nn.Module:
     while len(seen) < 2000:
         episode = play(env, lambda _: env.action_space.sample(), fresh_seed())
         seen += [obs for obs, _ in itertools.islice(episode, 2000)]
-    rescale = Rescale(seen[0].shape, symlog=True)
+    rescale = Rescale(seen[0].shape, soft_clip=True)
     rescale.load_state_dict(scale_of(np.mean(seen, 0), np.std(seen, 0), np.ptp(seen, 0)))
     return nn.Sequential(rescale, small_encoder(seen[0].shape, width))
 
@@ -866,9 +869,9 @@ Schedule = tuple[tuple[int, float], ...]
 
 @dataclass(frozen=True)
 class DQNConfig:
-    gamma: Share = 0.99  # the discount: what a reward is worth one step earlier
-    lr: Positive = 3e-3  # the learning rate of Adam
-    lr_decay: Natural = 10_000  # tuning: if not 0, lr falls as 1/step after N steps, to 1/20
+    gamma: Share = 0.995  # the discount: what a reward is worth one step earlier
+    lr: Positive = 4e-3  # the learning rate of Adam
+    lr_decay: Natural = 8000  # tuning: if not 0, lr falls as 1/step after N steps, to 1/20
     hidden: Size = 128  # the width of the network's hidden layers
     copies: Size = 8  # parallel environments: copies of the game, played side by side
     batch_size: Size = 128  # replayed transitions in one update
@@ -883,7 +886,7 @@ class DQNConfig:
     tau: Annotated[float, 1e-9, 1] = 0.05  # soft (Polyak) update: how far the target moves
     target_every: Natural = 0  # if not 0, a hard target instead: a full copy every N steps
     target_acts: bool = False  # tuning: the policy is the target network, which is steadier
-    epsilon: Schedule = ((0, 1.0), (8000, 0.03))  # the chance of a random action, as step:chance
+    epsilon: Schedule = ((0, 1.0), (8000, 0.05))  # the chance of a random action, as step:chance
     epsilon_decay: Natural = 0  # tuning: if not 0, epsilon falls as exp(-step/N) instead
 
 
@@ -2093,7 +2096,7 @@ class Kind:
     name = "vector"  # for config.json, and for an agent's row to give it defaults
     title = ""  # what a message calls such games, if not by that name
     like = ""  # the kind whose defaults it also gets from an agent's row
-    defaults: Config = {"symlog": True}  # for the game's settings, and for those of any agent
+    defaults: Config = {"soft_clip": True}  # for the game's settings, and for those of any agent
     config: type[GameConfig] = GameConfig  # a subclass adds settings, and each becomes a flag
     settings: tuple[str, ...] = ()  # those that only a kind that names them here accepts
     details: dict[str, str] = {}  # keys of an episode's last `info`, each with its curve's title
@@ -2197,7 +2200,7 @@ class SymbolKind(Kind):
         counts = any(
             isinstance(part, Box) for part in leaves(game.unwrapped.observation_space).values()
         )
-        return super().implied(game, given) | {"symlog": counts}  # a one-hot needs none
+        return super().implied(game, given) | {"soft_clip": counts}  # a one-hot needs none
 
     def matches(self, raw: gym.Env) -> bool:
         space = raw.observation_space
@@ -3929,7 +3932,7 @@ class NetworkConfig:
     encoder: EncoderName = "dense"  # dense, or for pictures light, nature (the DQN paper's) or a3c
     weight_decay: Amount = 0.0  # each update also shrinks the weights, by a share of this times lr
     init_from: str | None = None  # start from this run's best weights, in the layers where they fit
-    symlog: bool = False  # take each scaled input's signed logarithm, so no outlier drowns the rest
+    soft_clip: bool = False  # tame the inputs that go far beyond those of random play
 
 
 def read_number(
@@ -4389,7 +4392,7 @@ class Unpacking(nn.Module):
         self.layout = layout
         self.encoder = encoder
         if layout.numbers:
-            self.rescale = Rescale([stack * layout.numbers], symlog=True)
+            self.rescale = Rescale([stack * layout.numbers], soft_clip=True)
             self.numbers = small_encoder([stack * layout.numbers], 64)
             self.join = nn.Sequential(nn.Linear(width + 64, width), nn.LayerNorm(width), nn.ReLU())
 
@@ -4419,7 +4422,7 @@ def make_encoder(config: Config, shape: tuple, own: Encoder | None) -> tuple[nn.
         if len(features) != 2:
             raise UserError(f"network= must give (batch, features), not {features}. Flatten it.")
         return encoder, features[1]
-    rescale = Rescale(shape, config["symlog"])
+    rescale = Rescale(shape, config["soft_clip"])
     if name == "dense":
         return nn.Sequential(rescale, small_encoder(shape, width)), width
     if len(shape) == 3:
@@ -6413,7 +6416,7 @@ def defaults_for(agent: Agent, game: gym.Env, given: Config) -> Config:
             defaults.pop(name, None)
     origin = read_policy(given["init_from"])["config"] if given.get("init_from") else {}
     if origin.get("kind") == kind.name:  # build the network alike, so that most layers fit
-        alike = "encoder hidden dueling lstm crop resize grey stack show_action actions symlog"
+        alike = "encoder hidden dueling lstm crop resize grey stack show_action actions soft_clip"
         defaults |= {name: origin[name] for name in alike.split() if name in origin}
     return defaults
 

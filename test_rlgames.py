@@ -492,10 +492,11 @@ def test_a_scripts_encoder_gets_inputs_of_about_one_whatever_their_unit():
         gym.wrappers.TransformObservation(Counter(), lambda x: x / 1000, None), 4
     )[0]
     inputs = rescale(tensor([[0.001], [0.002], [0.003], [5.002]])).ravel().tolist()
-    assert inputs == approx([-math.log(2), 0, math.log(2), math.log(5001)], abs=1e-4)
+    unit = 2 * np.std([1, 2, 3])
+    assert inputs == approx([-1 / unit, 0, 1 / unit, 4 + math.log(5000 / unit - 3)], abs=1e-3)
 
 
-def test_a_rescale_is_linear_unless_it_is_asked_for_the_symlog():
+def test_a_rescale_is_linear_unless_it_is_asked_to_soft_clip():
     assert rl.Rescale([1])(tensor([[5000.0]])).item() == 5000
 
 
@@ -1924,7 +1925,7 @@ def test_random_play_gives_its_score_and_the_scale_of_the_observations():
     score, length, _, _, scale, _ = rl.random_play(rl.make_env(Counter))
     assert length == 3
     assert score == approx(1.5, abs=0.1)
-    assert (scale["centre"].item(), scale["spread"].item()) == (2, 1)  # of 1, 2, 3
+    assert (scale["centre"].item(), scale["spread"].item()) == approx((2, 2 * np.std([1, 2, 3])))
 
 
 def times(factor, game=lambda: gym.make("CartPole-v1")):

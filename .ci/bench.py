@@ -14,6 +14,8 @@ import functools
 import itertools
 import json
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -42,7 +44,9 @@ ZOO_DQN: dict[str, Any] = {
 
 PONG = "PongNoFrameskip-v4"
 BLIND = os.path.relpath(ROOT / ".ci" / "blind.py") + ":blind_cartpole"
-NOISY = os.path.relpath(ROOT / ".ci" / "noisy.py") + ":Casino"
+TEXTBOOK = (
+    "--copies 1 --batch-size 64 --update-every 4 --n-step 1 --no-dueling --lr 1e-3 --lr-decay 0"
+)
 # The work of the peer's DQN: its network, input, batch and ratio, and none of our extensions.
 SAME_WORK = (
     "--encoder nature --hidden 512 --resize 84 --crop 0,0,0,0 --batch-size 32 --update-every 4 "
@@ -78,15 +82,16 @@ def child(job: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
     return seconds, json.loads(out.splitlines()[-1])
 
 
-def scored(run: str, seconds: float, seed: int, game: str) -> Result:
-    score = json.loads(rlgames("eval", run, "--env", game, "--json", "--seed", seed)[1])["mean"]
+def scored(run: str, seconds: float, seed: int, game: str, episodes: int = 0) -> Result:
+    flags = f"--json --seed {seed}" + f" --episodes {episodes}" * bool(episodes)
+    score = json.loads(rlgames("eval", run, "--env", game, *flags.split())[1])["mean"]
     return Result(seconds, int(metrics(run)[-1]["step"]), score)
 
 
-def ours(algo: str, game: str, seed: int, *flags: Any) -> Result:
+def ours(algo: str, game: str, seed: int, *flags: Any, episodes: int = 0) -> Result:
     with tempfile.TemporaryDirectory() as run:
         words = "--algo", algo, "--env", game, "--seed", seed, "--out", run, *flags
-        return scored(run, rlgames("train", *words)[0], seed, game)
+        return scored(run, rlgames("train", *words)[0], seed, game, episodes)
 
 
 def train_peer(algo: str, seed: int) -> tuple[int, float]:
@@ -132,16 +137,25 @@ def race(algo: str, rival: str, seeds: range) -> None:
     print(f"The peer takes {theirs / mine:.1f} times as long.")
 
 
-def solve(algo: str, game: str, goal: float, seeds: range, *flags: Any) -> None:
+def solve(algo: str, game: str, goal: float, seeds: range, *flags: Any, episodes: int = 0) -> None:
     label = " ".join(map(str, (algo, *flags, "on", game)))
-    report(label, [ours(algo, game, seed, *flags) for seed in seeds], goal)
+    report(label, [ours(algo, game, seed, *flags, episodes=episodes) for seed in seeds], goal)
 
 
 def games(first: int) -> None:
     solve("dqn", "Acrobot-v1", -100, range(first, first + 5))
     solve("dqn", "MountainCar-v0", -110, range(first, first + 5))
-    solve("dqn", "Taxi-v4", 7, range(first, first + 2), "--stop-at", 7)
-    solve("dqn", "FrozenLake-v1", 0.7, range(first, first + 2), "--steps", 40_000)
+
+
+def lander(first: int) -> None:
+    solve("dqn", "LunarLander-v3", 200, range(first, first + 5))
+
+
+def symbols(first: int) -> None:
+    solve("dqn", "Taxi-v4", 7, range(first, first + 3), "--stop-at", 7)
+    lake = "--env-arg", "map_name=8x8", "--env-arg", "is_slippery=False"
+    solve("dqn", "FrozenLake-v1", 1, range(first, first + 5), *lake)
+    solve("dqn", "FrozenLake-v1", 0.7, range(first, first + 5), episodes=2000)
 
 
 def speed(first: dict[str, str], last: dict[str, str]) -> float:
@@ -369,49 +383,17 @@ def memory(_: int) -> None:
         print(child(replay_costs, rows)[1], flush=True)
 
 
-# A student's questions: what the runs share, how they differ, and the curves to draw.
-DQN = "--algo dqn --steps 30000 --eval-every 1000"
-TEXTBOOK = (
-    "--copies 1 --batch-size 64 --update-every 4 --n-step 1 --no-dueling --lr 1e-3 --lr-decay 0"
-)
-EXPERIMENTS = {
-    "noisy": (
-        f"{DQN} {TEXTBOOK} --env {NOISY} --double --target-every 500",
-        ["", "--no-double", "--target-every 1", "--replay-size 64"],
-        "score value",
-    ),
-    "n-step": (DQN, ["--n-step 1", "--n-step 1 --prioritized", "--n-step 5"], "eval_score value"),
-    "normalise": ("--algo reinforce --steps 150000", ["", "--no-normalise"], "score"),
-    "lstm": (f"--algo rbi --steps 100000 --env {BLIND}", ["", "--lstm", "--stack 2"], "eval_score"),
-}
-
-
-def experiment(name: str, first: int) -> None:
-    """Five seeds of each variant, and the mean of each curve's last fifth. Two run at once."""
-    shared, variants, columns = EXPERIMENTS[name]
-
-    def train(flags: str, seed: int) -> str:
-        words = f"train {shared} {flags} --stop-at inf --seed {seed}".split()
-        rlgames(*words, "--out", run := kept(name))
-        return run
-
-    everything = []
-    for flags in variants:
-        with ThreadPoolExecutor(2) as pool:
-            runs = list(pool.map(train, [flags] * 5, range(first, first + 5)))
-        for column in columns.split():
-            curves = [[float(row[column]) for row in metrics(run) if row[column]] for run in runs]
-            ends = [mean(curve[-max(1, len(curve) // 5) :]) for curve in curves]
-            told = " ".join(f"{end:.4g}" for end in ends)
-            print(f"{shared} {flags}: {column} ends at {mean(ends):.4g} ({told})", flush=True)
-        everything += runs
-    chart = ROOT / ".github" / f"{name}.png"
-    rlgames("plot", *everything, "--out", chart, "--columns", *columns.split())
+def experiments(_: int) -> None:
+    """The commands under Experiments in RESULTS.md, just as they stand there."""
+    text = (ROOT / ".github" / "RESULTS.md").read_text("utf-8").partition("## Experiments")[2]
+    for line in re.findall(r"(?m)^rlgames (.*)", text.replace("\\\n", "")):
+        print(line, rlgames(*shlex.split(line))[1], sep="\n", flush=True)
 
 
 # The lessons' "Try" lines that are commands: what the runs share, and the control and the change.
 TRIES = {
     "--algo reinforce --steps 30000 --stop-at inf": ["", "--copies 1"],
+    "--algo dqn --env Taxi-v4 --stop-at 7": ["", "--no-masks"],
     "--algo dqn --steps 100000": ["", f"{TEXTBOOK} --no-double --target-every 100"],
     "--algo a3c --steps 100000 --stop-at inf": ["", "--value-weight 0", "--actors 1"],
 }
@@ -441,7 +423,7 @@ SCRIPTS = {
     "unscaled": (
         "dqn",
         "--env MountainCar-v0 --steps 30000",
-        ("(obs - self.centre).div_(self.spread)", "obs"),
+        ("inputs = (obs - self.centre).div_(self.spread)", "inputs = obs"),
     ),
 }
 
@@ -482,6 +464,8 @@ def pictures(first: int) -> None:
 PARTS: dict[str, Callable[[int], None]] = {
     "dqn": lambda first: race("dqn", "dqn", range(first, first + 10)),
     "games": games,
+    "lander": lander,
+    "symbols": symbols,
     "reinforce": lambda first: solve("reinforce", "CartPole-v1", 475, range(first, first + 5)),
     "a3c": lambda first: race("a3c", "a2c", range(first, first + 5)),
     "a3c-acrobot": lambda first: solve("a3c", "Acrobot-v1", -100, range(first, first + 5)),
@@ -498,7 +482,7 @@ PARTS: dict[str, Callable[[int], None]] = {
     "xjump": xjump,
     "same-work": same_work,
     "memory": memory,
-    **{name: functools.partial(experiment, name) for name in EXPERIMENTS},
+    "experiments": experiments,
     **{name: functools.partial(script, name) for name in SCRIPTS},
     "tries": tries,
     "pictures": pictures,
