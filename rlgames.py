@@ -5328,8 +5328,8 @@ def name_strip(names: list[str], width: int) -> Array:
     import cv2
 
     room = width // len(names)
-    length = min(7 * max(map(len, names)) + 4, 110)
-    upright = length > room
+    length = max(cv2.getTextSize(name, 0, 0.35, 1)[0][0] for name in names) + 4
+    upright = length > 0.9 * room
     strip = np.full((width, length, 3) if upright else (16, width, 3), 30, np.uint8)
     for i, name in enumerate(names):
         left = width * i // len(names)
@@ -5376,9 +5376,9 @@ class WithBars(gym.Wrapper):
                 right = int(room * (i + 0.9))
                 colour = (255, 170, 40) if taken[i] else (110, 120, 140)
                 cv2.rectangle(picture[-70:], (left, zero), (right, tops[i]), colour, cv2.FILLED)
-                if room > 42:
+                if room > 48:
                     cv2.putText(
-                        picture[-70:], f"{bars[i]:.3g}", (left, 15), 0, 0.4, (255, 255, 255)
+                        picture[-70:], f"{bars[i]:.4g}", (left, 15), 0, 0.4, (255, 255, 255)
                     )
         return np.vstack([picture, name_strip(self.names, width)]) if self.names else picture
 
@@ -6341,7 +6341,10 @@ def look_over(source: Source, given: Config) -> Findings:
         if kind_of(game).real_time:  # which is slow to start
             return Findings(game, idle)
         if game.render_mode == "human":
-            warn('The game is in render mode "human", which slows it down. Make it without that.')
+            warn(
+                'The game is in render mode "human", which slows it down. Make it without that, '
+                "or try --env-arg render_mode=rgb_array."
+            )
         game.action_space.seed(0)
         info, masks = first_steps(game, given.get("seed", 0))
     if not info.get("lives"):
