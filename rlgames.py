@@ -4237,12 +4237,14 @@ def read_metrics(run: Path) -> list[Numbers]:
     path = run / "metrics.csv"
     with reading(path):
         text = path.read_text("utf-8-sig", errors="replace")
-        if not (header := re.search(r'(?mi)^.*?\bstep\b"? *([,;\t|]).*', text)):
+        if not (header := re.search(r"(?mi)^(?=.*\bstep\b).*?([,;\t|])", text)):
             raise UserError(f"{path} has no column step. Save it as CSV in UTF-8, with its header.")
         table = io.StringIO(text[header.start() :])
         names, *lines = csv.reader(table, delimiter=header[1], skipinitialspace=True)
-    names = [name.strip().lower() for name in names]
+    names = ["_".join(name.lower().split()) for name in names]
     cells = [{k: v.strip() for k, v in zip(names, line) if k and v.strip()} for line in lines]
+    numeric = {k for row in cells for k, v in row.items() if re.match(r"-?\d", v)}  # not remarks
+    cells = [{k: v for k, v in row.items() if k in numeric} for row in cells]
     has_points = any("." in value for row in cells for value in row.values())
 
     def number(name: str, value: str) -> float:
@@ -4251,8 +4253,8 @@ def read_metrics(run: Path) -> list[Numbers]:
             if not grouped:
                 return float(value if has_points else value.replace(",", "."))
         raise UserError(
-            f"{path} has {value or 'nothing'} for a {name}. Save plain numbers, with no separator "
-            "of thousands."
+            f"{path} has {value or 'nothing'} in the column {name}. Save plain numbers, with one "
+            "sort of decimal mark and no separator of thousands."
         )
 
     rows = [{k: number(k, v) for k, v in ({"step": ""} | row).items()} for row in cells if row]
@@ -4369,7 +4371,8 @@ def fingerprint(*things: object) -> str:
 
 
 def game_code(source: Source) -> str:
-    factory = source.make() if source.indirect else source.make
+    with making(source.name):
+        factory = source.make() if source.indirect else source.make
     return "" if source.registered else fingerprint(getattr(factory, "entry_point", factory))
 
 
@@ -5307,7 +5310,7 @@ def check_pictures(game: gym.Env, in_window: bool) -> None:
 
 
 def action_names(game: gym.Env, has_heads: bool) -> list[str]:
-    """One for each bar, if the game names its actions: as Atari does, or in an enum or a dict."""
+    """One for each bar, if the game names its actions: by a method, an enum or a dict."""
     names: Any = getattr(getattr(game.unwrapped, "action_type", game.unwrapped), "actions", None)
     if game.has_wrapper_attr("get_action_meanings"):
         names = buttons_of(game)
@@ -5812,9 +5815,12 @@ class Judge:
     def plan(self, wait: int) -> None:
         self.next_evaluation = self.learner.state.steps + (self.config["eval_every"] or wait)
 
-    def affords(self, count: int) -> bool:
+    def credit(self) -> float:
         paced = self.config["eval_every"] or self.kind.slow  # by the user, or by decisions alone
-        return bool(paced) or count * self.clock.episode <= self.clock.credit()
+        return math.inf if paced else self.clock.credit()
+
+    def affords(self, count: int) -> bool:
+        return count * self.clock.episode <= self.credit()
 
     def due(self) -> bool:
         waited = self.learner.state.steps >= self.next_evaluation
@@ -5822,7 +5828,7 @@ class Judge:
 
     def last_look(self) -> int:
         """The episodes that there is time for at the run's end."""
-        seconds = self.clock.budget / 10 if self.kind.slow else self.clock.credit()
+        seconds = self.clock.budget / 10 if self.kind.slow else self.credit()
         count = max(seconds, Clock.LEAST) / (self.clock.episode + 1e-9)
         return int(min(count, self.kind.quick_look[0])) * (not self.kind.real_time)
 
@@ -5850,7 +5856,7 @@ class Judge:
         width = 1 if one_by_one or self.config.get("one_instance") else count
         self.games += [self.learner.make() for _ in range(width - len(self.games))]
         began = time.monotonic()
-        until = math.inf if self.affords(10**9) else began + self.clock.credit()
+        until = began + self.credit()
         policy = self.learner.policy
         episodes = evaluate(policy, self.games[:width], count, steps, self.tick, until)
         self.clock.judging += time.monotonic() - began
@@ -5958,6 +5964,7 @@ class Checkpoints:
             "state": state,
             "progress": self.metrics.state_dict() | {"next_evaluation": self.judge.next_evaluation},
             "random": torch.get_rng_state(),
+            "episode_seconds": self.judge.clock.episode,
         }
         write_checkpoint(self.folder / "last.pt", saved)
         write_config(self.folder, self.learner.config)  # the rewards' unit may have changed
@@ -5975,6 +5982,7 @@ class Checkpoints:
             self.metrics.load_state_dict(saved["progress"])
             self.judge.next_evaluation = saved["progress"]["next_evaluation"]
             torch.set_rng_state(saved["random"])
+            self.judge.clock.episode = float(saved.get("episode_seconds", 0))
             if "reward_unit" in saved["config"]:  # that of this very replay
                 self.learner.config["reward_unit"] = saved["config"]["reward_unit"]
         if saved["config"]["eval_every"] != self.learner.config["eval_every"]:
@@ -6256,12 +6264,12 @@ def learn_and_save(run: Run, env: Game | None, display: Callable) -> None:
             log = LOGS[name](run.folder, learner.config, metrics.rows)
             metrics.logs.append(stack.enter_context(log))
         signals = Signals(stack)
-        learner.config["finished"] = False
         checkpoints.begin()
         try:
             with display(heading(learner.config, run.folder)) as progress:
                 learn(run, signals, progress)
-            learner.config["finished"] = True
+            if "finished" in learner.config:  # it is one of several seeds
+                learner.config["finished"] = True
         except Diverged:
             raise
         except KeyboardInterrupt:  # ours after a signal, or a game's way to stop us
@@ -6483,6 +6491,7 @@ def new_learner(
     algo: str, env: Game, network: Encoder | None, given: Config, clock: Clock
 ) -> Learner:
     source = source_of(env)
+    game_hash = game_code(source)  # before any play changes its variables
     split = {"split": not network}  # a user's own encoder gets a Dict as one vector
     found = look_over(source, split | given | {"draws": False})
     kind = kind_of(found.game)
@@ -6508,7 +6517,7 @@ def new_learner(
         check_size(config)
     if "reward_scale" not in defaults | given and not config["clip_rewards"]:
         config["reward_unit"] = 0  # it is to be measured
-    config["code"] = {"agent": agent_code(algo, network), "game": game_code(source)}
+    config["code"] = {"agent": agent_code(algo, network), "game": game_hash}
     built = untrained(config, make, network, clock)
     fit_in_memory(config, given, config["random_length"])
     config["versions"] = {"rlgames": __version__, "python": sys.version.split()[0]}
@@ -6758,7 +6767,7 @@ def lay_out_seeds(config: Config, seeds: list[int], folder: Path) -> list[Path]:
     for path in folder, *folders:
         check_unused(path, folder)
     for path, seed in zip(folders, seeds):
-        write_config(path, config | {"seed": seed, "id": uuid.uuid4().hex})
+        write_config(path, config | {"seed": seed, "id": uuid.uuid4().hex, "finished": False})
     return folders
 
 

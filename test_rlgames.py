@@ -2889,6 +2889,7 @@ def test_a_released_profile_reads_the_scores_that_it_was_shown():
         "step;score;loss\r\n250;1,5;\r\n500;-2;1,00E-03\r\n;;\r\n",
         "\ufeffsep=,\nstep,score,loss,\n250,1.5,,\n\n500,-2,0.001,\n,,,\n",
         'Step\tScore\tloss\n250\t"1,5"\n500\t-2\t0,001\n',
+        "notes,loss,score,step\nok.,,1.5,250\n,0.001,-2,500\n",
         '"step","score","loss"\n"500","-2","0,001"\n"250","1,5",""\n',
     ],
 )
@@ -3293,7 +3294,7 @@ def test_watch_and_render_draw_in_a_window(run, monkeypatch):
 def test_pictures_that_cannot_be_made_are_refused(run, capsys, monkeypatch):
     assert ".gif" in refusal(capsys, "watch run --record a.txt")
     assert ".png" in refusal(capsys, "plot run --out a.txt")
-    assert "config.json" in refusal(capsys, "plot run nowhere")
+    assert "nowhere does not exist" in refusal(capsys, "plot run nowhere")
     monkeypatch.setattr(rl, "has_screen", lambda: False)
     monkeypatch.delenv("SDL_VIDEODRIVER")
     assert "--record" in refusal(capsys, "watch run")
@@ -4544,7 +4545,7 @@ def test_help_explains_every_setting(capsys):
         cli("train --help")
     text = " ".join(capsys.readouterr().out.split())
     assert text.isascii()  # so that any console can show it
-    assert "what a reward is worth one step earlier (default: 0.99)" in text
+    assert "real rewards in a TD target before it bootstraps (default: 5)" in text
     assert "--steps N budget in decisions" in text  # a state has a field of that name too
     assert "atari, any agent: --crop=26,16,0,0 --resize=42 --grey" in text
     for name in {name for algo in rl.AGENTS for name in rl.read_settings(algo, {})}:

@@ -9,6 +9,7 @@ Both we and the peer use a GPU where there is one and it helps. Everything takes
 """
 
 import argparse
+import contextlib
 import csv
 import functools
 import itertools
@@ -386,8 +387,10 @@ def memory(_: int) -> None:
 def experiments(_: int) -> None:
     """The commands under Experiments in RESULTS.md, just as they stand there."""
     text = (ROOT / ".github" / "RESULTS.md").read_text("utf-8").partition("## Experiments")[2]
-    for line in re.findall(r"(?m)^rlgames (.*)", text.replace("\\\n", "")):
-        print(line, rlgames(*shlex.split(line))[1], sep="\n", flush=True)
+    with contextlib.chdir(ROOT), tempfile.TemporaryDirectory() as folder:
+        for line in re.findall(r"(?m)^rlgames (.*)", text.replace("\\\n", "")):
+            words = [word.replace("runs/", f"{folder}/") for word in shlex.split(line)]
+            print(line, rlgames(*words)[1], sep="\n", flush=True)
 
 
 # The lessons' "Try" lines that are commands: what the runs share, and the control and the change.
