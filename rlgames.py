@@ -742,7 +742,7 @@ def demo_reinforce(
 #
 # Plain DQN's TD target has one real reward, so news of a reward travels back one step at a time. An
 # *n-step* target has n of them before it bootstraps. After 30,000 steps of CartPole, DQN scores
-# about 230 with one reward and 470 with five.
+# about 260 with one reward and 430 with five.
 #
 # So this replay buffer (Lin, 1992) keeps no separate transitions. A row holds one observation, what
 # the agent did there, and a link to the row that came next. Following n links gives n rewards.
@@ -1073,7 +1073,7 @@ def demo_dqn(
 # Plain DQN draws all transitions alike, though most teach nothing: the network already predicts
 # them well. So draw each in proportion to its last TD error (Schaul et al., 2016). That makes large
 # errors look commoner than they are, and an *importance-sampling* weight w in the loss takes some
-# or all of that bias out again. That lifts one-step DQN on CartPole from about 230 to 370.
+# or all of that bias out again. On CartPole we can show no clear gain.
 #
 #     P(i) ∝ |TD error(i)|^alpha      w(i) ∝ P(i)^−beta, with the batch's largest w at 1
 
@@ -1158,7 +1158,8 @@ class PrioritizedReplay(Replay):
 
 
 # Try: python rlgames.py train --algo dqn --steps 30000 --stop-at inf --n-step 1 --prioritized
-# and again without the last flag. Four seeds of five end higher with it.
+# and again without the last flag, each with --seeds 0 1 2 3 4. The means are 330 and 260, but each
+# has a standard error of about 80. So five seeds cannot tell the two apart.
 
 
 # == A critic =====================================================================================
@@ -5761,18 +5762,20 @@ class Metrics:
 # == Keeping time =================================================================================
 #
 # Waits are counted in decisions, so that a seed repeats on any computer. But in a slow game a few
-# episodes may take minutes. So the clock has the last word: evaluation gets a quarter of the time,
-# and --minutes holds for the whole command.
+# episodes may take minutes, so there the clock gives evaluation a quarter of the time. And in any
+# game, --minutes holds for the whole command.
 
 
 class Clock:
-    LEAST = 5  # seconds that evaluation may always have, which is plenty for a quick game
+    LEAST = 5  # seconds that evaluation may always have
+    SLOW = 0.0005  # seconds for a step of random play, above which a game is slow
 
     def __init__(self, minutes: float | None) -> None:
         self.began = time.monotonic()
         self.budget = 60 * (minutes or math.inf)
         self.judging = 0.0  # the seconds that evaluation has had
         self.episode = 0.0  # those that an episode took, lately
+        self.slow_game = False
 
     def elapsed(self) -> float:
         return time.monotonic() - self.began
@@ -5785,6 +5788,13 @@ class Clock:
         """For a job that begins now. It may take a share of our grace: a tenth, or ten seconds."""
         end = self.began + self.budget + share * max(10, self.budget / 10)
         return max(end, time.monotonic() + 1.5)
+
+    def state_dict(self) -> Config:
+        return {"episode": self.episode, "slow_game": self.slow_game}
+
+    def load_state_dict(self, saved: Config) -> None:
+        self.episode = float(saved["episode"])
+        self.slow_game = bool(saved["slow_game"])
 
 
 # == Judging ======================================================================================
@@ -5816,7 +5826,8 @@ class Judge:
         self.next_evaluation = self.learner.state.steps + (self.config["eval_every"] or wait)
 
     def credit(self) -> float:
-        paced = self.config["eval_every"] or self.kind.slow  # by the user, or by decisions alone
+        """Unlimited where decisions alone set the pace, as they do in quick games and emulators."""
+        paced = self.config["eval_every"] or self.kind.slow or not self.clock.slow_game
         return math.inf if paced else self.clock.credit()
 
     def affords(self, count: int) -> bool:
@@ -5964,7 +5975,7 @@ class Checkpoints:
             "state": state,
             "progress": self.metrics.state_dict() | {"next_evaluation": self.judge.next_evaluation},
             "random": torch.get_rng_state(),
-            "episode_seconds": self.judge.clock.episode,
+            "clock": self.judge.clock.state_dict(),
         }
         write_checkpoint(self.folder / "last.pt", saved)
         write_config(self.folder, self.learner.config)  # the rewards' unit may have changed
@@ -5982,7 +5993,8 @@ class Checkpoints:
             self.metrics.load_state_dict(saved["progress"])
             self.judge.next_evaluation = saved["progress"]["next_evaluation"]
             torch.set_rng_state(saved["random"])
-            self.judge.clock.episode = float(saved.get("episode_seconds", 0))
+            if "clock" in saved:
+                self.judge.clock.load_state_dict(saved["clock"])
             if "reward_unit" in saved["config"]:  # that of this very replay
                 self.learner.config["reward_unit"] = saved["config"]["reward_unit"]
         if saved["config"]["eval_every"] != self.learner.config["eval_every"]:
@@ -6395,6 +6407,7 @@ def try_out(game: gym.Env, config: Config, clock: Clock) -> RandomPlay:
     seconds = min(math.inf if kind.slow else 10, max(2, clock.budget / 10))
     baseline = random_play(game, math.inf if kind.real_time else seconds)
     clock.episode = baseline.seconds
+    clock.slow_game = baseline.seconds / baseline.length > Clock.SLOW
     config["random_length"] = baseline.length
     config["random_score"] = baseline.score
     if "reward_unit" in config:

@@ -3421,6 +3421,13 @@ def test_minutes_hold_for_the_whole_command_and_a_slow_game_is_mostly_trained(
     assert "random play" in capsys.readouterr().err.splitlines()[0]
 
 
+def test_in_a_quick_game_the_clock_has_no_say_in_when_a_policy_is_evaluated(monkeypatch):
+    usual = rl.train("dqn", OneRoom, **QUICK | {"steps": 2400})
+    monkeypatch.setattr(rl.Clock, "credit", lambda _: -1)  # as on a very busy computer
+    hurried = rl.train("dqn", OneRoom, **QUICK | {"steps": 2400})
+    assert len(column(usual, "value")) == 3 and column(hurried, "value") == column(usual, "value")
+
+
 # == Judging ==
 
 
