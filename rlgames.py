@@ -529,8 +529,7 @@ def device_of(network: nn.Module) -> torch.device:
 #
 # A plain agent takes its inputs as they come. But a speed of 0.01 may matter as much as a height of
 # 500, and a new network hardly notices it. Declared bounds are often far too wide to help, so we
-# measure the inputs in random play. On MountainCar, DQN's median score after 30,000 steps is −106
-# with that, and −181 without.
+# measure the inputs in random play.
 #
 #     input = (observation − mean) / (2·standard deviation)      which is about ±1
 #
@@ -572,8 +571,8 @@ def scaled_encoder(env: gym.Env, width: int) -> nn.Module:
 
 
 # Try: python rlgames.py extract dqn --out full.py
-# and run that with --env MountainCar-v0 --steps 30000. Then let Rescale return `obs` as it is. The
-# car's speed is never above 0.07, and two seeds of three now hardly get up the hill.
+# and in its demo_env add 100 to every observation, by gym.wrappers.TransformObservation. It learns
+# as before. Then let Rescale return `obs` as it is, and the score stays near random play's 20.
 
 
 # == Action masks =================================================================================
@@ -603,7 +602,7 @@ class Mask(nn.Module):
 
 
 # Try: python rlgames.py train --algo dqn --env Taxi-v4 --stop-at 7 --no-masks
-# and again without the last flag. TRYMASK
+# and again without the last flag. With Taxi's mask, it needs about half as many steps.
 
 
 # == Action heads =================================================================================
@@ -611,7 +610,7 @@ class Mask(nn.Module):
 # Plain REINFORCE chooses among a few actions, and its step size depends on the unit of the rewards.
 # Here an action may have several parts, each with a softmax *head* of its own, and log π is the sum
 # of the parts' logs. The returns are also divided by their spread. With the chapters above, it gets
-# to 400 on CartPole in about 55,000 steps where the plain one needs 65,000, and plays them twice as
+# to 400 on CartPole in about 50,000 steps where the plain one needs 65,000, and plays them twice as
 # fast.
 #
 # It stays on-policy: once enough episodes have begun for a batch, the other environments wait for
@@ -734,8 +733,8 @@ def demo_reinforce(
     return scores_of(reinforce, config, state, partial(demo_env, game), steps, log)
 
 
-# Try: python rlgames.py train --algo reinforce --steps 150000 --stop-at inf --no-normalise
-# has no baseline. With one, five seeds all end above 440. Without, three of them end below 300.
+# Try: python rlgames.py train --algo reinforce --steps 60000 --stop-at inf --entropy 2
+# pays too well for keeping the choices open. The policy stays almost random, and scores about 30.
 
 
 # == N-step replay ================================================================================
@@ -855,7 +854,7 @@ class Replay:
 #
 # To plain DQN this adds n-step targets, the double target (van Hasselt et al., 2016), a *dueling*
 # network and the Huber loss. With the chapters above, it gets to 400 on CartPole in 14,000 steps
-# where the plain one needs 40,000, and it stays there.
+# where the plain one needs 40,000, and it mostly stays there.
 #
 # Q(s, a) is the return from taking a in s and playing well from then on, and its TD target is now
 #
@@ -932,8 +931,8 @@ def dqn_loss(
 #        --batch-size 64 --update-every 4 --n-step 1 --no-dueling --lr 1e-3 --lr-decay 0 \
 #        --target-every 500
 # learns to walk past slot machines. Now take one aid away. With --no-double it overestimates them,
-# and gambles. With --target-every 1, which is no target network, its values shoot up to twice what
-# is possible. With --replay-size 64, which is no replay, it never learns the way.
+# and gambles. With --target-every 1, which is no target network, its values shoot up far beyond
+# what is possible. With --replay-size 64, which is no replay, it never learns the way.
 
 
 # == Schedules ====================================================================================
@@ -1778,7 +1777,7 @@ def bandit(chance: float, pulls: int = 10, trials: int = 200_000) -> dict[str, f
 #
 # So far an observation was the whole state. Where it is not, an LSTM can carry what it has seen in
 # its *hidden state*, `memory` in the fields below. On CartPole with both velocities hidden, that
-# lifts RBI from about 40 to 300.
+# lifts RBI from about 40 to 480.
 #
 # An LSTM learns from stretches of play, and needs the hidden state that it had when one began. R2D2
 # (Kapturowski et al., 2019) stores the actor's in the replay. But that came from older weights, so

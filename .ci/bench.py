@@ -396,6 +396,7 @@ def experiments(_: int) -> None:
 # The lessons' "Try" lines that are commands: what the runs share, and the control and the change.
 TRIES = {
     "--algo reinforce --steps 30000 --stop-at inf": ["", "--copies 1"],
+    "--algo reinforce --steps 60000 --stop-at inf": ["", "--entropy 2"],
     "--algo dqn --env Taxi-v4 --stop-at 7": ["", "--no-masks"],
     "--algo dqn --steps 100000": ["", f"{TEXTBOOK} --no-double --target-every 100"],
     "--algo a3c --steps 100000 --stop-at inf": ["", "--value-weight 0", "--actors 1"],
@@ -412,7 +413,11 @@ def tries(first: int) -> None:
             print(f"{shared} {flags} --seed {seed}: {told}", flush=True)
 
 
-# Scripts: what to extract, its flags, and a text that a student replaces in it, with the new one.
+# Scripts: what to extract, its flags, and texts that a student replaces, each with the new one.
+SHIFT = (
+    "gym.make(game)",
+    "gym.wrappers.TransformObservation(gym.make(game), lambda x: x + 100, None)",
+)
 SCRIPTS = {
     "table": ("qlearning", "", ()),
     "table-greedy": ("qlearning", "", ("first_epsilon: float = 1.0", "first_epsilon: float = 0.0")),
@@ -422,11 +427,11 @@ SCRIPTS = {
     "no-horizon": ("reinforce --plain", "", ("gamma: float = 0.99", "gamma: float = 0.0")),
     "full-dqn": ("dqn", "", ()),
     "full-reinforce": ("reinforce", "", ()),
-    "scaled": ("dqn", "--env MountainCar-v0 --steps 30000", ()),
+    "scaled": ("dqn", "", SHIFT),
     "unscaled": (
         "dqn",
-        "--env MountainCar-v0 --steps 30000",
-        ("inputs = (obs - self.centre).div_(self.spread)", "inputs = obs"),
+        "",
+        (*SHIFT, "inputs = (obs - self.centre).div_(self.spread)", "return obs"),
     ),
 }
 
@@ -451,8 +456,7 @@ def script(name: str, first: int) -> None:
     with tempfile.TemporaryDirectory() as place, ThreadPoolExecutor(2) as pool:
         path = Path(place, "script.py")
         rlgames("extract", *words.split(), "--out", path)
-        if edit:
-            old, new = edit
+        for old, new in zip(edit[::2], edit[1::2]):
             path.write_text(path.read_text("utf-8").replace(old, new), "utf-8")
         print(*pool.map(run, range(first, first + (3 if edit else 5))), sep="\n", flush=True)
 
