@@ -4651,4 +4651,4 @@ def test_every_command_in_the_readme_and_the_comments_parses():
             options = vars(rl.make_parser().parse_args(shlex.split(re.sub(r"\$\w+", "1", line))))
             if options.pop("call") is rl.train and "algo" in options:
                 known = rl.read_settings(options["algo"], options)
-                assert options.keys() - known.keys() <= {"algo", "env", "out"}, line
+                assert options.keys() - known.keys() <= {"algo", "env", "out", "seeds"}, line
