@@ -2084,6 +2084,9 @@ class Source(NamedTuple):
     options: Callable[[Config], Config] = lambda settings: {}  # the keywords for `make`
     indirect: bool = False  # `make` only imports one of those, and returns it
 
+    def factory(self) -> Any:
+        return self.make() if self.indirect else self.make
+
 
 class Kind:
     """The record of a kind of game. This one, for a vector of numbers, suits any game.
@@ -2276,8 +2279,7 @@ def raw_game(source: Source, settings: Config) -> gym.Env:
     arguments = settings.get("env_args") or {}
     draws = settings.get("draws", True)
     with making(source.name, bool(arguments)):
-        factory = source.make() if source.indirect else source.make
-        game = create(factory, source.options(settings) | arguments, draws)
+        game = create(source.factory(), source.options(settings) | arguments, draws)
     if any(kin.__module__ == "gym.core" for kin in type(game).__mro__):
         raise UserError(
             f"{source.name} is made with the old gym package. Port it to gymnasium, or wrap it "
@@ -2874,8 +2876,7 @@ def details_of(prepared: gym.Env, info: dict) -> Numbers:
 
 def spaces_of(prepared: Any) -> Config:
     """The shape of an observation, and the count of actions (a list, if MultiDiscrete)."""
-    actions = prepared.action_space
-    sizes = actions.nvec if actions.shape else actions.n
+    sizes = choices_in(prepared.action_space)
     spaces = {"observation": list(prepared.observation_space.shape), "action": sizes.tolist()}
     if layout := layout_of(prepared):
         spaces["packed"] = layout._asdict()
@@ -4372,7 +4373,7 @@ def fingerprint(*things: object) -> str:
 
 def game_code(source: Source) -> str:
     with making(source.name):
-        factory = source.make() if source.indirect else source.make
+        factory = source.factory()
     return "" if source.registered else fingerprint(getattr(factory, "entry_point", factory))
 
 
@@ -5038,7 +5039,7 @@ def score_experiment(experiment: Experiment, **how: Any) -> Config:
     return group
 
 
-def known(values: list) -> list:
+def measured(values: list) -> list:
     return [value for value in values if value is not None]
 
 
@@ -5065,13 +5066,13 @@ def evaluate_run(
             if not config:
                 raise UserError(f"{path} has no config.json. A script's folder is only for plot.")
     groups = [score_experiment(experiment, episodes=episodes, **how) for experiment in experiments]
-    groups.sort(key=lambda g: (-np.mean(known(g["last"]) or g["best"]), -np.mean(g["best"])))
+    groups.sort(key=lambda g: (-np.mean(measured(g["last"]) or g["best"]), -np.mean(g["best"])))
     return {"groups": groups}
 
 
 def summed_up(values: list, form: str) -> str:
     """The mean ± its standard error, of the seeds that have a value."""
-    if not (found := known(values)):
+    if not (found := measured(values)):
         return "-"
     text = f"{np.mean(found):{form}}"
     if len(found) > 1:
@@ -5842,6 +5843,10 @@ class Judge:
         count = max(seconds, Clock.LEAST) / (self.clock.episode + 1e-9)
         return int(min(count, self.kind.quick_look[0])) * (not self.kind.real_time)
 
+    def reserve(self) -> float:
+        """The seconds that the last look will take."""
+        return self.last_look() * self.clock.episode
+
     def keep(self, result: Config) -> None:
         self.metrics.check()
         best = result | {"step": self.learner.state.steps}
@@ -6250,7 +6255,7 @@ def learn(run: Run, signals: Signals, progress: Progress) -> None:
             checkpoints.snapshot(before)
 
             spent = max(state.steps / most_steps, clock.elapsed() / clock.budget)
-            last = spent >= 1 or clock.budget - clock.elapsed() < judge.last_look() * clock.episode
+            last = spent >= 1 or clock.budget - clock.elapsed() < judge.reserve()
             due = last or judge.due()
             if due or state.steps >= metrics.next_row:
                 with signals.patience(0):  # an evaluation can be dropped at any point
@@ -6263,7 +6268,7 @@ def learn(run: Run, signals: Signals, progress: Progress) -> None:
 
             if spent < 1 and not judge.solved and time.monotonic() >= checkpoints.next_save:
                 checkpoints.save()
-            if due and clock.elapsed() + judge.last_look() * clock.episode > 0.98 * clock.budget:
+            if due and clock.elapsed() + judge.reserve() > 0.98 * clock.budget:
                 break  # too little is left to be worth another evaluation
 
 
