@@ -12,7 +12,7 @@ writes one as a script for your homework. To find a chapter, search for its name
     I.   First steps  The problem, Setting up, Q-learning, DQN, REINFORCE
     II.  Agents       Parallel environments, Returns and networks, Scaling inputs, Action masks,
                       Action heads, N-step replay, Double DQN, Schedules, The DQN loop,
-                      Prioritized replay, A critic, Workers, A3C, RBI, Sequences
+                      Prioritized replay, A critic, PPO, Workers, A3C, RBI, Sequences
     III. Games        Episodes, Kinds of game, Making games, Naming games, Shaping, Tidying,
                       Parts, Packing, Preparing games, Random play, Playing in the background,
                       Pixels, Atari, Mario
@@ -1228,6 +1228,13 @@ def gae(rewards: Tensor, discounts: Tensor, values: Tensor, later: Tensor, lam: 
     return discounted_returns(td_errors, lam * discounts, torch.zeros_like(later[0]))
 
 
+def bootstrap_time_outs(step: Step, gamma: float, value_of: Callable[[Array], Tensor]) -> None:
+    """Where time ran out, the game would have gone on. So add γ·V(s') to that last reward."""
+    truncated = step.ended & ~step.terminated
+    if truncated.any():
+        step.reward[truncated] += gamma * value_of(step.outcome).cpu().numpy()[truncated]
+
+
 def a3c_loss(
     config: A3CConfig, pi: Independent, values: Tensor, actions: Tensor, advantages: Tensor
 ) -> Tensor:
@@ -1239,6 +1246,167 @@ def a3c_loss(
 
 # Try: python rlgames.py train --algo a3c --steps 100000 --stop-at inf --value-weight 0
 # never trains the critic. The score, which is 500 without the last flag, stays below 100.
+
+
+# == PPO ==========================================================================================
+#
+# The actor-critic takes one gradient step on a rollout, and throws it away. Proximal policy
+# optimisation (Schulman et al., 2017) takes many: several *epochs*, each in shuffled minibatches.
+# After the first step, π is no longer the π_old that played. Importance sampling corrects for that
+# by the *ratio* ρ, and while ρ is 1, the gradient of ρ·A is the policy gradient ∇log π·A.
+#
+#     ρ = π(a|s) / π_old(a|s)      objective = min( ρ·A,  clip(ρ, 1 − ε, 1 + ε)·A )
+#
+# But A was measured under π_old, and holds only near it. So once ρ has moved by ε in the direction
+# that A asks for, the clip takes away any gain from going further. A move the wrong way still
+# counts in full, thanks to the min. (This ε is not that of ε-greedy.)
+#
+# Three curves tell how it goes. The *KL divergence* is how far an update has moved π, and the
+# *clipped share* is how many ratios have left 1 ± ε: if they are high, lower lr or the epochs. The
+# *explained variance* is 1 if the critic foresees the returns, and 0 if a constant does as well.
+
+
+@dataclass(frozen=True)
+class PPOConfig:
+    gamma: Share = 0.99  # the discount: what a reward is worth one step earlier
+    lr: Positive = 2e-3  # the learning rate of Adam
+    lr_decay: Natural = 100_000  # tuning: if not 0, lr falls as 1/step after N steps, to 1/20
+    hidden: Size = 64  # the width of the network's hidden layers
+    copies: Size = 16  # parallel environments: copies of the game, played side by side
+    rollout: Size = 64  # steps that each copy plays with the same weights
+    epochs: Size = 8  # passes over each rollout
+    batch_size: Size = 256  # transitions in one gradient step
+    clip: Positive = 0.2  # PPO's epsilon: how far from 1 it pays to move a probability's ratio
+    gae_lambda: Share = 0.95  # GAE's lambda: how far real rewards are trusted over the critic
+    entropy: Amount = 0.0  # the bonus for entropy, the mean of -log(chance); it pays to explore
+    value_scale: Amount = 10.0  # the critic's output is multiplied by this, for large returns
+    value_weight: Amount = 0.005  # how much the critic's squared error counts in the loss
+    max_grad_norm: Positive = 0.5  # gradient clipping: a longer gradient is shortened to this
+    separate: bool = True  # give the critic an encoder of its own, so it cannot disturb the actor
+
+
+class PPONetwork(nn.Module):
+    """Observations in; π and V out."""
+
+    def __init__(self, config: PPOConfig, encoder: nn.Module, width: int, sizes: list[int]) -> None:
+        super().__init__()
+        self.encoder = encoder
+        scales = {id(layer): layer for layer in encoder.modules() if isinstance(layer, Rescale)}
+        self.twin = copy.deepcopy(encoder, scales) if config.separate else None  # shares `scales`
+        self.actor = Heads(width, sizes)
+        self.actor.layer.weight.data *= 0.01  # so that π starts with no preference
+        self.critic = nn.Linear(width, 1)
+        self.unit = config.value_scale
+
+    def forward(self, obs: Tensor) -> tuple[Independent, Tensor]:
+        obs = obs.float()
+        features = self.encoder(obs)
+        value = self.critic(features if self.twin is None else self.twin(obs))
+        return self.actor(features, obs), self.unit * value.squeeze(-1)
+
+
+class Rollout(NamedTuple):
+    """A row for each time step, from all the environments."""
+
+    obs: Tensor
+    actions: Tensor
+    old_log_probs: Tensor  # log π_old(a|s)
+    advantages: Tensor
+    returns: Tensor  # what the critic should have said
+
+
+def ppo_loss(
+    config: PPOConfig, pi: Independent, values: Tensor, batch: Rollout
+) -> tuple[Tensor, dict]:
+    """The loss, and the numbers that are worth a curve."""
+    log_ratio = pi.log_prob(batch.actions) - batch.old_log_probs  # (batch,)
+    ratio = log_ratio.exp()
+    clipped = ratio.clamp(1 - config.clip, 1 + config.clip)
+    policy_loss = -torch.min(ratio * batch.advantages, clipped * batch.advantages).mean()
+    value_loss = nn.functional.mse_loss(values, batch.returns)
+    entropy = pi.entropy().mean()
+    loss = policy_loss + config.value_weight * value_loss - config.entropy * entropy
+    stats = {
+        "loss": loss,
+        "policy_loss": policy_loss,
+        "value_loss": value_loss,
+        "entropy": entropy,
+        "kl": (ratio - 1 - log_ratio).mean(),  # an estimate that is never negative
+        "clipped_share": (clipped != ratio).float().mean(),
+    }
+    return loss, {name: number.detach() for name, number in stats.items()}
+
+
+def ppo(config: PPOConfig, state: State, make_games: MakeGames) -> Reports:
+    """Play a rollout, work out its advantages, learn from it for some epochs, and again."""
+    network = state.network
+    tensor = partial(torch.tensor, device=device_of(network))
+    transitions = []
+
+    @torch.no_grad()
+    def value_of(obs: Array) -> Tensor:
+        return network(tensor(obs))[1]
+
+    with closing(make_games(config.copies)) as games:
+        obs, _ = games.reset(seed=fresh_seed())
+        while True:
+            seen = tensor(obs)
+            with torch.no_grad():
+                pi, value = network(seen)
+            action = pi.sample()
+            step = take(games, action.cpu())
+            bootstrap_time_outs(step, config.gamma, value_of)
+            ended = tensor(step.ended | step.terminated)
+            transitions.append(
+                (seen, action, pi.log_prob(action), value, tensor(step.reward), ended)
+            )
+            obs = step.obs
+            state.steps += config.copies
+
+            stats: dict = {}
+            if len(transitions) == config.rollout:
+                columns = map(torch.stack, zip(*transitions))  # each (time, copies, ...)
+                observations, actions, log_probs, values, rewards, ends = columns
+                discounts = config.gamma * ~ends
+                advantages = gae(rewards, discounts, values, value_of(obs)[None], config.gae_lambda)
+                returns = values + advantages
+                explained = 1 - advantages.var() / returns.var()
+                advantages = (advantages - advantages.mean()) / (
+                    advantages.std(correction=0) + 1e-8
+                )
+                rollout = observations, actions, log_probs, advantages, returns
+
+                state.optimiser.param_groups[0]["lr"] = learning_rate(config, state.steps)
+                for _ in range(config.epochs):
+                    for rows in torch.randperm(rewards.numel()).split(config.batch_size):
+                        batch = Rollout(*(column.flatten(0, 1)[rows] for column in rollout))
+                        pi, values = network(batch.obs)
+                        loss, stats = ppo_loss(config, pi, values, batch)
+                        state.optimiser.zero_grad()
+                        loss.backward()
+                        nn.utils.clip_grad_norm_(network.parameters(), config.max_grad_norm)
+                        state.optimiser.step()
+                stats["explained_variance"] = explained
+                transitions.clear()  # on-policy: the next rollout is played by the new π
+            yield step.scores, stats
+
+
+def demo_ppo(
+    seed: int,
+    game: str = "CartPole-v1",
+    steps: int = 50_000,
+    log: Callable | None = None,
+    device: str = "cpu",
+) -> Scores:
+    """Put the parts together, train, and return the score of every training episode."""
+    torch.manual_seed(seed)
+    config = PPOConfig()  # your own settings go here, as in PPOConfig(gamma=0.9)
+    env = demo_env(game)
+    n_actions = gym.spaces.flatdim(env.action_space)
+    encoder = scaled_encoder(env, config.hidden)  # or yours, as wide
+    network = PPONetwork(config, encoder, config.hidden, [n_actions]).to(device)
+    state = State(network, torch.optim.Adam(network.parameters(), config.lr, fused=True))
+    return scores_of(ppo, config, state, partial(demo_env, game), steps, log)
 
 
 # == Workers ======================================================================================
@@ -1402,6 +1570,9 @@ def a3c_worker(
     def predict(obs: Array, hidden: tuple, episode_start: Array) -> tuple:  # a stretch of one step
         return network(torch.tensor(obs[None]), hidden, torch.tensor(episode_start[None]))
 
+    def value_of(next_obs: Array) -> Tensor:  # in the episodes that are under way
+        return predict(next_obs, hidden, np.zeros(config.copies, bool))[1][0]
+
     with closing(make_games(config.copies)) as games:
         obs, _ = games.reset(seed=fresh_seed())
         while True:
@@ -1414,10 +1585,7 @@ def a3c_worker(
                 pi, _, hidden = predict(obs, hidden, episode_start)
                 action = pi.sample()[0]
                 step = take(games, action)
-                truncated = step.ended & ~step.terminated
-                if truncated.any():  # the game would have gone on, so add γ·V(s') to the reward
-                    _, next_value, _ = predict(step.outcome, hidden, np.zeros_like(episode_start))
-                    step.reward[truncated] += config.gamma * next_value[0].numpy()[truncated]
+                bootstrap_time_outs(step, config.gamma, value_of)
                 ended = step.ended | step.terminated
                 transitions.append((obs, episode_start, action, step.reward, ended))
                 obs = step.obs
@@ -3767,6 +3935,28 @@ AGENTS["a3c"] = Agent(
             "value_weight": 0.25,
         },
         "mario": {"copies": 4, "gamma": 0.93},
+    },
+)
+
+
+AGENTS["ppo"] = Agent(
+    PPOConfig,
+    ppo,
+    PPONetwork,
+    steps=1_000_000,
+    eval_every=4096,
+    defaults={
+        "pixels": {
+            "separate": False,
+            "rollout": 32,
+            "epochs": 4,
+            "batch_size": 128,
+            "entropy": 0.01,
+            "gae_lambda": 0.9,
+            "value_scale": 1.0,
+            "value_weight": 0.5,
+        },
+        "mario": {"copies": 8, "gamma": 0.93},
     },
 )
 
