@@ -11,8 +11,8 @@ writes one as a script for your homework. To find a chapter, search for its name
 
     I.   First steps  The problem, Setting up, Q-learning, DQN, REINFORCE
     II.  Agents       Parallel environments, Returns and networks, Scaling inputs, Action masks,
-                      Action heads, N-step replay, Double DQN, Schedules, The DQN loop,
-                      Prioritized replay, A critic, PPO, Workers, A3C, RBI, Sequences
+                      Continuous actions, Action heads, N-step replay, Double DQN, Schedules,
+                      The DQN loop, Prioritized replay, A critic, PPO, Workers, A3C, RBI, Sequences
     III. Games        Episodes, Kinds of game, Making games, Naming games, Shaping, Tidying,
                       Parts, Packing, Preparing games, Random play, Playing in the background,
                       Pixels, Atari, Mario
@@ -368,7 +368,7 @@ from typing import Annotated, Any, NamedTuple
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import CloudpickleWrapper
 from torch import Tensor
-from torch.distributions import Categorical, Independent
+from torch.distributions import Categorical, Independent, Normal
 from torch.optim import Optimizer
 
 Array = np.ndarray
@@ -605,6 +605,52 @@ class Mask(nn.Module):
 # and again without the last flag. With Taxi's mask, it needs about half as many steps.
 
 
+# == Continuous actions ===========================================================================
+#
+# A plain agent picks one of a few actions, but a motor takes any torque. In a Box of actions there
+# are too many to value each, so DQN has no max to take. A policy gradient only needs a log π, and a
+# *Gaussian* has one. The network gives the mean μ of each part, and its spread σ is learned as a
+# weight. σ is the exploration, and shrinks as the policy grows sure. Evaluation plays μ.
+#
+#     log π(a|s) = Σ over the parts of  −(a − μ)² / 2σ²  −  log σ  −  log √(2π)
+#
+# A draw may be any number, so the game gets it scaled and clipped to its bounds. We take that for a
+# rule of the game, and learn from the draw itself: it is the draw that has this probability.
+
+
+class Gaussian(nn.Module):
+    """Features in, π out, for an action of so many numbers."""
+
+    def __init__(self, width: int, parts: int) -> None:
+        super().__init__()
+        self.layer = nn.Linear(width, parts)
+        self.log_std = nn.Parameter(torch.zeros(parts))  # as a log, no step can make σ negative
+
+    def forward(self, features: Tensor, obs: Tensor | None = None) -> Independent:
+        parts = Normal(self.layer(features), self.log_std.exp(), validate_args=False)
+        return Independent(parts, 1, validate_args=False)  # log π is the sum of the parts' logs
+
+
+def centre_and_radius(box: gym.spaces.Box) -> tuple[Array, Array]:
+    """They scale a draw of ±1 to the bounds. An unbounded part is not scaled."""
+    bounded = box.bounded_below & box.bounded_above
+    low = np.where(bounded, box.low, -1)
+    high = np.where(bounded, box.high, 1)
+    return (low + high) / 2, (high - low) / 2
+
+
+def to_bounds(box: gym.spaces.Box) -> Callable[[Array], Array]:
+    centre, radius = centre_and_radius(box)
+    return lambda draw: (centre + radius * draw).clip(box.low, box.high).astype(box.dtype)
+
+
+def taking_draws(env: gym.Env) -> gym.Env:
+    """The game as a learner plays it. Discrete actions need no change."""
+    if isinstance(env.action_space, gym.spaces.Box):
+        return gym.wrappers.TransformAction(env, to_bounds(env.action_space), None)
+    return env
+
+
 # == Action heads =================================================================================
 #
 # Plain REINFORCE chooses among a few actions, and its step size depends on the unit of the rewards.
@@ -643,6 +689,19 @@ class Heads(nn.Module):
         logits = self.mask(logits.masked_fill(self.unused, ILLEGAL), obs)
         parts = Categorical(logits=logits, validate_args=False)
         return Independent(parts, 1, validate_args=False)  # log π is the sum of the parts' logs
+
+
+def choices_in(space: Any) -> Array:
+    """How many choices each part of an action has. A 0 stands for a number, which has no count."""
+    if isinstance(space, gym.spaces.Box):
+        return np.zeros(space.shape, int)
+    if isinstance(space, gym.spaces.MultiBinary):
+        return np.full(space.shape, 2)
+    return space.nvec if isinstance(space, gym.spaces.MultiDiscrete) else np.asarray(space.n)
+
+
+def action_head(width: int, sizes: list[int]) -> Heads | Gaussian:
+    return Heads(width, sizes) if all(sizes) else Gaussian(width, len(sizes))
 
 
 def episode_returns(rewards: Tensor, discounts: Tensor) -> Tensor:
@@ -726,11 +785,11 @@ def demo_reinforce(
     torch.manual_seed(seed)
     config = ReinforceConfig()  # your own settings go here, as in ReinforceConfig(gamma=0.9)
     env = demo_env(game)
-    n_actions = gym.spaces.flatdim(env.action_space)
+    sizes = choices_in(env.action_space).ravel().tolist()
     encoder = scaled_encoder(env, config.hidden)  # or yours, as wide
-    network = nn.Sequential(encoder, Heads(config.hidden, [n_actions])).to(device)
+    network = nn.Sequential(encoder, action_head(config.hidden, sizes)).to(device)
     state = State(network, torch.optim.Adam(network.parameters(), config.lr))
-    return scores_of(reinforce, config, state, partial(demo_env, game), steps, log)
+    return scores_of(reinforce, config, state, lambda: taking_draws(demo_env(game)), steps, log)
 
 
 # Try: python rlgames.py train --algo reinforce --steps 60000 --stop-at inf --entropy 2
@@ -1198,7 +1257,7 @@ class ActorCritic(nn.Module):
     def __init__(self, config: A3CConfig, encoder: nn.Module, width: int, sizes: list[int]) -> None:
         super().__init__()
         self.encoder = encoder
-        self.actor = Heads(width, sizes)
+        self.actor = action_head(width, sizes)
         self.critic = nn.Linear(width, 1)
         self.lstm = nn.LSTMCell(width, width) if config.lstm else None  # hidden state: two tensors
         self.unit = config.value_scale  # else large returns would use up the shared features
@@ -1293,7 +1352,7 @@ class PPONetwork(nn.Module):
         self.encoder = encoder
         scales = {id(layer): layer for layer in encoder.modules() if isinstance(layer, Rescale)}
         self.twin = copy.deepcopy(encoder, scales) if config.separate else None  # shares `scales`
-        self.actor = Heads(width, sizes)
+        self.actor = action_head(width, sizes)
         self.actor.layer.weight.data *= 0.01  # so that π starts with no preference
         self.critic = nn.Linear(width, 1)
         self.unit = config.value_scale
@@ -1402,11 +1461,11 @@ def demo_ppo(
     torch.manual_seed(seed)
     config = PPOConfig()  # your own settings go here, as in PPOConfig(gamma=0.9)
     env = demo_env(game)
-    n_actions = gym.spaces.flatdim(env.action_space)
+    sizes = choices_in(env.action_space).ravel().tolist()
     encoder = scaled_encoder(env, config.hidden)  # or yours, as wide
-    network = PPONetwork(config, encoder, config.hidden, [n_actions]).to(device)
+    network = PPONetwork(config, encoder, config.hidden, sizes).to(device)
     state = State(network, torch.optim.Adam(network.parameters(), config.lr, fused=True))
-    return scores_of(ppo, config, state, partial(demo_env, game), steps, log)
+    return scores_of(ppo, config, state, lambda: taking_draws(demo_env(game)), steps, log)
 
 
 # == Workers ======================================================================================
@@ -1632,13 +1691,13 @@ def demo_a3c(
     torch.manual_seed(seed)
     config = A3CConfig()  # your own settings go here, as in A3CConfig(gamma=0.9)
     env = demo_env(game)
-    n_actions = gym.spaces.flatdim(env.action_space)
+    sizes = choices_in(env.action_space).ravel().tolist()
     encoder = scaled_encoder(env, config.hidden)  # or yours, as wide
     if device != "cpu":
         print("A3C shares its weights in main memory, so it uses the CPU.", file=sys.stderr)
-    network = ActorCritic(config, encoder, config.hidden, [n_actions])
+    network = ActorCritic(config, encoder, config.hidden, sizes)
     state = State(network, torch.optim.Adam(network.parameters(), config.lr, fused=True))
-    return scores_of(a3c, config, state, partial(demo_env, game), steps, log)
+    return scores_of(a3c, config, state, lambda: taking_draws(demo_env(game)), steps, log)
 
 
 # Try: python rlgames.py train --algo a3c --steps 100000 --stop-at inf --actors 1
@@ -2630,13 +2689,6 @@ def part_at(obs: object, path: tuple) -> Array:
     return np.asarray(reduce(operator.getitem, path, obs))  # type: ignore[arg-type]
 
 
-def choices_in(space: gym.Space) -> Array:
-    """How many choices each part of a discrete space has."""
-    if isinstance(space, MultiBinary):
-        return np.full(space.shape, 2)
-    return space.nvec if isinstance(space, MultiDiscrete) else np.asarray(cast(Discrete, space).n)
-
-
 def check_fit(space: gym.Space, value: Array) -> None:
     """Refuse what a one-hot form, or a cast to the declared whole numbers, would change."""
     if isinstance(space, Discrete | MultiDiscrete):
@@ -2663,6 +2715,25 @@ def fitting(name: str) -> Iterator[None]:
         ) from error
 
 
+def tidy_actions(own: Any) -> tuple[gym.Space, Callable]:
+    """The actions as we take them, and how to turn one into the game's own."""
+    if isinstance(
+        own, Box
+    ):  # a bound such as float32's largest number only says that there is none
+        low = np.where(own.low > np.float64(-1e18), own.low, -np.inf)
+        high = np.where(own.high < np.float64(1e18), own.high, np.inf)
+        if own.dtype == bool or np.issubdtype(own.low.dtype, np.integer):
+            return Box(low, high, dtype=np.float64), lambda a: np.rint(a).astype(own.dtype)
+        return Box(low, high, dtype=own.low.dtype.type), partial(np.array, dtype=own.dtype)
+    sizes = choices_in(own)
+    first = getattr(own, "start", np.zeros(sizes.shape, own.dtype))
+    if not sizes.shape:
+        return Discrete(int(sizes)), lambda a: int(first) + int(a)
+    return MultiDiscrete(
+        sizes.ravel()
+    ), lambda a: first + np.reshape(a, first.shape).astype(own.dtype)
+
+
 class Tidy(gym.Wrapper):
     """Fresh float32 (or uint8) observations, plain numbers, actions from 0, and never a NaN."""
 
@@ -2674,16 +2745,11 @@ class Tidy(gym.Wrapper):
         self.name = name
         self.keep_info = keep_info
         actions = game.action_space
-        if isinstance(actions, Box):
+        if not isinstance(actions, Discrete | MultiDiscrete | MultiBinary | Box):
             raise UserError(
-                f"{name} has continuous actions, and these agents choose among discrete ones. "
-                "Wrap it in gymnasium.wrappers.DiscretizeAction."
+                f"{name} has {actions} actions. Make them Discrete, MultiDiscrete or a Box."
             )
-        if not isinstance(actions, Discrete | MultiDiscrete | MultiBinary):
-            raise UserError(f"{name} has {actions} actions. Make them Discrete or MultiDiscrete.")
-        sizes = choices_in(actions)
-        self.action_space = MultiDiscrete(sizes.ravel()) if sizes.shape else Discrete(int(sizes))
-        self.first_action = getattr(actions, "start", np.zeros(sizes.shape, actions.dtype))
+        self.action_space, self.own_action = tidy_actions(actions)
 
         self.raw_space = box = box_of(game)
         if not isinstance(box, Box):
@@ -2720,12 +2786,7 @@ class Tidy(gym.Wrapper):
         return self.tidy(obs), self.brief(info)
 
     def step(self, action: Action) -> StepResult:
-        first = self.first_action
-        if first.shape:
-            action = first + np.reshape(action, first.shape).astype(first.dtype)
-        else:
-            action = int(first) + int(action)
-        obs, reward, terminated, truncated, info = self.env.step(action)
+        obs, reward, terminated, truncated, info = self.env.step(self.own_action(action))
         reward = float(np.asarray(reward).item())
         return self.tidy(obs, reward), reward, bool(terminated), bool(truncated), self.brief(info)
 
@@ -2860,7 +2921,7 @@ def mask_of(tidy: Tidy) -> Array | None:
     if mask is None and tidy.has_wrapper_attr("action_masks"):
         mask = tidy.get_wrapper_attr("action_masks")
         mask = mask() if callable(mask) else mask
-    if mask is None:
+    if mask is None or isinstance(tidy.action_space, Box):
         return None
     flags = np.concatenate(mask, axis=None) if isinstance(mask, list | tuple) else np.ravel(mask)
     if len(flags) == (wanted := choices_in(tidy.action_space).sum()):
@@ -3043,12 +3104,24 @@ def details_of(prepared: gym.Env, info: dict) -> Numbers:
 
 
 def spaces_of(prepared: Any) -> Config:
-    """The shape of an observation, and the count of actions (a list, if MultiDiscrete)."""
-    sizes = choices_in(prepared.action_space)
+    """The shape of an observation, and the count of actions (a list, if they have parts)."""
+    actions = prepared.action_space
+    sizes = choices_in(actions)
     spaces = {"observation": list(prepared.observation_space.shape), "action": sizes.tolist()}
+    if isinstance(actions, Box):  # as text, since JSON has no inf
+        spaces["bounds"] = np.array([actions.low, actions.high]).astype(str).tolist()
+        spaces["dtype"] = actions.low.dtype.name
     if layout := layout_of(prepared):
         spaces["packed"] = layout._asdict()
     return spaces
+
+
+def stored_box(spaces: Config) -> Box | None:
+    """The actions of which `spaces_of` told, if they are continuous."""
+    if "bounds" not in spaces:
+        return None
+    low, high = (np.array(bound, spaces["dtype"]) for bound in spaces["bounds"])
+    return Box(low, high, dtype=low.dtype.type)
 
 
 class Reporting(gym.Wrapper):
@@ -3069,7 +3142,7 @@ class Reporting(gym.Wrapper):
 
 def training_game(make: Maker, has_heads: bool) -> gym.Env:
     """For an agent with no heads, we number every combination of a MultiDiscrete action."""
-    game = Reporting(make(training=True))
+    game = taking_draws(Reporting(make(training=True)))
     kind_of(game).join_training(game)
     if has_heads or not isinstance(game.action_space, MultiDiscrete):
         return game
@@ -3385,6 +3458,8 @@ class GridKind(Kind):
         return isinstance(space, Box) and len(space.shape) in (2, 3)
 
     def observe(self, game: gym.Env, config: GameConfig) -> gym.Env:
+        if config.show_action and isinstance(game.action_space, Box):
+            raise UserError("--show-action draws discrete actions only. Leave it out.")
         game = Frames(game, config)
         return ShowAction(game) if config.show_action else game
 
@@ -3842,6 +3917,7 @@ class Agent(NamedTuple):
     has_heads: bool = True  # its actions are a list of the parts' sizes; if not, one count of all
     extras: tuple[type, ...] = ()  # more configs, for the parts that its state is built from
     defaults: dict[str, Config] = {}  # by the name of a kind, on top of that kind's own
+    continuous: Config = {}  # its defaults for Box actions; those for a kind come first
     overruled: dict[str, str] = {}  # such a default is dropped if the user gives this other setting
     workers: Callable[[Config], int] = lambda settings: settings.get("actors", 0)  # that it starts
     shares_weights: bool = False  # between workers, so it stays on the CPU
@@ -3893,7 +3969,7 @@ class PolicyNetwork(nn.Module):
     def __init__(self, _: object, encoder: nn.Module, width: int, sizes: list[int]) -> None:
         super().__init__()
         self.encoder = encoder
-        self.actor = Heads(width, sizes)  # A3C's names, so that --init-from fits
+        self.actor = action_head(width, sizes)  # A3C's names, so that --init-from fits
 
     def forward(self, obs: Tensor) -> Independent:
         return self.actor(self.encoder(obs), obs)
@@ -4383,7 +4459,10 @@ def check_config(config: Config, path: Path) -> Config:
         raise UserError(f"{path} comes from a newer rlgames. Upgrade to open it.")
     if not config.keys() >= {"id", "env", "registered", "own_network", "random_score"}:
         raise ValueError("entries are missing")
-    sizes = np.append(config["spaces"]["observation"], config["spaces"]["action"])
+    box = stored_box(config["spaces"])
+    if box and choices_in(box).tolist() != config["spaces"]["action"]:
+        raise ValueError("the bounds do not fit")
+    sizes = np.append(config["spaces"]["observation"], 1 if box else config["spaces"]["action"])
     if sizes.dtype != int or sizes.min() < 1:
         raise ValueError("the spaces make no sense")
     packed = config["spaces"].get("packed")
@@ -4655,13 +4734,18 @@ def check_size(config: Config) -> int:
     """Refuse a network that is too large before it takes any memory. Returns its weights' count."""
     check_inputs(math.prod(config["spaces"]["observation"]))
     sizes = np.ravel(config["spaces"]["action"]).tolist()
+    if not (AGENTS[config["algo"]].has_heads or all(sizes)):
+        raise UserError(
+            f"{config['env']} has continuous actions, and {config['algo']} can only choose among "
+            "discrete ones. Use --algo ppo."
+        )
     if (count := len(sizes) * max(sizes)) > MOST_ACTIONS:
         raise UserError(
             f"the game has {count:,} actions, and the limit is {MOST_ACTIONS:,}. Split them into "
             "the parts of a MultiDiscrete."
         )
     if not AGENTS[config["algo"]].has_heads and (count := math.prod(sizes)) > MOST_Q_VALUES:
-        raise UserError(f"the game has {count:,} actions, too many to value each. Use --algo a3c.")
+        raise UserError(f"the game has {count:,} actions, too many to value each. Use --algo ppo.")
     if config["own_network"]:
         return 0
     with torch.device("meta"), torch.random.fork_rng([]):  # tensors with shapes but no numbers
@@ -4714,7 +4798,7 @@ def inherit(network: nn.Module, weights: dict[str, Tensor], origin: str) -> None
 class Policy:
     """Call it with an observation of the prepared game, and it gives the action.
 
-    From Q-values it takes the highest, and from π it draws.
+    From Q-values it takes the highest, from a softmax it draws, and from a Gaussian the mean.
     """
 
     def __init__(self, network: nn.Module, config: Config) -> None:
@@ -4722,6 +4806,7 @@ class Policy:
         self.config = config
         self.device = device_of(network)
         self.sizes = config["spaces"]["action"]
+        self.box = stored_box(config["spaces"])  # if its actions are continuous
         self.draws = False  # known after the first action
         self.stalls = False  # it has been seen to repeat a useless move until time ran out
         self.reset()
@@ -4731,7 +4816,8 @@ class Policy:
         self.generators = [np.random.default_rng(seed) for seed in seeds or [fresh_seed()]]
         self.hidden = ()
         self.chosen = np.empty(0)  # the last actions, as (batch, heads)...
-        self.basis = np.empty(0)  # ...and their Q-values or log π, as (batch, heads, choices)
+        self.basis: Array = np.empty(0)  # ...and their Q-values or log π, as (batch, heads, choices),
+        # or else a Gaussian's μ and σ, as (batch, parts, 2)
         self.value: Tensor | None = None  # the return that it expected, if it has a view on that
 
     @torch.inference_mode()
@@ -4742,23 +4828,26 @@ class Policy:
             output, self.hidden = step(obs, self.hidden)
         else:
             output = self.network(obs)
-        if isinstance(output, tuple):
-            output, self.value = output
-        self.draws = not isinstance(output, Tensor)
+        output, self.value = output if isinstance(output, tuple) else (output, None)
         unit = self.config.get("reward_unit") or 1  # values are shown in the game's own unit
+        if self.value is not None:
+            self.value = self.value * unit
+        if self.box:
+            self.basis = torch.stack([output.mean, output.stddev], -1).cpu().numpy()
+            self.basis = self.basis.reshape(len(obs), -1, 2)
+            return list(to_bounds(self.box)(self.basis[..., 0].reshape(-1, *self.box.shape)))
+        self.draws = not isinstance(output, Tensor)
         if self.draws:  # the largest logit after Gumbel noise is a draw from π
             logits = getattr(output, "base_dist", output).logits
             self.basis = logits.reshape(len(obs), -1, logits.shape[-1]).cpu().numpy()
             noise = [generator.gumbel(size=self.basis.shape[1:]) for generator in self.generators]
             self.chosen = parts = (self.basis + noise).argmax(-1)
         else:
-            self.value = output.amax(1)
+            self.value = output.amax(1) * unit
             q = output[:, None].cpu().numpy()
             self.chosen = q.argmax(-1)
             self.basis = np.where(q > ILLEGAL, q, -np.inf) * unit
             parts = np.transpose(np.unravel_index(self.chosen[:, 0], self.sizes))
-        if self.value is not None and unit != 1:
-            self.value = self.value * unit
         return parts[:, 0].tolist() if isinstance(self.sizes, int) else list(parts)
 
     def bars(self) -> list[tuple[float, bool]]:
@@ -4771,11 +4860,18 @@ class Policy:
         pairs = zip(heads, self.chosen[0].tolist())
         return [(bar, i == taken) for head, taken in pairs for i, bar in enumerate(head.tolist())]
 
+    def gaussian(self) -> tuple[Array, Array]:
+        """μ and σ for each part of the last action, in the game's unit and before any clip."""
+        centre, radius = centre_and_radius(cast(Box, self.box))
+        means, spreads = self.basis[0].T
+        return centre.ravel() + radius.ravel() * means, radius.ravel() * spreads
+
     def __call__(self, obs: Array) -> Action:
         shape = self.config["spaces"]["observation"]
         stack = self.config["stack"]
         flags = np.sum(self.sizes)
-        if not self.config["masks"] and np.shape(obs) == (math.prod(shape) + stack * flags,):
+        unmasked = flags and not self.config["masks"]
+        if unmasked and np.shape(obs) == (math.prod(shape) + stack * flags,):
             obs = np.reshape(obs, (stack, -1))[:, :-flags].reshape(shape)  # it never saw a mask
         if [n for n in np.shape(obs) if n > 1] != [n for n in shape if n > 1]:
             raise UserError(
@@ -5478,9 +5574,11 @@ def plot(runs: Runs, path: str | Path, columns: Sequence[str] = (), smooth: int 
 # == Recordings ===================================================================================
 #
 # Watching an agent play, with its Q-value or probability of each action in view, shows what no
-# curve does.
+# curve does. Of a continuous action, we show each part's mean and spread.
 
 TRANSCRIPT_BYTES = 400_000_000
+ORANGE = 255, 170, 40
+GREY = 110, 120, 140
 
 
 def has_screen() -> bool:
@@ -5532,6 +5630,18 @@ def name_strip(names: list[str], width: int) -> Array:
     return np.rot90(strip) if upright else strip
 
 
+def draw_bar(strip: Array, i: int, count: int, ends: tuple, colour: tuple, text: str = "") -> None:
+    """The i-th of so many bars, with its text above it if there is room."""
+    import cv2
+
+    room = strip.shape[1] / count
+    left = int(room * (i + 0.1))
+    right = int(room * (i + 0.9))
+    cv2.rectangle(strip, (left, int(ends[0])), (right, int(ends[1])), colour, cv2.FILLED)
+    if room > max(48, 7 * len(text)):
+        cv2.putText(strip, text, (left, 15), 0, 0.4, (255, 255, 255))
+
+
 class WithBars(gym.Wrapper):
     """Draws a bar for each action under the game's picture, and lights the one that was taken."""
 
@@ -5558,23 +5668,29 @@ class WithBars(gym.Wrapper):
         frame = cv2.resize(frame, (width, height), interpolation=cv2.INTER_AREA)
         picture = np.full((height + 70, width, 3), 30, np.uint8)
         picture[:-70] = np.atleast_3d(frame)
-        if choices := self.policy.bars():
-            bars, taken = zip(*choices)
-            legal = np.isfinite(bars)
-            bars = tuple(np.where(legal, bars, 0))
-            self.span = min(*self.span, *bars), max(*self.span, *bars)
-            zero, *tops = np.interp([0, *bars], self.span, (66, 22)).astype(int)
-            room = width / len(bars)
-            for i in np.flatnonzero(legal):
-                left = int(room * (i + 0.1))
-                right = int(room * (i + 0.9))
-                colour = (255, 170, 40) if taken[i] else (110, 120, 140)
-                cv2.rectangle(picture[-70:], (left, zero), (right, tops[i]), colour, cv2.FILLED)
-                if room > 48:
-                    cv2.putText(
-                        picture[-70:], f"{bars[i]:.4g}", (left, 15), 0, 0.4, (255, 255, 255)
-                    )
+        if self.policy.basis.size:
+            (self.draw_gaussian if self.policy.box else self.draw_choices)(picture[-70:])
         return np.vstack([picture, name_strip(self.names, width)]) if self.names else picture
+
+    def draw_choices(self, strip: Array) -> None:
+        bars, taken = zip(*self.policy.bars())
+        legal = np.isfinite(bars)
+        bars = tuple(np.where(legal, bars, 0))
+        self.span = min(*self.span, *bars), max(*self.span, *bars)
+        zero, *tops = np.interp([0, *bars], self.span, (66, 22))
+        for i in np.flatnonzero(legal).tolist():
+            colour = ORANGE if taken[i] else GREY
+            draw_bar(strip, i, len(bars), (zero, tops[i]), colour, f"{bars[i]:.4g}")
+
+    def draw_gaussian(self, strip: Array) -> None:
+        """For each part, a line at μ on a bar of μ ± σ, within a frame from bound to bound."""
+        means, spreads = self.policy.gaussian()
+        for i, (mean, spread) in enumerate(self.policy.basis[0]):
+            bottom, middle, top = np.interp([mean - spread, mean, mean + spread], (-1, 1), (66, 22))
+            bar = partial(draw_bar, strip, i, len(means))
+            bar((66, 22), (55, 55, 62), f"{means[i]:.2f} sd {spreads[i]:.2f}")
+            bar((bottom, top), GREY)
+            bar((middle + 1, middle - 1), ORANGE)
 
 
 class Film(WithBars):
@@ -5615,14 +5731,15 @@ def transcript(
 ) -> dict[str, list]:
     """Play an episode. For each decision: what was seen, thought, done and then paid."""
     observations: list[Array] = []
-    bars = []
+    thoughts: list = []
     actions = []
 
     def decide(obs: Array) -> Action:
         actions.append(policy(obs))
         if len(observations) * (obs.nbytes + policy.basis.nbytes) < TRANSCRIPT_BYTES:
             observations.append(obs)
-            bars.append(np.array([bar for bar, _ in policy.bars()], np.float32))
+            thought = policy.gaussian() if policy.box else [bar for bar, _ in policy.bars()]
+            thoughts.append(np.array(thought, np.float32))
         return actions[-1]
 
     policy.reset(seed)
@@ -5631,8 +5748,10 @@ def transcript(
         rewards.append(reward)
         if time.monotonic() > until:
             break
-    name = "probabilities" if policy.draws else "q_values"
-    return {"observations": observations, name: bars, "actions": actions, "rewards": rewards}
+    basis = {"probabilities" if policy.draws else "q_values": thoughts}
+    if policy.box:
+        basis = {"means": [mean for mean, _ in thoughts], "spreads": [sd for _, sd in thoughts]}
+    return {"observations": observations, **basis, "actions": actions, "rewards": rewards}
 
 
 def record(
@@ -6628,7 +6747,8 @@ def warn_of_idle(idle: dict[str, str], given: Config) -> None:
 
 def defaults_for(agent: Agent, game: gym.Env, given: Config) -> Config:
     kind = kind_of(game)
-    defaults = kind.defaults | agent.defaults_for(kind) | kind.implied(game, given)
+    continuous = agent.continuous if isinstance(game.action_space, Box) else {}
+    defaults = continuous | kind.defaults | agent.defaults_for(kind) | kind.implied(game, given)
     for name, other in agent.overruled.items():
         if other in given:  # a default must not change the meaning of what the user asked for
             defaults.pop(name, None)
@@ -8468,13 +8588,14 @@ def other_defaults() -> str:
     lines.append(
         "\nother defaults for symbols (such as Discrete), pixels (over 16 a side) and so on:"
     )
+    tables = {f"Box actions, {algo}": agent.continuous for algo, agent in AGENTS.items()}
     for name, kind in KINDS.items():
-        tables = {algo: agent.defaults_for(kind) for algo, agent in AGENTS.items()}
-        for algo, table in ({"any agent": kind.defaults} | tables).items():
-            flags = [as_flag(*setting) for setting in table.items()]
-            if flags:
-                line = f"  {name}, {algo}: {' '.join(flags)}"
-                lines += textwrap.wrap(line, 80, break_on_hyphens=False, subsequent_indent=" " * 6)
+        tables[f"{name}, any agent"] = kind.defaults
+        tables |= {f"{name}, {algo}": agent.defaults_for(kind) for algo, agent in AGENTS.items()}
+    for title, table in tables.items():
+        if flags := [as_flag(*setting) for setting in table.items()]:
+            line = f"  {title}: {' '.join(flags)}"
+            lines += textwrap.wrap(line, 80, break_on_hyphens=False, subsequent_indent=" " * 6)
     return "\n".join(lines)
 
 
