@@ -4816,7 +4816,9 @@ class Policy:
         self.generators = [np.random.default_rng(seed) for seed in seeds or [fresh_seed()]]
         self.hidden = ()
         self.chosen = np.empty(0)  # the last actions, as (batch, heads)...
-        self.basis: Array = np.empty(0)  # ...and their Q-values or log π, as (batch, heads, choices),
+        self.basis: Array = np.empty(
+            0
+        )  # ...and their Q-values or log π, as (batch, heads, choices),
         # or else a Gaussian's μ and σ, as (batch, parts, 2)
         self.value: Tensor | None = None  # the return that it expected, if it has a view on that
 

@@ -606,6 +606,7 @@ def test_rbi_smooths_and_reroutes_over_the_legal_actions_only():
         ("dqn", "info", {}),
         ("dqn", "obs", {"stack": 2, "prioritized": True}),
         ("reinforce", "method", {}),
+        ("ppo", "info", {}),
         ("a3c", "obs", {"lstm": True}),
         ("rbi", "info", {}),
         ("rbi", "method", {"lstm": True}),
@@ -615,7 +616,74 @@ def test_no_agent_ever_makes_an_illegal_move_and_each_finds_the_best_legal_ones(
     game = functools.partial(Cards, way)
     run = rl.train(algo, game, stop_at=2.9, eval_every=1000, steps=30_000, **more)
     policy, env = rl.stored_policy(run), rl.make_env(game, run=run)
-    assert sum(reward for seed in range(20) for _, reward in rl.play(env, policy, seed)) >= 56
+    assert sum(episode.score for episode in rl.evaluate(policy, [env], 20)) >= 56
+
+
+# == Continuous actions ==
+
+
+class Aim(gym.Env):
+    """One step, which pays the more the nearer the action is to a target. It checks the action."""
+
+    observation_space = spaces.Box(0, 1, (1,))
+
+    def __init__(self, actions=None, target=17.0):
+        self.action_space = actions or spaces.Box(10, 20, (1,))
+        self.target, self.got = np.array(target), []
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action) and action.dtype == self.action_space.dtype
+        self.got = [action]
+        return np.ones(1, np.float32), -np.abs(action - self.target).sum(), True, False, {}
+
+
+def test_a_draw_beyond_the_bounds_reaches_the_game_clipped_and_keeps_its_own_log_probability():
+    head, game = rl.Gaussian(1, 1), Aim(spaces.Box(-1, 1, (1,)))
+    nn.init.zeros_(head.layer.bias)
+    assert head(torch.zeros(1, 1)).log_prob(tensor([[2.0]])).item() == approx(-2.919, abs=1e-3)
+    rl.taking_draws(game).step(np.array([2.0], np.float32))
+    assert game.got == [1]
+
+
+def test_a_draw_is_scaled_only_where_both_bounds_are_finite():
+    low, high = np.float32([[10, -np.inf, 0, 3], [20, np.inf, np.inf, 3]])
+    scaled = rl.to_bounds(spaces.Box(low, high))
+    assert scaled(np.array([0.4, 7, 7, 7])).tolist() == approx([17, 7, 7, 3])
+    assert scaled(np.full(4, -7.0)).tolist() == [10, -7, 0, 3]
+
+
+@pytest.mark.parametrize(
+    "algo, actions, target",
+    [
+        ("ppo", spaces.Box(10, 20, (1,)), 17),
+        ("ppo", spaces.Box(0, 0.1, (), np.float64), 0.1),
+        ("ppo", spaces.Box(-5, 5, (2, 2), int), [[-5, 0], [2, 3]]),
+        ("ppo", spaces.Box(-np.inf, np.inf, (2,)), [-2, 3]),
+        ("ppo", spaces.Box(np.finfo("f").min, np.finfo("f").max, (1,)), 2),
+        ("reinforce", spaces.Box(10, 20, (1,)), 17),
+        ("a3c", spaces.Box(10, 20, (1,)), 17),
+    ],
+)
+@slow
+def test_the_best_number_is_found_for_any_bounds_shape_and_type(algo, actions, target):
+    game = functools.partial(Aim, actions, target)
+    run = rl.train(algo, game, steps=30_000 if algo == "a3c" else 15_000)
+    policy, raw, env = rl.load(run), game(), rl.make_env(game)
+    obs = env.reset()[0]
+    env.step(action := policy(obs))
+    assert action.shape == actions.shape and np.array_equal(action, policy(obs))  # the mean
+    near = min(0.3, np.max(raw.action_space.high.astype(float) - raw.action_space.low) / 20)
+    assert env.unwrapped.got[0] == approx(np.broadcast_to(target, actions.shape), abs=near)
+
+
+@pytest.mark.parametrize("algo", ["dqn", "rbi"])
+def test_an_agent_with_q_values_refuses_a_box_and_names_ppo(algo, capsys):
+    assert "--algo ppo" in refusal(capsys, f"train --algo {algo} --env Pendulum-v1")
+    assert not Path("runs").exists()
 
 
 # == Action heads ==
@@ -961,6 +1029,105 @@ def test_the_memory_carries_over_but_clears_at_a_fresh_episode():
     torch.testing.assert_close(carried, whole[2:])
     torch.testing.assert_close(blank[:, 1], whole[2:, 1])
     assert not torch.allclose(blank[:, 0], whole[2:, 0])
+
+
+# == PPO ==
+
+
+def ppo_terms(ratios, advantages, value=0.0, **changes):
+    """The loss, its numbers, and its gradient for each log π and each value."""
+    log_probs = tensor(ratios).log().requires_grad_()
+    zeros = torch.zeros(len(ratios))
+    values = torch.full_like(zeros, value, requires_grad=True)
+    pi = Mock(log_prob=lambda _: log_probs, entropy=lambda: zeros + 3)
+    batch = rl.Rollout(zeros, zeros, zeros, tensor(advantages), zeros)
+    loss, stats = rl.ppo_loss(rl.PPOConfig(**{"entropy": 0} | changes), pi, values, batch)
+    loss.backward()
+    return loss.item(), stats, log_probs.grad, values.grad
+
+
+@pytest.mark.parametrize(
+    "ratio, advantage, objective, slope",
+    [(1.5, 2, 2.4, 0), (1.5, -2, -3, -3), (0.5, -2, -1.6, 0), (0.5, 2, 1, 1), (1.1, 2, 2.2, 2.2)],
+)
+def test_the_clip_ends_the_gain_only_on_the_side_that_the_advantage_asks_for(
+    ratio, advantage, objective, slope
+):
+    loss, _, gradient, _ = ppo_terms([ratio], [advantage], clip=0.2)
+    assert (-loss, -gradient.item()) == approx((objective, slope))
+
+
+def test_the_ppo_loss_has_its_three_terms_and_reports_the_kl_and_the_clipped_share():
+    loss, stats, _, gradient = ppo_terms([1.0, 2.0], [1, 1], 4.0, value_weight=0.5, entropy=0.1)
+    assert loss == approx(-1.1 + 0.5 * 16 - 0.1 * 3) and gradient.tolist() == [2, 2]
+    expected = {"policy_loss": -1.1, "value_loss": 16, "entropy": 3, "clipped_share": 0.5}
+    assert stats == approx(expected | {"loss": loss, "kl": (1 - math.log(2)) / 2})
+
+
+def ppo_state(config, sizes=(2,)):
+    encoder = rl.small_encoder((1,), config.hidden)
+    network = rl.PPONetwork(config, encoder, config.hidden, list(sizes))
+    return rl.State(network, rl.Adam(network.parameters(), config.lr))
+
+
+@pytest.mark.parametrize("ending, value", [("truncated", 2), ("terminated", 1)])
+def test_ppo_bootstraps_at_a_time_out_but_not_at_a_death(ending, value):
+    config = rl.PPOConfig(gamma=0.5, rollout=4, copies=4, epochs=4, entropy=0)
+    state, games = ppo_state(config), copies_of(functools.partial(OneRoom, ending, 1))
+    for _ in itertools.islice(rl.ppo(config, state, games), 300):
+        assert torch.is_grad_enabled()
+    assert state.network(torch.ones(1, 1))[1].item() == approx(value, abs=0.15)
+
+
+def test_a_time_out_is_worth_its_last_observation_and_not_the_next_episodes_first():
+    ended, terminated = np.array([[False, True, True], [False, False, True]])
+    step = rl.Step(np.ones(3, np.float32), np.full(3, 10.0), terminated, ended, np.zeros(3), [])
+    rl.bootstrap_time_outs(step, 0.5, tensor)
+    assert step.reward.tolist() == [1, 6, 1]
+
+
+def test_each_epoch_meets_each_unclipped_draw_once_and_the_first_ratios_are_one(monkeypatch):
+    seen, ppo_loss = [], rl.ppo_loss
+
+    def noting(config, pi, values, batch):
+        seen.append((batch, pi.log_prob(batch.actions) - batch.old_log_probs))
+        return ppo_loss(config, pi, values, batch)
+
+    monkeypatch.setattr(rl, "ppo_loss", noting)
+    config = rl.PPOConfig(rollout=5, copies=10, epochs=3, batch_size=20)
+    games = functools.partial(
+        rl.side_by_side, lambda: rl.taking_draws(rl.make_env(Aim, training=True))
+    )
+    reports = list(itertools.islice(rl.ppo(config, ppo_state(config, [0]), games), 5))
+    assert [bool(stats) for _, stats in reports] == [False] * 4 + [True]
+    assert [len(batch.obs) for batch, _ in seen] == [20, 20, 10] * 3
+    first, second, _ = torch.cat([batch.actions for batch, _ in seen]).view(3, 50)
+    assert sorted(first) == sorted(second) and not first.equal(second)
+    assert len(first.unique()) == 50 and first.abs().max() > 1
+    assert seen[0][1].abs().max() < 1e-5 < seen[-1][1].abs().max()
+    advantages = torch.cat([batch.advantages for batch, _ in seen[:3]])
+    assert (advantages.mean().item(), advantages.std(correction=0).item()) == approx(
+        (0, 1), abs=1e-4
+    )
+
+
+@pytest.mark.parametrize("separate", [True, False])
+def test_a_separate_critic_leaves_the_actor_alone_but_gets_the_same_scaled_inputs(separate):
+    network = learner("ppo", "CartPole-v1", separate=separate).state.network
+    network(torch.ones(1, 4))[1].backward()
+    assert all((weight.grad is None) == separate for weight in network.encoder.parameters())
+    scales = [v for k, v in network.state_dict().items() if k.endswith("spread")]
+    assert len(scales) == 1 + separate and all((scale != 1).all() for scale in scales)
+
+
+@slow
+def test_ppo_draws_its_curves_and_takes_the_classic_settings(monkeypatch):
+    classic = "--copies 1 --rollout 2048 --epochs 10 --batch-size 64 --lr 3e-4 --lr-decay 0"
+    assert cli(f"train --algo ppo {classic} --steps 2048 --out run") == 0
+    assert updates(last("run")["state"]) == 10 * 2048 / 64
+    assert all(column("run", name) for name in ("policy_loss", "value_loss"))
+    assert 0 < column("run", "kl")[0] < 0.1 and 0 < column("run", "clipped_share")[0] < 1
+    assert column("run", "explained_variance")[0] < 0.5  # the critic was new
 
 
 # == Workers ==
@@ -2540,7 +2707,7 @@ def test_an_agent_is_added_from_outside_by_one_row(monkeypatch, capsys):
         (f"--env '{mine('Spot')}' --replay-size 40", "Make it 48 or more"),
         ("--init-from nowhere", "does not exist"),
         ("--algo a3c --prioritized", "a3c has no setting --prioritized"),
-        ("--algo ppo", "invalid choice"),
+        ("--algo sac", "invalid choice"),
         (f"--out '{HERE.as_posix()}'", "another --out"),
     ],
 )
@@ -4305,8 +4472,14 @@ def test_the_reader_is_right_in_xjumps_fonts(font, desk):
         desk.write(board, f"{number:010}", font, (8, 27))
         return desk.screen.grab([(600, 600, 170, 36)])[0]
 
-    whole = desk.screen.grab([(0, 0, 590, 200)])[0]
-    region = *cv2.minMaxLoc(cv2.matchTemplate(whole, drawn(0), cv2.TM_SQDIFF))[2], 170, 36
+    def likeliest_region():
+        whole = desk.screen.grab([(0, 0, 590, 200)])[0]
+        return *cv2.minMaxLoc(cv2.matchTemplate(whole, drawn(0), cv2.TM_SQDIFF))[2], 170, 36
+
+    # The game may draw its score, and be ready for keys, a moment after it has drawn the tower.
+    wait_for(lambda: np.array_equal(desk.screen.grab([likeliest_region()])[0], drawn(0)))
+    region = likeliest_region()
+    rl.place_window(desk.name, (0, 0))
     reader = rl.learn_digits([(f"{n:010}", drawn(n)) for n in (0, 12, 345, 6789)])
     dice = np.random.default_rng(0)
     scores = dice.integers(0, 10 ** dice.integers(1, 11, 1000))

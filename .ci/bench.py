@@ -25,7 +25,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
-from statistics import mean, median, stdev
+from statistics import geometric_mean, mean, median, stdev
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -41,6 +41,48 @@ ZOO_DQN: dict[str, Any] = {
     "exploration_fraction": 0.16,
     "exploration_final_eps": 0.04,
     "policy_kwargs": {"net_arch": [256, 256]},
+}
+
+
+class Trial(NamedTuple):
+    """A game for PPO, and how the RL Zoo sets the peer up for it."""
+
+    goal: float
+    copies: int
+    budget: int
+    look_every: int  # decisions between the peer's evaluations
+    settings: dict[str, Any]
+
+
+ZOO_CARTPOLE = {
+    "n_steps": 32,
+    "batch_size": 256,
+    "gae_lambda": 0.8,
+    "gamma": 0.98,
+    "n_epochs": 20,
+    "learning_rate": lambda left: 1e-3 * left,
+    "clip_range": lambda left: 0.2 * left,
+}
+ZOO_PENDULUM = {
+    "n_steps": 1024,
+    "gamma": 0.9,
+    "learning_rate": 1e-3,
+    "use_sde": True,
+    "sde_sample_freq": 4,
+}
+ZOO_LANDER = {
+    "n_steps": 1024,
+    "batch_size": 64,
+    "gae_lambda": 0.98,
+    "gamma": 0.999,
+    "n_epochs": 4,
+    "ent_coef": 0.01,
+}
+TRIALS = {
+    "CartPole-v1": Trial(475, 8, 100_000, 2500, ZOO_CARTPOLE),
+    "Pendulum-v1": Trial(-200, 4, 100_000, 4100, ZOO_PENDULUM),
+    "LunarLander-v3": Trial(200, 16, 1_000_000, 32_784, ZOO_LANDER),
+    "LunarLanderContinuous-v3": Trial(200, 16, 1_000_000, 32_784, ZOO_LANDER),
 }
 
 PONG = "PongNoFrameskip-v4"
@@ -138,6 +180,35 @@ def race(algo: str, rival: str, seeds: range) -> None:
     print(f"The peer takes {theirs / mine:.1f} times as long.")
 
 
+def train_peer_ppo(game: str, seed: int) -> tuple[int, float]:
+    """Until 20 episodes reach the goal. They are played side by side, just after an update."""
+    import stable_baselines3 as sb3
+    from stable_baselines3.common.callbacks import EvalCallback, StopTrainingOnRewardThreshold
+    from stable_baselines3.common.env_util import make_vec_env
+
+    goal, copies, budget, look_every, settings = TRIALS[game]
+    model = sb3.PPO("MlpPolicy", make_vec_env(game, copies), seed=seed, **settings)
+    games, stop = make_vec_env(game, 20, seed=seed + 1000), StopTrainingOnRewardThreshold(goal)
+    judge = EvalCallback(games, stop, n_eval_episodes=20, eval_freq=look_every // copies, verbose=0)
+    model.learn(budget, callback=judge)
+    return model.num_timesteps, judge.best_mean_reward
+
+
+def ppo_race(game: str, first: int) -> float:
+    goal, mine, theirs = TRIALS[game].goal, [], []
+    for seed in range(first, first + 5):
+        mine.append(ours("ppo", game, seed, "--stop-at", goal))
+        seconds, out = child(train_peer_ppo, game, seed)
+        theirs.append(Result(seconds, *out))
+    ratio = 1 / report(f"ppo on {game}", mine, goal) * report("Stable-Baselines3", theirs, goal)
+    print(f"The peer takes {ratio:.1f} times as long.", flush=True)
+    return ratio
+
+
+def ppo(first: int) -> None:
+    print(f"Geometric mean: {geometric_mean(ppo_race(game, first) for game in TRIALS):.1f}")
+
+
 def solve(algo: str, game: str, goal: float, seeds: range, *flags: Any, episodes: int = 0) -> None:
     label = " ".join(map(str, (algo, *flags, "on", game)))
     report(label, [ours(algo, game, seed, *flags, episodes=episodes) for seed in seeds], goal)
@@ -150,6 +221,15 @@ def games(first: int) -> None:
 
 def lander(first: int) -> None:
     solve("dqn", "LunarLander-v3", 200, range(first, first + 5))
+
+
+def hopper(first: int) -> None:
+    solve("ppo", "Hopper-v5", 2000, range(first, first + 3), "--stop-at", 2000)
+
+
+def mujoco(first: int) -> None:
+    for game in ("InvertedDoublePendulum", "Reacher", "HalfCheetah", "Walker2d"):
+        print(game, ours("ppo", f"{game}-v5", first, "--steps", 500_000), flush=True)
 
 
 def symbols(first: int) -> None:
@@ -251,6 +331,16 @@ def rbi_pong(first: int) -> None:
         flags = f"--algo {algo} --env {PONG} --seed {seed} --stop-at 18 --steps 140000"
         print(run, scored(run, rlgames("train", *flags.split(), "--out", run)[0], seed, PONG))
     rlgames("plot", *runs, "--out", ROOT / ".github/pong.png")
+
+
+def ppo_pong(first: int) -> None:
+    """PPO, and for the chart DQN, with as much time for each."""
+    runs = []
+    for algo in ("ppo", "dqn"):
+        runs.append(run := kept(f"pong-{algo}"))
+        flags = f"--algo {algo} --env {PONG} --seed {first} --stop-at 18 --minutes 16"
+        print(run, scored(run, rlgames("train", *flags.split(), "--out", run)[0], first, PONG))
+    rlgames("plot", *runs, "--out", ROOT / ".github/ppo-pong.png")
 
 
 def random_distances(run: str, seed: int) -> list[float]:
@@ -474,6 +564,10 @@ PARTS: dict[str, Callable[[int], None]] = {
     "lander": lander,
     "symbols": symbols,
     "reinforce": lambda first: solve("reinforce", "CartPole-v1", 475, range(first, first + 5)),
+    "ppo": ppo,
+    "hopper": hopper,
+    "mujoco": mujoco,
+    "ppo-pong": ppo_pong,
     "a3c": lambda first: race("a3c", "a2c", range(first, first + 5)),
     "a3c-acrobot": lambda first: solve("a3c", "Acrobot-v1", -100, range(first, first + 5)),
     "actors": actors,
