@@ -1327,19 +1327,19 @@ def a3c_loss(
 
 @dataclass(frozen=True)
 class PPOConfig:
-    gamma: Share = 0.99  # the discount: what a reward is worth one step earlier
+    gamma: Share = 0.995  # the discount: what a reward is worth one step earlier
     lr: Positive = 2e-3  # the learning rate of Adam
     lr_decay: Natural = 100_000  # tuning: if not 0, lr falls as 1/step after N steps, to 1/20
     hidden: Size = 64  # the width of the network's hidden layers
-    copies: Size = 16  # parallel environments: copies of the game, played side by side
-    rollout: Size = 64  # steps that each copy plays with the same weights
+    copies: Size = 32  # parallel environments: copies of the game, played side by side
+    rollout: Annotated[int, 2, 16_384] = 32  # steps that each copy plays with the same weights
     epochs: Size = 8  # passes over each rollout
     batch_size: Size = 256  # transitions in one gradient step
     clip: Positive = 0.2  # PPO's epsilon: how far from 1 it pays to move a probability's ratio
-    gae_lambda: Share = 0.95  # GAE's lambda: how far real rewards are trusted over the critic
+    gae_lambda: Share = 0.97  # GAE's lambda: how far real rewards are trusted over the critic
     entropy: Amount = 0.0  # the bonus for entropy, the mean of -log(chance); it pays to explore
-    value_scale: Amount = 10.0  # the critic's output is multiplied by this, for large returns
-    value_weight: Amount = 0.005  # how much the critic's squared error counts in the loss
+    value_scale: Amount = 30.0  # the critic's output is multiplied by this, for large returns
+    value_weight: Amount = 0.001  # how much the critic's squared error counts in the loss
     max_grad_norm: Positive = 0.5  # gradient clipping: a longer gradient is shortened to this
     separate: bool = True  # give the critic an encoder of its own, so it cannot disturb the actor
 
@@ -1399,6 +1399,7 @@ def ppo_loss(
 def ppo(config: PPOConfig, state: State, make_games: MakeGames) -> Reports:
     """Play a rollout, work out its advantages, learn from it for some epochs, and again."""
     network = state.network
+    weights = list(network.parameters())
     tensor = partial(torch.tensor, device=device_of(network))
     transitions = []
 
@@ -1429,10 +1430,8 @@ def ppo(config: PPOConfig, state: State, make_games: MakeGames) -> Reports:
                 discounts = config.gamma * ~ends
                 advantages = gae(rewards, discounts, values, value_of(obs)[None], config.gae_lambda)
                 returns = values + advantages
-                explained = 1 - advantages.var() / returns.var()
-                advantages = (advantages - advantages.mean()) / (
-                    advantages.std(correction=0) + 1e-8
-                )
+                explained = 1 - advantages.var() / (returns.var() + 1e-8)
+                advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
                 rollout = observations, actions, log_probs, advantages, returns
 
                 state.optimiser.param_groups[0]["lr"] = learning_rate(config, state.steps)
@@ -1443,7 +1442,7 @@ def ppo(config: PPOConfig, state: State, make_games: MakeGames) -> Reports:
                         loss, stats = ppo_loss(config, pi, values, batch)
                         state.optimiser.zero_grad()
                         loss.backward()
-                        nn.utils.clip_grad_norm_(network.parameters(), config.max_grad_norm)
+                        nn.utils.clip_grad_norm_(weights, config.max_grad_norm)
                         state.optimiser.step()
                 stats["explained_variance"] = explained
                 transitions.clear()  # on-policy: the next rollout is played by the new π
@@ -4020,10 +4019,14 @@ AGENTS["ppo"] = Agent(
     ppo,
     PPONetwork,
     steps=1_000_000,
-    eval_every=4096,
+    eval_every=8192,
+    continuous={"rollout": 64},
     defaults={
         "pixels": {
             "separate": False,
+            "gamma": 0.97,
+            "lr_decay": 300_000,
+            "copies": 16,
             "rollout": 32,
             "epochs": 4,
             "batch_size": 128,
@@ -4359,12 +4362,15 @@ def idle_settings(config: Config) -> dict[str, str]:
     spare_copies = (
         config["copies"] > get("batch_episodes", math.inf) and not KINDS[config["kind"]].real_time
     )
+    rollout = config["copies"] * get("rollout", 1) if "epochs" in config else math.inf
     rules = [
         ("encoder hidden", get("own_network"), "with your own network"),
         ("snapshot_every", config["snapshot_every"] > (get("steps") or math.inf), "beyond --steps"),
         ("reward_scale", get("normalise"), "on normalised returns"),
         ("copies", spare_copies, "beyond --batch-episodes"),
         ("gae_lambda", get("rollout") == 1, "with --rollout 1"),
+        ("batch_size", get("batch_size", 0) > rollout, "beyond --copies times --rollout"),
+        ("clip", get("epochs") == 1 and get("batch_size", 0) >= rollout, "on one step a rollout"),
         ("target_acts double", get("tau") == 1 and not get("target_every"), "with --tau 1"),
         ("tau", get("target_every"), "with --target-every"),
         ("n_step_decay", get("n_step", math.inf) <= 3, "unless --n-step is above 3"),
@@ -5440,6 +5446,7 @@ TITLES = {  # of the columns of metrics.csv
     "value": "predicted discounted return",
     "real_return": "obtained discounted return",
     "lr": "learning rate",
+    "kl": "approximate KL divergence",
 }
 
 
@@ -5598,6 +5605,8 @@ def check_pictures(game: gym.Env, in_window: bool) -> None:
         raise UserError("there is no screen for a window. Use watch RUN --record FILE.gif.")
     if game.render_mode != "rgb_array":
         raise UserError("this game draws no picture. Give it the render mode rgb_array.")
+    if hasattr(game.unwrapped, "mujoco_renderer") and not (has_screen() or os.getenv("MUJOCO_GL")):
+        raise UserError("MuJoCo finds no screen to draw on. Set MUJOCO_GL to egl or osmesa.")
 
 
 def action_names(game: gym.Env, has_heads: bool) -> list[str]:
@@ -6455,11 +6464,12 @@ def keep_best_episode(run: Run, game: gym.Env) -> list[Path]:
     score = head_start(game) + math.fsum(episode["rewards"])
     if len(episode["actions"]) != best["length"] and time.monotonic() > until:
         warn(f"There was time to keep only {len(episode['actions']):,} steps of an episode.")
-    elif score < best["score"]:
-        warn(
-            f"The best episode scored {best['score']:.5g}, but its seed now gave {score:.5g}. "
-            "A game repeats only if it draws from self.np_random."
-        )
+    elif score < best["score"] and not math.isclose(score, best["score"], rel_tol=1e-3):
+        cause = "A game repeats only if it draws from self.np_random."
+        if policy.box:
+            cause += " With continuous actions, even a rounding error can change an episode."
+        told = f"The best episode scored {best['score']:.5g}, but its seed now gave {score:.5g}."
+        warn(f"{told} {cause}")
     return files
 
 
@@ -6756,7 +6766,8 @@ def defaults_for(agent: Agent, game: gym.Env, given: Config) -> Config:
             defaults.pop(name, None)
     origin = read_policy(given["init_from"])["config"] if given.get("init_from") else {}
     if origin.get("kind") == kind.name:  # build the network alike, so that most layers fit
-        alike = "encoder hidden dueling lstm crop resize grey stack show_action actions soft_clip"
+        alike = "encoder hidden dueling lstm separate soft_clip"
+        alike += " crop resize grey stack show_action actions"
         defaults |= {name: origin[name] for name in alike.split() if name in origin}
     return defaults
 
@@ -6776,6 +6787,8 @@ def check_request(config: Config, game: gym.Env) -> None:
             f"--warmup {config['warmup']} leaves none of the {budget} steps for learning. "
             "Lower it, or raise --steps."
         )
+    if "epochs" in config and (first := config["copies"] * config["rollout"]) > budget:
+        warn(f"The first update comes after {first:,} steps. Raise --steps, or lower --rollout.")
 
 
 def fit_in_memory(config: Config, given: Config, length: float) -> None:
@@ -6790,7 +6803,7 @@ def fit_in_memory(config: Config, given: Config, length: float) -> None:
                 config[name] = room
                 warn(f"This game's episodes are large, so {flag(name)} is {room}.")
         batch = length * max(config["copies"], config["batch_episodes"])
-        way_out = "Lower --copies, --batch-episodes or --episode-cap, or use --algo a3c"
+        way_out = "Lower --copies, --batch-episodes or --episode-cap, or use --algo ppo"
     needed = 4 * size * batch + 32 * check_size(config)  # with their copies and gradients
     if needed > (memory := psutil.virtual_memory().total):
         raise UserError(
@@ -8229,6 +8242,7 @@ AGENTS["reinforce"].defaults["desktop"] = {
     "show_action": False,
 }
 AGENTS["a3c"].defaults["desktop"] = {"gamma": 0.9, "lstm": False, "copies": 4}
+AGENTS["ppo"].defaults["desktop"] = {"gamma": 0.9, "copies": 8}
 AGENTS["rbi"].defaults["desktop"] = {"gamma": 0.95, "update_every": 2}
 AGENTS["dqn"].defaults["desktop"] = {
     "gamma": 0.95,

@@ -335,8 +335,8 @@ class Lives(Counter):
         return obs, 5.0, *ends, {"lives": 2 - self.t // 2}
 
 
-class Continuous(OneRoom):
-    action_space = spaces.Box(0, 1)
+class Mixed(OneRoom):
+    action_space = spaces.Tuple([TWO, spaces.Box(0, 1)])
 
 
 class OldStyle(OneRoom):
@@ -678,6 +678,16 @@ def test_the_best_number_is_found_for_any_bounds_shape_and_type(algo, actions, t
     assert action.shape == actions.shape and np.array_equal(action, policy(obs))  # the mean
     near = min(0.3, np.max(raw.action_space.high.astype(float) - raw.action_space.low) / 20)
     assert env.unwrapped.got[0] == approx(np.broadcast_to(target, actions.shape), abs=near)
+
+
+def test_a_run_keeps_its_bounds_as_plain_json_and_resumes_only_on_the_same():
+    game = functools.partial(Aim, spaces.Box(np.float32([0.1, 0]), np.float32([0.7, np.inf])))
+    run = rl.train("ppo", game, steps=64, copies=2, rollout=16)
+    assert "Infinity" not in (run / "config.json").read_text()
+    assert rl.stored_policy(run).box == game().action_space
+    assert last(rl.train(resume=run, env=game, steps=128))["state"]["steps"] == 128
+    with pytest.raises(rl.UserError, match="needs a game with"):
+        rl.train(resume=run, env=functools.partial(Aim, spaces.Box(0, 1, (2,))), steps=256)
 
 
 @pytest.mark.parametrize("algo", ["dqn", "rbi"])
@@ -1106,9 +1116,7 @@ def test_each_epoch_meets_each_unclipped_draw_once_and_the_first_ratios_are_one(
     assert len(first.unique()) == 50 and first.abs().max() > 1
     assert seen[0][1].abs().max() < 1e-5 < seen[-1][1].abs().max()
     advantages = torch.cat([batch.advantages for batch, _ in seen[:3]])
-    assert (advantages.mean().item(), advantages.std(correction=0).item()) == approx(
-        (0, 1), abs=1e-4
-    )
+    assert (advantages.mean().item(), advantages.std().item()) == approx((0, 1), abs=1e-4)
 
 
 @pytest.mark.parametrize("separate", [True, False])
@@ -2671,7 +2679,7 @@ def test_an_agent_is_added_from_outside_by_one_row(monkeypatch, capsys):
     "flags, advice",
     [
         ("--env CartPol-v1", "Did you mean: `CartPole`"),
-        ("--env Pendulum-v1", "DiscretizeAction"),
+        (f"--env {mine('Mixed')}", "MultiDiscrete or a Box"),
         ("--env nowhere.py:Game", "No such file"),
         ("--env game.py", "game.py:YourClass"),
         (f"--env '{mine('Absent')}'", "no attribute 'Absent'"),
@@ -2796,7 +2804,7 @@ class Large(OneRoom):
         ("dqn", OneRoom, {"hidden": 16_384}, "Lower --hidden"),
         ("dqn", lambda: Large(spaces.Discrete(10**10)), {}, "10,000,000,000 inputs"),
         ("a3c", lambda: Large(actions=spaces.Discrete(10**9)), {}, "1,000,000,000 actions"),
-        ("dqn", lambda: Large(actions=spaces.MultiDiscrete([10] * 20)), {}, "Use --algo a3c"),
+        ("dqn", lambda: Large(actions=spaces.MultiDiscrete([10] * 20)), {}, "Use --algo ppo"),
     ],
 )
 def test_what_is_beyond_a_limit_is_refused_before_any_play(algo, game, flags, advice, monkeypatch):
@@ -3446,6 +3454,35 @@ def test_the_bars_of_a_policy_agent_are_each_heads_probabilities():
     bars, taken = zip(*policy.bars())
     assert (sum(bars[:2]), sum(bars[2:])) == approx((1, 1))
     assert np.flatnonzero(taken).tolist() == [first, 2 + second]
+
+
+def test_a_continuous_action_is_kept_and_drawn_as_its_mean_and_spread():
+    run = rl.train("ppo", "Pendulum-v1", steps=64, episode_cap=5, copies=2, rollout=16)
+    episode, policy = np.load(run / "best_episode.npz"), rl.stored_policy(run)
+    pi, _ = policy.network(tensor(episode["observations"]))
+    np.testing.assert_allclose(episode["means"], 2 * pi.mean.detach(), atol=1e-5)  # it has ±2
+    np.testing.assert_allclose(episode["spreads"], 2 * pi.stddev.detach(), atol=1e-5)
+    np.testing.assert_allclose(episode["actions"], episode["means"], atol=1e-5)
+
+    policy.network.actor.load_state_dict(
+        {"layer.weight": torch.zeros(1, 64), "layer.bias": tensor([0.5])}
+        | {"log_std": tensor([0.25]).log()}
+    )
+    game = rl.WithBars(rl.make_env(run=run), policy, 100)
+    assert policy(game.reset()[0]) == approx([1])
+    strip = game.render()[-70:, 50]
+    line, band = (np.flatnonzero((strip == colour).all(1)) for colour in (rl.ORANGE, rl.GREY))
+    assert (band.min(), line.mean(), band.max()) == approx((27.5, 33, 38.5), abs=1)  # of 22 to 66
+
+
+def test_mujoco_with_no_screen_names_the_way_out(monkeypatch):
+    monkeypatch.setattr(rl, "has_screen", lambda: False)
+    monkeypatch.delenv("MUJOCO_GL", raising=False)
+    game = Mock(render_mode="rgb_array", unwrapped=Mock(["mujoco_renderer"]))
+    with pytest.raises(rl.UserError, match="MUJOCO_GL"):
+        rl.check_pictures(game, in_window=False)
+    monkeypatch.setenv("MUJOCO_GL", "egl")
+    rl.check_pictures(game, in_window=False)
 
 
 def test_watch_and_render_draw_in_a_window(run, monkeypatch):
