@@ -1338,8 +1338,8 @@ class PPOConfig:
     clip: Positive = 0.2  # PPO's epsilon: how far from 1 it pays to move a probability's ratio
     gae_lambda: Share = 0.97  # GAE's lambda: how far real rewards are trusted over the critic
     entropy: Amount = 0.0  # the bonus for entropy, the mean of -log(chance); it pays to explore
-    value_scale: Amount = 30.0  # the critic's output is multiplied by this, for large returns
-    value_weight: Amount = 0.001  # how much the critic's squared error counts in the loss
+    value_scale: Amount = 10.0  # the critic's output is multiplied by this, for large returns
+    value_weight: Amount = 0.005  # how much the critic's squared error counts in the loss
     max_grad_norm: Positive = 0.5  # gradient clipping: a longer gradient is shortened to this
     separate: bool = True  # give the critic an encoder of its own, so it cannot disturb the actor
 
@@ -4014,13 +4014,15 @@ AGENTS["a3c"] = Agent(
 )
 
 
+# Box actions: a Gaussian's gradient is noisier, so PPO takes longer rollouts. Such games also tend
+# to pay at every step, which makes for large returns.
 AGENTS["ppo"] = Agent(
     PPOConfig,
     ppo,
     PPONetwork,
     steps=1_000_000,
     eval_every=8192,
-    continuous={"rollout": 64},
+    continuous={"rollout": 64, "value_scale": 30.0, "value_weight": 0.001},
     defaults={
         "pixels": {
             "separate": False,
