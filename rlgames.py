@@ -1334,7 +1334,7 @@ class PPOConfig:
     copies: Size = 32  # parallel environments: copies of the game, played side by side
     rollout: Annotated[int, 2, 16_384] = 32  # steps that each copy plays with the same weights
     epochs: Size = 8  # passes over each rollout
-    batch_size: Size = 256  # transitions in one gradient step
+    batch_size: Size = 256  # transitions of a rollout in one gradient step
     clip: Positive = 0.2  # PPO's epsilon: how far from 1 it pays to move a probability's ratio
     gae_lambda: Share = 0.97  # GAE's lambda: how far real rewards are trusted over the critic
     entropy: Amount = 0.0  # the bonus for entropy, the mean of -log(chance); it pays to explore
@@ -1350,8 +1350,10 @@ class PPONetwork(nn.Module):
     def __init__(self, config: PPOConfig, encoder: nn.Module, width: int, sizes: list[int]) -> None:
         super().__init__()
         self.encoder = encoder
-        scales = {id(layer): layer for layer in encoder.modules() if isinstance(layer, Rescale)}
-        self.twin = copy.deepcopy(encoder, scales) if config.separate else None  # shares `scales`
+        self.critic_encoder = None
+        if config.separate:  # a copy of all but the inputs' scale, which the two share
+            scales = {id(layer): layer for layer in encoder.modules() if isinstance(layer, Rescale)}
+            self.critic_encoder = copy.deepcopy(encoder, scales)
         self.actor = action_head(width, sizes)
         self.actor.layer.weight.data *= 0.01  # so that π starts with no preference
         self.critic = nn.Linear(width, 1)
@@ -1360,8 +1362,10 @@ class PPONetwork(nn.Module):
     def forward(self, obs: Tensor) -> tuple[Independent, Tensor]:
         obs = obs.float()
         features = self.encoder(obs)
-        value = self.critic(features if self.twin is None else self.twin(obs))
-        return self.actor(features, obs), self.unit * value.squeeze(-1)
+        pi = self.actor(features, obs)
+        if self.critic_encoder is not None:
+            features = self.critic_encoder(obs)
+        return pi, self.unit * self.critic(features).squeeze(-1)
 
 
 class Rollout(NamedTuple):
@@ -1410,16 +1414,14 @@ def ppo(config: PPOConfig, state: State, make_games: MakeGames) -> Reports:
     with closing(make_games(config.copies)) as games:
         obs, _ = games.reset(seed=fresh_seed())
         while True:
-            seen = tensor(obs)
             with torch.no_grad():
-                pi, value = network(seen)
+                pi, value = network(tensor(obs))
             action = pi.sample()
+            log_prob = pi.log_prob(action)
             step = take(games, action.cpu())
             bootstrap_time_outs(step, config.gamma, value_of)
             ended = tensor(step.ended | step.terminated)
-            transitions.append(
-                (seen, action, pi.log_prob(action), value, tensor(step.reward), ended)
-            )
+            transitions.append((tensor(obs), action, log_prob, value, tensor(step.reward), ended))
             obs = step.obs
             state.steps += config.copies
 
@@ -3916,7 +3918,7 @@ class Agent(NamedTuple):
     has_heads: bool = True  # its actions are a list of the parts' sizes; if not, one count of all
     extras: tuple[type, ...] = ()  # more configs, for the parts that its state is built from
     defaults: dict[str, Config] = {}  # by the name of a kind, on top of that kind's own
-    continuous: Config = {}  # its defaults for Box actions; those for a kind come first
+    continuous: Config = {}  # its defaults for Box actions, where a kind's do not differ
     overruled: dict[str, str] = {}  # such a default is dropped if the user gives this other setting
     workers: Callable[[Config], int] = lambda settings: settings.get("actors", 0)  # that it starts
     shares_weights: bool = False  # between workers, so it stays on the CPU
@@ -4016,6 +4018,11 @@ AGENTS["a3c"] = Agent(
 
 # Box actions: a Gaussian's gradient is noisier, so PPO takes longer rollouts. Such games also tend
 # to pay at every step, which makes for large returns.
+#
+# The classic settings for MuJoCo:
+#
+#     python rlgames.py train --algo ppo --env Hopper-v5 --copies 1 --rollout 2048 --epochs 10 \
+#       --batch-size 64 --gamma 0.99 --gae-lambda 0.95 --lr 3e-4 --lr-decay 0
 AGENTS["ppo"] = Agent(
     PPOConfig,
     ppo,

@@ -229,7 +229,7 @@ def hopper(first: int) -> None:
 
 def mujoco(first: int) -> None:
     for game in ("InvertedDoublePendulum", "Reacher", "HalfCheetah", "Walker2d"):
-        print(game, ours("ppo", f"{game}-v5", first, "--steps", 500_000), flush=True)
+        print(game, ours("ppo", f"{game}-v5", first, "--steps", 300_000), flush=True)
 
 
 def symbols(first: int) -> None:
@@ -334,11 +334,11 @@ def rbi_pong(first: int) -> None:
 
 
 def ppo_pong(first: int) -> None:
-    """PPO, and for the chart DQN, with as much time for each."""
+    """PPO, and for the chart DQN, which takes longer over each decision."""
     runs = []
-    for algo in ("ppo", "dqn"):
+    for algo, steps in (("ppo", 600_000), ("dqn", 200_000)):
         runs.append(run := kept(f"pong-{algo}"))
-        flags = f"--algo {algo} --env {PONG} --seed {first} --stop-at 18 --minutes 16"
+        flags = f"--algo {algo} --env {PONG} --seed {first} --stop-at 18 --steps {steps}"
         print(run, scored(run, rlgames("train", *flags.split(), "--out", run)[0], first, PONG))
     rlgames("plot", *runs, "--out", ROOT / ".github/ppo-pong.png")
 
