@@ -607,15 +607,16 @@ class Mask(nn.Module):
 
 # == Continuous actions ===========================================================================
 #
-# A plain agent picks one of a few actions, but a motor takes any torque. In a Box of actions there
-# are too many to value each, so DQN has no max to take. A policy gradient only needs a log π, and a
-# *Gaussian* has one. The network gives the mean μ of each part, and its spread σ is learned as a
-# weight. σ is the exploration, and shrinks as the policy grows sure. Evaluation plays μ.
+# A plain agent picks one of a few actions, but a motor takes any torque. Such an action is an array
+# of numbers, its *parts*, in a *Box* of bounds. There are too many to value each, so DQN has no max
+# to take. A policy gradient only needs a log π, and a *Gaussian* has one. The network gives each
+# part's mean μ. The standard deviation σ is a learned weight, the same in every state. It is the
+# exploration, and shrinks as the policy grows sure. Evaluation plays μ.
 #
 #     log π(a|s) = Σ over the parts of  −(a − μ)² / 2σ²  −  log σ  −  log √(2π)
 #
-# A draw may be any number, so the game gets it scaled and clipped to its bounds. We take that for a
-# rule of the game, and learn from the draw itself: it is the draw that has this probability.
+# A draw may be any number, so the game gets it scaled and clipped to the bounds. Think of that as
+# part of the game. We learn from the unclipped draw, since that is what the formula describes.
 
 
 class Gaussian(nn.Module):
@@ -634,8 +635,9 @@ class Gaussian(nn.Module):
 def centre_and_radius(box: gym.spaces.Box) -> tuple[Array, Array]:
     """They scale a draw of ±1 to the bounds. An unbounded part is not scaled."""
     bounded = box.bounded_below & box.bounded_above
-    low = np.where(bounded, box.low, -1)
-    high = np.where(bounded, box.high, 1)
+    start = np.clip(0, box.low, box.high).astype(float)  # 0, or the nearest to it that is allowed
+    low = np.where(bounded, box.low, start - 1)
+    high = np.where(bounded, box.high, start + 1)
     return (low + high) / 2, (high - low) / 2
 
 
@@ -692,7 +694,7 @@ class Heads(nn.Module):
 
 
 def choices_in(space: Any) -> Array:
-    """How many choices each part of an action has. A 0 stands for a number, which has no count."""
+    """How many choices each part of an action has. A 0 marks a continuous part."""
     if isinstance(space, gym.spaces.Box):
         return np.zeros(space.shape, int)
     if isinstance(space, gym.spaces.MultiBinary):
@@ -1232,7 +1234,8 @@ class PrioritizedReplay(Replay):
 #     A[t] = δ[t] + γ·λ·A[t+1]      λ = 0 trusts the critic (bias); λ = 1 the rewards (variance)
 #
 # With V it can bootstrap, so a few steps, a *rollout*, are enough to learn from. It is still
-# on-policy, and uses each rollout once. It solves CartPole in about a quarter of REINFORCE's steps.
+# on-policy. PPO and A3C are both built on this, and the loss here is A3C's, which uses each rollout
+# once. It solves CartPole in about a quarter of REINFORCE's steps.
 
 
 @dataclass(frozen=True)
@@ -1309,20 +1312,21 @@ def a3c_loss(
 
 # == PPO ==========================================================================================
 #
-# The actor-critic takes one gradient step on a rollout, and throws it away. Proximal policy
+# That actor-critic takes one gradient step on a rollout, and throws it away. Proximal policy
 # optimisation (Schulman et al., 2017) takes many: several *epochs*, each in shuffled minibatches.
-# After the first step, π is no longer the π_old that played. Importance sampling corrects for that
-# by the *ratio* ρ, and while ρ is 1, the gradient of ρ·A is the policy gradient ∇log π·A.
+# After the first step, π is no longer the π_old that played. So each action is weighted by an
+# importance-sampling *ratio* ρ. At ρ = 1, the gradient of ρ·A is the policy gradient, ∇log π·A.
 #
 #     ρ = π(a|s) / π_old(a|s)      objective = min( ρ·A,  clip(ρ, 1 − ε, 1 + ε)·A )
 #
-# But A was measured under π_old, and holds only near it. So once ρ has moved by ε in the direction
-# that A asks for, the clip takes away any gain from going further. A move the wrong way still
-# counts in full, thanks to the min. (This ε is not that of ε-greedy.)
+# But the states and A are those of π_old, and hold only near it. So once ρ has moved by ε in the
+# direction that A asks for, the clip takes away any gain from going further. A move the wrong way
+# still counts in full, thanks to the min. (This ε is not that of ε-greedy.)
 #
-# Three curves tell how it goes. The *KL divergence* is how far an update has moved π, and the
-# *clipped share* is how many ratios have left 1 ± ε: if they are high, lower lr or the epochs. The
-# *explained variance* is 1 if the critic foresees the returns, and 0 if a constant does as well.
+# Three curves tell how it goes. By an update's last minibatch, π has moved by a *KL divergence* of
+# about 0.01, and a *clipped share* of about 0.1 or 0.2 of the ratios has left 1 ± ε. If they are
+# far higher, lower lr or the epochs. The *explained variance* is 1 if the critic foresees its
+# targets, 0 if a constant does as well, and negative if the critic does worse.
 
 
 @dataclass(frozen=True)
@@ -1341,7 +1345,7 @@ class PPOConfig:
     value_scale: Amount = 10.0  # the critic's output is multiplied by this, for large returns
     value_weight: Amount = 0.005  # how much the critic's squared error counts in the loss
     max_grad_norm: Positive = 0.5  # gradient clipping: a longer gradient is shortened to this
-    separate: bool = True  # give the critic an encoder of its own, so it cannot disturb the actor
+    separate: bool = True  # give the critic its own encoder, so the two need not share features
 
 
 class PPONetwork(nn.Module):
@@ -1353,9 +1357,9 @@ class PPONetwork(nn.Module):
         self.critic_encoder = None
         if config.separate:  # a copy of all but the inputs' scale, which the two share
             scales = {id(layer): layer for layer in encoder.modules() if isinstance(layer, Rescale)}
-            self.critic_encoder = copy.deepcopy(encoder, scales)
+            self.critic_encoder = copy.deepcopy(encoder, memo=scales)
         self.actor = action_head(width, sizes)
-        self.actor.layer.weight.data *= 0.01  # so that π starts with no preference
+        self.actor.layer.weight.data *= 0.01  # so that π starts almost the same in every state
         self.critic = nn.Linear(width, 1)
         self.unit = config.value_scale
 
@@ -1433,6 +1437,7 @@ def ppo(config: PPOConfig, state: State, make_games: MakeGames) -> Reports:
                 advantages = gae(rewards, discounts, values, value_of(obs)[None], config.gae_lambda)
                 returns = values + advantages
                 explained = 1 - advantages.var() / (returns.var() + 1e-8)
+                # As in REINFORCE, so that a step's size does not depend on the rewards' unit:
                 advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
                 rollout = observations, actions, log_probs, advantages, returns
 
@@ -2721,9 +2726,9 @@ def tidy_actions(own: Any) -> tuple[gym.Space, Callable]:
     if isinstance(
         own, Box
     ):  # a bound such as float32's largest number only says that there is none
-        low = np.where(own.low > np.float64(-1e18), own.low, -np.inf)
-        high = np.where(own.high < np.float64(1e18), own.high, np.inf)
-        if own.dtype == bool or np.issubdtype(own.low.dtype, np.integer):
+        low = np.where(own.bounded_below & (own.low.astype(float) > -1e18), own.low, -np.inf)
+        high = np.where(own.bounded_above & (own.high.astype(float) < 1e18), own.high, np.inf)
+        if not np.issubdtype(own.low.dtype, np.floating):
             return Box(low, high, dtype=np.float64), lambda a: np.rint(a).astype(own.dtype)
         return Box(low, high, dtype=own.low.dtype.type), partial(np.array, dtype=own.dtype)
     sizes = choices_in(own)
@@ -6805,6 +6810,8 @@ def fit_in_memory(config: Config, given: Config, length: float) -> None:
     size = 4 * math.prod(config["spaces"]["observation"])  # in bytes
     batch = max(config.get("batch_size", 0), total_copies(config) * config.get("rollout", 1))
     way_out = "Lower --hidden, --copies or --batch-size"
+    if batch > config.get("batch_size", 0) and "rollout" in config:
+        way_out = "Lower --hidden, --copies or --rollout"
     if AGENTS[config["algo"]].whole_episodes:
         room = max(2, int(1e9 / (size * length)))
         for name in ("copies", "batch_episodes"):

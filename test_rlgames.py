@@ -650,10 +650,26 @@ def test_a_draw_beyond_the_bounds_reaches_the_game_clipped_and_keeps_its_own_log
 
 
 def test_a_draw_is_scaled_only_where_both_bounds_are_finite():
-    low, high = np.float32([[10, -np.inf, 0, 3], [20, np.inf, np.inf, 3]])
+    low, high = np.float32([[10, -np.inf, 0, 3, 50], [20, np.inf, np.inf, 3, np.inf]])
     scaled = rl.to_bounds(spaces.Box(low, high))
-    assert scaled(np.array([0.4, 7, 7, 7])).tolist() == approx([17, 7, 7, 3])
-    assert scaled(np.full(4, -7.0)).tolist() == [10, -7, 0, 3]
+    assert scaled(np.array([0.4, 7, 7, 7, 7])).tolist() == approx([17, 7, 7, 3, 57])
+    assert scaled(np.full(5, -7.0)).tolist() == [10, -7, 0, 3, 50]
+
+
+@pytest.mark.parametrize(
+    "actions, action",
+    [
+        (spaces.Box(-np.inf, np.inf, (1,), np.int32), 1),
+        (spaces.Box(-100, 100, (1,), np.int8), 75),
+        (spaces.Box(-40_000, 40_000, (1,), np.float16), 30_000),
+        (spaces.Box(np.finfo("d").min, np.finfo("d").max, (1,), np.float64), 0.75),
+    ],
+)
+def test_a_draw_reaches_the_game_in_its_own_type_with_no_overflow(actions, action):
+    game = rl.taking_draws(rl.make_env(functools.partial(Aim, actions)))
+    game.reset()
+    game.step(np.float32([0.75]))
+    assert game.unwrapped.got == [action]
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,7 @@ class Trial(NamedTuple):
     budget: int
     look_every: int  # decisions between the peer's evaluations
     settings: dict[str, Any]
+    peer_seeds: int = 5  # fewer where each takes ten minutes
 
 
 ZOO_CARTPOLE = {
@@ -81,8 +82,8 @@ ZOO_LANDER = {
 TRIALS = {
     "CartPole-v1": Trial(475, 8, 100_000, 2500, ZOO_CARTPOLE),
     "Pendulum-v1": Trial(-200, 4, 100_000, 4100, ZOO_PENDULUM),
-    "LunarLander-v3": Trial(200, 16, 1_000_000, 32_784, ZOO_LANDER),
-    "LunarLanderContinuous-v3": Trial(200, 16, 1_000_000, 32_784, ZOO_LANDER),
+    "LunarLander-v3": Trial(200, 16, 1_000_000, 32_784, ZOO_LANDER, peer_seeds=3),
+    "LunarLanderContinuous-v3": Trial(200, 16, 1_000_000, 32_784, ZOO_LANDER, peer_seeds=3),
 }
 
 PONG = "PongNoFrameskip-v4"
@@ -186,7 +187,7 @@ def train_peer_ppo(game: str, seed: int) -> tuple[int, float]:
     from stable_baselines3.common.callbacks import EvalCallback, StopTrainingOnRewardThreshold
     from stable_baselines3.common.env_util import make_vec_env
 
-    goal, copies, budget, look_every, settings = TRIALS[game]
+    goal, copies, budget, look_every, settings, _ = TRIALS[game]
     model = sb3.PPO("MlpPolicy", make_vec_env(game, copies), seed=seed, **settings)
     games, stop = make_vec_env(game, 20, seed=seed + 1000), StopTrainingOnRewardThreshold(goal)
     judge = EvalCallback(games, stop, n_eval_episodes=20, eval_freq=look_every // copies, verbose=0)
@@ -198,8 +199,9 @@ def ppo_race(game: str, first: int) -> float:
     goal, mine, theirs = TRIALS[game].goal, [], []
     for seed in range(first, first + 5):
         mine.append(ours("ppo", game, seed, "--stop-at", goal))
-        seconds, out = child(train_peer_ppo, game, seed)
-        theirs.append(Result(seconds, *out))
+        if len(theirs) < TRIALS[game].peer_seeds:
+            seconds, out = child(train_peer_ppo, game, seed)
+            theirs.append(Result(seconds, *out))
     ratio = 1 / report(f"ppo on {game}", mine, goal) * report("Stable-Baselines3", theirs, goal)
     print(f"The peer takes {ratio:.1f} times as long.", flush=True)
     return ratio
