@@ -4021,8 +4021,7 @@ AGENTS["a3c"] = Agent(
 )
 
 
-# Box actions: a Gaussian's gradient is noisier, so PPO takes longer rollouts. Such games also tend
-# to pay at every step, which makes for large returns.
+# Box actions: a Gaussian's gradient is noisier, so PPO takes longer rollouts.
 #
 # The classic settings for MuJoCo:
 #
@@ -4034,7 +4033,7 @@ AGENTS["ppo"] = Agent(
     PPONetwork,
     steps=1_000_000,
     eval_every=8192,
-    continuous={"rollout": 64, "value_scale": 30.0, "value_weight": 0.001},
+    continuous={"rollout": 64},
     defaults={
         "pixels": {
             "separate": False,

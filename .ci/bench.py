@@ -52,7 +52,7 @@ class Trial(NamedTuple):
     budget: int
     look_every: int  # decisions between the peer's evaluations
     settings: dict[str, Any]
-    peer_seeds: int = 5  # fewer where each takes ten minutes
+    peer_seeds: int = 5  # fewer where each takes minutes
 
 
 ZOO_CARTPOLE = {
@@ -188,8 +188,10 @@ def train_peer_ppo(game: str, seed: int) -> tuple[int, float]:
     from stable_baselines3.common.env_util import make_vec_env
 
     goal, copies, budget, look_every, settings, _ = TRIALS[game]
-    model = sb3.PPO("MlpPolicy", make_vec_env(game, copies), seed=seed, **settings)
-    games, stop = make_vec_env(game, 20, seed=seed + 1000), StopTrainingOnRewardThreshold(goal)
+    # By default its games are ready to draw, and such a LunarLander is slowed by its exhaust.
+    make = functools.partial(make_vec_env, game, env_kwargs={"render_mode": None})
+    model = sb3.PPO("MlpPolicy", make(copies), seed=seed, **settings)
+    games, stop = make(20, seed=seed + 1000), StopTrainingOnRewardThreshold(goal)
     judge = EvalCallback(games, stop, n_eval_episodes=20, eval_freq=look_every // copies, verbose=0)
     model.learn(budget, callback=judge)
     return model.num_timesteps, judge.best_mean_reward
@@ -199,9 +201,11 @@ def ppo_race(game: str, first: int) -> float:
     goal, mine, theirs = TRIALS[game].goal, [], []
     for seed in range(first, first + 5):
         mine.append(ours("ppo", game, seed, "--stop-at", goal))
+        print(f"seed {seed}: {mine[-1]}", flush=True)
         if len(theirs) < TRIALS[game].peer_seeds:
             seconds, out = child(train_peer_ppo, game, seed)
             theirs.append(Result(seconds, *out))
+            print(f"  the peer: {theirs[-1]}", flush=True)
     ratio = 1 / report(f"ppo on {game}", mine, goal) * report("Stable-Baselines3", theirs, goal)
     print(f"The peer takes {ratio:.1f} times as long.", flush=True)
     return ratio
@@ -338,7 +342,7 @@ def rbi_pong(first: int) -> None:
 def ppo_pong(first: int) -> None:
     """PPO, and for the chart DQN, which takes longer over each decision."""
     runs = []
-    for algo, steps in (("ppo", 600_000), ("dqn", 200_000)):
+    for algo, steps in (("ppo", 400_000), ("dqn", 120_000)):
         runs.append(run := kept(f"pong-{algo}"))
         flags = f"--algo {algo} --env {PONG} --seed {first} --stop-at 18 --steps {steps}"
         print(run, scored(run, rlgames("train", *flags.split(), "--out", run)[0], first, PONG))
