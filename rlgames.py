@@ -653,6 +653,11 @@ def taking_draws(env: gym.Env) -> gym.Env:
     return env
 
 
+# Try: python rlgames.py train --algo ppo --env Pendulum-v1 --steps 30000 --entropy 1
+# pays for a wide Gaussian. In curves.png the entropy rises: σ grows to 6, where it would have
+# shrunk to 0.7. Yet the evaluation gets above −150, since it plays μ.
+
+
 # == Action heads =================================================================================
 #
 # Plain REINFORCE chooses among a few actions, and its step size depends on the unit of the rewards.
@@ -1472,6 +1477,11 @@ def demo_ppo(
     network = PPONetwork(config, encoder, config.hidden, sizes).to(device)
     state = State(network, torch.optim.Adam(network.parameters(), config.lr, fused=True))
     return scores_of(ppo, config, state, lambda: taking_draws(demo_env(game)), steps, log)
+
+
+# Try: python rlgames.py train --algo ppo --steps 30000 --stop-at inf --clip 1000
+# never clips, so nothing holds π near π_old. The training score, which reaches 500 without the
+# last flag, ends below 200.
 
 
 # == Workers ======================================================================================

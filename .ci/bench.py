@@ -495,6 +495,8 @@ TRIES = {
     "--algo reinforce --steps 60000 --stop-at inf": ["", "--entropy 2"],
     "--algo dqn --env Taxi-v4 --stop-at 7": ["", "--no-masks"],
     "--algo dqn --steps 100000": ["", f"{TEXTBOOK} --no-double --target-every 100"],
+    "--algo ppo --env Pendulum-v1 --steps 30000": ["", "--entropy 1"],
+    "--algo ppo --steps 30000 --stop-at inf": ["", "--clip 1000"],
     "--algo a3c --steps 100000 --stop-at inf": ["", "--value-weight 0", "--actors 1"],
 }
 
@@ -505,7 +507,9 @@ def tries(first: int) -> None:
             with tempfile.TemporaryDirectory() as run:
                 rlgames("train", *f"{shared} {flags} --seed {seed}".split(), "--out", run)
                 row = metrics(run)[-1]
-            told = ", ".join(f"{k} {float(row[k]):g}" for k in ("step", "seconds", "eval_score"))
+            told = ", ".join(
+                f"{k} {float(row[k]):g}" for k in ("step", "seconds", "score", "eval_score")
+            )
             print(f"{shared} {flags} --seed {seed}: {told}", flush=True)
 
 
