@@ -198,7 +198,9 @@ def train_peer_ppo(game: str, seed: int) -> tuple[int, float]:
 
 
 def ppo_race(game: str, first: int) -> float:
-    goal, mine, theirs = TRIALS[game].goal, [], []
+    goal = TRIALS[game].goal
+    mine: list[Result] = []
+    theirs: list[Result] = []
     for seed in range(first, first + 5):
         mine.append(ours("ppo", game, seed, "--stop-at", goal))
         print(f"seed {seed}: {mine[-1]}", flush=True)
