@@ -4032,6 +4032,7 @@ AGENTS["a3c"] = Agent(
 
 
 # Box actions: a Gaussian's gradient is noisier, so PPO takes longer rollouts.
+# Pictures: the same lr moves π much further than on vectors, so it is lower.
 #
 # The classic settings for MuJoCo:
 #
@@ -4048,11 +4049,12 @@ AGENTS["ppo"] = Agent(
         "pixels": {
             "separate": False,
             "gamma": 0.97,
+            "lr": 4e-4,
             "lr_decay": 300_000,
             "copies": 16,
-            "rollout": 32,
+            "rollout": 64,
             "epochs": 4,
-            "batch_size": 128,
+            "batch_size": 256,
             "entropy": 0.01,
             "gae_lambda": 0.9,
             "value_scale": 1.0,
