@@ -6192,16 +6192,16 @@ class Judge:
         """The seconds that the last look will take."""
         return self.last_look() * self.clock.episode
 
-    def keep(self, result: Config) -> None:
+    def keep(self, result: Config, policy: Config) -> None:
         self.metrics.check()
         best = result | {"step": self.learner.state.steps}
-        write_checkpoint(self.folder / "best.pt", self.learner.freeze() | {"best": best})
+        write_checkpoint(self.folder / "best.pt", policy | {"best": best})
         self.best = best
 
     def keep_unjudged(self) -> None:
         """Until some policy has been judged, the latest is the best."""
         if not self.best["episodes"]:
-            self.keep(self.best)
+            self.keep(self.best, self.learner.freeze())
 
     def beats_best(self, result: Numbers) -> bool:
         return not self.best["episodes"] or self.kind.rank(result) >= self.kind.rank(self.best)
@@ -6243,7 +6243,7 @@ class Judge:
     def evaluate(self, last: bool = False) -> Numbers:
         """Judge the policy and plan the next time. Returns its columns of metrics.csv."""
         steps = self.learner.state.steps
-        self.learner.freeze()
+        policy = self.learner.freeze()  # workers may change the original while we judge
         self.deadline = self.clock.deadline(0.25)
         count, least_steps = self.kind.quick_look
         seed = mixed(f"{self.config['seed']} {steps}")
@@ -6260,7 +6260,7 @@ class Judge:
             top = max(
                 episodes, key=lambda e: self.kind.rank(result | e.details | {"score": e.score})
             )
-            self.keep(result | {"episode": dataclasses.asdict(top)})
+            self.keep(result | {"episode": dataclasses.asdict(top)}, policy)
         if self.kind.slow:
             self.plan(max(self.pace, 4 * sum(episode.length for episode in quick)))
         else:
@@ -6285,7 +6285,7 @@ class RealTimeJudge(Judge):
         result = means_of(latest) | {"episodes": len(latest)}
         more = len(latest) - self.best["episodes"]  # a mean of more episodes counts first
         if more > 0 or (more == 0 and self.beats_best(result)):
-            self.keep(result)
+            self.keep(result, self.learner.freeze())
         self.solved = len(latest) == enough and result["score"] >= self.config["stop_at"]
         return {"eval_score": result["score"]}
 

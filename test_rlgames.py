@@ -687,7 +687,9 @@ def test_a_draw_reaches_the_game_in_its_own_type_with_no_overflow(actions, actio
 @slow
 def test_the_best_number_is_found_for_any_bounds_shape_and_type(algo, actions, target):
     game = functools.partial(Aim, actions, target)
-    run = rl.train(algo, game, steps=30_000 if algo == "a3c" else 15_000)
+    # While σ is wide, the best μ lies off the target, towards the nearer bound. So σ must shrink.
+    more = {"ppo": {"rollout": 8}, "a3c": {"rollout": 2}}.get(algo, {})
+    run = rl.train(algo, game, eval_every=500, steps=12_000, lr=1e-2, **more)
     policy, raw, env = rl.load(run), game(), rl.make_env(game)
     obs = env.reset()[0]
     env.step(action := policy(obs))
@@ -3649,6 +3651,19 @@ def test_in_a_quick_game_the_clock_has_no_say_in_when_a_policy_is_evaluated(monk
 
 
 # == Judging ==
+
+
+def test_the_policy_that_is_kept_is_the_one_that_was_judged_though_workers_go_on(monkeypatch):
+    run, evaluate = (
+        rl.run_in(Path("run"), learner("reinforce", OneRoom), rl.Clock(None)),
+        rl.evaluate,
+    )
+    bias = run.learner.state.network.actor.layer.bias.data
+    before = bias.clone()
+    monkeypatch.setattr(rl, "evaluate", lambda *how: (bias.add_(1), evaluate(*how))[1])
+    run.judge.evaluate()
+    assert rl.read_policy("run")["weights"]["actor.layer.bias"].equal(before)
+    assert not bias.equal(before)
 
 
 def test_how_often_a_policy_is_evaluated_changes_nothing_that_it_learns():
