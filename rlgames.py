@@ -2733,9 +2733,8 @@ def fitting(name: str) -> Iterator[None]:
 
 def tidy_actions(own: Any) -> tuple[gym.Space, Callable]:
     """The actions as we take them, and how to turn one into the game's own."""
-    if isinstance(
-        own, Box
-    ):  # a bound such as float32's largest number only says that there is none
+    if isinstance(own, Box):
+        # A bound such as float32's largest number only says that there is none.
         low = np.where(own.bounded_below & (own.low.astype(float) > -1e18), own.low, -np.inf)
         high = np.where(own.bounded_above & (own.high.astype(float) < 1e18), own.high, np.inf)
         if not np.issubdtype(own.low.dtype, np.floating):
@@ -2745,9 +2744,8 @@ def tidy_actions(own: Any) -> tuple[gym.Space, Callable]:
     first = getattr(own, "start", np.zeros(sizes.shape, own.dtype))
     if not sizes.shape:
         return Discrete(int(sizes)), lambda a: int(first) + int(a)
-    return MultiDiscrete(
-        sizes.ravel()
-    ), lambda a: first + np.reshape(a, first.shape).astype(own.dtype)
+    flat = MultiDiscrete(sizes.ravel())
+    return flat, lambda a: first + np.reshape(a, first.shape).astype(own.dtype)
 
 
 class Tidy(gym.Wrapper):
@@ -4847,10 +4845,9 @@ class Policy:
         self.generators = [np.random.default_rng(seed) for seed in seeds or [fresh_seed()]]
         self.hidden = ()
         self.chosen = np.empty(0)  # the last actions, as (batch, heads)...
-        self.basis: Array = np.empty(
-            0
-        )  # ...and their Q-values or log π, as (batch, heads, choices),
-        # or else a Gaussian's μ and σ, as (batch, parts, 2)
+        # ...and their Q-values or log π, as (batch, heads, choices), or else μ and σ,
+        # as (batch, parts, 2)
+        self.basis: Array = np.empty(0)
         self.value: Tensor | None = None  # the return that it expected, if it has a view on that
 
     @torch.inference_mode()
