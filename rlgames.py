@@ -21,8 +21,8 @@ writes one as a script for your homework. To find a chapter, search for its name
                       Metrics, Keeping time, Judging, Checkpoints, Telling the user, Signals,
                       The run's loop, Looking a game over, Starting a run, Several seeds,
                       Training, Extracting
-    V.   Desktop      Reading a score, Profiles, Screen and keyboard, Keeping the beat,
-                      Desktop games, Calibrating
+    V.   Desktop      Reading a score, Profiles, Screen and keyboard, Placing windows, Launching,
+                      Keeping the beat, Desktop games, Calibrating
     VI.  Commands     Flags, Command line, Older names
 
 A comment such as (batch, actions) gives a tensor's shape.
@@ -181,7 +181,7 @@ def q_learning(
     return q
 
 
-# Try: python rlgames.py extract qlearning && python qlearning.py
+# Try: python rlgames.py extract qlearning; python qlearning.py
 # reaches the goal in over 70% of its last episodes, near the 74% that is possible on this slippery
 # ice. Set first_epsilon to 0: with no exploration, it stays below 25%.
 
@@ -256,7 +256,7 @@ def plain_dqn(
     return network
 
 
-# Try: python rlgames.py extract dqn --plain && python dqn.py
+# Try: python rlgames.py extract dqn --plain; python dqn.py
 # gets to scores of 400 within a minute. Set target_every to 5000. Now value can travel back only
 # one step in 5,000, and the score stays below 200.
 
@@ -333,7 +333,7 @@ def plain_reinforce(
     return network
 
 
-# Try: python rlgames.py extract reinforce --plain && python reinforce.py
+# Try: python rlgames.py extract reinforce --plain; python reinforce.py
 # gets to scores of 400, and may fall back again. Set gamma to 0. CartPole pays 1 whatever we do,
 # so every return is now the same, every advantage is 0, and nothing is learned.
 
@@ -458,6 +458,8 @@ MakeGames = Callable[[int], VectorEnv]
 def demo_env(game: str) -> gym.Env:
     env = gym.make(game)
     env = gym.wrappers.FlattenObservation(env)  # Discrete states go one-hot
+    floats = gym.spaces.Box(-np.inf, np.inf, env.observation_space.shape, np.float32)
+    env = gym.wrappers.TransformObservation(env, np.float32, floats)  # a Mac's GPU has no float64
     env = gym.wrappers.RecordEpisodeStatistics(env)  # a wrapper that ends episodes goes above this
     return env  # a wrapper of your own goes here: the score stays the game's own
 
@@ -1603,11 +1605,11 @@ def workers(count: int, job: Callable[..., Generator], shared: tuple, copied: tu
             team.append(Worker(number, job, shared))
         for worker in team:  # unlike plain pickling, this wrapper can carry a lambda
             worker.send((fresh_seed(), CloudpickleWrapper(copied)))  # type: ignore[arg-type]
-        clock = time.monotonic()
+        clock = time.perf_counter()
         while True:
             ready = wait([worker.pipe for worker in team], timeout=0.5)
-            seconds = min(time.monotonic() - clock, 1)  # any more, and we were the ones held up
-            clock = time.monotonic()
+            seconds = min(time.perf_counter() - clock, 1)  # any more, and we were the ones held up
+            clock = time.perf_counter()
             for worker in team:
                 if worker.pipe not in ready:
                     worker.check(seconds)
@@ -2146,9 +2148,10 @@ class SequenceReplay(RBIReplay, TwoWayReplay):
         observations = tensor(self.seen(walk.ravel())).unflatten(0, walk.shape)
 
         def stretch(ahead: int) -> Any:  # a walk waits at an episode's end, but an LSTM would not
+            times = ahead + np.arange(self.length)[:, None]
             return Stretch(
                 obs=observations[self.burn_in :][: ahead + self.length],
-                wanted=tensor(np.minimum(ahead + np.arange(self.length)[:, None], acted.sum(0))),
+                wanted=tensor(np.minimum(times, acted.sum(0))).long(),
                 memory=tensor(self.memory[path[0]]),
                 past=observations[: self.burn_in],
                 past_memory=tensor(self.memory[walk[0]]),
@@ -2214,6 +2217,12 @@ class UserError(ValueError):
 
 def one_line(error: BaseException) -> str:
     return " ".join(str(error).split()).rstrip(".") or type(error).__name__
+
+
+def say(text: str) -> None:
+    """Print. Output that goes to a file on Windows has a code page, which lacks most letters."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def warn(text: str) -> None:
@@ -2836,10 +2845,10 @@ def is_picture(space: gym.Space) -> bool:
 
 def joined(pictures: list[Array]) -> Array:
     """As the channels of one picture, with the first one's size. Among floats, bytes go to 0..1."""
-    import cv2
-
     if len(pictures) == 1:
         return pictures[0]
+    import cv2
+
     if any(picture.dtype != np.uint8 for picture in pictures):
         pictures = [(p / 255 if p.dtype == np.uint8 else p).astype(np.float32) for p in pictures]
     size = channels_last(pictures[0]).shape[1::-1]
@@ -3223,7 +3232,7 @@ def random_play(game: gym.Env, seconds: float = math.inf) -> RandomPlay:
     rewards: list[float] = []
     scores: list[float] = []
     counted = 0  # the steps of the finished episodes
-    began = time.monotonic()
+    began = time.perf_counter()
     spent = 0.0
     while (counted < least or (len(scores) < 3 and counted < most)) and spent <= seconds:
         for obs, reward in play(game, partial(random_action, game), fresh_seed()):
@@ -3234,7 +3243,7 @@ def random_play(game: gym.Env, seconds: float = math.inf) -> RandomPlay:
                 numbers.add(beside)
             shown.add(obs)
             rewards.append(reward)
-            if (spent := time.monotonic() - began) > seconds:
+            if (spent := time.perf_counter() - began) > seconds:
                 break
         else:
             scores.append(head_start(game) + sum(rewards[counted:]))
@@ -3368,7 +3377,7 @@ def pixel_encoder(shape: Sequence[int], width: int, name: str = "light") -> nn.M
         encoder.append(small_encoder((channels, *sides), width))
     else:
         encoder.extend([nn.Flatten(), nn.Linear(channels * math.prod(sides), width), activation()])
-    # The same numbers, in a faster order.
+    # The same numbers, in an order that is faster on a CPU.
     return encoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
@@ -3854,6 +3863,7 @@ from typing import IO, NoReturn, get_args, get_origin, get_type_hints
 
 import filelock
 import psutil
+from PIL import Image, ImageDraw, ImageFont
 from torch.optim.adamw import adamw
 
 # == Agents =======================================================================================
@@ -3943,10 +3953,19 @@ class Agent(NamedTuple):
 
 
 AGENTS: dict[str, Agent] = {}
+Network = TypeVar("Network", bound=nn.Module)
 
 
 def total_copies(config: Config) -> int:
     return config["copies"] * max(1, AGENTS[config["algo"]].workers(config))
+
+
+def copy_of(network: Network) -> Network:
+    twin = copy.deepcopy(network)
+    for layer in twin.modules():
+        if isinstance(layer, nn.RNNBase):
+            layer.flatten_parameters()  # a copy's weights are scattered, and CUDA wants one block
+    return twin
 
 
 def make_replay(
@@ -4071,7 +4090,7 @@ def dqn_state(config: Config, network: QNetwork, optimiser: Optimizer, space: Bo
         )
     else:
         replay = make_replay(config, space, network, Replay, FrameReplay, {})
-    return DQNState(network, copy.deepcopy(network), optimiser, replay)
+    return DQNState(network, copy_of(network), optimiser, replay)
 
 
 # Symbols: what DQN learns about one, such as a square's number, says nothing about the next, so it
@@ -4150,7 +4169,7 @@ def rbi_state(config: Config, network: RBINetwork, optimiser: Optimizer, space: 
         replay = make_replay(config, space, network, SequenceReplay, SequenceFrameReplay, options)
     else:
         replay = make_replay(config, space, network, RBIReplay, RBIFrameReplay, options)
-    return RBIState(network, copy.deepcopy(network), optimiser, replay)
+    return RBIState(network, copy_of(network), optimiser, replay)
 
 
 # Vectors: RBI's relative priorities dwell on the steps before a failure, so that bias is undone.
@@ -4431,6 +4450,15 @@ def as_path(name: str | Path) -> Path:
     return Path(os.path.expanduser(name))
 
 
+def replace_when_free(draft: Path, path: Path) -> None:
+    """Windows refuses while a virus scanner is reading either file, so we try for five seconds."""
+    for attempt in range(9):
+        with suppress(PermissionError):
+            return os.replace(draft, path)
+        time.sleep(0.01 * 2**attempt)
+    os.replace(draft, path)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A reader finds the old file or the new one, never half of it."""
@@ -4443,7 +4471,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            os.replace(draft, path)
+            replace_when_free(draft, path)
         finally:
             draft.unlink(missing_ok=True)
     except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError
@@ -5148,7 +5176,7 @@ def evaluate(
         while len(episodes) < count:
             episodes += play_together(policy, games[: count - len(episodes)], tick)
         while sum(e.length for e in episodes) < steps and len(episodes) < 50 * count:
-            if time.monotonic() > until:
+            if time.perf_counter() > until:
                 break
             episodes += play_together(policy, games[:count], tick)
     return episodes
@@ -5435,9 +5463,20 @@ def show_in_notebook(picture: bytes, filetype: str) -> None:
         display({f"image/{filetype}": base64.b64encode(picture).decode()}, raw=True)
 
 
+def import_matplotlib() -> None:
+    """A notebook names its backend in MPLBACKEND. In a Python that lacks it, the import fails."""
+    if "matplotlib" not in sys.modules and (backend := os.environ.pop("MPLBACKEND", None)):
+        import matplotlib
+
+        os.environ["MPLBACKEND"] = backend
+        with suppress(ValueError):  # we need no backend, but the user's own charts may
+            matplotlib.rcParams["backend"] = backend
+
+
 @contextmanager
 def chart(path: Path, title: str, shape: tuple[int, int], layout: str | None = None) -> Iterator:
     """Panels to draw on, which are then labelled and saved."""
+    import_matplotlib()
     from matplotlib.figure import Figure
 
     size = max(6.5, 4 + 3 * shape[1]), 1.5 + 2.5 * shape[0]
@@ -5605,11 +5644,13 @@ def plot(runs: Runs, path: str | Path, columns: Sequence[str] = (), smooth: int 
 # == Recordings ===================================================================================
 #
 # Watching an agent play, with its Q-value or probability of each action in view, shows what no
-# curve does. Of a continuous action, we show each part's mean and spread.
+# curve does. Of a continuous action, we show each part's mean and spread. We draw with Pillow,
+# since on macOS OpenCV and pygame each bring their own SDL, and the two clash.
 
 TRANSCRIPT_BYTES = 400_000_000
 ORANGE = 255, 170, 40
 GREY = 110, 120, 140
+DARK = 30, 30, 30
 
 
 def has_screen() -> bool:
@@ -5648,31 +5689,36 @@ def action_names(game: gym.Env, has_heads: bool) -> list[str]:
     return []
 
 
-def name_strip(names: list[str], width: int) -> Array:
-    """Each name under its bar: across if there is room, and else upwards."""
-    import cv2
+@cache
+def font() -> Any:
+    return ImageFont.load_default(12)
 
+
+def name_strip(names: list[str], width: int) -> Image.Image:
+    """Each name under its bar: across if there is room, and else upwards."""
     room = width // len(names)
-    length = max(cv2.getTextSize(name, 0, 0.35, 1)[0][0] for name in names) + 4
+    length = int(max(map(font().getlength, names))) + 4
     upright = length > 0.9 * room
-    strip = np.full((width, length, 3) if upright else (16, width, 3), 30, np.uint8)
+    strip = Image.new("RGB", (length, width) if upright else (width, 16), DARK)
+    pen = ImageDraw.Draw(strip)
     for i, name in enumerate(names):
         left = width * i // len(names)
-        place = (2, left + room // 2 + 4) if upright else (left + room // 10, 11)
-        cv2.putText(strip, name, place, 0, 0.35, (255, 255, 255))
-    return np.rot90(strip) if upright else strip
+        place = (2, left + room // 2 - 7) if upright else (left + room // 10, 0)
+        pen.text(place, name, font=font())
+    return strip.rotate(90, expand=True) if upright else strip
 
 
-def draw_bar(strip: Array, i: int, count: int, ends: tuple, colour: tuple, text: str = "") -> None:
+def draw_bar(
+    strip: Image.Image, i: int, count: int, ends: tuple, colour: tuple, text: str = ""
+) -> None:
     """The i-th of so many bars, with its text above it if there is room."""
-    import cv2
-
-    room = strip.shape[1] / count
+    room = strip.width / count
     left = int(room * (i + 0.1))
     right = int(room * (i + 0.9))
-    cv2.rectangle(strip, (left, int(ends[0])), (right, int(ends[1])), colour, cv2.FILLED)
-    if room > max(48, 7 * len(text)):
-        cv2.putText(strip, text, (left, 15), 0, 0.4, (255, 255, 255))
+    pen = ImageDraw.Draw(strip)
+    pen.rectangle((left, int(min(ends)), right, int(max(ends))), colour)
+    if text and room > max(48, 7 * len(text)):
+        pen.text((left, 4), text, font=font())
 
 
 class WithBars(gym.Wrapper):
@@ -5685,12 +5731,11 @@ class WithBars(gym.Wrapper):
         self.side = side
         self.span = 0.0, 1e-6  # of the bars so far
         self.names = action_names(game, AGENTS[policy.config["algo"]].has_heads)
+        self.legend = cache(partial(name_strip, self.names))  # for a width
         fps = game.metadata.get("render_fps") or 30
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": fps}
 
     def render(self) -> Any:
-        import cv2
-
         frame = np.asarray(self.env.render())
         if frame.ndim not in (2, 3):
             raise UserError("this game's render() gave no picture. Make it return an RGB array.")
@@ -5698,14 +5743,16 @@ class WithBars(gym.Wrapper):
             frame = 255 * frame
         frame = channels_last(frame).astype(np.uint8, copy=False)[..., :3]
         height, width = (max(1, n * self.side // max(frame.shape[:2])) for n in frame.shape[:2])
-        frame = cv2.resize(frame, (width, height), interpolation=cv2.INTER_AREA)
-        picture = np.full((height + 70, width, 3), 30, np.uint8)
-        picture[:-70] = np.atleast_3d(frame)
+        whole = Image.fromarray(frame if frame.shape[2] == 3 else frame[..., 0])
+        strip = Image.new("RGB", (width, 70), DARK)
         if self.policy.basis.size:
-            (self.draw_gaussian if self.policy.box else self.draw_choices)(picture[-70:])
-        return np.vstack([picture, name_strip(self.names, width)]) if self.names else picture
+            (self.draw_gaussian if self.policy.box else self.draw_choices)(strip)
+        parts = [whole.resize((width, height), Image.Resampling.BOX).convert("RGB"), strip]
+        if self.names:
+            parts.append(self.legend(width))
+        return np.vstack([np.asarray(part) for part in parts])
 
-    def draw_choices(self, strip: Array) -> None:
+    def draw_choices(self, strip: Image.Image) -> None:
         bars, taken = zip(*self.policy.bars())
         legal = np.isfinite(bars)
         bars = tuple(np.where(legal, bars, 0))
@@ -5715,7 +5762,7 @@ class WithBars(gym.Wrapper):
             colour = ORANGE if taken[i] else GREY
             draw_bar(strip, i, len(bars), (zero, tops[i]), colour, f"{bars[i]:.4g}")
 
-    def draw_gaussian(self, strip: Array) -> None:
+    def draw_gaussian(self, strip: Image.Image) -> None:
         """For each part, a line at μ on a bar of μ ± σ, within a frame from bound to bound."""
         means, spreads = self.policy.gaussian()
         for i, (mean, spread) in enumerate(self.policy.basis[0]):
@@ -5738,8 +5785,6 @@ class Film(WithBars):
         self.pictures: list = []
 
     def step(self, action: Action) -> StepResult:
-        from PIL import Image
-
         result = self.env.step(action)
         if self.steps % self.skip == 0:
             picture = Image.fromarray(self.render())
@@ -5779,7 +5824,7 @@ def transcript(
     rewards = []
     for _, reward in play(game, decide, seed):
         rewards.append(reward)
-        if time.monotonic() > until:
+        if time.perf_counter() > until:
             break
     basis = {"probabilities" if policy.draws else "q_values": thoughts}
     if policy.box:
@@ -5875,18 +5920,17 @@ def wandb_log(folder: Path, config: Config, rows: list[Numbers]) -> OpenLog:
 @contextmanager
 def notebook_log(folder: Path, config: Config, rows: list[Numbers]) -> OpenLog:
     """Shows the curves anew after each evaluation and every 20 seconds, in one place."""
-    from IPython import get_ipython
-    from IPython.display import Image, display
+    from IPython import display, get_ipython
 
     if not get_ipython():
         warn("--log notebook has no effect outside a notebook.")
         yield lambda row: None
         return
-    place = display({"text/plain": "The curves will appear here."}, raw=True, display_id=True)
+    place = display.display(display.Pretty("The curves will appear here."), display_id=True)
 
     def redraw() -> None:
         draw_curves(folder / "curves.png", config, rows)
-        place.update(Image((folder / "curves.png").read_bytes()))
+        place.update(display.Image((folder / "curves.png").read_bytes()))
 
     def log(row: Numbers) -> None:
         if "eval_score" in row or row["seconds"] // 20 > rows[-2:][0]["seconds"] // 20:
@@ -5960,14 +6004,16 @@ class Learner:
         self.game = make(draws=config["render"])  # a copy that the agent never plays
         self.kind = kind_of(self.game)
         self.light = count_weights(network) < LIGHT
-        self.small = self.light and not any(isinstance(m, nn.Conv2d) for m in network.modules())
+        dense = not any(isinstance(layer, nn.Conv2d) for layer in network.modules())
+        self.small = self.light and dense
         # A lone game in real time leaves the learner time enough between its steps.
         busy = self.kind.slow and (total_copies(config) > 1 or not self.kind.real_time)
         self.background = busy and self.agent.learns_meanwhile
         if config.get("one_instance"):  # this process's instance is the one above
             self.background = not self.agent.workers(config)
 
-        device = pick_device(config["device"], self.small)
+        # In real time, the wait for a GPU's answer would also delay every action.
+        device = pick_device(config["device"], self.small or (dense and self.kind.real_time))
         if self.agent.shares_weights:
             name = config["algo"].upper()
             if any("running_mean" in key for key in network.state_dict()):
@@ -5975,8 +6021,11 @@ class Learner:
             if device.type != "cpu":
                 warn(f"{name} shares its weights in main memory, so it uses the CPU.")
                 device = torch.device("cpu")
+        config["device_used"] = str(device)
         network.to(device).train()
-        self.policy = Policy(copy.deepcopy(network), config)
+        if device.type != "cpu":  # pixel_encoder's order can be 30 times slower on MPS
+            network.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        self.policy = Policy(copy_of(network), config)
         self.player = "target" if config.get("target_acts") else "network"  # which it is a copy of
         self.optimiser = Adam(network.parameters(), config["lr"], config["weight_decay"])
         self.state = self.agent.state(config, network, self.optimiser, self.game.observation_space)
@@ -6064,7 +6113,7 @@ class Metrics:
         self.logs: list[Callable] = []
         self.next_row = 0
         self.seconds = 0.0  # of training, over all commands, up to...
-        self.clock = time.monotonic()  # ...this moment
+        self.clock = time.perf_counter()  # ...this moment
 
     def note(self, scores: list[float], stats: Config) -> None:
         for score in scores:
@@ -6078,8 +6127,8 @@ class Metrics:
 
     def add_row(self, evaluation: Numbers) -> None:
         self.check()
-        self.seconds += time.monotonic() - self.clock
-        self.clock = time.monotonic()
+        self.seconds += time.perf_counter() - self.clock
+        self.clock = time.perf_counter()
         played = means_of(self.latest[-20:]) if self.latest else {}
         means = {name: sum(map(float, values)) / len(values) for name, values in self.stats.items()}
         if "loss" in means:
@@ -6105,7 +6154,8 @@ class Metrics:
 #
 # Waits are counted in decisions, so that a seed repeats on any computer. But in a slow game a few
 # episodes may take minutes, so there the clock gives evaluation a quarter of the time. And in any
-# game, --minutes holds for the whole command.
+# game, --minutes holds for the whole command. Our clock is perf_counter, since time.monotonic ticks
+# only 64 times a second on Windows before Python 3.13.
 
 
 class Clock:
@@ -6113,14 +6163,14 @@ class Clock:
     SLOW = 0.0005  # seconds for a step of random play, above which a game is slow
 
     def __init__(self, minutes: float | None) -> None:
-        self.began = time.monotonic()
+        self.began = time.perf_counter()
         self.budget = 60 * (minutes or math.inf)
         self.judging = 0.0  # the seconds that evaluation has had
         self.episode = 0.0  # those that an episode took, lately
         self.slow_game = False
 
     def elapsed(self) -> float:
-        return time.monotonic() - self.began
+        return time.perf_counter() - self.began
 
     def credit(self) -> float:
         """The seconds that evaluation is owed, and will have earned by the time they are over."""
@@ -6129,7 +6179,7 @@ class Clock:
     def deadline(self, share: float) -> float:
         """For a job that begins now. It may take a share of our grace: a tenth, or ten seconds."""
         end = self.began + self.budget + share * max(10, self.budget / 10)
-        return max(end, time.monotonic() + 1.5)
+        return max(end, time.perf_counter() + 1.5)
 
     def state_dict(self) -> Config:
         return {"episode": self.episode, "slow_game": self.slow_game}
@@ -6204,7 +6254,7 @@ class Judge:
         return not self.best["episodes"] or self.kind.rank(result) >= self.kind.rank(self.best)
 
     def tick(self, _: int) -> None:
-        if time.monotonic() > self.deadline:
+        if time.perf_counter() > self.deadline:
             raise OutOfTime
 
     def play(self, count: int, steps: int) -> list[Episode]:
@@ -6212,12 +6262,12 @@ class Judge:
         one_by_one = self.clock.episode > 0.5 and not self.kind.slow
         width = 1 if one_by_one or self.config.get("one_instance") else count
         self.games += [self.learner.make() for _ in range(width - len(self.games))]
-        began = time.monotonic()
+        began = time.perf_counter()
         until = began + self.credit()
         policy = self.learner.policy
         episodes = evaluate(policy, self.games[:width], count, steps, self.tick, until)
-        self.clock.judging += time.monotonic() - began
-        self.clock.episode = (time.monotonic() - began) / max(1, len(episodes))
+        self.clock.judging += time.perf_counter() - began
+        self.clock.episode = (time.perf_counter() - began) / max(1, len(episodes))
         return episodes
 
     def examine(self, quick: list[Episode]) -> list[Episode]:
@@ -6300,7 +6350,7 @@ class Checkpoints:
         self.learner = learner
         self.metrics = metrics
         self.judge = judge
-        self.next_save = time.monotonic() + 5
+        self.next_save = time.perf_counter() + 5
 
     def begin(self) -> None:
         """Make the folder a whole run before the first step."""
@@ -6312,7 +6362,7 @@ class Checkpoints:
             self.save()
 
     def save(self) -> None:
-        began = time.monotonic()
+        began = time.perf_counter()
         self.metrics.check()
         state = self.learner.state_dict()
         saved = {
@@ -6329,10 +6379,10 @@ class Checkpoints:
         write_metrics(self.folder, self.metrics.rows)
         if self.metrics.rows:
             draw_curves(self.folder / "curves.png", self.learner.config, self.metrics.rows)
-            self.next_save = began + max(20, SAVE_SPACING * (time.monotonic() - began))
+            self.next_save = began + max(20, SAVE_SPACING * (time.perf_counter() - began))
 
     def restore(self) -> None:
-        began = time.monotonic()
+        began = time.perf_counter()
         with reading(self.folder / "last.pt"):
             saved = read_checkpoint(self.folder / "last.pt", self.learner.config["id"])
             self.learner.load_state_dict(saved["state"])
@@ -6345,7 +6395,7 @@ class Checkpoints:
                 self.learner.config["reward_unit"] = saved["config"]["reward_unit"]
         if saved["config"]["eval_every"] != self.learner.config["eval_every"]:
             self.judge.plan(0)
-        self.next_save += SAVE_SPACING * (time.monotonic() - began)
+        self.next_save += SAVE_SPACING * (time.perf_counter() - began)
 
     def snapshot(self, before: int) -> None:
         """Keep the policy, if a multiple of --snapshot-every has passed since that step."""
@@ -6407,7 +6457,9 @@ def heading(config: Config, folder: Path) -> str:
         inputs = "x".join(map(str, packed.stacked(config["stack"])))
         inputs += f" + {config['stack'] * packed.numbers} inputs" if packed.numbers else " inputs"
         inputs += ", an action mask" if packed.mask else ""
-    return f"Training {config['algo']} on {config['env']} ({config['kind']}, {inputs}) in {folder}"
+    game = f"{config['env']} ({config['kind']}, {inputs})"
+    device = config.get("device_used", config["device"])
+    return f"Training {config['algo']} on {game}, on device {device}, in {folder}"
 
 
 def status(run: Run, speed: float) -> str:
@@ -6420,12 +6472,16 @@ def status(run: Run, speed: float) -> str:
     return f"{text}, {speed:,.0f} steps/s"
 
 
+def as_command(*words: str | Path) -> str:
+    join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+    return join([word.as_posix() if isinstance(word, Path) else word for word in words])
+
+
 def command(*words: str | Path) -> str:
     """A command line, the way that this user starts the program."""
     as_script = Path(sys.argv[0]).name == Path(__file__).name
     program = ["python", sys.argv[0]] if as_script else ["rlgames"]
-    join = subprocess.list2cmdline if os.name == "nt" else shlex.join
-    return join([*program, *(w.as_posix() if isinstance(w, Path) else w for w in words)])
+    return as_command(*program, *words)
 
 
 def next_steps(run: Run, env: Game | None, finished: bool) -> str:
@@ -6466,7 +6522,7 @@ def keep_best_episode(run: Run, game: gym.Env) -> list[Path]:
     clock = run.judge.clock
     until = clock.deadline(0.5)
     if not run.learner.kind.slow:
-        until = min(until, time.monotonic() + max(Clock.LEAST, clock.elapsed() / 10))
+        until = min(until, time.perf_counter() + max(Clock.LEAST, clock.elapsed() / 10))
     episode = None
     if game.render_mode == "rgb_array":
         try:
@@ -6484,7 +6540,7 @@ def keep_best_episode(run: Run, game: gym.Env) -> list[Path]:
     if (kept := len(episode["observations"])) < len(episode["actions"]):
         warn(f"{files[-1]} has room for the first {kept:,} observations only.")
     score = head_start(game) + math.fsum(episode["rewards"])
-    if len(episode["actions"]) != best["length"] and time.monotonic() > until:
+    if len(episode["actions"]) != best["length"] and time.perf_counter() > until:
         warn(f"There was time to keep only {len(episode['actions']):,} steps of an episode.")
     elif score < best["score"] and not math.isclose(score, best["score"], rel_tol=1e-3):
         cause = "A game repeats only if it draws from self.np_random."
@@ -6509,7 +6565,7 @@ def best_in_words(run: Run) -> str:
 def tell_result(run: Run, env: Game | None) -> None:
     with run.learner.make(draws=True) as game:
         files = run.folder / "curves.png", *keep_best_episode(run, game)
-    print(
+    say(
         f"{'Solved' if run.judge.solved else 'Budget spent'} after {run.learner.state.steps:,} "
         f"decisions and {run.metrics.seconds:.1f} s. {best_in_words(run)}\n"
         f"  look at:  {', '.join(map(str, files))}\n{next_steps(run, env, True)}"
@@ -6517,7 +6573,7 @@ def tell_result(run: Run, env: Game | None) -> None:
 
 
 def tell_stop(run: Run, env: Game | None) -> None:
-    print(
+    say(
         f"Stopped and saved at step {run.learner.state.steps:,}. {best_in_words(run)}\n"
         f"{next_steps(run, env, False)}"
     )
@@ -6525,15 +6581,49 @@ def tell_stop(run: Run, env: Game | None) -> None:
 
 # == Signals ======================================================================================
 #
-# Ctrl-C, SIGTERM and SIGHUP can come at any instant. We note them, and stop when the run is whole.
+# A signal can come at any instant. We note it, and stop when the run is whole. Besides Ctrl-C and
+# SIGTERM, there is SIGHUP from a closed terminal, and on Windows SIGBREAK from Ctrl-Break.
+
+ENDINGS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP", "SIGBREAK")]
 
 
 class Terminated(SystemExit):
-    """Our own exit after SIGTERM or SIGHUP, as opposed to a game's call of sys.exit."""
+    """Our own exit after one of the ENDINGS, as opposed to a game's call of sys.exit."""
 
 
 def exit_for(number: int, _: object = None) -> NoReturn:
     raise KeyboardInterrupt if number == signal.SIGINT else Terminated(128 + number)
+
+
+@cache  # which also keeps the handler alive
+def outlast_console() -> object:
+    """When its console closes, Windows ends a process as soon as its handler returns."""
+    if sys.platform != "win32":
+        return None
+
+    @ctypes.WINFUNCTYPE(ctypes.c_int, ctypes.c_uint)
+    def handler(event: int) -> bool:
+        if event not in (signal.CTRL_C_EVENT, signal.CTRL_BREAK_EVENT):
+            signal.raise_signal(signal.SIGBREAK)
+            time.sleep(5)  # all that Windows allows. Meanwhile the main thread saves.
+        return False
+
+    ctypes.windll.kernel32.SetConsoleCtrlHandler(handler, True)
+    return handler
+
+
+def catch(stack: ExitStack, numbers: Iterable[int], handler: Callable) -> None:
+    if threading.current_thread() is threading.main_thread():  # no other thread gets signals
+        outlast_console()
+        for number in numbers:
+            stack.callback(signal.signal, number, signal.signal(number, handler))
+
+
+def signal_again(number: int) -> None:
+    if sys.platform == "win32":  # where os.kill really kills, and only SIGINT ends a sleep
+        signal.raise_signal(signal.SIGINT)
+    else:
+        os.kill(os.getpid(), number)
 
 
 class Signals:
@@ -6543,20 +6633,15 @@ class Signals:
         self.caught: list[int] = []
         self.limit = math.inf
         self.repeat: threading.Timer | None = None
-        if threading.current_thread() is not threading.main_thread():
-            return  # no other thread gets signals
-        numbers = [signal.SIGINT, signal.SIGTERM]
-        if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-            numbers.append(signal.SIGHUP)  # unless nohup has switched it off
-        for number in numbers:
-            stack.callback(signal.signal, number, signal.signal(number, self.note))
+        heard = [n for n in ENDINGS if signal.getsignal(n) != signal.SIG_IGN]  # nohup ignores one
+        catch(stack, [signal.SIGINT, *heard], self.note)
 
     def note(self, number: int, _: object) -> None:
         self.caught.append(number)
         if len(self.caught) > self.limit:
             raise KeyboardInterrupt
         if number != signal.SIGINT and self.limit < math.inf:
-            self.repeat = threading.Timer(self.GRACE, os.kill, (os.getpid(), number))
+            self.repeat = threading.Timer(self.GRACE, signal_again, [number])
             self.repeat.start()
 
     @contextmanager
@@ -6588,7 +6673,7 @@ def learn(run: Run, signals: Signals, progress: Progress) -> None:
     first_step = state.steps
     spent = state.steps / most_steps
     with closing(learner.reports()) as reports:
-        metrics.clock = began = time.monotonic()
+        metrics.clock = began = time.perf_counter()
         while spent < 1 and not judge.solved:
             before = state.steps
             with signals.patience(1):
@@ -6604,12 +6689,12 @@ def learn(run: Run, signals: Signals, progress: Progress) -> None:
                 with signals.patience(0):  # an evaluation can be dropped at any point
                     evaluation = judge.evaluate(last) if due else {}
                 metrics.add_row(evaluation)
-                speed = (state.steps - first_step) / max(time.monotonic() - began, 1e-3)
+                speed = (state.steps - first_step) / max(time.perf_counter() - began, 1e-3)
                 progress(spent, status(run, speed))
             else:
                 progress(spent, "")
 
-            if spent < 1 and not judge.solved and time.monotonic() >= checkpoints.next_save:
+            if spent < 1 and not judge.solved and time.perf_counter() >= checkpoints.next_save:
                 checkpoints.save()
             if due and clock.elapsed() + judge.reserve() > 0.98 * clock.budget:
                 break  # too little is left to be worth another evaluation
@@ -7093,7 +7178,9 @@ def run_seeds(
 def seeds_at_once(config: Config) -> int:
     agent = AGENTS[config["algo"]]
     kind = KINDS[config["kind"]]
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    cores = os.cpu_count() or 1
+    if sys.platform == "linux":  # where a job may be given only some
+        cores = len(os.sched_getaffinity(0))
     busy = (
         agent.workers(config) + (not agent.shares_weights) + (kind.slow and agent.learns_meanwhile)
     )
@@ -7113,14 +7200,12 @@ def train_seeds(folders: list[Path], env: Game | None, network: Encoder | None) 
             team = run_seeds(folders, at_once, job, progress, signals)
     failures = [member for member in team if isinstance(member.result, Failure)]
     for member in team:
-        print(f"{member.folder.name}: {'Failed.' if member in failures else member.result}")
+        say(f"{member.folder.name}: {'Failed.' if member in failures else member.result}")
     game = [] if is_trusted(config) else ["--env", config["env"]]
     if not (callable(env) or network):  # which a command line cannot name
-        print(
-            f"  figure:   {command('plot', parent)}\n  table:    {command('eval', parent, *game)}"
-        )
+        say(f"  figure:   {command('plot', parent)}\n  table:    {command('eval', parent, *game)}")
         if signals.caught or failures:
-            print(f"  train on: {command('train', '--resume', parent, *game)}")
+            say(f"  train on: {command('train', '--resume', parent, *game)}")
     if signals.caught:
         exit_for(signals.caught[0])
     for member in failures:
@@ -7153,7 +7238,7 @@ def resume_seeds(
     if waiting := [folder for folder in folders if not renewed[folder].get("finished")]:
         train_seeds(waiting, env, network)
     else:
-        print(f"Every seed in {folders[0].parent} has finished. To train on, give --steps.")
+        say(f"Every seed in {folders[0].parent} has finished. To train on, give --steps.")
 
 
 # == Training =====================================================================================
@@ -7414,6 +7499,7 @@ def extract(algo: str, name: str, plain: bool = False) -> str:
 import atexit
 import shutil
 from contextlib import AbstractContextManager
+from ctypes import wintypes
 
 # == Reading a score ==============================================================================
 #
@@ -7572,7 +7658,7 @@ class Profile:
     pause: str | None = None  # the key that pauses the game while the agent is busy
     stop: str = "esc"  # the key with which you stop the agent
     launch: Sequence[str] = ()  # the words of the command that starts the game, in this folder
-    window: Sequence[int] = (0, 0)  # where the window's corner was; a launched copy is put there
+    window: Sequence[int] = ()  # where the window's corner was; a launched copy is put there
     player: Sequence[Sequence[int]] = ()  # colours that only the player has; the view follows them
     anchor: Sequence[float] = (0.5, 0.5)  # where the view keeps the player: shares across and down
     rate: float = 10  # decisions a second
@@ -7615,8 +7701,6 @@ def as_region(value: object) -> Region:
 
 
 def as_picture(text: str) -> Array:
-    from PIL import Image
-
     return np.array(Image.open(io.BytesIO(base64.b64decode(text)), formats=["PNG"]).convert("RGB"))
 
 
@@ -7702,9 +7786,7 @@ def read_profile(path: str | Path) -> Profile:
 
 # == Screen and keyboard ==========================================================================
 #
-# A program with no API can still be seen, and can still hear keys. But one screen and keyboard are
-# one copy of a game. So on Linux each copy can have a *virtual display*: a screen that exists only
-# in memory, with a keyboard of its own. One computer can run dozens.
+# A program with no API can still be seen, and can still hear keys.
 
 CONNECTING = threading.Lock()
 
@@ -7815,15 +7897,139 @@ class Screen:
             connection.close()
 
 
+# == Placing windows ==============================================================================
+#
+# A profile's regions are places on the screen. So we note where the game's window was when they
+# were marked, and put a launched copy there. Each system has its own way to do both. The corner is
+# that of the window's inside, but on macOS that of its frame.
+
+
+def corner_on_x11(x: int, y: int) -> list[int]:
+    from Xlib.display import Display
+
+    corner = [0, 0]
+    with closing(Display()) as server:
+        root = window = server.screen().root
+        while window := window.translate_coords(root, x, y).child:
+            if window.get_wm_class() or window.query_tree().parent == root:
+                place = root.translate_coords(window, 0, 0)
+                corner = [place.x, place.y]
+    return corner
+
+
+def place_window(display: str, corner: Sequence[int]) -> bool:
+    """Do a window manager's job: move the game's window there and focus it, if it has one yet."""
+    from Xlib import X
+    from Xlib.display import Display
+    from Xlib.error import XError
+
+    # A program that is starting may open a window and close it again while we ask about it.
+    with closing(Display(display)) as server, suppress(XError):
+        windows = server.screen().root.query_tree().children
+        if shown := [w for w in windows if w.get_attributes().map_state == X.IsViewable]:
+            window = max(shown, key=lambda window: window.get_geometry().width)
+            border = window.get_geometry().border_width
+            window.configure(x=corner[0] - border, y=corner[1] - border)
+            window.set_input_focus(X.RevertToPointerRoot, X.CurrentTime)
+            window.warp_pointer(1, 1)
+            server.sync()
+            return True
+    return False
+
+
+def corner_on_windows(x: int, y: int) -> list[int]:
+    user32 = ctypes.CDLL("user32")
+    window = user32.GetAncestor(user32.WindowFromPoint(wintypes.POINT(x, y)), 2)  # the outermost
+    user32.ClientToScreen(window, ctypes.byref(corner := wintypes.POINT()))
+    return [corner.x, corner.y]
+
+
+def place_on_windows(pid: int, corner: Sequence[int]) -> bool:
+    user32 = ctypes.CDLL("user32")
+    window = 0
+    while window := user32.FindWindowExW(None, window, None, None):  # each one on the screen
+        user32.GetWindowThreadProcessId(window, ctypes.byref(owner := wintypes.DWORD()))
+        if owner.value == pid and user32.IsWindowVisible(window):
+            user32.GetWindowRect(window, ctypes.byref(frame := wintypes.RECT()))
+            user32.ClientToScreen(window, ctypes.byref(inside := wintypes.POINT()))
+            left = frame.left + corner[0] - inside.x
+            top = frame.top + corner[1] - inside.y
+            user32.SetWindowPos(window, 0, left, top, 0, 0, 1)  # in front, and of the same size
+            user32.SetForegroundWindow(window)
+            return True
+    return False
+
+
+def corner_on_macos(x: int, y: int) -> list[int] | None:
+    import Quartz
+
+    for window in Quartz.CGWindowListCopyWindowInfo(Quartz.kCGWindowListOptionOnScreenOnly, 0):
+        box = window["kCGWindowBounds"]
+        inside = 0 <= x - box["X"] < box["Width"] and 0 <= y - box["Y"] < box["Height"]
+        if inside and window["kCGWindowLayer"] == 0:  # the Dock and the menus lie higher
+            return [int(box["X"]), int(box["Y"])]
+    return None
+
+
+def place_on_macos(pid: int, corner: Sequence[int]) -> bool:
+    import HIServices
+
+    program = HIServices.AXUIElementCreateApplication(pid)
+    _, windows = HIServices.AXUIElementCopyAttributeValue(program, "AXWindows", None)
+    if windows:
+        point = HIServices.AXValueCreate(HIServices.kAXValueCGPointType, tuple(corner))
+        HIServices.AXUIElementSetAttributeValue(windows[0], "AXPosition", point)
+        HIServices.AXUIElementSetAttributeValue(program, "AXFrontmost", True)
+    return bool(windows)
+
+
+def window_corner(region: Region) -> list[int] | None:
+    """Of the window that holds this region."""
+    corner_at = {"win32": corner_on_windows, "darwin": corner_on_macos}
+    x, y, w, h = region
+    return corner_at.get(sys.platform, corner_on_x11)(x + w // 2, y + h // 2)
+
+
+def place_program(pid: int, corner: Sequence[int]) -> bool:
+    """On the user's own screen. The window may belong to a program that this one has started."""
+    place = place_on_windows if sys.platform == "win32" else place_on_macos
+    with suppress(psutil.Error):
+        family = [parent := psutil.Process(pid), *parent.children(recursive=True)]
+        return any(place(process.pid, corner) for process in family)
+    return False
+
+
+# == Launching ====================================================================================
+#
+# One screen and keyboard are one copy of a game. So on Linux each copy can have a *virtual
+# display*: a screen that exists only in memory, with a keyboard of its own. One computer can run
+# dozens.
+
+
+def command_words(text: str) -> list[str]:
+    """On Windows a backslash is part of a path, and so is an apostrophe."""
+    if os.path.isfile(text):  # a path may have spaces
+        return [text]
+    words = shlex.shlex(text, posix=True)
+    words.whitespace_split = True
+    words.commenters = ""
+    if sys.platform == "win32":
+        words.escape = ""
+        words.quotes = '"'
+    return list(words)
+
+
 def start_program(stack: ExitStack, words: Sequence[str], **options: Any) -> subprocess.Popen:
     """Run a program until the stack closes. Linux ends it even if we are killed."""
-    if not shutil.which(words[0], path=options.get("env", os.environ).get("PATH")):
+    # Windows would search our own PATH, not the one that the program is given.
+    if not (found := shutil.which(words[0], path=options.get("env", os.environ).get("PATH"))):
         raise UserError(f"cannot find the program {words[0]}. Install it, or give its full path.")
     # Linux ties a program to the thread that starts it, so that one has to live as long.
     starter = stack.enter_context(ThreadPoolExecutor(1))
     tie = ["setpriv", "--pdeathsig", "TERM"] if shutil.which("setpriv") else []
     options = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL) | options
-    start = partial(subprocess.Popen, [*tie, *words], start_new_session=True, **options)
+    line = [*tie, os.path.abspath(found), *words[1:]]
+    start = partial(subprocess.Popen, line, start_new_session=True, **options)
     program = stack.enter_context(starter.submit(start).result())
 
     @stack.callback
@@ -7847,26 +8053,6 @@ def virtual_display(stack: ExitStack, width: int, height: int) -> str:
     return f":{int(number)}"
 
 
-def place_window(display: str, corner: Sequence[int]) -> bool:
-    """Do a window manager's job: move the game's window there and focus it, if it has one yet."""
-    from Xlib import X
-    from Xlib.display import Display
-    from Xlib.error import XError
-
-    # A program that is starting may open a window and close it again while we ask about it.
-    with closing(Display(display)) as server, suppress(XError):
-        windows = server.screen().root.query_tree().children
-        if shown := [w for w in windows if w.get_attributes().map_state == X.IsViewable]:
-            window = max(shown, key=lambda window: window.get_geometry().width)
-            border = window.get_geometry().border_width
-            window.configure(x=corner[0] - border, y=corner[1] - border)
-            window.set_input_focus(X.RevertToPointerRoot, X.CurrentTime)
-            window.warp_pointer(1, 1)
-            server.sync()
-            return True
-    return False
-
-
 def launch(stack: ExitStack, profile: Profile) -> tuple[subprocess.Popen, str | None]:
     """Start the game, on a new display if we can. Returns the program and that display."""
     # With this folder first, "python" in a launch command is the Python that runs us.
@@ -7882,10 +8068,16 @@ def launch(stack: ExitStack, profile: Profile) -> tuple[subprocess.Popen, str | 
     if os.path.dirname(first):
         first = str(profile.path.parent / as_path(first))
     program = start_program(stack, [first, *rest], env=env, cwd=profile.path.parent)
-    deadline = time.monotonic() + 60
-    while display and not place_window(display, profile.window):
-        if program.poll() or time.monotonic() > deadline:
-            raise UserError(f"{shlex.join(profile.launch)} opened no window. Try it in a terminal.")
+    deadline = time.perf_counter() + 60
+    while display and not place_window(display, profile.window or (0, 0)):
+        if program.poll() or time.perf_counter() > deadline:
+            raise UserError(
+                f"{as_command(*profile.launch)} opened no window. Try it in a terminal."
+            )
+        time.sleep(0.05)
+    while not display and profile.window and not place_program(program.pid, profile.window):
+        if program.poll() is not None or time.perf_counter() > deadline:
+            break  # a launcher may have handed the game over to another program
         time.sleep(0.05)
     return program, display
 
@@ -7921,7 +8113,7 @@ class LiveGame:
         self.program: subprocess.Popen | None = None
         self.running = self.stopped = self.resting = self.paused = self.over = False
         self.due = math.inf  # the time of the next beat
-        self.last_read = time.monotonic()
+        self.last_read = time.perf_counter()
         self.digits = np.empty(0)  # the picture of the score that was read last
 
     def open(self) -> None:
@@ -7939,12 +8131,9 @@ class LiveGame:
 
     def take_over(self) -> None:
         """These are the user's own keys. Give warning, and a way to get them back."""
-        self.stack.enter_context(suppress(ValueError))  # only the main thread may set a handler
-        for number in filter(None, (signal.SIGTERM, getattr(signal, "SIGHUP", None))):
-            if signal.getsignal(number) == signal.SIG_DFL:  # which would leave the keys down
-                with suppress(ValueError):
-                    signal.signal(number, exit_for)
-                    self.stack.callback(signal.signal, number, signal.SIG_DFL)
+        self.stack.enter_context(suppress(ValueError))  # only the main thread may reset a handler
+        deadly = [number for number in ENDINGS if signal.getsignal(number) == signal.SIG_DFL]
+        catch(self.stack, deadly, exit_for)  # or they would leave the keys down
         self.stack.enter_context(self.screen.listen(self.profile.stop, self.stop))
         for left in range(math.ceil(self.profile.countdown), 0, -1):
             warn(f"Click on the game. Keys in {left} s; {self.profile.stop} stops them.")
@@ -7962,7 +8151,7 @@ class LiveGame:
         while self.running:
             time.sleep(0.1)
             with self.lock, suppress(Exception):  # the next step meets any trouble, and tells of it
-                overdue = time.monotonic() - self.due > max(0.15, 1 / self.profile.rate)
+                overdue = time.perf_counter() - self.due > max(0.15, 1 / self.profile.rate)
                 if overdue and self.running and not (self.resting or self.stopped):
                     self.resting = True
                     self.let_go()
@@ -7982,12 +8171,12 @@ class LiveGame:
                 self.digits = digits
                 self.reading = self.profile.digits.read(digits)
             if self.over or self.reading is not None:
-                self.last_read = time.monotonic()
+                self.last_read = time.perf_counter()
 
     def unpause(self) -> None:
         self.paused = False
         self.screen.tap(str(self.profile.pause))
-        self.last_read = time.monotonic()
+        self.last_read = time.perf_counter()
 
     def tick(self, held: Iterable[str] = (), tapped: str | None = None) -> bool:
         """Press keys, wait for the next beat and look. Returns whether a beat was missed."""
@@ -7999,16 +8188,16 @@ class LiveGame:
                 self.unpause()
             elif self.resting:
                 self.look()  # much may have happened since
-            in_sight = time.monotonic() - self.last_read < 0.3 + 1 / rate
+            in_sight = time.perf_counter() - self.last_read < 0.3 + 1 / rate
             self.screen.hold(held if in_sight else ())  # or we may be typing into something else
             # All copies share the beat. One that is nearly here would not show what the keys did.
-            beat = int(time.monotonic() * rate + 0.2) + 1
+            beat = int(time.perf_counter() * rate + 0.2) + 1
             late = beat - self.due * rate > 1.5
             self.due = beat / rate
             self.resting = False
             if tapped:
                 self.screen.tap(tapped)
-        time.sleep(max(0, self.due - time.monotonic()))
+        time.sleep(max(0, self.due - time.perf_counter()))
         self.look()
         return late
 
@@ -8161,7 +8350,7 @@ class DesktopGame(gym.Env):
         """Play one beat. Returns the change in the score, and whether the game is over."""
         held = [group[part - 1] for group, part in zip(self.profile.keys, action) if part]
         self.lateness.append(self.live.tick(held))
-        if time.monotonic() - self.live.last_read > PATIENCE:
+        if time.perf_counter() - self.live.last_read > PATIENCE:
             raise self.lost()
         change = self.tally.update(self.live.reading)
         # A new game can begin between two looks. Then all we see is the score's collapse.
@@ -8287,22 +8476,6 @@ AGENTS["dqn"].defaults["desktop"] = {
 # answers questions, or gives flags. Each answer is checked and saved as it comes.
 
 
-def window_corner(region: Region) -> list[int]:
-    """Where the window that holds this region begins, on X11: the inside, not its frame."""
-    from Xlib.display import Display
-
-    x = region[0] + region[2] // 2
-    y = region[1] + region[3] // 2
-    corner = [0, 0]
-    with closing(Display()) as server:
-        root = window = server.screen().root
-        while window := window.translate_coords(root, x, y).child:
-            if window.get_wm_class() or window.query_tree().parent == root:
-                place = root.translate_coords(window, 0, 0)
-                corner = [place.x, place.y]
-    return corner
-
-
 def as_png(picture: Array) -> bytes:
     import cv2
 
@@ -8345,8 +8518,7 @@ class Calibration:
 
     def field(self, region: Region) -> None:
         self.screen.grab([region])
-        corner = window_corner(region) if sys.platform == "linux" else None
-        self.put(field=list(region), window=corner)
+        self.put(field=list(region), window=window_corner(region))
 
     def score(self, region: Region) -> None:
         self.screen.grab([region])
@@ -8386,7 +8558,7 @@ class Calibration:
 
         if lacking := [k for k in ("field", "score", "keys", "digits") if k not in self.entries]:
             flags = ", ".join(flag(name.replace("digits", "reads")) for name in lacking)
-            return print(f"Saved {self.path}. It still needs {flags}.")
+            return say(f"Saved {self.path}. It still needs {flags}.")
         profile = read_profile(self.path)
         field, score, *places = self.screen.grab(profile.regions)
         over = shows_game_over(profile, places)
@@ -8410,15 +8582,15 @@ class Calibration:
         cv2.putText(picture, learned, (650, 290), 0, 0.55, (255, 255, 255))
         path = self.path.with_suffix(".calibration.png")
         write(path, as_png(picture))
-        print(f"Saved {self.path}. The screen now {reading}: see {path}.")
+        say(f"Saved {self.path}. The screen now {reading}: see {path}.")
         if profile.digits.missing:
-            print(f"Not yet learned: {', '.join(profile.digits.missing)}. Calibrate to add them.")
+            say(f"Not yet learned: {', '.join(profile.digits.missing)}. Calibrate to add them.")
         if not profile.player:
-            print("The view does not follow the player. That would speed up learning many games.")
+            say("The view does not follow the player. That would speed up learning many games.")
         if not profile.game_over:
-            print("No sign of game over is known, so episodes will only time out.")
-        print(f"  change: {command('calibrate', '--help')}")
-        print(f"  train:  {command('train', '--algo', 'dqn', '--env', self.path)}")
+            say("No sign of game over is known, so episodes will only time out.")
+        say(f"  change: {command('calibrate', '--help')}")
+        say(f"  train:  {command('train', '--algo', 'dqn', '--env', self.path)}")
 
 
 def ask(question: str, use: Callable = str) -> str:
@@ -8427,7 +8599,7 @@ def ask(question: str, use: Callable = str) -> str:
         try:
             return use(input(question + " ").strip())
         except ValueError as error:
-            print(f"That did not work: {error}")
+            say(f"That did not work: {error}")
         except EOFError:
             raise UserError("no answer came. The others are saved. See calibrate --help.") from None
 
@@ -8441,7 +8613,7 @@ def point_at(what: str) -> Region:
         corners.append(mouse.Controller().position)
     start, end = np.sort(np.array(corners, int), axis=0)
     if min(end - start) < 4:
-        print("Those two points enclose nothing. Once more.")
+        say("Those two points enclose nothing. Once more.")
         return point_at(what)
     return tuple(np.r_[start, end - start].tolist())
 
@@ -8465,7 +8637,7 @@ def ask_about_digits(work: Calibration, pictures: list[Array]) -> None:
             zoom = min(1, (shutil.get_terminal_size().columns - 1) / w)
             small = cv2.resize(1.0 * ink[y : y + h, x : x + w], None, fx=zoom, fy=zoom) > 0.3
             for upper, lower in zip(small[::2], [*small[1::2], 0]):
-                print("".join(" ▀▄█"[i] for i in upper + 2 * lower))
+                say("".join(" ▀▄█"[i] for i in upper + 2 * lower))
             ask("What does this say? (Enter skips it.)", partial(add, picture))
             reader = learn_digits(work.entries["digits"])
 
@@ -8517,7 +8689,7 @@ def interview(work: Calibration) -> None:
             work.add("digits", work.see("score"), reads=text)
 
     new = "keys" not in work.entries  # they come last, so an interview that was cut short goes on
-    print("Keep the game open beside this terminal, with its score in sight, and do not move it.")
+    say("Keep the game open beside this terminal, with its score in sight, and do not move it.")
     if "field" not in work.entries:
         work.field(point_at("the playing field"))
     if "score" not in work.entries:
@@ -8538,7 +8710,7 @@ def interview(work: Calibration) -> None:
         ask("The keys that start a game, in order:", lambda text: work.put(restart=text.split()))
         ask("The key that pauses it, if any:", lambda text: work.put(pause=text or None))
         question = "To play many copies out of sight (Linux), the command that starts the game:"
-        ask(question, lambda text: work.put(launch=shlex.split(text.rstrip("&")) or None))
+        ask(question, lambda text: work.put(launch=command_words(text.rstrip("& ")) or None))
         question = "The keys to play with, in groups that exclude each other, as in left,right up:"
         ask(question, lambda text: work.put(keys=key_groups(text)))
 
@@ -8655,7 +8827,7 @@ def add_calibration(parser: Parser) -> None:
     add("--restart", nargs="*", metavar="KEY", help="the keys that start a new game, in order")
     add("--pause", metavar="KEY", help="the key that pauses the game, and lets it go on")
     add("--stop", metavar="KEY", help="the key with which you stop the agent (default: esc)")
-    add("--launch", type=shlex.split, metavar="COMMAND", help="what starts the game, in quotes")
+    add("--launch", type=command_words, metavar="COMMAND", help="what starts the game, in quotes")
     add("--forget", nargs="+", choices=ENTRIES, metavar="ENTRY", help="remove these entries first")
     add("--rate", type=float, metavar="N", help="decisions a second (default: 10)")
     entries = (f"  {name:10} {meanings(Profile)[name]}" for name in ENTRIES)
@@ -8672,13 +8844,13 @@ def eval_command(runs: list[Path], as_json: bool = False, **options: Any) -> Non
     alone = len(runs) == 1 and is_run(runs[0])
     if as_json or not alone:
         result = evaluate_run(runs[0] if alone else runs, **options)
-        return print(json.dumps(result) if as_json else table_of(result["groups"]))
+        return say(json.dumps(result) if as_json else table_of(result["groups"]))
     how = dict.fromkeys(("episodes", "env", "env_args", "network")) | {"seed": 0} | options
-    print(score_policy(runs[0], **how)[1])
+    say(score_policy(runs[0], **how)[1])
     if runs[0].is_dir() and (last := last_policy(runs[0])):
         if last == runs[0]:
-            return print("That is the best policy, which is also the last.")
-        print(f"That is the best policy. The last, {last}:\n{score_policy(last, **how)[1]}")
+            return say("That is the best policy, which is also the last.")
+        say(f"That is the best policy. The last, {last}:\n{score_policy(last, **how)[1]}")
 
 
 def watch_command(
@@ -8686,17 +8858,17 @@ def watch_command(
 ) -> None:
     if file:
         score = record(run, file, env=env, seed=seed, env_args=env_args)
-        return print(f"Recorded an episode with score {score:.5g} in {file}.")
+        return say(f"Recorded an episode with score {score:.5g} in {file}.")
     with opened(run, env, env_args, None, seed) as (policy, make), make(draws=True) as game:
         if kind_of(game).why_single(game):  # it is in plain sight, so it needs no second window
-            return print(f"Score {evaluate(policy, [game], 1)[0].score:.5g}.")
+            return say(f"Score {evaluate(policy, [game], 1)[0].score:.5g}.")
         with open_window(policy, game) as window:
-            print(f"Score {show(policy, window, fresh_seed()):.5g}.")
+            say(f"Score {show(policy, window, fresh_seed()):.5g}.")
 
 
 def plot_command(runs: list[Path], out: Path = Path("plot.png"), **options: Any) -> None:
     plot(runs, out, **options)
-    print(f"Drew {out}.")
+    say(f"Drew {out}.")
 
 
 def extract_command(algo: str, out: Path | None = None, plain: bool = False) -> None:
@@ -8704,7 +8876,7 @@ def extract_command(algo: str, out: Path | None = None, plain: bool = False) -> 
     if path.exists():
         raise UserError(f"{path} exists, and may hold your work. Choose another name with --out.")
     write(path, extract(algo, path.name, plain).encode())
-    print(f"Wrote {path}. Run it with: python {shlex.quote(path.as_posix())}")
+    say(f"Wrote {path}. Run it with: {as_command('python', path)}")
 
 
 def make_parser() -> Parser:

@@ -9,6 +9,8 @@ import ctypes
 import dataclasses
 import enum
 import functools
+import importlib.util
+import io
 import itertools
 import json
 import math
@@ -46,10 +48,12 @@ from pytest import approx
 from scipy.optimize import brentq, linprog
 from scipy.stats import chisquare
 from torch import nn, tensor
+from torch.utils._pytree import tree_leaves, tree_map
 
 import rlgames as rl
 
 HERE = Path(__file__).resolve()
+README = (HERE.parent / "README.md").read_text("utf-8")
 CPU = torch.device("cpu")
 PROGRAM = [sys.executable, rl.__file__]
 QUICK = {"steps": 320, "warmup": 64, "hidden": 16, "batch_size": 16}
@@ -58,6 +62,17 @@ LEVEL = "SuperMarioBros-1-1-v0"
 slow = pytest.mark.slow
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+windows = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")
+IN_CI = sys.platform == "linux" and os.getenv("CI")  # where everything is installed
+
+
+def extra(name, module):
+    """Skips a test where an extra is not installed, but never in CI."""
+    lacking = not (IN_CI or importlib.util.find_spec(module))
+    return pytest.mark.skipif(lacking, reason=f'needs: pip install ".[{name}]"')
+
+
+atari, mario = extra("atari", "ale_py"), extra("mario", "gym_super_mario_bros")
 
 
 @functools.cache
@@ -80,7 +95,9 @@ PACKAGES = {
 
 def needs(*packages):
     """Skips a test where one of these Debian packages is missing, but never in CI."""
-    missing = " ".join(name for name in packages if not (os.getenv("CI") or PACKAGES[name]()))
+    if sys.platform != "linux":
+        return linux
+    missing = " ".join(name for name in packages if not (IN_CI or PACKAGES[name]()))
     return pytest.mark.skipif(bool(missing), reason=f"needs: sudo apt-get install {missing}")
 
 
@@ -205,6 +222,82 @@ def alive(processes):
             return process.status() != psutil.STATUS_ZOMBIE
 
     return list(filter(runs, processes))
+
+
+def python(code, **env):
+    """What some code prints in a new process that can import the module."""
+    env = os.environ | {"PYTHONPATH": str(Path(rl.__file__).parent)} | env
+    done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, input=b"")
+    assert done.returncode == 0, done.stderr.decode(errors="replace")
+    return done.stdout.decode()
+
+
+class SecondDevice(torch.overrides.TorchFunctionMode):
+    """While it is on, there is a GPU. Its tensors are really the CPU's, with a mark on their
+    memory, so they have values. But it refuses what a real one refuses, such as a mix of the two.
+    """
+
+    MAY_MIX = {"copy_", "data", "grad", "to", "_has_compatible_shallow_copy_type"}
+
+    def __init__(self, name, monkeypatch):
+        super().__init__()
+        self.device = torch.device(name)
+        self.updates = 0  # of weights that are on it
+        monkeypatch.setattr(torch.backends.mps, "is_available", lambda: name == "mps")
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (1e10, 1e10))
+        if name == "cuda":
+            monkeypatch.setattr(rl, "pick_device", lambda name, small: torch.device(name))
+
+    @staticmethod
+    def holds(value):
+        return torch.is_tensor(value) and hasattr(value.untyped_storage(), "on_gpu")
+
+    def destination(self, name, args, kwargs):
+        """The type of the device to which a call moves its result, if it names one."""
+        for value in [kwargs.get("device"), *args[1:] * (name == "to")]:
+            if torch.is_tensor(value):
+                return self.device.type if self.holds(value) else "cpu"
+            if isinstance(value, str | torch.device):
+                return torch.device(value).type
+        return "cpu" if name == "cpu" else None
+
+    def refuse_faults(self, name, tensors):
+        if name in ("numpy", "__array__", "share_memory_"):
+            raise TypeError(f"{name} needs a tensor on the CPU")
+        if name in ("__getitem__", "__setitem__") and self.holds(tensors[0]):
+            tensors = [t for t in tensors if t.is_floating_point()]  # an index may be the CPU's
+        if name not in self.MAY_MIX and any(t.dim() and not self.holds(t) for t in tensors):
+            raise RuntimeError(f"{name} got tensors on two devices")
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name, kwargs = function.__name__, kwargs or {}
+        if name in ("__get__", "__set__"):
+            name = function.__self__.__name__
+        tensors = [value for value in tree_leaves((args, kwargs)) if torch.is_tensor(value)]
+        there = any(map(self.holds, tensors))
+        if there and name == "device":
+            return self.device
+        if there:
+            self.refuse_faults(name, tensors)
+            self.updates += name.startswith("_fused_adam")
+        if name in ("_parse_to", "device", "copy_"):
+            return function(*args, **kwargs)
+        if goal := self.destination(name, args, kwargs):
+            moves = (goal == self.device.type) != (bool(args) and self.holds(args[0]))
+            there = goal == self.device.type
+            ours = self.device, self.device.type
+            args, kwargs = tree_map(
+                lambda x: CPU if isinstance(x, str | torch.device) and x in ours else x,
+                (args, kwargs),
+            )
+        result = function(*args, **kwargs)
+        if goal and moves:
+            result = result.clone()
+        for part in filter(torch.is_tensor, tree_leaves(result) if there else ()):
+            if part.dtype == torch.float64 and self.device.type == "mps":
+                raise TypeError("MPS has no float64")
+            part.untyped_storage().on_gpu = True
+        return result
 
 
 class OneRoom(gym.Env):
@@ -2932,8 +3025,22 @@ def test_a_table_that_is_open_in_a_spreadsheet_does_not_end_the_run(run, monkeyp
         real(draft, path)
 
     monkeypatch.setattr(os, "replace", replace)
+    monkeypatch.setattr(time, "sleep", lambda _: None)
     assert cli("train --resume run --steps 640") == 0 and last(run)["state"]["steps"] == 640
     assert "metrics.csv: in use" in capsys.readouterr().err
+
+
+def test_a_virus_scanner_that_holds_each_file_for_a_moment_ends_no_run(run, monkeypatch, capsys):
+    refusals = itertools.cycle([True, True, False])
+
+    def replace(draft, path, real=os.replace):
+        if next(refusals):
+            raise PermissionError("in use")
+        real(draft, path)
+
+    monkeypatch.setattr(os, "replace", replace)
+    assert cli("train --resume run --steps 640") == 0 and last(run)["state"]["steps"] == 640
+    assert column(run, "step")[-1] == 640 and "in use" not in capsys.readouterr().err
 
 
 def link(path, target, make=os.symlink):
@@ -3420,6 +3527,20 @@ def test_the_curves_show_the_learning_rate_if_it_falls(decay, last_rate, drawn):
         assert panels["learning rate"].lines[0].get_ydata()[-1] == approx(last_rate)
 
 
+@pytest.mark.parametrize("backend", ["no-such-backend", "module://no_such_module", "svg"])
+@slow
+def test_a_chart_needs_no_backend_and_leaves_the_users_own(run, backend):
+    code = """
+import os, rlgames
+rlgames.plot("run", "a.png")
+import matplotlib
+print(os.environ["MPLBACKEND"], dict.get(matplotlib.rcParams, "backend"))
+"""
+    named, chosen, *_ = python(code, MPLBACKEND=backend).split()
+    assert Path("a.png").exists() and named == backend
+    assert (chosen == backend) == (backend != "no-such-backend")
+
+
 # == Recordings ==
 
 
@@ -3503,6 +3624,11 @@ def test_mujoco_with_no_screen_names_the_way_out(monkeypatch):
     rl.check_pictures(game, in_window=False)
 
 
+def test_the_main_job_and_its_recording_need_no_opencv(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cv2", None)
+    assert (rl.train("dqn", **QUICK) / "best.gif").exists()
+
+
 def test_watch_and_render_draw_in_a_window(run, monkeypatch):
     import pygame
 
@@ -3580,6 +3706,30 @@ run = rlgames.train("{algo}", game, steps=1000, log="notebook")
     assert "image/png" in picture.data
 
 
+@slow
+@extra("dev", "nbclient")
+def test_the_readmes_cell_runs_in_the_folder_above_a_clone(monkeypatch):
+    import nbclient
+    import nbformat
+
+    Path("rlgames").mkdir()
+    for name in ("rlgames.py", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(HERE.parent / name, "rlgames")
+    site = Path("site").absolute()  # so that pip changes nothing in this environment
+    site.mkdir()
+    pip = {"TARGET": site, "NO_DEPS": 1, "NO_INDEX": 1, "NO_BUILD_ISOLATION": 0}  # 0 switches it on
+    for name, value in pip.items():
+        monkeypatch.setenv(f"PIP_{name}", str(value))
+    monkeypatch.setenv("PYTHONPATH", str(site))
+    (code,) = re.findall(r"(?s)```python\n(%pip.*?)```", README)
+    cell = nbformat.v4.new_code_cell(code + "print(rlgames.__file__)")
+    nbclient.NotebookClient(nbformat.v4.new_notebook(cells=[cell])).execute()
+    printed = "".join(out.get("text", "") for out in cell.outputs)
+    assert "Solved" in printed and str(site / "rlgames.py") in printed
+    shown = {kind for out in cell.outputs for kind in out.get("data", ())}
+    assert {"image/png", "image/gif"} <= shown
+
+
 def test_a_log_is_added_by_one_row(monkeypatch):
     logged = []
     monkeypatch.setitem(rl.LOGS, "list", lambda *_: contextlib.nullcontext(logged.append))
@@ -3613,6 +3763,99 @@ def test_a_nan_stops_the_run_with_its_cause_and_leaves_a_good_checkpoint(how, ca
     assert rl.load("run")(np.ones(1)) in (0, 1)
 
 
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda x: x + torch.ones(2),
+        lambda x: torch.ones(2)[x.long()],
+        lambda x: nn.Linear(2, 1)(x),
+        lambda x: copy.deepcopy(x)[:1].numpy(),
+        lambda x: np.asarray(x),
+        lambda x: torch.tensor(np.zeros(2), device=x.device),
+    ],
+)
+def test_the_simulated_device_refuses_what_a_real_one_does(fault, monkeypatch):
+    with SecondDevice("mps", monkeypatch):
+        fault(torch.ones(2, device="mps").cpu())
+        with pytest.raises((RuntimeError, TypeError), match="two devices|on the CPU|float64"):
+            fault(torch.ones(2).to("mps"))
+
+
+SHORT = {"dqn": {"warmup": 32}, "ppo": {"rollout": 4}, "reinforce": {"batch_episodes": 2}}
+SHORT |= {"rbi": {"warmup": 32, "actors": 1}, "a3c": {"actors": 1}}
+
+
+@pytest.mark.parametrize(
+    "algo, game, device, flags",
+    [
+        ("dqn", "CartPole-v1", "mps", {"prioritized": True}),
+        ("dqn", "Taxi-v4", "mps", {}),
+        ("dqn", mine("Spot"), "mps", {}),
+        ("dqn", mine("Spot"), "cuda", {}),
+        ("reinforce", "Taxi-v4", "mps", {}),
+        ("reinforce", "Pendulum-v1", "mps", {}),
+        ("ppo", "Taxi-v4", "mps", {}),
+        ("ppo", "Pendulum-v1", "mps", {}),
+        ("ppo", mine("Spot"), "mps", {}),
+        pytest.param("rbi", "Taxi-v4", "mps", {}, marks=slow),
+        pytest.param("rbi", mine("Spot"), "cuda", {"lstm": True}, marks=slow),
+        pytest.param("a3c", "CartPole-v1", "mps", {}, marks=slow),
+    ],
+    ids=lambda value: str(value).rpartition(":")[2],
+)
+def test_an_agent_updates_saves_and_resumes_on_a_second_device(
+    algo, game, device, flags, monkeypatch
+):
+    monkeypatch.setattr(rl, "draw_curves", Mock())
+    monkeypatch.setattr(rl.Kind, "quick_look", (2, 0))
+    flags = SHORT[algo] | flags | {"copies": 2, "episode_cap": 6, "stop_at": math.inf}
+    with SecondDevice(device, monkeypatch) as gpu:
+        run = rl.train(algo, game, steps=96, device=device, **flags)
+        counts = [gpu.updates]
+        for place in ("cpu", device):
+            rl.train(resume=run, env=game, steps=last(run)["state"]["steps"] + 64, device=place)
+            counts.append(gpu.updates)
+    if algo == "a3c":
+        assert counts == [0, 0, 0] and rl.read_config(run)["device_used"] == "cpu"
+    else:
+        assert 0 < counts[0] == counts[1] < counts[2]
+        assert rl.read_config(run)["device_used"] == device
+    assert rl.load(run).device == CPU
+
+
+def test_auto_takes_a_gpu_for_convolutions_alone_and_says_so(monkeypatch):
+    with SecondDevice("mps", monkeypatch):
+        seeing, small = learner("dqn", Spot), learner("dqn", OneRoom)
+        assert "on device mps" in rl.heading(seeing.config, Path("run"))
+        assert "on device cpu" in rl.heading(small.config, Path("run"))
+        assert all(weight.is_contiguous() for weight in seeing.state.network.parameters())
+        on_cpu = learner("dqn", Spot, device="cpu").state.network
+        assert not all(weight.is_contiguous() for weight in on_cpu.parameters())
+
+        wide = {"encoder": "dense", "hidden": 1024}
+        assert learner("dqn", Spot, **wide).config["device_used"] == "mps"
+        monkeypatch.setattr(rl.PixelKind, "real_time", True)
+        assert learner("dqn", Spot, **wide).config["device_used"] == "cpu"
+
+
+def test_each_copy_of_an_lstm_has_its_weights_put_in_one_block(monkeypatch):
+    flattened = []
+    monkeypatch.setattr(nn.LSTM, "flatten_parameters", lambda lstm: flattened.append(lstm))
+    made = learner("rbi", OneRoom, lstm=True)
+    assert made.state.target.lstm in flattened and made.policy.network.lstm in flattened
+
+
+def test_sequences_are_indexed_by_64_bits_where_numpy_counts_in_32(monkeypatch):
+    made = learner("rbi", OneRoom, lstm=True)
+    replay = made.state.replay
+    rows = replay.begin(np.ones((1, 1)))
+    step = rl.Step(*np.ones((2, 1, 1))[:, 0], *np.zeros((2, 1), bool), np.ones((1, 1)), [])
+    replay.add(rows, tensor([0]), step, 0.9)
+    monkeypatch.setattr(np, "minimum", functools.partial(np.minimum, dtype=np.int32))
+    q, _ = made.state.network(replay.sample(8, 1, CPU).obs)
+    assert q.shape == (8, 2)
+
+
 # == Keeping time ==
 
 
@@ -3627,7 +3870,7 @@ def slow_game(monkeypatch):
             Slow.steps.append(not any(f.name == "take" for f in traceback.extract_stack(limit=25)))
             return super().step(action)
 
-    monkeypatch.setattr(time, "monotonic", lambda: 0.01 * len(Slow.steps))
+    monkeypatch.setattr(time, "perf_counter", lambda: 0.01 * len(Slow.steps))
     return Slow
 
 
@@ -3636,7 +3879,7 @@ def test_minutes_hold_for_the_whole_command_and_a_slow_game_is_mostly_trained(
     length, slow_game, capsys
 ):
     run = rl.train("dqn", lambda: slow_game(length=length), minutes=1, hidden=8, batch_size=8)
-    assert 50 <= time.monotonic() <= 68
+    assert 50 <= time.perf_counter() <= 68
     after_random_play = slow_game.steps[slow_game.steps.index(False) :]
     assert np.mean(after_random_play) < 0.33
     assert bool(column(run, "eval_score")) == bool(length)
@@ -3795,6 +4038,14 @@ def test_the_printed_commands_name_a_game_from_a_file_again(capsys):
     assert last("my run")["state"]["steps"] == 640
 
 
+def test_a_folder_whose_name_the_output_cannot_show_ends_no_run(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+    rl.train("dqn", out="łódź", **QUICK)
+    for line in ("eval łódź --episodes 1", "plot łódź --out łódź.png", "extract dqn --out ł.py"):
+        assert cli(line) == 0
+    assert "\\u0142ód\\u017a" in sys.stdout.buffer.getvalue().decode("cp1252")
+
+
 # == Signals ==
 
 
@@ -3838,6 +4089,31 @@ def test_a_run_under_nohup_ignores_a_closed_terminal():
     assert last(run)["state"]["steps"] == 320
 
 
+@windows
+@pytest.mark.parametrize(
+    "event",
+    ["signal.raise_signal(signal.SIGBREAK)", "rlgames.outlast_console()(2); os._exit(0)"],
+    ids=["Ctrl-Break", "console closed"],
+)
+@slow
+def test_windows_ways_to_end_a_program_save_first(event):
+    """As Windows does, a new thread calls the handler, and then the process is ended."""
+    code = f"""
+import os, signal, threading, time, rlgames
+def end():
+    while not os.path.exists("run/snapshots/900.pt"):
+        time.sleep(0.01)
+    {event}
+threading.Thread(target=end, daemon=True).start()
+try:
+    rlgames.train("dqn", out="run", stop_at="inf", snapshot_every=900)
+except SystemExit as exit:
+    print(exit.code)
+"""
+    python(code)
+    assert 900 <= last("run")["state"]["steps"] < 20_000
+
+
 def test_a_second_ctrl_c_frees_a_run_from_a_hung_game():
     def hang(*_):
         while True:
@@ -3862,10 +4138,14 @@ def test_a_budget_given_to_a_resume_replaces_the_whole_old_one(run):
 
 def test_an_evaluation_that_uses_up_the_time_is_the_last(monkeypatch):
     now, evaluate = [0], rl.evaluate
-    monkeypatch.setattr(time, "monotonic", lambda: now.append(now[-1] + 1e-6) or now[-1])
+    monkeypatch.setattr(time, "perf_counter", lambda: now.append(now[-1] + 1e-6) or now[-1])
     monkeypatch.setattr(rl, "evaluate", lambda *how: (evaluate(*how), now.append(now[-1] + 99))[0])
     run = rl.train("dqn", OneRoom, minutes=1, eval_every=80)
     assert len(column(run, "eval_score")) == 1 and column(run, "step")[-1] == 80
+
+
+def test_no_clock_is_read_that_is_coarse_on_windows():
+    assert not re.search(r"time\.(monotonic|time)\(", rl.own_source())
 
 
 def test_minutes_alone_lift_the_step_budget():
@@ -4210,6 +4490,20 @@ def test_a_script_runs_in_a_notebooks_cell_or_says_why_its_workers_cannot(words)
         assert not errors and "\n5," in "".join(out.text for out in outputs if out.name == "stdout")
 
 
+@pytest.mark.parametrize(
+    "learn, steps",
+    [(rl.plain_dqn, 140), (rl.plain_reinforce, 20), (rl.demo_dqn, 540), (rl.demo_reinforce, 100)]
+    + [(rl.demo_ppo, 1024)],
+)
+def test_a_scripts_agent_learns_on_a_second_device_from_float64(learn, steps, monkeypatch):
+    precise = type("Precise", (OneRoom,), {"observation_space": spaces.Box(0, 1, (1,), np.float64)})
+    monkeypatch.setattr(gym, "make", lambda _: precise())
+    with SecondDevice("mps", monkeypatch):
+        network = learn(seed=0, steps=steps, log=Mock(), device="mps")
+        weights = list(getattr(network, "network", network).parameters())
+        assert all(w.device.type == "mps" and w.grad is not None for w in weights)
+
+
 @pytest.mark.parametrize("words", ["dqn", "dqn --plain", "reinforce", "reinforce --plain"])
 def test_a_script_hands_its_device_to_torch(words, monkeypatch, capsys):
     with pytest.raises(RuntimeError, match="nowhere"):
@@ -4474,6 +4768,64 @@ def test_a_window_that_closes_while_a_game_starts_is_no_error(desk, monkeypatch)
         vanish = lambda window: (splash.destroy(), server.sync(), ask(window))[-1]  # noqa: E731
         monkeypatch.setattr(Window, "get_attributes", vanish)
         assert rl.place_window(desk.name, (0, 0)) is False
+
+
+# == Placing windows ==
+
+WINDOW = "import tkinter as tk; w = tk.Tk(); w.geometry('200x100+300+200'); w.mainloop()"
+
+
+@windows
+@pytest.mark.skipif(not os.getenv("CI"), reason="opens a window, so it runs only in CI")
+@slow
+def test_on_windows_a_launched_game_is_put_where_it_was_calibrated():
+    game = rl.read_profile(profile(launch=["python", "-c", WINDOW], window=[40, 70]))
+    with contextlib.ExitStack() as stack:
+        rl.launch(stack, game)
+        wait_for(lambda: rl.window_corner((50, 80, 10, 10)) == [40, 70])
+
+
+def test_on_macos_a_window_is_found_under_the_dock_and_moved(monkeypatch):
+    boxes = [{"X": x, "Y": 20, "Width": 100, "Height": 100} for x in (0, 500, 10)]
+    listed = [{"kCGWindowBounds": b, "kCGWindowLayer": n} for b, n in zip(boxes, (20, 0, 0))]
+    services = Mock(AXValueCreate=lambda _, point: point)
+    services.AXUIElementCopyAttributeValue.side_effect = [(1, None), (0, ["game"])]
+    monkeypatch.setitem(sys.modules, "Quartz", Mock(CGWindowListCopyWindowInfo=lambda *_: listed))
+    monkeypatch.setitem(sys.modules, "HIServices", services)
+    assert rl.corner_on_macos(50, 50) == [10, 20]
+    assert [rl.place_on_macos(1, [10, 20]) for _ in range(2)] == [False, True]
+    services.AXUIElementSetAttributeValue.assert_any_call("game", "AXPosition", (10, 20))
+
+
+# == Launching ==
+
+
+@pytest.mark.parametrize(
+    "platform, text, words",
+    [
+        ("win32", r"C:\Games\it's.exe -x", [r"C:\Games\it's.exe", "-x"]),
+        ("win32", r'"C:\My Games\x.exe" #1', [r"C:\My Games\x.exe", "#1"]),
+        ("win32", "my game.exe", ["my game.exe"]),
+        ("linux", r"a\ b 'c d'", ["a b", "c d"]),
+    ],
+)
+def test_a_launch_command_is_split_as_the_systems_shell_would(platform, text, words, monkeypatch):
+    Path("my game.exe").touch()
+    monkeypatch.setattr(sys, "platform", platform)
+    assert rl.command_words(text) == words
+
+
+@pytest.mark.parametrize("window, places", [([40, 70], 1), (None, 0)])
+def test_on_the_users_screen_python_is_ours_and_only_a_known_corner_is_used(
+    window, places, monkeypatch
+):
+    monkeypatch.setattr(rl.Profile, "virtual", False)
+    monkeypatch.setattr(rl, "place_program", place := Mock(return_value=True))
+    code = "import sys; open('prefix', 'w').write(sys.prefix)"
+    game = rl.read_profile(profile(launch=["python", "-c", code], window=window))
+    with contextlib.ExitStack() as stack:
+        rl.launch(stack, game)[0].wait(60)
+    assert Path("prefix").read_text() == sys.prefix and place.call_count == places
 
 
 # == Keeping the beat ==
@@ -4816,8 +5168,7 @@ import rlgames
 assert state() == before
 print(*sys.modules)
 """
-    env = os.environ | {"PYTHONPATH": str(Path(rl.__file__).parent)}
-    loaded = subprocess.check_output([sys.executable, "-c", code], env=env, text=True).split()
+    loaded = python(code).split()
     assert not {"matplotlib", "cv2", "pygame", "wandb", "torch._dynamo"} & set(loaded)
 
 
@@ -4879,14 +5230,13 @@ def test_no_definition_uses_a_name_that_is_defined_below_it():
 
 
 def test_every_command_in_the_readme_and_the_comments_parses():
-    readme = (HERE.parent / "README.md").read_text("utf-8")
     comments = "\n".join([rl.__doc__, *re.findall(r"(?m)^ *#(.*)", rl.own_source())])
-    for code in re.findall(r"(?s)```python\n(.*?)```", readme):
+    for code in re.findall(r"(?s)```python\n(?:%pip[^\n]*)?(.*?)```", README):
         ast.parse(code)
     for code in re.findall(r'python -c "(.*)"', comments):
         exec(code, {})
     pattern = r"rlgames(?:\.py)? ((?:train|eval|watch|plot|extract|calibrate) [^`#;&\n]*)"
-    for text in (readme, comments):
+    for text in (README, comments):
         assert len(lines := re.findall(pattern, text.replace("\\\n", " "))) > 10
         for line in (line for line in lines if "--help" not in line):
             options = vars(rl.make_parser().parse_args(shlex.split(re.sub(r"\$\w+", "1", line))))
