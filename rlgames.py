@@ -6280,11 +6280,17 @@ class Judge:
             test = self.play(*self.kind.long_test)
             if len(test) < self.kind.long_test[0]:  # time ran out
                 return episodes + test
-            episodes = test
-            wants_more = self.learner.policy.draws and not self.kind.slow
-            if wants_more and mean_score(episodes, -3) >= goal:
-                episodes += self.play(80, 0)  # a policy that draws its actions has rare bad days
+            episodes = test if self.kind.slow else self.make_sure(test, goal)
             self.solved = mean_score(episodes, -3) >= goal
+        return episodes
+
+    def make_sure(self, episodes: list[Episode], goal: float) -> list[Episode]:
+        """A long test, and more episodes where they may change the verdict."""
+        for _ in range(3):  # four times as many halve the standard error
+            if mean_score(episodes, -3) < goal <= mean_score(episodes, -1.5):
+                episodes += self.play(*self.kind.long_test)
+        if self.learner.policy.draws and mean_score(episodes, -3) >= goal:
+            episodes += self.play(80, 0)  # a policy that draws its actions has rare bad days
         return episodes
 
     def evaluate(self, last: bool = False) -> Numbers:

@@ -3954,6 +3954,14 @@ def test_a_lucky_evaluation_does_not_stop_a_run():
     assert column(run, "step")[-1] == 640  # ...and was not believed
 
 
+@pytest.mark.parametrize("mean, played, solved", [(4, 1, True), (2.5, 2, True), (1, 1, False)])
+def test_a_long_test_goes_on_while_it_is_a_near_thing(mean, played, solved):
+    judge = rl.run_in(Path("run"), learner("dqn", OneRoom, stop_at=0), rl.Clock(None)).judge
+    judge.play = lambda *_: [rl.Episode(0, mean + sign * 40**0.5) for sign in (1, -1) * 20]
+    assert len(judge.examine([rl.Episode(0, 1)])) == 40 * played  # whose standard error is 1
+    assert judge.solved == solved
+
+
 @slow
 def test_the_best_policy_outlives_worse_ones():
     run = rl.train("dqn", eval_every=64, **QUICK | {"steps": 640, "lr": 0.5})
