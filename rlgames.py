@@ -3268,15 +3268,19 @@ def random_play(game: gym.Env, seconds: float = math.inf) -> RandomPlay:
 
 
 @cache
-def thread_pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1024)  # it starts only as many as are busy at once
+def thread_pool(size: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(size)
 
 
 class Ahead(gym.Wrapper):
     """After `begin_step`, `step` only collects the result."""
 
+    def __init__(self, game: gym.Env) -> None:
+        super().__init__(game)
+        self.thread = ThreadPoolExecutor(1)
+
     def begin_step(self, action: Action) -> None:
-        self.result = thread_pool().submit(self.env.step, action).result
+        self.result = self.thread.submit(self.env.step, action).result
 
     def step(self, action: Action) -> StepResult:
         return self.result()
@@ -5149,7 +5153,7 @@ def play_together(policy: Policy, games: list[gym.Env], tick: Callable = bool) -
     plays = [Playing(policy, game, fresh_seed()) for game in games]
     each: Callable = map
     if kind_of(games[0]).threaded and len(games) > 1:
-        each = thread_pool().map
+        each = thread_pool(len(games)).map
     list(each(Playing.start, plays))
     policy.reset(*(play.episode.seed for play in plays))
     while going := [i for i, play in enumerate(plays) if not play.over]:

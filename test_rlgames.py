@@ -2197,6 +2197,7 @@ def test_an_episode_cap_lengthens_a_games_own_limit_but_a_released_run_keeps_it(
     assert length(rl.game_of(rl.read_config(Path("earlier")), None)) == 200
 
 
+@atari
 def test_an_episode_cap_lifts_the_emulators_limit_and_the_default_one_lifts_none():
     game = rl.make_env("ALE/Pong-v5", episode_cap=50_000)
     assert game.unwrapped.ale.getInt("max_num_frames_per_episode") == 0
@@ -2265,6 +2266,7 @@ def test_games_in_the_background_play_as_they_would_here_and_end_with_us():
 
 @posix
 @slow
+@atari
 def test_ctrl_c_is_quiet_and_saves_while_an_emulator_plays_in_the_background():
     line = "train --algo dqn --env ALE/Breakout-v5 --out run --copies 2 --snapshot-every 100"
     with running(line) as process:
@@ -2442,6 +2444,7 @@ def frames_played(game):
         (lambda: gym.make("ale_py:ALE/Pong-v5"), 0.25),
     ],
 )
+@atari
 def test_a_decision_is_four_frames_and_the_ids_stickiness_is_kept(name, sticky):
     game = rl.make_env(name)
     game.reset(seed=0)
@@ -2450,6 +2453,7 @@ def test_a_decision_is_four_frames_and_the_ids_stickiness_is_kept(name, sticky):
     assert game.unwrapped.ale.getFloat("repeat_action_probability") == sticky
 
 
+@atari
 def test_episodes_start_after_a_random_wait():
     game, waits = rl.make_env("ALE/Pong-v5", fire=False, grey=False), set()
     assert game.reset(seed=0)[0].shape == (12, 42, 42)
@@ -2460,6 +2464,7 @@ def test_episodes_start_after_a_random_wait():
 
 
 @slow
+@atari
 def test_fire_starts_every_life_and_without_it_an_episode_still_ends():
     def idle(**settings):
         game = rl.make_env("BreakoutNoFrameskip-v4", **settings)
@@ -2469,6 +2474,7 @@ def test_fire_starts_every_life_and_without_it_an_episode_still_ends():
     assert idle(fire=False) == (2500, 5)
 
 
+@atari
 def test_a_game_with_no_way_to_wait_is_played_and_a_skip_that_cannot_be_had_is_refused():
     assert rl.make_env("ALE/Backgammon-v5").reset()[0].shape == (4, 42, 42)
     with pytest.raises(rl.UserError, match="frameskip=1"):
@@ -2476,6 +2482,7 @@ def test_a_game_with_no_way_to_wait_is_played_and_a_skip_that_cannot_be_had_is_r
 
 
 @slow
+@atari
 def test_a_learner_gets_clipped_lives_and_true_stacks_but_reports_the_games_own_score():
     name = "ALE/SpaceInvaders-v5"
     games, plain = copies_of(name)(1), rl.make_env(name)
@@ -2493,6 +2500,7 @@ def test_a_learner_gets_clipped_lives_and_true_stacks_but_reports_the_games_own_
 
 
 @slow
+@atari
 def test_an_atari_run_repeats_with_seed_0_and_opens_in_a_new_process():
     how = QUICK | {"copies": 2, "episode_cap": 400, "replay_size": 200}
     first, second = (rl.train("dqn", "ALE/Pong-v5", seed=0, **how) for _ in range(2))
@@ -2506,6 +2514,7 @@ def test_an_atari_run_repeats_with_seed_0_and_opens_in_a_new_process():
     "algo, how", [("reinforce", {"batch_episodes": 2}), ("a3c", {"actors": 1})]
 )
 @slow
+@atari
 def test_the_policy_agents_train_on_atari(algo, how):
     run = rl.train(algo, "ALE/Breakout-v5", steps=400, copies=2, episode_cap=100, **how)
     assert updates(last(run)["state"]) > 0
@@ -2537,6 +2546,7 @@ def test_each_shaping_gives_its_worked_values():
 
 
 @pytest.mark.parametrize("shaping, pixel, second", [("progress", 0.5, 0.01), ("score", 0.1, 0.1)])
+@mario
 def test_a_learner_is_paid_the_shaping_up_to_a_death_and_reports_the_distance(
     shaping, pixel, second
 ):
@@ -2551,6 +2561,7 @@ def test_a_learner_is_paid_the_shaping_up_to_a_death_and_reports_the_distance(
 
 
 @slow
+@mario
 def test_the_flag_is_never_punished_and_a_reset_after_it_stays_on_the_level():
     game = rl.training_game(functools.partial(rl.make_env, LEVEL), has_heads=False)
     game.reset(seed=0)
@@ -2562,6 +2573,7 @@ def test_the_flag_is_never_punished_and_a_reset_after_it_stays_on_the_level():
     assert (start["world"], start["stage"], start["x_pos"], start["flag_get"]) == (1, 1, 40, False)
 
 
+@mario
 def test_another_level_starts_after_a_seeded_wait_and_again_after_a_death():
     game = rl.make_env("SuperMarioBros-3-2-v0")
     first = list(rl.play(game, lambda _: RUN, 0))
@@ -2573,6 +2585,7 @@ def test_another_level_starts_after_a_seeded_wait_and_again_after_a_death():
 
 
 @slow
+@mario
 def test_a_leap_down_a_pipe_or_by_a_glitch_is_not_paid_as_movement():
     game = rl.make_env(LEVEL, actions="complex", skip=2)
     ram, down = game.unwrapped.nes.ram, rl.MARIO_ACTIONS["complex"].index(rl.DOWN)
@@ -2591,12 +2604,14 @@ def test_a_leap_down_a_pipe_or_by_a_glitch_is_not_paid_as_movement():
     [({}, 41, -5), ({"stuck": 5}, 6, -5), ({"shaping": "progress"}, 301, -1)],
 )
 @slow
+@mario
 def test_being_stuck_is_an_end_that_costs_what_a_death_does(how, length, last_reward):
     game = rl.make_env(LEVEL, training=True, skip=1, reward_scale=1, **how)
     rewards = [reward for _, reward in rl.play(game, lambda _: 0, 0)]
     assert len(rewards) == length and rewards[-1] == approx(last_reward, abs=0.11)
 
 
+@mario
 def test_make_env_pays_mario_as_training_does_and_a_lost_life_has_its_reward():
     def last_reward(**how):
         game = rl.make_env(LEVEL, training=True, skip=1, stuck=2, **how)
@@ -2607,6 +2622,7 @@ def test_make_env_pays_mario_as_training_does_and_a_lost_life_has_its_reward():
     assert last_reward(life_reward=-20) == approx(0.1 * (-5 - 20), abs=0.011)
 
 
+@mario
 def test_the_sets_of_moves_are_the_packages_and_the_full_one():
     rl.make_env(LEVEL).close()
     from gym_super_mario_bros import actions
@@ -2621,6 +2637,7 @@ def test_the_sets_of_moves_are_the_packages_and_the_full_one():
 
 
 @slow
+@mario
 def test_copies_in_threads_play_just_as_they_do_in_turn():
     make_game, plays = functools.partial(rl.make_env, LEVEL, training=True, stuck=2, skip=2), []
     for together in (rl.side_by_side, rl.Threaded):
@@ -2631,6 +2648,7 @@ def test_copies_in_threads_play_just_as_they_do_in_turn():
 
 
 @slow
+@mario
 def test_a_mario_run_reports_flags_and_points_quietly_and_carries_to_another_level(capsys):
     flags = f"--algo dqn --env {LEVEL} --copies 1 --episode-cap 9 --steps 40 --warmup 20"
     run = Path("run")
@@ -2677,6 +2695,7 @@ def test_a_policy_that_reaches_the_flag_beats_one_that_goes_further_on_average(r
         ("--shaping score", "--shaping is for Mario"),
     ],
 )
+@mario
 def test_a_wrong_request_about_mario_is_refused(flags, words, capsys):
     assert words in refusal(capsys, f"train --algo dqn {flags}")
 
@@ -2760,6 +2779,7 @@ def one_step(config, state, make_games):
 
 
 @slow
+@atari
 def test_an_agent_is_added_from_outside_by_one_row(monkeypatch, capsys):
     row = rl.Agent(OneStepConfig, one_step, PiAndValue, 320, 160, one_step_state)
     monkeypatch.setitem(rl.AGENTS, "one-step", row)
@@ -2816,7 +2836,7 @@ def test_an_agent_is_added_from_outside_by_one_row(monkeypatch, capsys):
         ("--replay-size 1e13", "GB"),
         ("--replay-size 5", "lower --copies"),
         ("--device cuda:99", "Use --device cpu"),
-        ("--env ALE/Pog-v5", "Did you mean: `Pong`"),
+        pytest.param("--env ALE/Pog-v5", "Did you mean: `Pong`", marks=atari),
         ("--resize 42", "is for pictures"),
         ("--encoder nature", "needs a game that shows a picture"),
         ("--encoder huge", "dense, light, nature"),
@@ -3063,6 +3083,8 @@ def test_no_linked_file_of_a_run_is_written_through(run, make):
 
 @posix
 @pytest.mark.parametrize("name", ["snapshots", "tensorboard", "wandb", "tensorboard/events"])
+@extra("tensorboard", "tensorboard")
+@extra("wandb", "wandb")
 def test_a_link_that_leads_out_of_a_run_is_refused(run, name, capsys):
     Path("elsewhere").mkdir()
     shutil.rmtree(run / "snapshots")
@@ -3120,10 +3142,12 @@ def test_a_full_disk_leaves_the_last_checkpoint(run, capsys):
 
 
 RELEASED = HERE.parent / ".ci" / "released"
-RELEASED_RUNS = [
-    pytest.param(path.parent.name, marks=[desktop] if "desktop" in path.parent.name else [])
-    for path in sorted(RELEASED.glob("*/config.json"))
-]
+RELEASED_RUNS = [path.parent.name for path in sorted(RELEASED.glob("*/config.json"))]
+
+
+def released_runs(marks):
+    runs = [pytest.param(name, marks=marks.get(name, ())) for name in RELEASED_RUNS]
+    return pytest.mark.parametrize("name", runs)
 
 
 def released(name):
@@ -3133,7 +3157,7 @@ def released(name):
     return run, json.loads((run / "config.json").read_text())["env"]
 
 
-@pytest.mark.parametrize("name", [run.values[0] for run in RELEASED_RUNS])
+@released_runs({"dqn-mario": mario})
 @slow
 def test_a_released_run_gives_the_actions_that_its_release_gave(name):
     run, env = released(name)
@@ -3149,7 +3173,7 @@ def test_a_released_run_gives_the_actions_that_its_release_gave(name):
         np.testing.assert_allclose(seen[:-1], played["observations"], atol=1e-5)
 
 
-@pytest.mark.parametrize("name", RELEASED_RUNS)
+@released_runs({"dqn-mario": mario, "dqn-desktop": desktop})
 @slow
 def test_a_released_run_resumes_with_its_replay_and_optimiser_whole(name):
     run, env = released(name)
@@ -3648,6 +3672,7 @@ def test_pictures_that_cannot_be_made_are_refused(run, capsys, monkeypatch):
     assert "--record" in refusal(capsys, "watch run")
 
 
+@atari
 def test_bars_are_named_where_the_game_names_its_actions():
     class Named(OneRoom):
         actions = enum.IntEnum("Actions", ["stay", "go"], start=0)
@@ -3670,6 +3695,7 @@ def test_bars_are_named_where_the_game_names_its_actions():
 # == Logs ==
 
 
+@extra("tensorboard", "tensorboard")
 def test_tensorboard_reads_back_the_rows_also_across_a_resume():
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -3680,6 +3706,7 @@ def test_tensorboard_reads_back_the_rows_also_across_a_resume():
     assert events[-1].step == 640
 
 
+@extra("wandb", "wandb")
 def test_wandb_gets_the_rows_offline():
     run = rl.train("dqn", OneRoom, log=["wandb"], **QUICK)
     (log,) = run.glob("wandb/offline-run-*/*.wandb")
@@ -3689,6 +3716,7 @@ def test_wandb_gets_the_rows_offline():
 
 @pytest.mark.parametrize("algo", rl.AGENTS)
 @slow
+@extra("dev", "nbclient")
 def test_a_notebook_trains_its_own_game_and_shows_one_picture(algo, monkeypatch):
     import nbclient
     import nbformat
@@ -4388,6 +4416,7 @@ def run_script(flags):
 
 
 @pytest.mark.parametrize("words", SCRIPTS)
+@extra("dev", "ruff")
 def test_a_script_is_clean_and_names_nothing_that_it_lacks(words):
     text = script(words)
     imported = set(re.findall(r"^ *(?:import|from) (\w+)", text, re.MULTILINE))
@@ -4483,6 +4512,7 @@ def test_scores_of_still_takes_a_game_that_counts_no_score():
 
 @slow
 @pytest.mark.parametrize("words", ["dqn", "reinforce --plain", "a3c"])
+@extra("dev", "nbclient")
 def test_a_script_runs_in_a_notebooks_cell_or_says_why_its_workers_cannot(words):
     import nbclient
     import nbformat
