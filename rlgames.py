@@ -1342,8 +1342,8 @@ class PPOConfig:
     lr: Positive = 2e-3  # the learning rate of Adam
     lr_decay: Natural = 100_000  # tuning: if not 0, lr falls as 1/step after N steps, to 1/20
     hidden: Size = 64  # the width of the network's hidden layers
-    copies: Size = 32  # parallel environments: copies of the game, played side by side
-    rollout: Annotated[int, 2, 16_384] = 32  # steps that each copy plays with the same weights
+    copies: Size = 16  # parallel environments: copies of the game, played side by side
+    rollout: Annotated[int, 2, 16_384] = 64  # steps that each copy plays with the same weights
     epochs: Size = 8  # passes over each rollout
     batch_size: Size = 256  # transitions of a rollout in one gradient step
     clip: Positive = 0.2  # PPO's epsilon: how far from 1 it pays to move a probability's ratio
@@ -1425,14 +1425,15 @@ def ppo(config: PPOConfig, state: State, make_games: MakeGames) -> Reports:
     with closing(make_games(config.copies)) as games:
         obs, _ = games.reset(seed=fresh_seed())
         while True:
+            seen = tensor(obs)
             with torch.no_grad():
-                pi, value = network(tensor(obs))
+                pi, value = network(seen)
             action = pi.sample()
             log_prob = pi.log_prob(action)
             step = take(games, action.cpu())
             bootstrap_time_outs(step, config.gamma, value_of)
             ended = tensor(step.ended | step.terminated)
-            transitions.append((tensor(obs), action, log_prob, value, tensor(step.reward), ended))
+            transitions.append((seen, action, log_prob, value, tensor(step.reward), ended))
             obs = step.obs
             state.steps += config.copies
 
@@ -2740,6 +2741,13 @@ def fitting(name: str) -> Iterator[None]:
         ) from error
 
 
+def counted_from(first: Array, action: Action) -> Action:
+    """A discrete action, in the game's own numbers and shape."""
+    if not first.shape:
+        return int(first) + int(action)
+    return first + np.reshape(action, first.shape).astype(first.dtype)
+
+
 def tidy_actions(own: Any) -> tuple[gym.Space, Callable]:
     """The actions as we take them, and how to turn one into the game's own."""
     if isinstance(own, Box):
@@ -2751,10 +2759,8 @@ def tidy_actions(own: Any) -> tuple[gym.Space, Callable]:
         return Box(low, high, dtype=own.low.dtype.type), partial(np.array, dtype=own.dtype)
     sizes = choices_in(own)
     first = getattr(own, "start", np.zeros(sizes.shape, own.dtype))
-    if not sizes.shape:
-        return Discrete(int(sizes)), lambda a: int(first) + int(a)
-    flat = MultiDiscrete(sizes.ravel())
-    return flat, lambda a: first + np.reshape(a, first.shape).astype(own.dtype)
+    flat = MultiDiscrete(sizes.ravel()) if sizes.shape else Discrete(int(sizes))
+    return flat, partial(counted_from, first)
 
 
 class Tidy(gym.Wrapper):
@@ -4052,7 +4058,8 @@ AGENTS["a3c"] = Agent(
 )
 
 
-# Box actions: a Gaussian's gradient is noisier, so PPO takes longer rollouts.
+# Box actions: a Gaussian's gradient is noisier, so PPO takes more copies. Such games mostly pay at
+# every step, so their returns are large, and the critic gets a larger unit.
 # Pictures: the same lr moves π much further than on vectors, so it is lower.
 #
 # The classic settings for MuJoCo:
@@ -4065,7 +4072,7 @@ AGENTS["ppo"] = Agent(
     PPONetwork,
     steps=1_000_000,
     eval_every=8192,
-    continuous={"rollout": 64},
+    continuous={"copies": 32, "value_scale": 30.0, "value_weight": 0.001},
     defaults={
         "pixels": {
             "separate": False,
@@ -4073,9 +4080,7 @@ AGENTS["ppo"] = Agent(
             "lr": 4e-4,
             "lr_decay": 300_000,
             "copies": 16,
-            "rollout": 64,
             "epochs": 4,
-            "batch_size": 256,
             "entropy": 0.01,
             "gae_lambda": 0.9,
             "value_scale": 1.0,
@@ -4868,6 +4873,7 @@ class Policy:
         self.device = device_of(network)
         self.sizes = config["spaces"]["action"]
         self.box = stored_box(config["spaces"])  # if its actions are continuous
+        self.to_bounds = to_bounds(self.box) if self.box else None
         self.draws = False  # known after the first action
         self.stalls = False  # it has been seen to repeat a useless move until time ran out
         self.reset()
@@ -4894,10 +4900,10 @@ class Policy:
         unit = self.config.get("reward_unit") or 1  # values are shown in the game's own unit
         if self.value is not None:
             self.value = self.value * unit
-        if self.box:
+        if self.box and self.to_bounds:
             self.basis = torch.stack([output.mean, output.stddev], -1).cpu().numpy()
             self.basis = self.basis.reshape(len(obs), -1, 2)
-            return list(to_bounds(self.box)(self.basis[..., 0].reshape(-1, *self.box.shape)))
+            return list(self.to_bounds(self.basis[..., 0].reshape(-1, *self.box.shape)))
         self.draws = not isinstance(output, Tensor)
         if self.draws:  # the largest logit after Gumbel noise is a draw from π
             logits = getattr(output, "base_dist", output).logits
@@ -5496,6 +5502,7 @@ def chart(path: Path, title: str, shape: tuple[int, int], layout: str | None = N
     figure.suptitle(title, parse_math=False)
     for panel in grid.ravel():
         panel.locator_params(nbins=5)
+        panel.ticklabel_format(axis="y", scilimits=(-3, 6))  # so that the labels stay short
         panel.grid(alpha=0.3)
         panel.set_visible(bool(panel.get_title()))
         if panel.get_legend_handles_labels()[0] and not figure.legends:
@@ -5663,8 +5670,9 @@ def has_screen() -> bool:
 
 def draw_offscreen() -> None:
     """With no screen, pygame complains on stderr. With its dummy driver some games are black."""
-    if os.getenv("SDL_VIDEODRIVER", "" if has_screen() else "dummy") == "dummy":
-        os.environ["SDL_VIDEODRIVER"] = "offscreen"
+    driver = os.getenv("SDL_VIDEODRIVER", "" if has_screen() else "dummy")
+    if driver == "dummy" and sys.platform == "linux":
+        os.environ["SDL_VIDEODRIVER"] = "offscreen"  # which Windows lacks
 
 
 def check_pictures(game: gym.Env, in_window: bool) -> None:

@@ -16,6 +16,7 @@ import json
 import math
 import multiprocessing
 import os
+import pickle
 import random
 import re
 import runpy
@@ -48,6 +49,7 @@ from pytest import approx
 from scipy.optimize import brentq, linprog
 from scipy.stats import chisquare
 from torch import nn, tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves, tree_map
 
 import rlgames as rl
@@ -59,6 +61,7 @@ PROGRAM = [sys.executable, rl.__file__]
 QUICK = {"steps": 320, "warmup": 64, "hidden": 16, "batch_size": 16}
 BOX, TWO = spaces.Box(-1, 1, (3,)), spaces.Discrete(2)
 LEVEL = "SuperMarioBros-1-1-v0"
+copy_folder = functools.partial(shutil.copytree, copy_function=shutil.copy)  # Wine 8 lacks copy2
 slow = pytest.mark.slow
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and limits")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -127,7 +130,7 @@ def finished(tmp_path_factory):
 @pytest.fixture
 def run(finished):
     """A short CartPole run that a test may spoil."""
-    return Path(shutil.copytree(finished, "run"))
+    return Path(copy_folder(finished, "run"))
 
 
 def cli(line):
@@ -182,7 +185,8 @@ def refusal(capsys, line):
     """The one line with which a command is turned down."""
     capsys.readouterr()
     assert cli(line) == 2
-    (message,) = capsys.readouterr().err.splitlines()
+    lines = capsys.readouterr().err.splitlines()
+    (message,) = [line for line in lines if "a little random play" not in line]  # on a slow day
     assert message.startswith("rlgames: ")
     return message
 
@@ -233,8 +237,8 @@ def python(code, **env):
 
 
 class SecondDevice(torch.overrides.TorchFunctionMode):
-    """While it is on, there is a GPU. Its tensors are really the CPU's, with a mark on their
-    memory, so they have values. But it refuses what a real one refuses, such as a mix of the two.
+    """While it is on, there is a GPU. Its tensors are really the CPU's, so they have values.
+    But it knows their memory, and refuses what a real one refuses, such as a mix of the two.
     """
 
     MAY_MIX = {"copy_", "data", "grad", "to", "_has_compatible_shallow_copy_type"}
@@ -242,15 +246,15 @@ class SecondDevice(torch.overrides.TorchFunctionMode):
     def __init__(self, name, monkeypatch):
         super().__init__()
         self.device = torch.device(name)
+        self.memory = set()
         self.updates = 0  # of weights that are on it
         monkeypatch.setattr(torch.backends.mps, "is_available", lambda: name == "mps")
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (1e10, 1e10))
         if name == "cuda":
             monkeypatch.setattr(rl, "pick_device", lambda name, small: torch.device(name))
 
-    @staticmethod
-    def holds(value):
-        return torch.is_tensor(value) and hasattr(value.untyped_storage(), "on_gpu")
+    def holds(self, value):
+        return torch.is_tensor(value) and StorageWeakRef(value.untyped_storage()) in self.memory
 
     def destination(self, name, args, kwargs):
         """The type of the device to which a call moves its result, if it names one."""
@@ -296,7 +300,7 @@ class SecondDevice(torch.overrides.TorchFunctionMode):
         for part in filter(torch.is_tensor, tree_leaves(result) if there else ()):
             if part.dtype == torch.float64 and self.device.type == "mps":
                 raise TypeError("MPS has no float64")
-            part.untyped_storage().on_gpu = True
+            self.memory.add(StorageWeakRef(part.untyped_storage()))
         return result
 
 
@@ -1164,7 +1168,7 @@ def ppo_terms(ratios, advantages, value=0.0, **changes):
     batch = rl.Rollout(zeros, zeros, zeros, tensor(advantages), zeros)
     loss, stats = rl.ppo_loss(rl.PPOConfig(**{"entropy": 0} | changes), pi, values, batch)
     loss.backward()
-    return loss.item(), stats, log_probs.grad, values.grad
+    return loss.item(), {k: v.item() for k, v in stats.items()}, log_probs.grad, values.grad
 
 
 @pytest.mark.parametrize(
@@ -2205,6 +2209,12 @@ def test_an_episode_cap_lifts_the_emulators_limit_and_the_default_one_lifts_none
     assert len(list(rl.play(game, lambda _: 0, 0))) < 51
 
 
+def test_a_prepared_game_can_be_pickled():
+    game = pickle.loads(pickle.dumps(rl.make_env("CartPole-v1")))
+    assert np.array_equal(game.reset(seed=0)[0], gym.make("CartPole-v1").reset(seed=0)[0])
+    assert game.step(1)[1] == 1
+
+
 # == Random play ==
 
 
@@ -2811,7 +2821,7 @@ def test_an_agent_is_added_from_outside_by_one_row(monkeypatch, capsys):
     [
         ("--env CartPol-v1", "Did you mean: `CartPole`"),
         (f"--env {mine('Mixed')}", "MultiDiscrete or a Box"),
-        ("--env nowhere.py:Game", "No such file"),
+        ("--env nowhere.py:Game", "cannot make nowhere.py:Game"),
         ("--env game.py", "game.py:YourClass"),
         (f"--env '{mine('Absent')}'", "no attribute 'Absent'"),
         (f"--env '{mine('Path')}'", "not a game"),
@@ -2900,6 +2910,7 @@ def test_a_flag_that_can_have_no_effect_says_so_and_the_run_goes_on(
     assert [line.startswith(notice) for line in said] == ([True] if notice else [])
 
 
+@extra("dev", "IPython")
 def test_a_width_for_ones_own_network_and_a_notebook_log_in_a_terminal_have_no_effect(capsys):
     rl.train("dqn", OneRoom, network=lambda _: nn.Linear(1, 4), log="notebook", **QUICK)
     err = capsys.readouterr().err
@@ -3153,7 +3164,7 @@ def released_runs(marks):
 def released(name):
     """A copy of a run that a release wrote, and the name of its game."""
     shutil.copy(RELEASED / "xjump.toml", ".")
-    run = Path(shutil.copytree(RELEASED / name, "run"))
+    run = Path(copy_folder(RELEASED / name, "run"))
     return run, json.loads((run / "config.json").read_text())["env"]
 
 
@@ -3415,7 +3426,7 @@ def test_runs_that_share_a_seed_are_mentioned_and_one_named_twice_counts_once(ru
 
 def test_released_runs_record_no_code_and_are_still_seeds_of_one_experiment():
     for name, seed in [("a", 0), ("b", 1)]:
-        shutil.copytree(HERE.parent / ".ci/released/dqn", name)
+        copy_folder(HERE.parent / ".ci/released/dqn", name)
         config = json.loads(Path(name, "config.json").read_text())
         Path(name, "config.json").write_text(json.dumps(config | {"seed": seed}))
     assert labels("a", "b") == [("dqn", 2)]
@@ -4387,7 +4398,7 @@ def test_a_seed_that_fails_is_reported_and_does_not_stop_the_others(capfd):
 
 
 def test_seeds_that_make_no_sense_or_would_overwrite_a_run_are_refused(run, capsys):
-    shutil.copytree(run, "study/seed-1")
+    copy_folder(run, "study/seed-1")
     before = contents("study")
     assert "different" in refusal(capsys, "train --algo dqn --seeds 1 1")
     assert "only one" in refusal(capsys, "train --algo dqn --seeds 1 --seed 2")
@@ -4578,7 +4589,7 @@ def rendered(text, font, colour, align="l", seed=0):
     """A score in a typeface of matplotlib's, over dark blotches that differ with the seed."""
     blotches = np.random.default_rng(seed).integers(0, 110, (3, 8, 3), np.uint8)
     picture = Image.fromarray(blotches).resize((150, 40), Image.BILINEAR)
-    face = ImageFont.truetype(FONTS / font, 26)
+    face = ImageFont.truetype(str(FONTS / font), 26)
     x = {"l": 6, "m": 75, "r": 144}[align]
     ImageDraw.Draw(picture).text((x, 20), text, colour, face, anchor=align + "m")
     return np.array(picture)
@@ -4614,7 +4625,7 @@ def test_the_reader_is_right_on_digits_that_each_take_only_their_own_width():
         backdrop = rendered("", "DejaVuSans.ttf", "red", seed=seed)
         return (backdrop * (1 - ink) + ink * (255, 120, 200)).astype(np.uint8)
 
-    face, dice = ImageFont.truetype(FONTS / "STIXGeneralBol.ttf", 26), np.random.default_rng(0)
+    face, dice = ImageFont.truetype(str(FONTS / "STIXGeneralBol.ttf"), 26), np.random.default_rng(0)
     reader = rl.learn_digits([(t, packed(t, i)) for i, t in enumerate(["10", "2345", "6789"])])
     widths = {digit: shape.shape[1] for digit, shape in reader.shapes}
     assert widths["1"] <= widths["4"] - 2
@@ -5232,8 +5243,8 @@ def test_a_game_that_calls_sys_exit_is_no_success(capsys):
 
 def test_the_older_names_do_what_they_did():
     rl.blend(target := [tensor(0.0)], [tensor(4.0)], share=0.25)
-    assert (target[0], rl.squash(x=tensor(3.0))) == (1, approx(1.003))
-    assert rl.unsquash(y=tensor(1.003)) == approx(3)
+    assert (target[0], rl.squash(x=tensor(3.0)).item()) == (1, approx(1.003))
+    assert rl.unsquash(y=tensor(1.003)).item() == approx(3)
 
 
 # == The book as a whole ==
