@@ -3202,7 +3202,8 @@ def test_a_released_run_resumes_with_its_replay_and_optimiser_whole(name):
         again = last(run)["state"]["replay"]
         torch.testing.assert_close(again["columns"], replay["columns"], rtol=0, atol=0)
         assert (again["written"], again.get("highest")) == (replay["written"], replay["highest"])
-    assert last(run)["progress"] == before["progress"] and rl.read_config(run) == stored
+    assert last(run)["progress"] == before["progress"]
+    assert rl.read_config(run) == stored | {"device_used": "cpu"}
     rl.train(resume=run, env=env, steps=360)
     assert updates(last(run)["state"]) > updates(before["state"]) > 0
     earlier = column(RELEASED / name, "step")
