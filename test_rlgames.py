@@ -4158,7 +4158,7 @@ try:
 except SystemExit as exit:
     print(exit.code)
 """
-    python(code)
+    assert python(code).split()[-1] == "149"
     assert 900 <= last("run")["state"]["steps"] < 20_000
 
 
