@@ -657,7 +657,7 @@ def taking_draws(env: gym.Env) -> gym.Env:
 
 # Try: python rlgames.py train --algo ppo --env Pendulum-v1 --steps 30000 --entropy 1
 # pays for a wide Gaussian. In curves.png the entropy rises: σ grows to 6, where it would have
-# shrunk to 0.7. Yet the evaluation gets above −150, since it plays μ.
+# shrunk to 0.7. Yet the evaluation gets to about −150, since it plays μ.
 
 
 # == Action heads =================================================================================
@@ -1484,7 +1484,7 @@ def demo_ppo(
 
 # Try: python rlgames.py train --algo ppo --steps 30000 --stop-at inf --clip 1000
 # never clips, so nothing holds π near π_old. The training score, which reaches 500 without the
-# last flag, ends below 200.
+# last flag, ends between 100 and 350.
 
 
 # == Workers ======================================================================================

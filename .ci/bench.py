@@ -237,7 +237,7 @@ def hopper(first: int) -> None:
 
 def mujoco(first: int) -> None:
     for game in ("InvertedDoublePendulum", "Reacher", "HalfCheetah", "Walker2d"):
-        print(game, ours("ppo", f"{game}-v5", first, "--steps", 300_000), flush=True)
+        print(game, ours("ppo", f"{game}-v5", first, "--steps", 150_000, episodes=20), flush=True)
 
 
 def symbols(first: int) -> None:
