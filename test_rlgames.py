@@ -4822,16 +4822,19 @@ def test_a_window_that_closes_while_a_game_starts_is_no_error(desk, monkeypatch)
 
 # == Placing windows ==
 
-DISPLAY = os.getenv("DISPLAY")
-WINDOW = "import tkinter as tk; w = tk.Tk(); w.geometry('200x100+300+200'); w.mainloop()"
+WINDOW = """
+import pygame
+pygame.display.set_mode((200, 100))
+while True:
+    pygame.event.wait()
+"""
 
 
 @windows
 @pytest.mark.skipif(not os.getenv("CI"), reason="opens a window, so it runs only in CI")
 @slow
 def test_on_windows_a_launched_game_is_put_where_it_was_calibrated(monkeypatch):
-    if DISPLAY:  # under Wine
-        monkeypatch.setenv("DISPLAY", DISPLAY)
+    monkeypatch.delenv("SDL_VIDEODRIVER")
     game = rl.read_profile(profile(launch=["python", "-c", WINDOW], window=[40, 70]))
     with contextlib.ExitStack() as stack:
         rl.launch(stack, game)
