@@ -6651,7 +6651,8 @@ class Signals:
         self.caught: list[int] = []
         self.limit = math.inf
         self.repeat: threading.Timer | None = None
-        heard = [n for n in ENDINGS if signal.getsignal(n) != signal.SIG_IGN]  # nohup ignores one
+        # SIGHUP stays off where nohup has switched it off.
+        heard = [n for n in ENDINGS if n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]
         catch(stack, [signal.SIGINT, *heard], self.note)
 
     def note(self, number: int, _: object) -> None:
@@ -8008,12 +8009,16 @@ def window_corner(region: Region) -> list[int] | None:
     return corner_at.get(sys.platform, corner_on_x11)(x + w // 2, y + h // 2)
 
 
+def family_of(pid: int) -> list[psutil.Process]:
+    parent = psutil.Process(pid)
+    return [parent, *parent.children(recursive=True)]
+
+
 def place_program(pid: int, corner: Sequence[int]) -> bool:
     """On the user's own screen. The window may belong to a program that this one has started."""
     place = place_on_windows if sys.platform == "win32" else place_on_macos
     with suppress(psutil.Error):
-        family = [parent := psutil.Process(pid), *parent.children(recursive=True)]
-        return any(place(process.pid, corner) for process in family)
+        return any(place(process.pid, corner) for process in family_of(pid))
     return False
 
 
@@ -8053,7 +8058,7 @@ def start_program(stack: ExitStack, words: Sequence[str], **options: Any) -> sub
     @stack.callback
     def end() -> None:
         with suppress(psutil.Error):
-            family = [parent := psutil.Process(program.pid), *parent.children(recursive=True)]
+            family = family_of(program.pid)
             for process in family:
                 process.terminate()
             for process in psutil.wait_procs(family, timeout=1)[1]:

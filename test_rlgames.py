@@ -185,8 +185,7 @@ def refusal(capsys, line):
     """The one line with which a command is turned down."""
     capsys.readouterr()
     assert cli(line) == 2
-    lines = capsys.readouterr().err.splitlines()
-    (message,) = [line for line in lines if "a little random play" not in line]  # on a slow day
+    (message,) = capsys.readouterr().err.splitlines()
     assert message.startswith("rlgames: ")
     return message
 
@@ -2821,7 +2820,7 @@ def test_an_agent_is_added_from_outside_by_one_row(monkeypatch, capsys):
     [
         ("--env CartPol-v1", "Did you mean: `CartPole`"),
         (f"--env {mine('Mixed')}", "MultiDiscrete or a Box"),
-        ("--env nowhere.py:Game", "cannot make nowhere.py:Game"),
+        ("--env nowhere.py:Game", "[WinError 2]" if os.name == "nt" else "No such file"),
         ("--env game.py", "game.py:YourClass"),
         (f"--env '{mine('Absent')}'", "no attribute 'Absent'"),
         (f"--env '{mine('Path')}'", "not a game"),
@@ -2860,7 +2859,8 @@ def test_an_agent_is_added_from_outside_by_one_row(monkeypatch, capsys):
         (f"--out '{HERE.as_posix()}'", "another --out"),
     ],
 )
-def test_bad_input_gets_one_line_and_leaves_nothing_behind(capsys, flags, advice):
+def test_bad_input_gets_one_line_and_leaves_nothing_behind(capsys, flags, advice, monkeypatch):
+    monkeypatch.setattr(rl.Kind, "random_steps", (20, math.inf))  # a long one announces itself
     assert advice in refusal(capsys, f"train --algo dqn {flags}")
     assert not os.listdir()
 
