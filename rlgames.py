@@ -12,10 +12,11 @@ writes one as a script for your homework. To find a chapter, search for its name
     I.   First steps  The problem, Setting up, Q-learning, DQN, REINFORCE
     II.  Agents       Parallel environments, Returns and networks, Scaling inputs, Action masks,
                       Continuous actions, Action heads, N-step replay, Double DQN, Schedules,
-                      The DQN loop, Prioritized replay, A critic, PPO, Workers, A3C, RBI, Sequences
+                      The DQN loop, Prioritized replay, Value histograms, A critic, PPO, Workers,
+                      A3C, RBI, Sequences
     III. Games        Episodes, Kinds of game, Making games, Naming games, Shaping, Tidying,
                       Parts, Packing, Preparing games, Random play, Playing in the background,
-                      Pixels, Atari, Mario
+                      Working ahead, Pixels, Atari, Mario
     IV.  Machinery    Agents, Settings, Files, Fingerprints, Building networks, Policies,
                       Evaluation, Experiments, Scoring runs, Charts, Recordings, Logs, The learner,
                       Metrics, Keeping time, Judging, Checkpoints, Telling the user, Signals,
@@ -986,6 +987,8 @@ def dqn_loss(
         next_value = next_q.gather(1, best_action).squeeze(1)  # (batch,)
         # With n = 1, this is rewards + γ·(1 − terminated)·next_value.
         td_target = discounted_returns(batch.rewards, batch.discounts, next_value)[0]
+    if own_loss := getattr(network, "loss", None):  # see the chapter Value histograms
+        return own_loss(batch, td_target, gap)
     all_q = network(batch.obs)
     q = all_q.gather(1, batch.actions.unsqueeze(1)).squeeze(1)  # (batch,)
     if gap:  # tuning: widen the action gap, clear of the noise (advantage learning: Baird, 1999)
@@ -1227,6 +1230,82 @@ class PrioritizedReplay(Replay):
 # Try: python rlgames.py train --algo dqn --steps 30000 --stop-at inf --n-step 1 --prioritized
 # and again without the last flag, each with --seeds 0 1 2 3 4. The means are 330 and 260, but each
 # has a standard error of about 80. So five seeds cannot tell the two apart.
+
+
+# == Value histograms =============================================================================
+#
+# Double DQN regresses on a target that is noisy and keeps moving, and a deep network learns poor
+# features from that. It learns better ones when it classifies (Farebrother et al., 2024). So cut
+# the range of returns into *bins*, and let a softmax give each a probability p. Q is the mean of
+# that histogram. The TD target y stays one number, but a Gaussian smears it over the bins nearby,
+# and the loss is the cross-entropy. That is *HL-Gauss* (Imani and White, 2018):
+#
+#     Q(s, a) = Σ_i p_i·centre_i      loss = −Σ_i P(y + noise falls in bin i)·log p_i
+#
+# The bins are evenly spaced in sign(y)·log(1 + |y|), so they are finest near 0, where most values
+# lie. No Q can exceed the last bin, which makes this a method for rewards that are clipped.
+
+
+@dataclass(frozen=True)
+class HistogramConfig(DQNConfig):
+    bins: Annotated[int, 0, 1000] = 0  # if above 1, learn each Q as a histogram with N bins
+    value_limit: Positive = 30.0  # the bins reach from minus this return to plus this return
+
+
+def symlog(x: Tensor) -> Tensor:
+    return x.sign() * x.abs().log1p()
+
+
+def smeared(values: Tensor, grid: Tensor) -> Tensor:
+    """Each value as a histogram, (batch, bins). `grid` holds the bins' evenly spaced centres."""
+    width = grid[1] - grid[0]
+    edges = torch.cat([grid[:1] - width / 2, grid + width / 2])
+    means = values.clamp(grid[0], grid[-1]).unsqueeze(1)
+    masses = torch.special.ndtr((edges - means) / (0.75 * width)).diff()  # ndtr: the Gaussian's CDF
+    return masses / masses.sum(1, keepdim=True)
+
+
+class HistogramNetwork(QNetwork):
+    """Observations in, a Q-value for each action out. Only the loss sees the histograms."""
+
+    def __init__(
+        self, config: HistogramConfig, encoder: nn.Module, width: int, actions: int
+    ) -> None:
+        super().__init__(config, encoder, width, actions)
+        self.head = nn.Linear(width, self.head.out_features * config.bins)
+        for weight in self.head.parameters():
+            nn.init.zeros_(weight)  # all bins are alike at first, so every Q is 0
+        grid = torch.linspace(-1, 1, config.bins) * math.log1p(config.value_limit)
+        self.grid = nn.Buffer(grid, persistent=False)
+        self.centres = nn.Buffer(grid.sign() * grid.abs().expm1(), persistent=False)
+
+    def logits(self, obs: Tensor) -> Tensor:
+        logits = self.head(self.encoder(obs.float())).unflatten(1, (-1, len(self.grid)))
+        if self.dueling:
+            advantages = logits[:, 1:]
+            logits = advantages + (logits[:, :1] - advantages.mean(1, keepdim=True))
+        return logits  # (batch, actions, bins)
+
+    def q_of(self, logits: Tensor, obs: Tensor) -> Tensor:
+        return self.mask(logits.softmax(2) @ self.centres, obs)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.q_of(self.logits(obs), obs)
+
+    def loss(self, batch: Batch, td_target: Tensor, gap: float) -> tuple[Tensor, Tensor]:
+        """The second half of `dqn_loss`, with the cross-entropy in place of the Huber loss."""
+        logits = self.logits(batch.obs)
+        taken = torch.arange(len(logits), device=logits.device), batch.actions
+        all_q = self.q_of(logits.detach(), batch.obs)
+        q = all_q[taken]
+        td_target = td_target - gap * (all_q.amax(1) - q)
+        histograms = smeared(symlog(td_target), self.grid)
+        losses = nn.functional.cross_entropy(logits[taken], histograms, reduction="none")
+        return (batch.weights * losses).mean(), td_target - q
+
+
+# Try: python -c "import rlgames as r; print(r.smeared(r.Tensor([0.3]), r.torch.arange(-3, 4)))"
+# spreads 0.3 over the bins at −3 to 3. Its mean is still 0.3, so Q can be finer than the bins.
 
 
 # == A critic =====================================================================================
@@ -2195,7 +2274,7 @@ import re
 import sysconfig
 import types
 import uuid
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, redirect_stderr
 from functools import cache, reduce
 from pathlib import Path
@@ -2805,7 +2884,8 @@ class Tidy(gym.Wrapper):
             if not isinstance(self.raw_space, Box):
                 obs = gym.spaces.flatten(self.raw_space, obs)
             obs = np.array(obs, self.dtype).reshape(self.shape)  # a copy: games reuse their arrays
-        if not math.isfinite(reward + float(obs.sum())):
+        total = 0 if self.dtype is np.uint8 else float(obs.sum())  # bytes are always finite
+        if not math.isfinite(reward + total):
             part = "an observation" if math.isfinite(reward) else "a reward"
             raise UserError(f"{self.name} gave {part} that is NaN or infinite. Mend the game.")
         return obs
@@ -3354,6 +3434,96 @@ class Background(VectorEnv):
         self.results.close()
 
 
+# == Working ahead ================================================================================
+#
+# An emulator leaves much of its core idle, and the learner has work to spare: over a third of an
+# update goes into valuing the batch's `later_obs`, which needs no gradient. So we draw each batch
+# one update early, and a thread values it while the batch before is learned. Its TD targets are
+# then one update old, which is nothing beside the lag of a target network. The thread is done
+# before any weight changes, so a seed still repeats. An agent's loop notices none of this.
+
+
+def interleaved(pictures: Tensor) -> Tensor:
+    """The same numbers, with a pixel's channels side by side in memory, as a CPU's convolutions
+    want them. OpenCV puts them so several times as quickly as torch."""
+    if pictures.ndim != 4 or pictures.shape[1] > 128:  # the most that OpenCV takes
+        return pictures
+    import cv2
+
+    count, channels, height, width = pictures.shape
+    merged = cv2.merge([plane.reshape(count, -1) for plane in pictures.numpy().swapaxes(0, 1)])
+    return torch.from_numpy(merged).view(count, height, width, channels).permute(0, 3, 1, 2)
+
+
+@torch.no_grad()
+def outputs_of(networks: list[nn.Module], obs: Tensor) -> dict[nn.Module, Any]:
+    inputs = interleaved(obs).float()
+    return {network: type(network).forward(network, inputs) for network in networks}
+
+
+def recall(network: nn.Module, obs: Tensor) -> Any:
+    """Stands in for a network's `forward`, and takes the thread's answer if there is one."""
+    job = getattr(obs, "foreseen", None)
+    if job and not torch.is_grad_enabled() and network in job.result():
+        return job.result()[network]
+    return type(network).forward(network, obs)
+
+
+class EarlyBatch(NamedTuple):
+    request: tuple  # the arguments of `sample`
+    written: int  # the replay's count of rows at that time
+    batch: Batch
+    job: Future
+
+
+class Foresight:
+    """Until it is closed, the replay and the networks answer from work that was done ahead."""
+
+    def __init__(self, replay: Replay, networks: list[nn.Module], optimiser: Optimizer) -> None:
+        self.replay = replay
+        self.networks = networks
+        self.draw = replay.sample
+        self.move_weights = optimiser.step
+        self.thread = ThreadPoolExecutor(1)
+        self.early: EarlyBatch | None = None
+        self.stand_ins: list[tuple] = [
+            (replay, "sample", self.sample),
+            (optimiser, "step", self.step),
+            *((network, "forward", partial(recall, network)) for network in networks),
+        ]
+        for owner, name, stand_in in self.stand_ins:
+            setattr(owner, name, stand_in)
+
+    def begin(self, request: tuple) -> EarlyBatch:
+        batch = self.draw(*request)
+        job = self.thread.submit(outputs_of, self.networks, batch.later_obs)
+        batch.later_obs.foreseen = job  # type: ignore[attr-defined]
+        return EarlyBatch(request, self.replay.written, batch, job)
+
+    def is_usable(self, early: EarlyBatch, request: tuple) -> bool:
+        """It is what was asked for, and the ring has not come round to any of its rows since."""
+        places = (early.batch.rows - early.written) % self.replay.size
+        return early.request == request and places.min() >= self.replay.written - early.written
+
+    def sample(self, count: int, n: int, device: torch.device) -> Batch:
+        request = count, n, device
+        ready = self.early
+        if not (ready and self.is_usable(ready, request)):
+            ready = self.begin(request)
+        self.early = self.begin(request)
+        return ready.batch._replace(obs=interleaved(ready.batch.obs))
+
+    def step(self) -> None:
+        if self.early:
+            self.early.job.result()
+        self.move_weights()
+
+    def close(self) -> None:
+        self.thread.shutdown()
+        for owner, name, _ in self.stand_ins:
+            delattr(owner, name)
+
+
 # == Pixels =======================================================================================
 #
 # A picture has thousands of numbers, and what matters in it may be anywhere. A convolution looks
@@ -3361,13 +3531,14 @@ class Background(VectorEnv):
 # so an observation is a *stack* of the latest frames (Mnih et al., 2015).
 #
 # On a laptop the time goes into the network's arithmetic. So by default we shrink frames to 42×42
-# and use two light layers, which is a tenth of the work of the papers' network at 84×84.
+# and use a few light layers, which is about a tenth of the work of the papers' network at 84×84.
 
 # Each layer's (channels, kernel, stride), and the activation.
 CONVOLUTIONS = {
     "light": ([(16, 6, 3), (32, 3, 2)], nn.ReLU),
     "nature": ([(32, 8, 4), (64, 4, 2), (64, 3, 1)], nn.ReLU),  # Mnih et al., 2015
     "a3c": ([(16, 8, 4), (32, 4, 2)], nn.ELU),  # Mnih et al., 2016, with the ELU of Mario agents
+    "fine": ([(16, 4, 2), (32, 4, 2), (32, 3, 2)], nn.ReLU),  # small strides place a ball better
 }
 
 
@@ -3383,12 +3554,41 @@ def pixel_encoder(shape: Sequence[int], width: int, name: str = "light") -> nn.M
         encoder.extend([nn.Conv2d(channels, outputs, kernel, stride), activation(inplace=True)])
         channels = outputs
         sides = [(side - kernel) // stride + 1 for side in sides]
-    if name == "light":  # a second dense layer costs little, and relates far-apart things
+    features = channels * math.prod(sides)
+    if name == "fine":  # the features' size then holds still, however much is in the picture
+        encoder.extend([nn.Flatten(), nn.LayerNorm(features, elementwise_affine=False)])
+    if name in ("light", "fine"):  # a second dense layer is cheap, and relates far-apart things
         encoder.append(small_encoder((channels, *sides), width))
     else:
-        encoder.extend([nn.Flatten(), nn.Linear(channels * math.prod(sides), width), activation()])
+        encoder.extend([nn.Flatten(), nn.Linear(features, width), activation()])
     # The same numbers, in an order that is faster on a CPU.
     return encoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def shifted(pictures: Tensor, reach: int) -> Tensor:
+    """Move the pictures by up to `reach` pixels each way, at random. For speed, in eight groups."""
+    moves = torch.randint(-reach, reach + 1, (8, 2)).tolist()
+    groups = zip(pictures.chunk(8), moves)
+    return torch.cat([nn.functional.pad(group, (x, -x, y, -y)) for group, (x, y) in groups])
+
+
+class PictureInput(Rescale):
+    """A network that has few pictures learns them by heart, unless each is a little different
+    every time. So where it learns, we *shift* them (DrQ: Kostrikov et al., 2021). Their backdrop
+    has been taken away by then, so the zeros that slide in at the edge look like more of it."""
+
+    def __init__(self, shape: Sequence[int], soft_clip: bool, shift: int) -> None:
+        super().__init__(shape, soft_clip)
+        self.shift = min(shift, min(shape[1:]) - 1)
+        for buffer in self.buffers():
+            buffer.data = buffer[None].contiguous(memory_format=torch.channels_last)[0]
+
+    def forward(self, obs: Tensor) -> Tensor:
+        if obs.is_cpu:  # the order of pixel_encoder's weights
+            obs = obs.contiguous(memory_format=torch.channels_last)
+        inputs = super().forward(obs)
+        learning = self.training and torch.is_grad_enabled()
+        return shifted(inputs, self.shift) if self.shift and learning else inputs
 
 
 class Frames(gym.ObservationWrapper):
@@ -3583,7 +3783,6 @@ class AtariKind(PixelKind):
     name = "atari"
     title = "Atari"
     defaults = {
-        "crop": (26, 16, 0, 0),
         "resize": 42,
         "grey": True,
         "skip": 4,
@@ -3867,7 +4066,7 @@ import textwrap
 import warnings
 import zipfile
 from collections import Counter
-from contextlib import nullcontext, redirect_stdout
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from multiprocessing import resource_tracker
 from typing import IO, NoReturn, get_args, get_origin, get_type_hints
 
@@ -3952,10 +4151,11 @@ class Agent(NamedTuple):
     extras: tuple[type, ...] = ()  # more configs, for the parts that its state is built from
     defaults: dict[str, Config] = {}  # by the name of a kind, on top of that kind's own
     continuous: Config = {}  # its defaults for Box actions, where a kind's do not differ
-    overruled: dict[str, str] = {}  # such a default is dropped if the user gives this other setting
+    overruled: dict[str, str] = {}  # such a default is dropped if the user gives one of these
     workers: Callable[[Config], int] = lambda settings: settings.get("actors", 0)  # that it starts
     shares_weights: bool = False  # between workers, so it stays on the CPU
     learns_meanwhile: bool = False  # it calls begin_step, and learns while the games move
+    bootstraps_from: Callable = lambda settings: []  # its state's networks that value `later_obs`
     whole_episodes: bool = False  # a batch is `batch_episodes` episodes, however long
 
     def defaults_for(self, kind: Kind) -> Config:
@@ -4091,6 +4291,12 @@ AGENTS["ppo"] = Agent(
 )
 
 
+def dqn_network(config: DQNConfig, encoder: nn.Module, width: int, actions: int) -> QNetwork:
+    if isinstance(config, HistogramConfig) and config.bins > 1:
+        return HistogramNetwork(config, encoder, width, actions)
+    return QNetwork(config, encoder, width, actions)
+
+
 def dqn_state(config: Config, network: QNetwork, optimiser: Optimizer, space: Box) -> DQNState:
     if config["prioritized"]:
         options = {"config": part_of(config, PriorityConfig)}
@@ -4107,28 +4313,35 @@ def dqn_state(config: Config, network: QNetwork, optimiser: Optimizer, space: Bo
 #
 # Pictures: a short horizon (a low gamma) is learned sooner. Long targets carry a rare reward back
 # quickly, which Pong needs, but blur the fine control that Breakout needs. So n falls, and
-# `lr_decay`, `gap` and `target_acts` keep noise from swapping close actions. The time that double
-# DQN would spend on network(later_obs) goes into more play. With a gap, only the highest Q is a
-# predicted return. On Atari, weight decay wears away what the network has learned by heart, such as
-# one wall of bricks. That is all for speed. The papers' double DQN needs 7 GB, and over a day on
-# two cores:
+# `lr_decay`, `gap` and `target_acts` keep noise from swapping close actions. With a gap, only the
+# highest Q is a predicted return.
+#
+# Atari: to get more from each decision, it has a finer encoder, replays by priority and learns
+# histograms. Shifts and weight decay wear away what the network has learned by heart, such as one
+# wall of bricks. That is all for speed. The papers' double DQN needs 7 GB, and over a day on two
+# cores:
 #
 #     python rlgames.py train --algo dqn --env PongNoFrameskip-v4 --steps 10000000 \
-#       --encoder nature --hidden 512 --resize 84 --crop 0,0,0,0 --replay-size 1000000 \
-#       --warmup 50000 --batch-size 32 --update-every 4 --lr 4e-4 --lr-decay 0 --gamma 0.99 \
-#       --epsilon 0:1,1000000:0.1 --target-every 10000 --n-step 1 --gap 0 --double --no-dueling \
-#       --weight-decay 0
+#       --encoder nature --hidden 512 --resize 84 --replay-size 1000000 --warmup 50000 \
+#       --batch-size 32 --update-every 4 --lr 4e-4 --lr-decay 0 --gamma 0.99 \
+#       --epsilon 0:1,1000000:0.1 --target-every 10000 --n-step 1 --gap 0 --no-dueling \
+#       --weight-decay 0 --bins 0 --shift 0 --no-prioritized
 AGENTS["dqn"] = Agent(
-    DQNConfig,
+    HistogramConfig,
     dqn,
-    QNetwork,
+    dqn_network,
     steps=200_000,
     eval_every=1000,
     state=dqn_state,
     has_heads=False,
     extras=(PriorityConfig,),
     learns_meanwhile=True,
-    overruled={"n_step_decay": "n_step", "target_acts": "target_every"},
+    bootstraps_from=lambda settings: ["target", "network"] if settings["double"] else ["target"],
+    overruled={
+        "n_step_decay": "n_step",
+        "target_acts": "target_every",
+        "bins": "clip_rewards reward_scale life_reward",  # returns might lie beyond the last bin
+    },
     defaults={
         "symbols": {"epsilon": "0:1,80000:0.1", "n_step": 1, "gamma": 0.97},
         "pixels": {
@@ -4139,11 +4352,20 @@ AGENTS["dqn"] = Agent(
             "epsilon": "0:1,20000:0.01",
             "lr_decay": 100_000,
             "n_step_decay": 100_000,
-            "double": False,
             "gap": 0.5,
             "target_acts": True,
         },
-        "atari": {"replay_size": 200_000, "weight_decay": 0.1},
+        "atari": {
+            "encoder": "fine",
+            "shift": 1,
+            "bins": 51,
+            "prioritized": True,
+            "alpha": 0.5,
+            "beta": 0.5,
+            "tau": 0.05,
+            "replay_size": 200_000,
+            "weight_decay": 0.1,
+        },
         "mario": {
             "gamma": 0.95,
             "update_every": 2,
@@ -4192,6 +4414,7 @@ AGENTS["rbi"] = Agent(
     state=rbi_state,
     has_heads=False,
     extras=(RBIPriorityConfig,),
+    bootstraps_from=lambda settings: [] if settings["lstm"] else ["target", "network"],
     defaults={
         "vector": {"beta": 1.0},
         "symbols": {"n_step": 1, "gamma": 0.97},
@@ -4250,7 +4473,8 @@ EncoderName = Annotated[str, "dense", *CONVOLUTIONS]
 
 @dataclass(frozen=True)
 class NetworkConfig:
-    encoder: EncoderName = "dense"  # dense, or for pictures light, nature (the DQN paper's) or a3c
+    encoder: EncoderName = "dense"  # dense; for pictures light, fine, nature (the paper's) or a3c
+    shift: Annotated[int, 0, 16] = 0  # for learning, move pictures by up to N pixels at random
     weight_decay: Amount = 0.0  # each update also shrinks the weights, by a share of this times lr
     init_from: str | None = None  # start from this run's best weights, in the layers where they fit
     soft_clip: bool = False  # tame the inputs that go far beyond those of random play
@@ -4415,7 +4639,10 @@ def idle_settings(config: Config) -> dict[str, str]:
     )
     rollout = config["copies"] * get("rollout", 1) if "epochs" in config else math.inf
     rules = [
-        ("encoder hidden", get("own_network"), "with your own network"),
+        ("shift", config["encoder"] == "dense", "with the dense encoder"),
+        ("encoder hidden shift", get("own_network"), "with your own network"),
+        ("bins", get("bins") == 1, "unless it is above 1"),
+        ("value_limit", get("bins", 2) < 2, "without --bins"),
         ("snapshot_every", config["snapshot_every"] > (get("steps") or math.inf), "beyond --steps"),
         ("reward_scale", get("normalise"), "on normalised returns"),
         ("copies", spare_copies, "beyond --batch-episodes"),
@@ -4761,10 +4988,11 @@ def make_encoder(config: Config, shape: tuple, own: Encoder | None) -> tuple[nn.
         if len(features) != 2:
             raise UserError(f"network= must give (batch, features), not {features}. Flatten it.")
         return encoder, features[1]
-    rescale = Rescale(shape, config["soft_clip"])
     if name == "dense":
+        rescale = Rescale(shape, config["soft_clip"])
         return nn.Sequential(rescale, small_encoder(shape, width)), width
     if len(shape) == 3:
+        rescale = PictureInput(shape, config["soft_clip"], config["shift"])
         return nn.Sequential(rescale, pixel_encoder(shape, width, name)), width
     raise UserError(f"--encoder {name} needs a game that shows a picture. Leave it out.")
 
@@ -6034,6 +6262,10 @@ class Learner:
                 warn(f"{name} shares its weights in main memory, so it uses the CPU.")
                 device = torch.device("cpu")
         config["device_used"] = str(device)
+        # A user's own layers may draw random numbers or keep statistics, which a thread would race.
+        suits = device.type == "cpu" and not (dense or config["own_network"])
+        emulated = self.kind.slow and not self.kind.real_time
+        self.foreseen = self.agent.bootstraps_from(config) if suits and emulated else []
         network.to(device).train()
         if device.type != "cpu":  # pixel_encoder's order can be 30 times slower on MPS
             network.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
@@ -6073,15 +6305,23 @@ class Learner:
         if self.background:
             make_games = partial(Background, make_games)
         config: object = part_of(self.config, self.agent.config)
-        with closing(self.agent.loop(config, self.state, make_games)) as reports:
+        with self.foresight(), closing(self.agent.loop(config, self.state, make_games)) as reports:
             with starting_workers() if workers or self.background else nullcontext():
                 first = next(reports)
             yield first
             yield from reports
 
+    def foresight(self) -> AbstractContextManager:
+        if not self.foreseen:
+            return nullcontext()
+        networks = [getattr(self.state, name) for name in self.foreseen]
+        return closing(Foresight(self.state.replay, networks, self.optimiser))
+
     def threads(self) -> int:
         if self.small or self.kind.real_time:
             return 1
+        if self.foreseen:  # the thread that works ahead gets as many again
+            return max(1, torch.get_num_threads() // 2)
         players = self.agent.workers(self.config) + self.background
         spared = players if self.light else 0  # a heavy network makes better use of their cores
         return max(1, torch.get_num_threads() - spared)
@@ -6887,12 +7127,12 @@ def defaults_for(agent: Agent, game: gym.Env, given: Config) -> Config:
     kind = kind_of(game)
     continuous = agent.continuous if isinstance(game.action_space, Box) else {}
     defaults = continuous | kind.defaults | agent.defaults_for(kind) | kind.implied(game, given)
-    for name, other in agent.overruled.items():
-        if other in given:  # a default must not change the meaning of what the user asked for
+    for name, others in agent.overruled.items():
+        if given.keys() & others.split():  # a default must not change what the user asked for
             defaults.pop(name, None)
     origin = read_policy(given["init_from"])["config"] if given.get("init_from") else {}
     if origin.get("kind") == kind.name:  # build the network alike, so that most layers fit
-        alike = "encoder hidden dueling lstm separate soft_clip"
+        alike = "encoder hidden dueling bins value_limit lstm separate soft_clip"
         alike += " crop resize grey stack show_action actions"
         defaults |= {name: origin[name] for name in alike.split() if name in origin}
     return defaults
@@ -7517,7 +7757,6 @@ def extract(algo: str, name: str, plain: bool = False) -> str:
 
 import atexit
 import shutil
-from contextlib import AbstractContextManager
 from ctypes import wintypes
 
 # == Reading a score ==============================================================================

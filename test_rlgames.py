@@ -23,6 +23,7 @@ import runpy
 import shlex
 import shutil
 import signal
+import statistics
 import subprocess
 import symtable
 import sys
@@ -1018,10 +1019,10 @@ def test_a_soft_target_closes_its_share_of_the_gap():
 
 
 def run_dqn(make_game, steps, **changes):
-    config = rl.DQNConfig(
+    config = rl.HistogramConfig(
         **{"warmup": 0, "lr_decay": 400, "hidden": 16, "batch_size": 32} | changes
     )
-    network = rl.QNetwork(config, rl.small_encoder((1,), config.hidden), config.hidden, 2)
+    network = rl.dqn_network(config, rl.small_encoder((1,), config.hidden), config.hidden, 2)
     optimiser = rl.Adam(network.parameters(), config.lr)
     replay = rl.Replay(config.replay_size, make_game().observation_space)
     state = rl.DQNState(network, copy.deepcopy(network), optimiser, replay)
@@ -1064,8 +1065,9 @@ def test_a_hard_target_is_copied_only_at_its_interval(steps, equal):
     assert torch.equal(state.target.head.weight, state.network.head.weight) == equal
 
 
-def test_the_dqn_loss_and_its_batch_stay_on_the_device():
-    state, meta = run_dqn(OneRoom, 32), torch.device("meta")
+@pytest.mark.parametrize("bins", [0, 11])
+def test_the_dqn_loss_and_its_batch_stay_on_the_device(bins):
+    state, meta = run_dqn(OneRoom, 32, bins=bins), torch.device("meta")
     batch = state.replay.sample(4, 3, meta)
     loss, errors = rl.dqn_loss(state.network.to(meta), state.target.to(meta), batch, True)
     loss.backward()
@@ -1114,6 +1116,54 @@ def test_a_new_step_gets_the_highest_priority_so_far_and_an_overwritten_one_none
     replay.learned(np.array([0]), tensor([0.0]))
     replay.add(np.array([2, 3]), torch.zeros(2), quiet_step(np.zeros((2, 3))), 1)
     assert replay.priority == approx([0, 1, 9, 9, 0], abs=0.01) and replay.priority[0] == 0
+
+
+# == Value histograms ==
+
+
+def test_a_target_is_smeared_as_a_gaussian_falls_into_the_bins():
+    histogram = rl.smeared(tensor([0.6]), torch.linspace(-10, 10, 11))[0]
+    gaussian = statistics.NormalDist(0.6, 1.5)
+    masses = [gaussian.cdf(centre + 1) - gaussian.cdf(centre - 1) for centre in range(-10, 11, 2)]
+    assert histogram.tolist() == approx(masses, abs=1e-6)
+
+
+def test_a_target_beyond_the_bins_goes_to_the_last_ones():
+    low, high = rl.smeared(tensor([-1e9, 1e9]), torch.linspace(-1, 1, 11))
+    assert low[0] > 0.6 and high[-1] > 0.6 and high.sum().item() == approx(1)
+
+
+def test_q_starts_at_0_and_is_the_mean_of_a_dueling_histogram():
+    network = rl.HistogramNetwork(rl.HistogramConfig(bins=3, value_limit=8), nn.Identity(), 1, 2)
+    assert network(torch.ones(1, 1))[0].tolist() == approx([0, 0], abs=1e-6)
+    value, first, second = [1.0, 1, 2], [1, 1, 4], [1, 1, 1]
+    network.head.bias.data = tensor(value + first + second).log()
+    # The odds of −8, 0 and 8 are 1:1:4 for the first action, and 1:1:1 for the second.
+    assert network(torch.ones(1, 1))[0].tolist() == approx([4, 0], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "ending, gap, q",
+    [("truncated", 0, [1, 2]), ("terminated", 0, [0, 1]), ("terminated", 0.5, [-1, 1])],
+)
+def test_histograms_learn_the_true_values(ending, gap, q):
+    game = functools.partial(OneRoom, ending, length=1)
+    how = {"gamma": 0.5, "lr": 0.03, "copies": 4, "update_every": 4}
+    state = run_dqn(game, 2000, bins=51, value_limit=5, gap=gap, **how)
+    assert state.network.head.out_features == 3 * 51
+    assert state.network(torch.ones(1, 1))[0].tolist() == approx(q, abs=0.06)
+
+
+def test_histograms_learn_the_mean_of_a_reward_that_is_luck():
+    config = rl.HistogramConfig(bins=51, dueling=False)
+    network = rl.HistogramNetwork(config, nn.Identity(), 1, 1)
+    optimiser = rl.Adam(network.parameters(), 0.3)
+    for _ in range(300):  # a reward of 8 comes a quarter of the time
+        rows = one_row(8.0, 0.0, weight=0.25), one_row(0.0, 0.0, weight=0.75)
+        rl.gradient_step(
+            optimiser, sum(rl.dqn_loss(network, network, r, True)[0] for r in rows), 0.3
+        )
+    assert network(torch.zeros(1, 1)).item() == approx(2, abs=0.05)
 
 
 # == A critic ==
@@ -2289,6 +2339,55 @@ def test_ctrl_c_is_quiet_and_saves_while_an_emulator_plays_in_the_background():
     wait_for(lambda: not alive(family))
 
 
+# == Working ahead ==
+
+
+@pytest.mark.parametrize("channels", [1, 4, 12, 128, 600])
+def test_interleaved_pictures_hold_the_same_numbers(channels):
+    pictures = torch.randint(256, (3, channels, 5, 7), dtype=torch.uint8)
+    assert torch.equal(rl.interleaved(pictures), pictures)
+    assert rl.interleaved(pictures).stride(3) == (channels if channels <= 128 else 1)
+
+
+@pytest.fixture
+def foreseen():
+    """A DQN state with a full replay of 40 rows, which works ahead."""
+    state = run_dqn(Counter, 100, replay_size=40, copies=1, update_every=100)
+    with contextlib.closing(rl.Foresight(state.replay, [state.network], state.optimiser)):
+        yield state
+    assert not {"sample", "forward"} & {*vars(state.replay), *vars(state.network)}
+
+
+def test_an_early_batch_is_valued_by_the_weights_of_one_update_ago_however_slow_the_thread(
+    foreseen,
+):
+    network = foreseen.network
+    network.head.register_forward_pre_hook(
+        lambda *_: time.sleep(0 if torch.is_grad_enabled() else 0.05)
+    )
+    before = copy.deepcopy(network)
+    batch = foreseen.replay.sample(8, 1, CPU)
+    rl.gradient_step(foreseen.optimiser, network(batch.obs).sum(), 0.1)
+    later = foreseen.replay.sample(8, 1, CPU).later_obs
+    with torch.no_grad():
+        early, today = network(later), network(later.clone())
+        assert torch.equal(early, before(later)) and not torch.allclose(early, today)
+    assert torch.equal(network(later), today) and network(later).requires_grad
+
+
+def test_an_early_batch_is_dropped_if_another_kind_is_asked_for(foreseen):
+    foreseen.replay.sample(8, 1, CPU)
+    assert foreseen.replay.sample(5, 2, CPU).rewards.shape == (2, 5)
+
+
+def test_no_early_batch_has_a_row_that_was_overwritten_meanwhile(foreseen):
+    replay = foreseen.replay
+    for _ in range(10):
+        replay.sample(30, 1, CPU)
+        fresh = replay.begin(np.zeros((3, 1), np.float32))
+        assert not set(fresh) & set(replay.sample(30, 1, CPU).rows)
+
+
 # == Pixels ==
 
 
@@ -2333,6 +2432,34 @@ def test_the_classic_encoders_have_their_published_sizes():
 
     assert weights(512, "nature") == 8_224 + 32_832 + 36_928 + 1_606_144
     assert weights(256, "a3c") == 4_112 + 8_224 + 663_808
+
+
+def test_a_picture_is_shifted_for_learning_only_and_its_backdrop_stays_away():
+    layer = rl.PictureInput((2, 5, 5), soft_clip=False, shift=1)
+    layer.centre.copy_(torch.rand(2, 5, 5))
+    pictures = layer.centre.repeat(11, 1, 1, 1)
+    pictures[:, :, 2, 2] += 1
+    with torch.no_grad():
+        assert torch.equal(layer(pictures), pictures - layer.centre)
+    moved = torch.cat([layer(pictures) for _ in range(20)])
+    assert torch.equal(moved[:, 0] > 0, moved[:, 1] > 0)  # the frames of a stack move as one
+    places = moved[:, 0].nonzero()[:, 1:].tolist()
+    assert len(places) == 220
+    assert set(map(tuple, places)) == set(itertools.product((1, 2, 3), repeat=2))
+
+
+def test_a_shift_is_never_wider_than_the_picture():
+    assert (
+        rl.PictureInput((1, 2, 3), False, shift=16)(torch.ones(8, 1, 2, 3)).flatten(1).any(1).all()
+    )
+
+
+def test_the_fine_encoder_does_not_care_how_strong_its_features_are():
+    encoder, pictures = rl.pixel_encoder((4, 42, 42), 8, "fine"), torch.randn(2, 4, 42, 42)
+    before = encoder(pictures)
+    for weight in encoder[4].parameters():
+        weight.data *= 10
+    assert torch.allclose(encoder(pictures), before, atol=1e-2)
 
 
 def test_the_last_action_is_shown_in_the_top_row_of_its_own_frame():
@@ -2460,6 +2587,21 @@ def test_a_decision_is_four_frames_and_the_ids_stickiness_is_kept(name, sticky):
     before = frames_played(game)
     assert game.step(0)[0].shape == (4, 42, 42) and frames_played(game) == before + 4
     assert game.unwrapped.ale.getFloat("repeat_action_probability") == sticky
+
+
+@atari
+def test_the_agent_sees_the_screen_from_its_first_row_to_its_last():
+    frames = next(x for x in rl.layers_of(rl.make_env("ALE/Pong-v5")) if isinstance(x, rl.Frames))
+    screen = np.zeros((210, 160), np.uint8)
+    screen[0, 0] = screen[-1, -1] = 255
+    assert frames.observation(screen)[0].nonzero()[0].tolist() == [0, 41]
+
+
+@atari
+@pytest.mark.parametrize("given", [{"clip_rewards": False}, {"reward_scale": 10}])
+def test_bins_are_no_default_where_returns_may_lie_beyond_them(given):
+    defaults = functools.partial(rl.defaults_for, rl.AGENTS["dqn"], rl.make_env("ALE/Pong-v5"))
+    assert defaults({})["bins"] > 1 and "bins" not in defaults(given)
 
 
 @atari
@@ -2710,6 +2852,11 @@ def test_a_wrong_request_about_mario_is_refused(flags, words, capsys):
 
 
 # == Agents ==
+
+
+@pytest.mark.parametrize("kind", rl.KINDS.values(), ids=list(rl.KINDS))
+def test_dqn_is_double_on_every_kind_of_game(kind):
+    assert rl.read_settings("dqn", kind.defaults | rl.AGENTS["dqn"].defaults_for(kind))["double"]
 
 
 def test_weight_decay_reaches_the_optimiser():
@@ -3832,6 +3979,7 @@ SHORT |= {"rbi": {"warmup": 32, "actors": 1}, "a3c": {"actors": 1}}
         ("dqn", "Taxi-v4", "mps", {}),
         ("dqn", mine("Spot"), "mps", {}),
         ("dqn", mine("Spot"), "cuda", {}),
+        ("dqn", mine("Spot"), "mps", {"bins": 11, "shift": 1, "encoder": "fine"}),
         ("reinforce", "Taxi-v4", "mps", {}),
         ("reinforce", "Pendulum-v1", "mps", {}),
         ("ppo", "Taxi-v4", "mps", {}),
@@ -5203,7 +5351,7 @@ def test_help_explains_every_setting(capsys):
     assert text.isascii()  # so that any console can show it
     assert "real rewards in a TD target before it bootstraps (default: 5)" in text
     assert "--steps N budget in decisions" in text  # a state has a field of that name too
-    assert "atari, any agent: --crop=26,16,0,0 --resize=42 --grey" in text
+    assert "atari, any agent: --resize=42 --grey" in text
     for name in {name for algo in rl.AGENTS for name in rl.read_settings(algo, {})}:
         assert rl.flag(name) in text
     configs = [rl.RunConfig, rl.GameConfig, rl.NetworkConfig, rl.RBIPriorityConfig]
