@@ -5,7 +5,7 @@
 
 A time is the wall time of a whole command, from the start of Python to its exit. A score is the
 mean of 100 fresh episodes (20 on an emulator), played afterwards by the policy that was saved.
-Both we and the peer use a GPU where there is one and it helps. Everything takes about eight hours.
+Both we and the peer use a GPU where there is one and it helps. It all takes about fifteen hours.
 """
 
 import argparse
@@ -22,7 +22,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from statistics import geometric_mean, mean, median, stdev
@@ -86,6 +86,48 @@ TRIALS = {
     "LunarLanderContinuous-v3": Trial(200, 16, 1_000_000, 32_784, ZOO_LANDER, peer_seeds=3),
 }
 
+
+class Published(NamedTuple):
+    """Scores on one game of Atari 100k, from van Hasselt, Hessel and Aslanides (2019)."""
+
+    random: float
+    human: float
+    rainbow: float  # their data-efficient Rainbow
+
+    def normalised(self, score: float) -> float:
+        return (score - self.random) / (self.human - self.random)
+
+
+ATARI_100K = {
+    "Alien": Published(227.8, 7127.7, 739.9),
+    "Amidar": Published(5.8, 1719.5, 188.6),
+    "Assault": Published(222.4, 742.0, 431.2),
+    "Asterix": Published(210.0, 8503.3, 470.8),
+    "BankHeist": Published(14.2, 753.1, 51.0),
+    "BattleZone": Published(2360.0, 37187.5, 10124.6),
+    "Boxing": Published(0.1, 12.1, 0.2),
+    "Breakout": Published(1.7, 30.5, 1.9),
+    "ChopperCommand": Published(811.0, 7387.8, 861.8),
+    "CrazyClimber": Published(10780.5, 35829.4, 16185.3),
+    "DemonAttack": Published(152.1, 1971.0, 508.0),
+    "Freeway": Published(0.0, 29.6, 27.9),
+    "Frostbite": Published(65.2, 4334.7, 866.8),
+    "Gopher": Published(257.6, 2412.5, 349.5),
+    "Hero": Published(1027.0, 30826.4, 6857.0),
+    "Jamesbond": Published(29.0, 302.8, 301.6),
+    "Kangaroo": Published(52.0, 3035.0, 779.3),
+    "Krull": Published(1598.0, 2665.5, 2851.5),
+    "KungFuMaster": Published(258.5, 22736.3, 14346.1),
+    "MsPacman": Published(307.3, 6951.6, 1204.1),
+    "Pong": Published(-20.7, 14.6, -19.3),
+    "PrivateEye": Published(24.9, 69571.3, 97.8),
+    "Qbert": Published(163.9, 13455.0, 1152.9),
+    "RoadRunner": Published(11.5, 7845.0, 9600.0),
+    "Seaquest": Published(68.4, 42054.7, 354.1),
+    "UpNDown": Published(533.4, 11693.2, 2877.4),
+}
+TUNED_ON = "Boxing", "Breakout", "MsPacman", "Pong", "Qbert", "Seaquest"
+
 PONG = "PongNoFrameskip-v4"
 BLIND = os.path.relpath(ROOT / ".ci" / "blind.py") + ":blind_cartpole"
 TEXTBOOK = (
@@ -93,8 +135,9 @@ TEXTBOOK = (
 )
 # The work of the peer's DQN: its network, input, batch and ratio, and none of our extensions.
 SAME_WORK = (
-    "--encoder nature --hidden 512 --resize 84 --crop 0,0,0,0 --batch-size 32 --update-every 4 "
-    "--no-double --no-dueling --n-step 1 --target-every 1000 --lr 1e-4 --gap 0 --weight-decay 0"
+    "--encoder nature --hidden 512 --resize 84 --batch-size 32 --update-every 4 --no-double "
+    "--no-dueling --n-step 1 --target-every 1000 --lr 1e-4 --gap 0 --weight-decay 0 --bins 0 "
+    "--shift 0 --no-prioritized"
 )
 
 
@@ -329,6 +372,39 @@ def atari(game: str, goal: float, budget: float, seeds: range) -> None:
         results.append(scored(run, seconds, seed, game))
         print(f"{run}: {results[-1]}, {saving / seconds:.1%} of it saving", flush=True)
     report(f"dqn on {game}", results, goal)
+
+
+def play_100k(game: str, seed: int, run: Path) -> Result:
+    """Train, or carry on a run that was stopped, and score its final policy. Once is enough."""
+    done = run / "result.json"
+    if not done.exists():
+        before = 0.0
+        how = f"--algo dqn --env {game}NoFrameskip-v4 --seed {seed} --steps 100000 --out".split()
+        if (run / "config.json").exists():
+            rows = metrics(str(run)) if (run / "metrics.csv").exists() else []
+            before = float(rows[-1]["seconds"]) if rows else 0
+            how = ["--resume"]
+        seconds = before + rlgames("train", *how, run)[0]
+        score = json.loads(rlgames("eval", run / "last.pt", "--json", "--seed", seed)[1])["mean"]
+        done.write_text(json.dumps(Result(seconds, int(metrics(str(run))[-1]["step"]), score)))
+    return Result(*json.loads(done.read_text()))
+
+
+def atari_100k(seed: int, names: Iterable[str] = ATARI_100K) -> None:
+    """A game at a time. Run it again to carry on, or delete runs/atari-100k to start anew."""
+    slowness()
+    print("| game | score | data-efficient Rainbow | normalised | Rainbow's | minutes |")
+    print("|---" * 6 + "|")
+    rows = []
+    for game in names:
+        paper = ATARI_100K[game]
+        result = play_100k(game, seed, ROOT / "runs" / "atari-100k" / game / f"seed-{seed}")
+        rows.append((*map(paper.normalised, (result.score, paper.rainbow)), result.seconds / 60))
+        scores = f"{game} | {result.score:,.1f} | {paper.rainbow:,.1f}"
+        print("| {} | {:.3f} | {:.3f} | {:.1f} |".format(scores, *rows[-1]), flush=True)
+    for average in (median, mean):
+        averages = map(average, zip(*rows))
+        print("| {} | | | {:.3f} | {:.3f} | {:.1f} |".format(average.__name__, *averages))
 
 
 def rbi_pong(first: int) -> None:
@@ -587,9 +663,11 @@ PARTS: dict[str, Callable[[int], None]] = {
     "blind": blind,
     "rbi-actors": rbi_actors,
     "rbi-pong": rbi_pong,
-    "pong": lambda first: atari(PONG, 18, 12, range(first, first + 3)),
+    "atari-100k": atari_100k,
+    "atari-tuning": functools.partial(atari_100k, names=TUNED_ON),
+    "pong": lambda first: atari(PONG, 18, 12, range(first, first + 5)),
     "sticky-pong": lambda first: atari("ALE/Pong-v5", 18, 12, range(first, first + 1)),
-    "breakout": lambda first: atari("BreakoutNoFrameskip-v4", 30, 30, range(first, first + 1)),
+    "breakout": lambda first: atari("BreakoutNoFrameskip-v4", 60, 30, range(first, first + 1)),
     "mario": marios,
     "catch": catch,
     "xjump": xjump,
