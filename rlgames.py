@@ -6262,8 +6262,9 @@ class Learner:
                 warn(f"{name} shares its weights in main memory, so it uses the CPU.")
                 device = torch.device("cpu")
         config["device_used"] = str(device)
-        # A user's own layers may draw random numbers or keep statistics, which a thread would race.
-        suits = device.type == "cpu" and not (dense or config["own_network"])
+        # To work ahead does not pay for a heavy network, which shares each sum among the cores.
+        # A user's own layers may draw random numbers or keep statistics, and so race the thread.
+        suits = device.type == "cpu" and self.light and not (dense or config["own_network"])
         emulated = self.kind.slow and not self.kind.real_time
         self.foreseen = self.agent.bootstraps_from(config) if suits and emulated else []
         network.to(device).train()
