@@ -169,9 +169,12 @@ def child(job: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
     return seconds, json.loads(out.splitlines()[-1])
 
 
-def scored(run: str, seconds: float, seed: int, game: str, episodes: int = 0) -> Result:
+def scored(
+    run: str, seconds: float, seed: int, game: str, episodes: int = 0, policy: str = ""
+) -> Result:
+    """Of the run's best policy, unless `policy` names another of its files."""
     flags = f"--json --seed {seed}" + f" --episodes {episodes}" * bool(episodes)
-    score = json.loads(rlgames("eval", run, "--env", game, *flags.split())[1])["mean"]
+    score = json.loads(rlgames("eval", Path(run, policy), "--env", game, *flags.split())[1])["mean"]
     return Result(seconds, int(metrics(run)[-1]["step"]), score)
 
 
@@ -379,14 +382,14 @@ def play_100k(game: str, seed: int, run: Path) -> Result:
     done = run / "result.json"
     if not done.exists():
         before = 0.0
-        how = f"--algo dqn --env {game}NoFrameskip-v4 --seed {seed} --steps 100000 --out".split()
+        env = f"{game}NoFrameskip-v4"
+        how = f"--algo dqn --env {env} --seed {seed} --steps 100000 --out".split()
         if (run / "config.json").exists():
             rows = metrics(str(run)) if (run / "metrics.csv").exists() else []
             before = float(rows[-1]["seconds"]) if rows else 0
             how = ["--resume"]
         seconds = before + rlgames("train", *how, run)[0]
-        score = json.loads(rlgames("eval", run / "last.pt", "--json", "--seed", seed)[1])["mean"]
-        done.write_text(json.dumps(Result(seconds, int(metrics(str(run))[-1]["step"]), score)))
+        done.write_text(json.dumps(scored(str(run), seconds, seed, env, policy="last.pt")))
     return Result(*json.loads(done.read_text()))
 
 
