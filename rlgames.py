@@ -22,8 +22,9 @@ writes one as a script for your homework. To find a chapter, search for its name
                       Metrics, Keeping time, Judging, Checkpoints, Telling the user, Signals,
                       The run's loop, Looking a game over, Starting a run, Several seeds,
                       Training, Extracting
-    V.   Desktop      Reading a score, Profiles, Screen and keyboard, Placing windows, Launching,
-                      Keeping the beat, Desktop games, Calibrating
+    V.   Desktop      Reading a score, Profiles, Screen and keyboard, Windows, Launching, Mishaps,
+                      Keeping the beat, Getting into a game, Desktop games, Calibrating,
+                      The interview
     VI.  Commands     Flags, Command line, Older names
 
 A comment such as (batch, actions) gives a tensor's shape.
@@ -2341,6 +2342,7 @@ class Score(float):
 
     details: Numbers
     peak: float  # the size of the largest reward that its copy of the game has paid the learner
+    false_steps: int  # so many of its last steps were played by a game that had crashed or frozen
 
 
 @dataclass
@@ -2362,7 +2364,7 @@ def mean_score(episodes: list[Episode], errors: float = 0) -> float:
 
 
 def means_of(rows: list[Numbers]) -> Numbers:
-    return {name: float(np.mean([row[name] for row in rows])) for name in rows[-1]}
+    return {name: float(np.mean([row[name] for row in rows if name in row])) for name in rows[-1]}
 
 
 def result_of(episodes: list[Episode]) -> Numbers:
@@ -3245,6 +3247,7 @@ class Reporting(gym.Wrapper):
             score = Score(head_start(self) + info["episode"]["r"])
             score.details = details_of(self, info)
             score.peak = self.peak
+            score.false_steps = min(info.get("false_steps", 0), info["episode"]["l"] - 1)
             info["episode"]["r"] = score
         return obs, reward, terminated, truncated, info
 
@@ -3656,13 +3659,24 @@ class FrameReplay(TwoWayReplay):
             frames = torch.as_tensor(frames, device=self.obs.device)
         return super().begin(frames)
 
+    def add(self, rows: Array, actions: Tensor, step: Step, gamma: float) -> Array:
+        following = super().add(rows, actions, step, gamma)
+        for row, score in zip(rows[step.ended], step.scores):
+            if count := getattr(score, "false_steps", 0):  # as if no action had been taken there
+                false = self.walk(row, self.previous, count - 1)
+                self.next[false] = false
+                self.reward[false] = 0
+                self.discount[false] = 1
+        return following
+
     def history(self, rows: Array) -> Array:
         return self.walk(rows, self.previous, self.stack - 1)[::-1].T  # (batch, stack)
 
     def draw(self, count: int) -> Array:
         rows = super().draw(count)
         ages = (self.written - 1 - self.history(rows)) % self.size
-        return rows[(np.diff(ages) <= 0).all(1)]  # or an earlier frame has been overwritten
+        whole = (np.diff(ages) <= 0).all(1)  # or an earlier frame has been overwritten
+        return rows[whole & (self.next[rows] != rows)]
 
     def seen(self, rows: Array) -> Array:
         history = self.history(rows).copy()  # torch takes no reversed view as an index
@@ -7758,6 +7772,7 @@ def extract(algo: str, name: str, plain: bool = False) -> str:
 
 import atexit
 import shutil
+import tempfile
 from ctypes import wintypes
 
 # == Reading a score ==============================================================================
@@ -7887,8 +7902,8 @@ def learn_digits(examples: list[Example]) -> ScoreReader:
                 return reader
     raise UserError(
         f"the score does not look like {examples[-1][0]}. Give all that is in its box, leading "
-        "zeros too, with a small margin around it. If an earlier example was wrong, use "
-        "calibrate --forget digits."
+        "zeros too, with a small margin around it. To take back an earlier example, use "
+        "calibrate --undo, or --forget digits for all."
     )
 
 
@@ -7924,6 +7939,7 @@ class Profile:
     countdown: float = 3  # seconds before the first key
     max_rise: float = 100  # a larger rise of the score is a misread, until it is read three times
     max_fall: float = 30  # the same for a fall
+    start: Sequence[str] = ()  # the keys from the title menu into a game, if not those of restart
 
     @property
     def regions(self) -> list[Region]:
@@ -7986,6 +8002,7 @@ ENTRIES: dict[str, tuple[Callable, str]] = {
     "digits": (list_of(as_example, 1), "tables with reads and picture, as calibrate writes them"),
     "game_over": (list_of(as_sign), "tables with at and picture, as calibrate writes them"),
     "restart": (list_of(as_key), f"a list of keys, each {A_KEY}"),
+    "start": (list_of(as_key), f"a list of keys, each {A_KEY}"),
     "pause": (as_key, A_KEY),
     "stop": (as_key, A_KEY),
     "launch": (list_of(lambda word: checked(word, str)), 'a list of words, such as ["game", "-x"]'),
@@ -8024,7 +8041,8 @@ def read_entries(path: Path, table: Config) -> Config:
         except (OSError, TypeError, ValueError) as error:
             found = error if str(error).startswith("not ") else "but its picture is damaged"
             raise UserError(f"in {path}, {name} must be {wanted}, {found}.") from None
-    pressed = [*itertools.chain(*entries.get("keys", [])), *entries.get("restart", [])]
+    groups = *entries.get("keys", []), entries.get("restart", []), entries.get("start", [])
+    pressed = itertools.chain(*groups)
     if (stop := entries.get("stop", Profile.stop)) in (*pressed, entries.get("pause")):
         raise UserError(f'in {path}, the game needs the stop key, {stop}. Add stop = "f12".')
     for _, picture in entries.get("digits", []):
@@ -8099,18 +8117,19 @@ class Screen:
             self.keyboard = keyboard.Controller()
         self.down: set[str] = set()
 
+    def whole(self) -> Region:
+        return operator.itemgetter("left", "top", "width", "height")(self.camera.monitors[0])
+
     def grab(self, regions: Sequence[Region]) -> list[Array]:
         """An RGB picture of each region, all from one instant."""
         import cv2
 
-        whole = self.camera.monitors[0]
-        width = whole["width"]
-        height = whole["height"]
+        left, top, width, height = self.whole()
         for x, y, w, h in regions:
-            if not (0 <= x - whole["left"] <= width - w and 0 <= y - whole["top"] <= height - h):
+            if not (0 <= x - left <= width - w and 0 <= y - top <= height - h):
                 raise UserError(
                     f"the region {[x, y, w, h]} is off the screen, which is {width} by {height}. "
-                    "Calibrate again."
+                    "Bring the game into view, or calibrate again."
                 )
         left, top = (min(region[i] for region in regions) for i in (0, 1))
         right, bottom = (max(region[i] + region[i + 2] for region in regions) for i in (0, 1))
@@ -8156,24 +8175,48 @@ class Screen:
             connection.close()
 
 
-# == Placing windows ==============================================================================
+# == Windows ======================================================================================
 #
 # A profile's regions are places on the screen. So we note where the game's window was when they
-# were marked, and put a launched copy there. Each system has its own way to do both. The corner is
-# that of the window's inside, but on macOS that of its frame.
+# were marked. We put a launched copy there, and follow a window that the user moves. And keys go to
+# whichever window has the *focus*, so we must know if that is the game's. Each system has its own
+# way to do all this. The corner is that of the window's inside, but on macOS that of its frame.
 
 
-def corner_on_x11(x: int, y: int) -> list[int]:
-    from Xlib.display import Display
+class X11Window:
+    """The window at a point of the screen. Once it is closed, it has no corner."""
 
-    corner = [0, 0]
-    with closing(Display()) as server:
-        root = window = server.screen().root
-        while window := window.translate_coords(root, x, y).child:
-            if window.get_wm_class() or window.query_tree().parent == root:
-                place = root.translate_coords(window, 0, 0)
-                corner = [place.x, place.y]
-    return corner
+    def __init__(self, x: int, y: int) -> None:
+        from Xlib.display import Display
+        from Xlib.error import XError
+
+        self.unless_gone = suppress(XError)
+        self.server = Display()
+        self.close = self.server.close
+        self.root = self.frame = self.inside = window = self.server.screen().root
+        with self.unless_gone:
+            while window := window.translate_coords(self.root, x, y).child:
+                if self.frame == self.root:
+                    self.frame = self.inside = window
+                if window.get_wm_class():
+                    self.inside = window
+
+    def corner(self) -> list[int] | None:
+        with self.unless_gone:
+            place = self.root.translate_coords(self.inside, 0, 0)
+            return [place.x, place.y]
+        return None
+
+    def has_focus(self) -> bool:
+        from Xlib import X
+
+        focus = self.server.get_input_focus().focus
+        if focus in (X.PointerRoot, self.root):  # then keys go to the window under the pointer
+            focus = self.root.query_pointer().child
+        with self.unless_gone:
+            while focus and focus != self.frame:
+                focus = focus.query_tree().parent
+        return focus == self.frame
 
 
 def place_window(display: str, corner: Sequence[int]) -> bool:
@@ -8196,11 +8239,20 @@ def place_window(display: str, corner: Sequence[int]) -> bool:
     return False
 
 
-def corner_on_windows(x: int, y: int) -> list[int]:
-    user32 = ctypes.CDLL("user32")
-    window = user32.GetAncestor(user32.WindowFromPoint(wintypes.POINT(x, y)), 2)  # the outermost
-    user32.ClientToScreen(window, ctypes.byref(corner := wintypes.POINT()))
-    return [corner.x, corner.y]
+class Win32Window:
+    def __init__(self, x: int, y: int) -> None:
+        self.user32 = ctypes.CDLL("user32")
+        innermost = self.user32.WindowFromPoint(wintypes.POINT(x, y))
+        self.handle = self.user32.GetAncestor(innermost, 2)  # the outermost
+
+    def corner(self) -> list[int] | None:
+        found = self.user32.ClientToScreen(self.handle, ctypes.byref(corner := wintypes.POINT()))
+        return [corner.x, corner.y] if found else None
+
+    def has_focus(self) -> bool:
+        return self.user32.GetForegroundWindow() == self.handle
+
+    def close(self) -> None: ...
 
 
 def place_on_windows(pid: int, corner: Sequence[int]) -> bool:
@@ -8219,15 +8271,29 @@ def place_on_windows(pid: int, corner: Sequence[int]) -> bool:
     return False
 
 
-def corner_on_macos(x: int, y: int) -> list[int] | None:
+def boxes_on_macos() -> dict[int, dict]:
+    """Each window's, by its number, from the front to the back. The Dock and menus lie higher."""
     import Quartz
 
-    for window in Quartz.CGWindowListCopyWindowInfo(Quartz.kCGWindowListOptionOnScreenOnly, 0):
-        box = window["kCGWindowBounds"]
-        inside = 0 <= x - box["X"] < box["Width"] and 0 <= y - box["Y"] < box["Height"]
-        if inside and window["kCGWindowLayer"] == 0:  # the Dock and the menus lie higher
-            return [int(box["X"]), int(box["Y"])]
-    return None
+    listed = Quartz.CGWindowListCopyWindowInfo(Quartz.kCGWindowListOptionOnScreenOnly, 0)
+    return {w["kCGWindowNumber"]: w["kCGWindowBounds"] for w in listed if w["kCGWindowLayer"] == 0}
+
+
+class MacWindow:
+    def __init__(self, x: int, y: int) -> None:
+        self.number = -1
+        for number, box in reversed(boxes_on_macos().items()):
+            if 0 <= x - box["X"] < box["Width"] and 0 <= y - box["Y"] < box["Height"]:
+                self.number = number
+
+    def corner(self) -> list[int] | None:
+        box = boxes_on_macos().get(self.number)
+        return [int(box["X"]), int(box["Y"])] if box else None
+
+    def has_focus(self) -> bool:
+        return list(boxes_on_macos())[:1] == [self.number]
+
+    def close(self) -> None: ...
 
 
 def place_on_macos(pid: int, corner: Sequence[int]) -> bool:
@@ -8242,11 +8308,23 @@ def place_on_macos(pid: int, corner: Sequence[int]) -> bool:
     return bool(windows)
 
 
-def window_corner(region: Region) -> list[int] | None:
-    """Of the window that holds this region."""
-    corner_at = {"win32": corner_on_windows, "darwin": corner_on_macos}
+Window = X11Window | Win32Window | MacWindow
+
+
+def window_at(region: Region) -> Window:
+    systems: dict[str, type[Window]] = {"win32": Win32Window, "darwin": MacWindow}
     x, y, w, h = region
-    return corner_at.get(sys.platform, corner_on_x11)(x + w // 2, y + h // 2)
+    return systems.get(sys.platform, X11Window)(x + w // 2, y + h // 2)
+
+
+def window_corner(region: Region) -> list[int] | None:
+    with closing(window_at(region)) as window:
+        return window.corner()
+
+
+def moved(regions: list[Region], old: Sequence[int], new: Sequence[int]) -> list[Region]:
+    """Where they are, now that their window's corner has gone from the one place to the other."""
+    return [(x + new[0] - old[0], y + new[1] - old[1], w, h) for x, y, w, h in regions]
 
 
 def family_of(pid: int) -> list[psutil.Process]:
@@ -8316,7 +8394,9 @@ def virtual_display(stack: ExitStack, width: int, height: int) -> str:
     return f":{int(number)}"
 
 
-def launch(stack: ExitStack, profile: Profile) -> tuple[subprocess.Popen, str | None]:
+def launch(
+    stack: ExitStack, profile: Profile, output: IO[bytes] | int = subprocess.DEVNULL
+) -> tuple[subprocess.Popen, str | None]:
     """Start the game, on a new display if we can. Returns the program and that display."""
     # With this folder first, "python" in a launch command is the Python that runs us.
     path = os.pathsep.join([os.path.dirname(sys.executable), os.getenv("PATH", "")])
@@ -8325,24 +8405,57 @@ def launch(stack: ExitStack, profile: Profile) -> tuple[subprocess.Popen, str | 
     if profile.virtual:
         sides = (max(r[i] + r[i + 2] for r in profile.regions) + 400 for i in (0, 1))
         env["DISPLAY"] = display = virtual_display(stack, *sides)
+        env["SDL_AUDIODRIVER"] = "dummy"  # what is not seen should not be heard
         for name in ("WAYLAND_DISPLAY", "SDL_VIDEODRIVER"):  # each would send the game elsewhere
             env.pop(name, None)
     first, *rest = profile.launch
     if os.path.dirname(first):
         first = str(profile.path.parent / as_path(first))
-    program = start_program(stack, [first, *rest], env=env, cwd=profile.path.parent)
-    deadline = time.perf_counter() + 60
-    while display and not place_window(display, profile.window or (0, 0)):
-        if program.poll() or time.perf_counter() > deadline:
-            raise UserError(
-                f"{as_command(*profile.launch)} opened no window. Try it in a terminal."
-            )
-        time.sleep(0.05)
-    while not display and profile.window and not place_program(program.pid, profile.window):
-        if program.poll() is not None or time.perf_counter() > deadline:
-            break  # a launcher may have handed the game over to another program
-        time.sleep(0.05)
-    return program, display
+    options = {"env": env, "cwd": profile.path.parent, "stdout": output, "stderr": output}
+    return start_program(stack, [first, *rest], **options), display
+
+
+# == Mishaps ======================================================================================
+#
+# Real programs crash, freeze and show screens that nobody foresaw. A launched copy is then started
+# again. If we must give up, the user may not have seen a thing, so we hand over the evidence.
+
+PATIENCE = 3  # seconds with no score in sight. A menu or a lost focus gets five times as long.
+MOST_MISHAPS = 5  # of one copy in a row, with no whole episode between them
+
+
+class Mishap(Exception):
+    """Trouble that a new start of the game may cure."""
+
+    def __init__(self, cause: str, way_out: str) -> None:
+        self.cause = cause
+        self.way_out = way_out
+
+
+def has_quit(code: int) -> Mishap:
+    how = f"crashed ({signal.strsignal(-code)})" if code < 0 else f"quit with code {code}"
+    return Mishap(how, "Try its launch command in a terminal.")
+
+
+def last_words(output: IO[bytes]) -> str:
+    output.seek(max(0, output.seek(0, os.SEEK_END) - 300))
+    text = " ".join(output.read().decode(errors="replace").split())
+    return f" It printed: {text!r}." if text else ""
+
+
+def marked(screen: Screen, regions: list[Region], pictures: list[Array]) -> Image.Image:
+    """The screen around a profile's regions, with each outlined. Any pictures are put in them."""
+    shot = Image.fromarray(screen.grab([screen.whole()])[0])
+    regions = moved(regions, screen.whole(), (0, 0))
+    for (x, y, _, _), picture in zip(regions, pictures):
+        shot.paste(Image.fromarray(picture), (x, y))
+    pen = ImageDraw.Draw(shot)
+    boxes = np.array([(x, y, x + w, y + h) for x, y, w, h in regions])
+    for box, name in zip(boxes.tolist(), ["field", "score", *["game over"] * len(boxes)]):
+        pen.rectangle(box, outline=ORANGE)
+        pen.text((box[0], box[3]), name, ORANGE, font())
+    around = np.array([boxes[:, :2].min(0) - 200, boxes[:, 2:].max(0) + 200]).clip(0, shot.size)
+    return shot.crop(tuple(around.ravel().tolist()))
 
 
 # == Keeping the beat =============================================================================
@@ -8351,7 +8464,6 @@ def launch(stack: ExitStack, profile: Profile) -> tuple[subprocess.Popen, str | 
 # is busy with something else, a watchdog takes its hands off the keys.
 
 LIKE = 0.7  # the likeness at which a sign counts as shown
-PATIENCE = 3  # seconds with no score in sight until we give up. A restart gets five times as long.
 
 
 def likeness(a: Array, b: Array) -> float:
@@ -8366,31 +8478,106 @@ def shows_game_over(profile: Profile, places: list[Array]) -> bool:
     return any(likeness(place, sign) > LIKE for place, (_, sign) in zip(places, profile.game_over))
 
 
+class Sight:
+    """What the game's regions showed at the last look. They can follow its window."""
+
+    def __init__(self, profile: Profile, screen: Screen) -> None:
+        self.profile = profile
+        self.screen = screen
+        self.regions = profile.regions
+        self.window: Window | None = None
+        self.origin: Sequence[int] = ()  # the window's corner that the profile's regions go with
+        self.digits = np.empty(0)  # the picture of the score that was read last
+        self.last_known: list[Array] = []  # the pictures, when they last showed the game
+
+    def look(self) -> None:
+        pictures = self.screen.grab(self.regions)
+        self.field, digits, *places = pictures
+        self.over = shows_game_over(self.profile, places)
+        if not np.array_equal(digits, self.digits):
+            self.digits = digits
+            self.reading = self.profile.digits.read(digits)
+        self.known = self.over or self.reading is not None
+        if self.known:
+            self.last_known = pictures
+
+    def follow(self) -> None:
+        if self.window and (corner := self.window.corner()):
+            self.regions = moved(self.profile.regions, self.origin, corner)
+        else:
+            self.find_window()
+
+    def find_window(self, ours: bool = False) -> None:
+        """The one at the field's place is the game's if it shows the game, or we put it there."""
+        self.close()
+        window = window_at(self.profile.field)
+        corner = window.corner() or (0, 0)
+        for origin in (self.profile.window or corner, corner):  # it has moved since, or not
+            self.regions = moved(self.profile.regions, origin, corner)
+            with suppress(UserError):  # they are off the screen
+                self.look()
+                if self.known or ours:
+                    self.window = window
+                    self.origin = origin
+                    return
+        window.close()
+
+    def close(self) -> None:
+        if self.window:
+            self.window.close()
+        self.window = None
+
+
 class LiveGame:
-    """One start of a profile's game: its keys, and what its screen showed at the last look."""
+    """One start of a profile's game: its program, its keys and the beat."""
 
     def __init__(self, profile: Profile) -> None:
         self.profile = profile
         self.stack = ExitStack()
         self.lock = threading.RLock()
         self.program: subprocess.Popen | None = None
-        self.running = self.stopped = self.resting = self.paused = self.over = False
+        self.display: str | None = None  # if it has a virtual one
+        self.running = self.stopped = self.resting = self.paused = False
         self.due = math.inf  # the time of the next beat
         self.last_read = time.perf_counter()
-        self.digits = np.empty(0)  # the picture of the score that was read last
 
     def open(self) -> None:
-        display = None
+        self.output = self.stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         if self.profile.launch:
-            self.program, display = launch(self.stack, self.profile)
-        self.screen = self.stack.enter_context(closing(Screen(display)))
+            self.program, self.display = launch(self.stack, self.profile, self.output)
+        self.screen = self.stack.enter_context(closing(Screen(self.display)))
+        self.sight = self.stack.enter_context(closing(Sight(self.profile, self.screen)))
         atexit.register(self.close)
         self.stack.callback(atexit.unregister, self.close)
+        if self.program:
+            self.wait_for_window(self.program)
         self.look()
-        if not display:
+        if not self.display:
             self.take_over()
         self.running = True
         threading.Thread(target=self.watchdog, daemon=True).start()
+
+    def place(self) -> bool:
+        """Put a launched game's window where the profile expects it, if it has one."""
+        if self.display:
+            return place_window(self.display, self.profile.window or (0, 0))
+        if placed := bool(self.program and place_program(self.program.pid, self.profile.window)):
+            self.sight.find_window(ours=True)
+        return placed
+
+    def wait_for_window(self, program: subprocess.Popen) -> None:
+        deadline = time.perf_counter() + 60
+        while (self.display or self.profile.window) and not self.place():
+            if code := program.poll():
+                mishap = has_quit(code)
+                raise Mishap(f"opened no window, and {mishap.cause}", mishap.way_out)
+            late = time.perf_counter() > deadline
+            if late and self.display:
+                line = as_command(*self.profile.launch)
+                raise UserError(f"{line} opened no window. Try it in a terminal.")
+            if late or (code == 0 and not self.display):
+                return  # a launcher may have handed the game over to another program
+            time.sleep(0.05)
 
     def take_over(self) -> None:
         """These are the user's own keys. Give warning, and a way to get them back."""
@@ -8410,6 +8597,14 @@ class LiveGame:
         with self.lock:
             self.screen.hold()
 
+    def has_focus(self) -> bool:
+        with self.lock:
+            return bool(self.display or (self.sight.window and self.sight.window.has_focus()))
+
+    def tap(self, name: str) -> None:
+        if self.has_focus():
+            self.screen.tap(name)
+
     def watchdog(self) -> None:
         while self.running:
             time.sleep(0.1)
@@ -8419,31 +8614,48 @@ class LiveGame:
                     self.resting = True
                     self.let_go()
                     self.look()
-                    if self.profile.pause and self.reading is not None and not self.over:
+                    playing = self.sight.known and not self.sight.over
+                    if self.profile.pause and playing and self.has_focus():
                         self.screen.tap(self.profile.pause)
                         self.paused = True
                         time.sleep(0.035)  # or a tap that follows at once passes for the same one
 
     def look(self) -> None:
-        if self.program and self.program.poll():
-            raise UserError(f"{self.profile.launch[0]} has quit. Mend that, and use --resume.")
         with self.lock:
-            self.field, digits, *places = self.screen.grab(self.profile.regions)
-            self.over = shows_game_over(self.profile, places)
-            if not np.array_equal(digits, self.digits):
-                self.digits = digits
-                self.reading = self.profile.digits.read(digits)
-            if self.over or self.reading is not None:
+            if code := self.program and self.program.poll():
+                raise has_quit(code)
+            if not self.display:
+                self.sight.follow()
+            self.sight.look()
+            if self.sight.known:
                 self.last_read = time.perf_counter()
+            elif self.display and not self.place() and code == 0:  # it may have opened a new window
+                raise has_quit(code)
 
     def unpause(self) -> None:
         self.paused = False
-        self.screen.tap(str(self.profile.pause))
+        self.tap(str(self.profile.pause))
+        self.last_read = time.perf_counter()
+
+    def wait_for_focus(self) -> None:
+        self.let_go()
+        warn(f"The game does not have the focus. Click on it within {5 * PATIENCE} s.")
+        deadline = time.perf_counter() + 5 * PATIENCE
+        while self.sight.window and not (self.has_focus() or self.stopped):
+            if time.perf_counter() > deadline:
+                raise UserError(
+                    "another window has the focus, so no more keys are pressed. Next time, click "
+                    "on the game and leave it so."
+                )
+            time.sleep(0.05)
+            self.look()
         self.last_read = time.perf_counter()
 
     def tick(self, held: Iterable[str] = (), tapped: str | None = None) -> bool:
         """Press keys, wait for the next beat and look. Returns whether a beat was missed."""
         rate = self.profile.rate
+        if self.sight.window and not self.has_focus():
+            self.wait_for_focus()
         with self.lock:
             if self.stopped:
                 raise Stopped
@@ -8452,23 +8664,93 @@ class LiveGame:
             elif self.resting:
                 self.look()  # much may have happened since
             in_sight = time.perf_counter() - self.last_read < 0.3 + 1 / rate
-            self.screen.hold(held if in_sight else ())  # or we may be typing into something else
+            self.screen.hold(held if in_sight and self.has_focus() else ())
             # All copies share the beat. One that is nearly here would not show what the keys did.
             beat = int(time.perf_counter() * rate + 0.2) + 1
             late = beat - self.due * rate > 1.5
             self.due = beat / rate
             self.resting = False
             if tapped:
-                self.screen.tap(tapped)
+                self.tap(tapped)
         time.sleep(max(0, self.due - time.perf_counter()))
         self.look()
         return late
+
+    def lost(self, way_out: str) -> Mishap:
+        """Why the score cannot be read, as far as we can tell."""
+        if not (self.display or self.sight.window):
+            if self.sight.last_known:
+                return Mishap("was closed", "Open it again.")
+            return Mishap("is not in sight", "Put it where it was calibrated, and start a game.")
+        cause = "shows no score" if self.display else "is covered, or shows no score"
+        if missing := ", ".join(self.profile.digits.missing):
+            cause += f", or a digit not yet learned ({missing})"
+        return Mishap(cause, way_out)
+
+    def evidence(self) -> str:
+        """Save a picture of what the game showed. Returns its name, and what the game printed."""
+        path = self.profile.path.with_suffix(".failure.png")
+        told = ""
+        with self.lock, CONNECTING, suppress(Exception):  # it may have failed before it had these
+            told = last_words(self.output)
+            gone = self.display and not self.place()  # then we show its last moment
+            picture = marked(self.screen, self.sight.regions, self.sight.last_known * bool(gone))
+            with replacing(path) as file:
+                picture.save(file, "png")
+            told += f" See what it showed in {path}."
+        return told
 
     def close(self) -> None:
         with self.lock, self.stack, suppress(Exception):
             self.running = False
             if self.paused and not self.stopped:
                 self.unpause()  # leave the game as we found it
+
+
+# == Getting into a game ==========================================================================
+#
+# Between two games stand a banner, a score table or a title menu. We know the first two by their
+# signs. A launched game's first screen is taken for its menu, and so is any that stays for a while
+# with no score on it.
+
+
+class Entrance:
+    """The way from whatever the screen shows into a new game, a beat at a time."""
+
+    def __init__(self, live: LiveGame, just_launched: bool) -> None:
+        self.live = live
+        self.profile = live.profile
+        self.at_menu = just_launched
+        self.beats = 0
+        self.blank = 0  # beats since the last key, score or sign
+        self.to_tap: list[str | None] = []  # for each of the next beats
+
+    def next_keys(self) -> list[str | None]:
+        sight = self.live.sight
+        if (self.at_menu and sight.known) or self.blank > PATIENCE / 2 * self.profile.rate:
+            self.at_menu = False
+            pause = [None] * int(self.profile.rate / 2)  # a menu takes its time
+            keys = self.profile.start or self.profile.restart
+            return [beat for key in keys for beat in (*pause, key)][len(pause) :]
+        if sight.over or (sight.known and not self.beats):
+            return list(self.profile.restart)
+        return []
+
+    def step(self) -> bool:
+        """Returns whether a game has begun."""
+        sight = self.live.sight
+        if self.beats >= 5 * PATIENCE * self.profile.rate:
+            if sight.over:
+                raise Mishap("will not restart", "Give the keys for that with calibrate --restart.")
+            raise self.live.lost("Give the keys that leave its menu with calibrate --start.")
+        if not self.beats:
+            self.live.look()
+        self.to_tap = self.to_tap or self.next_keys()
+        key = self.to_tap.pop(0) if self.to_tap else None
+        self.live.tick(tapped=key)
+        self.beats += 1
+        self.blank = 0 if key or sight.known else self.blank + 1
+        return sight.known and not (sight.over or self.to_tap or self.at_menu)
 
 
 # == Desktop games ================================================================================
@@ -8539,7 +8821,8 @@ class DesktopGame(gym.Env):
     """The game of a profile, as a Gymnasium environment. It touches nothing until `reset`.
 
     An action has a part for each group of keys: 0 for none of them, or n for the nth. `info` holds
-    the `score` on the screen, and the share of the episode's steps that came `late`.
+    the `score` on the screen, the share of the episode's steps that came `late`, and its count of
+    `mishaps`. One of those truncates an episode, whose last `false_steps` then mean nothing.
     """
 
     def __init__(self, profile: str | Path | Profile, render_mode: str | None = None) -> None:
@@ -8549,102 +8832,139 @@ class DesktopGame(gym.Env):
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": self.profile.rate}
         self.render_mode = render_mode
         self.live = LiveGame(self.profile)
-        self.waited = 0  # beats, for a new game to start...
-        self.to_tap: list[str] = []  # ...and the keys that are still to be tapped for it
+        self.entrance: Entrance | None = None  # until a game has begun
         self.hurry = False  # leave a restart to the next steps, so that other copies need not wait
+        self.has_played = False
+        self.causes: list[str] = []  # of the mishaps since the last whole episode
+        self.new_starts = 0
 
     @contextmanager
     def closing_on_error(self) -> Iterator[None]:
         try:
             yield
-        except BaseException:
+        except BaseException as error:
             self.live.stopped = True
-            self.close()
-            raise
+            with closing(self):
+                if isinstance(error, UserError):
+                    raise UserError(f"{error}{self.live.evidence()}") from None
+                raise
 
-    def lost(self) -> UserError:
-        missing = ", ".join(self.profile.digits.missing)
-        or_else = f", or shows a digit not yet learned ({missing})" if missing else ""
-        return UserError(
-            f"cannot read the score of {self.profile.path.name}, so no more keys are pressed. The "
-            f"game is closed, covered or moved{or_else}. Put it back, or calibrate again."
-        )
-
-    def restart(self) -> None:
-        """Go one beat towards a new game."""
-        live = self.live
-        if self.waited >= 5 * PATIENCE * self.profile.rate:
-            if not live.over:
-                raise self.lost()
+    def recover(self, mishap: Mishap) -> None:
+        """End this start of the game, so that another can follow. Or else give up."""
+        self.causes.append(mishap.cause)
+        self.mishaps += 1
+        told = f"the game of {self.profile.path.name} {mishap.cause}"
+        if len(self.causes) >= MOST_MISHAPS:
             raise UserError(
-                "the game will not restart, so no more keys are pressed. Give it the focus, or "
-                f"correct restart in {self.profile.path.name}."
+                f"{told}, and has failed {MOST_MISHAPS} times in a row. {mishap.way_out}"
             )
-        if not self.waited:
-            live.look()
-        if not self.to_tap and (live.over or (not self.waited and live.reading is not None)):
-            self.to_tap = list(self.profile.restart)
-        live.tick(tapped=self.to_tap.pop(0) if self.to_tap else None)
-        self.waited += 1
+        program = self.live.program
+        if not program or (program.poll() is None and not self.has_played):  # the profile's fault
+            raise UserError(f"{told}, so no more keys are pressed. {mishap.way_out}")
+        self.live.close()
+
+    def enter(self) -> None:
+        """Go one beat towards a new game."""
+        try:
+            if not (self.entrance and self.live.running):
+                self.live = LiveGame(self.profile)
+                self.entrance = Entrance(self.live, just_launched=bool(self.profile.launch))
+                self.live.open()
+            begun = self.entrance.step()
+        except Mishap as mishap:
+            return self.recover(mishap)
+        self.field = self.live.sight.field
         self.view = View(self.profile)
-        if not (self.to_tap or live.over or live.reading is None):
-            self.tally = Tally(self.profile, live.reading)
-            self.restarting = False
+        if begun:
+            self.entrance = None
+            self.has_played = True
+            self.tally = Tally(self.profile, self.live.sight.reading or 0)
+        if begun and self.causes:
+            self.new_starts += 1
+            warn(f"A copy of the game {self.causes[-1]}. It is on new start {self.new_starts}.")
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> ResetResult:
         super().reset(seed=seed)
-        self.restarting = True
-        self.waited = 0
-        self.to_tap = []
         self.lateness: list[bool] = []
+        self.unanswered: list[list[str]] = []  # the keys of each step since the last sign of life
+        self.mishaps = 0
         self.tally = Tally(self.profile, 0)
-        self.view = View(self.profile)
         with self.closing_on_error():
-            if self.live.program and not self.live.over:
-                self.close()  # the sure way out of a live game; an open one may ignore `restart`
-            if fresh := not self.live.running:
-                self.live = LiveGame(self.profile)
-                self.live.open()
-            while self.restarting and (fresh or not self.hurry):
-                self.restart()
-        return self.view(self.live.field), {"score": self.tally.score, "lives": 1}
+            if self.live.running:
+                self.causes = []
+                if self.live.program and not self.live.sight.over:
+                    self.close()  # the sure way out of a game; an open one may ignore `restart`
+            wait = math.inf  # others that are playing wait only for a launch, and not for long
+            if self.hurry and self.has_played:
+                wait = 0 if self.live.running else PATIENCE
+            until = time.perf_counter() + wait
+            self.entrance = Entrance(self.live, just_launched=False)
+            while self.entrance and time.perf_counter() < until:
+                self.enter()
+        self.view = View(self.profile)
+        return self.view(self.field), {"score": self.tally.score, "lives": 1}
+
+    def check_life(self, held: list[str]) -> None:
+        """A picture may stand still in a healthy game too, but not whichever key is pressed."""
+        sight = self.live.sight
+        if sight.known and not np.array_equal(sight.field, self.field):
+            self.unanswered = []
+        else:
+            self.unanswered.append(held)
+        way_out = "If that screen ends a game, mark it with calibrate --game-over."
+        if time.perf_counter() - self.live.last_read > PATIENCE:
+            raise self.live.lost(way_out)
+        long = len(self.unanswered) > 3 * PATIENCE * self.profile.rate
+        watched = self.live.program and self.profile.game_over  # or stillness may be a game's end
+        if long and watched and set().union(*self.unanswered) == set().union(*self.profile.keys):
+            raise Mishap("froze", way_out)
 
     def press(self, action: Array) -> tuple[int, bool]:
         """Play one beat. Returns the change in the score, and whether the game is over."""
         held = [group[part - 1] for group, part in zip(self.profile.keys, action) if part]
         self.lateness.append(self.live.tick(held))
-        if time.perf_counter() - self.live.last_read > PATIENCE:
-            raise self.lost()
-        change = self.tally.update(self.live.reading)
+        sight = self.live.sight
+        change = self.tally.update(sight.reading)
+        if change or sight.over:
+            self.unanswered = []
+        self.check_life(held)
+        self.field = sight.field
         # A new game can begin between two looks. Then all we see is the score's collapse.
         collapsed = change < self.tally.low and self.tally.score <= self.tally.first + 1
-        if not (self.live.over or collapsed):
+        if not (sight.over or collapsed):
             return change, False
         self.live.let_go()
         self.tally.score -= min(change, 0)  # a fall at the end belongs to the next game
         return max(change, 0), True
 
     def step(self, action: Array) -> StepResult:
-        if not self.live.running:
+        if not (self.live.running or self.entrance):
             raise gym.error.ResetNeeded("Call reset before step.")
-        change = 0
+        change = false_steps = 0
         ended = False
         with self.closing_on_error():
-            if self.restarting:
-                self.restart()
-            else:
-                change, ended = self.press(action)
+            try:
+                if self.entrance:
+                    self.enter()
+                else:
+                    change, ended = self.press(action)
+            except Mishap as mishap:
+                self.recover(mishap)
+                false_steps = len(self.unanswered) + 1
+                self.field = self.live.sight.last_known[0]
         late = sum(self.lateness) / max(1, len(self.lateness))
         info = {"score": self.tally.score, "lives": int(not ended), "late": late}
-        return self.view(self.live.field), float(change), ended, False, info
+        info |= {"mishaps": self.mishaps, "false_steps": false_steps}
+        return self.view(self.field), float(change), ended, false_steps > 0, info
 
     def get_action_meanings(self) -> list[list[str]]:
         return [["-", *group] for group in self.profile.keys]
 
     def render(self) -> Any:
-        return self.live.field
+        return self.field
 
     def close(self) -> None:
+        self.entrance = None
         self.live.close()
 
 
@@ -8661,7 +8981,7 @@ class DesktopKind(PixelKind):
         "show_action": True,
         "idle_cap": 600,
     }
-    details = {"late": "share of late steps"}
+    details = {"late": "share of late steps", "mishaps": "mishaps in an episode"}
     steps = 300_000
     eval_every = 100
     random_steps = 100, 250
@@ -8699,11 +9019,15 @@ class DesktopKind(PixelKind):
         return desktop_in(prepared).tally.first
 
     def remark(self, means: Numbers) -> str:
-        return f", {means['late']:.1%} late" if means.get("late") else ""
+        forms = {"late": ", {:.1%} late", "mishaps": ", {:.2g} mishaps an episode"}
+        return "".join(form.format(means[k]) for k, form in forms.items() if means.get(k))
 
     def summary(self, episodes: list[Episode]) -> tuple[Config, str]:
         late = sum(e.details["late"] * e.length for e in episodes) / sum(e.length for e in episodes)
-        return {"late": late}, f" {late:.1%} of the steps came late."
+        text = f" {late:.1%} of the steps came late."
+        if mishaps := round(sum(episode.details["mishaps"] for episode in episodes)):
+            text += f" Episodes with a crash or another mishap: {mishaps}."
+        return {"late": late, "mishaps": mishaps}, text
 
 
 add_kind(DesktopKind())
@@ -8735,8 +9059,8 @@ AGENTS["dqn"].defaults["desktop"] = {
 
 # == Calibrating ==================================================================================
 #
-# Nobody should need an image editor to write a profile. So the user points at the open game and
-# answers questions, or gives flags. Each answer is checked and saved as it comes.
+# Nobody should need an image editor to write a profile, so its pictures come from the open game.
+# Each entry is checked and saved as it comes.
 
 
 def as_png(picture: Array) -> bytes:
@@ -8755,6 +9079,7 @@ class Calibration:
         self.screen = screen
         self.document = read_toml(path) if path.exists() else tomlkit.document()
         self.entries = read_entries(path, self.document.unwrap())
+        self.unread: list[Array] = []  # pictures of the score that the user has yet to read
 
     def put(self, **changes: object) -> None:
         document = copy.deepcopy(self.document)
@@ -8764,7 +9089,7 @@ class Calibration:
             else:
                 document[name] = value
         entries = read_entries(self.path, document.unwrap())
-        if "digits" in changes and "digits" in entries:
+        if len(entries.get("digits", [])) > len(self.entries.get("digits", [])):
             learn_digits(entries["digits"])  # which refuses an example that makes no sense
         write(self.path, document.as_string().encode())
         self.document = document
@@ -8773,6 +9098,20 @@ class Calibration:
     def add(self, name: str, picture: Array, **facts: object) -> None:
         table = facts | {"picture": base64.b64encode(as_png(picture)).decode()}
         self.put(**{name: [*self.document.unwrap().get(name, []), table]})
+
+    def undo(self, text: str = "") -> None:
+        """Take back the last example of the score, or the last that was said to read so."""
+        texts = [reads for reads, _ in self.entries.get("digits", [])]
+        found = [
+            i for i, reads in enumerate(texts) if text in ("", reads, reads.lstrip("0") or "0")
+        ]
+        if not found:
+            raise UserError(f"there is no such example. It has: {', '.join(texts) or 'none'}.")
+        self.unread.insert(0, self.entries["digits"][found[-1]][1])
+        tables = self.document.unwrap()["digits"]
+        del tables[found[-1]]
+        self.put(digits=tables or None)
+        say(f"Took back {texts[found[-1]]}.")
 
     def see(self, name: str) -> Array:
         if name not in self.entries:
@@ -8856,7 +9195,33 @@ class Calibration:
         say(f"  train:  {command('train', '--algo', 'dqn', '--env', self.path)}")
 
 
-def ask(question: str, use: Callable = str) -> str:
+def trial(path: Path, seconds: float = 90) -> None:
+    """Play at random through one game and into the next, as training will."""
+    say(f"A trial of the profile, with random keys, for up to {seconds:g} s.")
+    with DesktopGame(path) as game:
+        _, info = game.reset()
+        say(f"  A game has begun, with the score at {info['score']}.")
+        deadline = time.perf_counter() + seconds
+        over = cut = False
+        while not (over or cut) and time.perf_counter() < deadline:
+            _, _, over, cut, info = game.step(game.action_space.sample())
+        if over:
+            say(f"  Game over, with the score at {info['score']}.")
+            game.reset()
+        if game.causes:
+            say(f"  The game {game.causes[-1]}. Training would have to launch it again.")
+        elif over:
+            say("  A new game has begun. The profile works.")
+        else:
+            say(f"  The score is {info['score']}. No game over came, so the restart is untried.")
+
+
+# == The interview ================================================================================
+#
+# With no flags, `calibrate` has the user point at the open game and answer questions.
+
+
+def ask(question: str, use: Callable = str) -> Any:
     """Ask until the answer is of use."""
     while True:
         try:
@@ -8881,52 +9246,89 @@ def point_at(what: str) -> Region:
     return tuple(np.r_[start, end - start].tolist())
 
 
-def ask_about_digits(work: Calibration, pictures: list[Array]) -> None:
-    """Show in the terminal each score that cannot be read yet, and have the user read it."""
+def show_in_terminal(ink: Array) -> None:
     import cv2
 
-    def add(picture: Array, text: str) -> None:
-        if text:
-            work.add("digits", picture, reads=text.zfill(reader.padded))
-
-    reader = learn_digits(work.entries["digits"])
-    shown: list[Array] = []
-    for picture in pictures:
-        ink = reader.ink(picture) > 0.5
-        again = any((ink != other).sum() < 4 for other in shown)
-        if reader.missing and ink.sum() > 8 and not again and not reader.text(picture):
-            shown.append(ink)
-            x, y, w, h = cv2.boundingRect(ink.astype(np.uint8))
-            zoom = min(1, (shutil.get_terminal_size().columns - 1) / w)
-            small = cv2.resize(1.0 * ink[y : y + h, x : x + w], None, fx=zoom, fy=zoom) > 0.3
-            for upper, lower in zip(small[::2], [*small[1::2], 0]):
-                say("".join(" ▀▄█"[i] for i in upper + 2 * lower))
-            ask("What does this say? (Enter skips it.)", partial(add, picture))
-            reader = learn_digits(work.entries["digits"])
+    x, y, w, h = cv2.boundingRect(ink.astype(np.uint8))
+    zoom = min(1, (shutil.get_terminal_size().columns - 1) / w)
+    small = cv2.resize(1.0 * ink[y : y + h, x : x + w], None, fx=zoom, fy=zoom) > 0.3
+    for upper, lower in zip(small[::2], [*small[1::2], 0]):
+        say("".join(" ▀▄█"[i] for i in upper + 2 * lower))
 
 
-def watch_a_game(work: Calibration, until: str) -> list[Array]:
-    """Pictures of the score, taken while the user plays."""
-    pictures = [work.see("score")]
+def is_undo(work: Calibration, answer: str) -> bool:
+    """If the answer is "undo" or "undo 17", do so."""
+    if undo := answer.lower().startswith("undo"):
+        work.undo(answer[4:].strip())
+    return undo
+
+
+def ask_about_digits(work: Calibration) -> None:
+    """Show each score that cannot be read yet, and have the user read it."""
+    skipped: list[Array] = []
+
+    def use(answer: str) -> None:
+        if is_undo(work, answer):
+            return
+        if answer:
+            work.add("digits", picture, reads=answer.zfill(reader.padded))
+        else:
+            skipped.append(ink)
+        del work.unread[0]
+
+    while work.unread and "digits" in work.entries:
+        reader = learn_digits(work.entries["digits"])
+        for picture in work.unread[:]:
+            ink = reader.ink(picture) > 0.5
+            again = any((ink != other).sum() < 4 for other in skipped)
+            if reader.missing and ink.sum() > 8 and not again and not reader.text(picture):
+                show_in_terminal(ink)
+                ask("What does this say? (Enter skips it, and undo takes back the last.)", use)
+                break
+            del work.unread[0]
+
+
+def watch_a_game(work: Calibration, until: str) -> None:
+    """Collect pictures of the score while the user plays."""
+    work.unread.append(work.see("score"))
     done = threading.Event()
 
     def record() -> None:
         while not done.wait(0.1):
-            if not np.array_equal(picture := work.see("score"), pictures[-1]):
-                pictures.append(picture)
+            if not np.array_equal(picture := work.see("score"), work.unread[-1]):
+                work.unread.append(picture)
 
-    threading.Thread(target=record, daemon=True).start()
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(record)
+        try:
+            ask(f"Play, and let the score pass through all ten digits. {until}")
+        finally:
+            done.set()
+
+
+@contextmanager
+def keeping_unread(work: Calibration) -> Iterator[None]:
+    """Scores that were seen but not yet typed wait beside the profile, even after Ctrl-C."""
+    path = work.path.with_suffix(".unread.npy")
+    size = work.entries["score"][:1:-1]
+    if path.exists():
+        with reading(path, "Delete it."):
+            work.unread = [picture for picture in np.load(path) if picture.shape[:2] == size]
     try:
-        ask(f"Play, and let the score pass through all ten digits. {until}")
+        yield
     finally:
-        done.set()
-    return pictures
+        if work.unread:
+            with replacing(path) as file:
+                np.save(file, [p for p in work.unread if p.shape == work.unread[-1].shape])
+            say(f"The scores that you have not typed yet wait in {path}.")
+        else:
+            path.unlink(missing_ok=True)
 
 
 def ask_for_signs(work: Calibration) -> None:
     """The screen is captured first, since a game-over banner may not stay while the user points."""
-    whole = tuple(work.screen.camera.monitors[0][k] for k in ("left", "top", "width", "height"))
-    pictures = watch_a_game(work, "As soon as it shows game over, press Enter here.")
+    whole = work.screen.whole()
+    watch_a_game(work, "As soon as it shows game over, press Enter here.")
     while True:
         (shot,) = work.screen.grab([whole])
         x, y, w, h = region = point_at("what marked that screen, with no part that changes")
@@ -8935,9 +9337,41 @@ def ask_for_signs(work: Calibration) -> None:
         except UserError as error:
             ask(f"That did not work: {error} Show game over again, and press Enter.")
             continue
-        question = "If another screen comes between games, like a score table, show it and type y."
+        question = "If a score table or a menu comes between games, show it and type y."
         if not ask(f"{question} If not, press Enter.").lower().startswith("y"):
-            return ask_about_digits(work, pictures)
+            return
+
+
+def ask_for_scores(work: Calibration) -> None:
+    """And for the signs of game over, since the game that the user plays shows both."""
+
+    def add(text: str) -> None:
+        if text:
+            work.add("digits", work.see("score"), reads=text)
+        else:
+            work.score(point_at("the score alone, with a small margin and room to grow"))
+
+    def go_on(answer: str) -> bool:
+        if answer.lower().startswith("n"):
+            return False
+        if not is_undo(work, answer):
+            watch_a_game(work, "Then press Enter here.")
+        return True
+
+    while True:
+        if "digits" not in work.entries:
+            ask("Type the score as it is shown, with any leading zeros (Enter points again):", add)
+        elif "game_over" not in work.entries:
+            ask_for_signs(work)
+        elif work.unread:
+            ask_about_digits(work)
+        elif missing := ", ".join(learn_digits(work.entries["digits"]).missing):
+            typed = ", ".join(reads for reads, _ in work.entries["digits"])
+            say(f"You typed {typed}. If one was wrong, answer undo and that number.")
+            if not ask(f"Not yet learned: {missing}. Play again? [Y/n]", go_on):
+                return
+        else:
+            return
 
 
 def key_groups(text: str) -> list[list[str]]:
@@ -8946,27 +9380,14 @@ def key_groups(text: str) -> list[list[str]]:
 
 def interview(work: Calibration) -> None:
     """Ask for whatever the profile lacks."""
-
-    def add(text: str) -> None:
-        if text:
-            work.add("digits", work.see("score"), reads=text)
-
     new = "keys" not in work.entries  # they come last, so an interview that was cut short goes on
     say("Keep the game open beside this terminal, with its score in sight, and do not move it.")
     if "field" not in work.entries:
         work.field(point_at("the playing field"))
     if "score" not in work.entries:
         work.score(point_at("the score, with room for it to grow"))
-    while "digits" not in work.entries:
-        ask("Type the score as it is shown, with any leading zeros (Enter points again):", add)
-        if "digits" not in work.entries:
-            work.score(point_at("the score alone, with a small margin and room to grow"))
-    if "game_over" not in work.entries:
-        ask_for_signs(work)
-    while missing := ", ".join(learn_digits(work.entries["digits"]).missing):
-        if ask(f"Not yet learned: {missing}. Play again? [Y/n]").lower().startswith("n"):
-            break
-        ask_about_digits(work, watch_a_game(work, "Then press Enter here."))
+    with keeping_unread(work):
+        ask_for_scores(work)
     if new:
         question = "The view can follow the player. For that, start a game, pause it and type y:"
         ask(question, lambda y: work.player(point_at("the player")) if y.lower() == "y" else None)
@@ -8976,6 +9397,19 @@ def interview(work: Calibration) -> None:
         ask(question, lambda text: work.put(launch=command_words(text.rstrip("& ")) or None))
         question = "The keys to play with, in groups that exclude each other, as in left,right up:"
         ask(question, lambda text: work.put(keys=key_groups(text)))
+    if new and "launch" in work.entries:
+        question = "The keys that lead from its first screen into a game, if they are other ones:"
+        with suppress(UserError):  # no answer is needed
+            ask(question, lambda text: work.put(start=text.split() or None))
+
+
+def offer_trial(path: Path) -> None:
+    """Out of sight it does no harm. On the user's own screen, we ask first."""
+    wanted = read_profile(path).virtual
+    with suppress(UserError):  # no answer means no
+        wanted = wanted or ask("Try the profile? That presses keys. [Y/n]").lower()[:1] != "n"
+    if wanted:
+        trial(path)
 
 
 def calibrate(path: Path, **flags: Any) -> None:
@@ -8984,8 +9418,10 @@ def calibrate(path: Path, **flags: Any) -> None:
     with closing(Screen()) as screen:
         work = Calibration(path, screen)
         work.put(**dict.fromkeys(flags.pop("forget", [])))
-        if not flags:
+        if asks := not flags:
             interview(work)
+        if "undo" in flags:
+            work.undo(flags.pop("undo"))
         for name in ("field", "score", "player"):
             if name in flags:
                 getattr(work, name)(flags.pop(name))
@@ -8995,6 +9431,8 @@ def calibrate(path: Path, **flags: Any) -> None:
             work.sign(region, screen.grab([region])[0])
         work.put(**flags)
         work.report()
+    if asks:
+        offer_trial(path)
 
 
 # ####################################### PART VI. COMMANDS #######################################
@@ -9084,10 +9522,13 @@ def add_calibration(parser: Parser) -> None:
     add("--field", help="the playing field", **box)
     add("--score", help="the score, with a small margin and room to grow", **box)
     add("--reads", metavar="TEXT", help="the score as shown now; repeat until all digits are seen")
+    undo = "take back the last example of the score, or the one that was said to read so"
+    add("--undo", nargs="?", const="", metavar="TEXT", help=undo)
     add("--game-over", action="append", help="a sign of game over that is shown now", **box)
     add("--player", help="where the player is now, for a view that follows it", **box)
     add("--keys", nargs="+", type=lambda keys: keys.split(","), help="groups, as in left,right up")
     add("--restart", nargs="*", metavar="KEY", help="the keys that start a new game, in order")
+    add("--start", nargs="*", metavar="KEY", help="the keys from the title menu into a game")
     add("--pause", metavar="KEY", help="the key that pauses the game, and lets it go on")
     add("--stop", metavar="KEY", help="the key with which you stop the agent (default: esc)")
     add("--launch", type=command_words, metavar="COMMAND", help="what starts the game, in quotes")

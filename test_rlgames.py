@@ -30,6 +30,7 @@ import sys
 import time
 import tomllib
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -4968,7 +4969,7 @@ def test_a_window_that_closes_while_a_game_starts_is_no_error(desk, monkeypatch)
         assert rl.place_window(desk.name, (0, 0)) is False
 
 
-# == Placing windows ==
+# == Windows ==
 
 WINDOW = """
 import pygame
@@ -4985,20 +4986,59 @@ def test_on_windows_a_launched_game_is_put_where_it_was_calibrated(monkeypatch):
     monkeypatch.delenv("SDL_VIDEODRIVER")
     game = rl.read_profile(profile(launch=["python", "-c", WINDOW], window=[40, 70]))
     with contextlib.ExitStack() as stack:
-        rl.launch(stack, game)
-        wait_for(lambda: rl.window_corner((50, 80, 10, 10)) == [40, 70])
+        program, _ = rl.launch(stack, game)
+        wait_for(lambda: rl.place_program(program.pid, game.window))
+        window = rl.window_at((50, 80, 10, 10))
+        assert window.corner() == [40, 70]
+        rl.place_program(program.pid, (90, 75))
+        assert window.corner() == [90, 75]
+    wait_for(lambda: window.corner() is None)
+    assert not window.has_focus()
 
 
 def test_on_macos_a_window_is_found_under_the_dock_and_moved(monkeypatch):
     boxes = [{"X": x, "Y": 20, "Width": 100, "Height": 100} for x in (0, 500, 10)]
-    listed = [{"kCGWindowBounds": b, "kCGWindowLayer": n} for b, n in zip(boxes, (20, 0, 0))]
+    listed = [
+        {"kCGWindowBounds": box, "kCGWindowLayer": layer, "kCGWindowNumber": box["X"]}
+        for box, layer in zip(boxes, (20, 0, 0))
+    ]
     services = Mock(AXValueCreate=lambda _, point: point)
     services.AXUIElementCopyAttributeValue.side_effect = [(1, None), (0, ["game"])]
     monkeypatch.setitem(sys.modules, "Quartz", Mock(CGWindowListCopyWindowInfo=lambda *_: listed))
     monkeypatch.setitem(sys.modules, "HIServices", services)
-    assert rl.corner_on_macos(50, 50) == [10, 20]
+    window = rl.MacWindow(50, 50)
+    assert window.corner() == [10, 20] and not window.has_focus()
+    del listed[1]
+    boxes[2]["X"] = 300
+    assert window.corner() == [300, 20] and window.has_focus()
     assert [rl.place_on_macos(1, [10, 20]) for _ in range(2)] == [False, True]
     services.AXUIElementSetAttributeValue.assert_any_call("game", "AXPosition", (10, 20))
+
+
+@display
+def test_on_x11_a_window_in_a_frame_has_the_focus_by_itself_or_by_the_pointer(desk):
+    from Xlib import X
+
+    frame, other = desk.cover((100, 100, 200, 200)), desk.cover((400, 100, 50, 50))
+    inside = frame.create_window(5, 25, 190, 170, 0, 24)
+    inside.set_wm_class("game", "Game")
+    inside.map()
+    desk.server.sync()
+
+    def has_focus(focus, pointer):
+        desk.server.set_input_focus(focus, X.RevertToNone, X.CurrentTime)
+        desk.root.warp_pointer(*pointer)
+        desk.server.sync()
+        return window.has_focus()
+
+    with contextlib.closing(rl.window_at((150, 150, 10, 10))) as window:
+        assert window.corner() == [105, 125]
+        assert has_focus(inside, (410, 110)) and has_focus(X.PointerRoot, (150, 150))
+        assert not has_focus(other, (150, 150)) and not has_focus(X.PointerRoot, (410, 110))
+        assert not has_focus(X.NONE, (150, 150))
+        frame.destroy()
+        desk.server.sync()
+        assert window.corner() is None
 
 
 # == Launching ==
@@ -5027,9 +5067,121 @@ def test_on_the_users_screen_python_is_ours_and_only_a_known_corner_is_used(
     monkeypatch.setattr(rl, "place_program", place := Mock(return_value=True))
     code = "import sys; open('prefix', 'w').write(sys.prefix)"
     game = rl.read_profile(profile(launch=["python", "-c", code], window=window))
-    with contextlib.ExitStack() as stack:
-        rl.launch(stack, game)[0].wait(60)
+    live = rl.LiveGame(game)
+    live.sight = Mock()
+    with live.stack:
+        live.program, _ = rl.launch(live.stack, game)
+        live.wait_for_window(live.program)
+        live.program.wait(60)
     assert Path("prefix").read_text() == sys.prefix and place.call_count == places
+
+
+# == Mishaps ==
+
+# The catch game behind a title menu, which wants the keys that its arguments name. Once a file
+# named crash, quit or freeze appears, one copy takes it away and does so.
+MOODY = f"""
+import contextlib, os, runpy, sys, time, pygame
+pygame.display.set_mode((240, 280)).fill("blue")
+for key in sys.argv[1:]:
+    while getattr(event := pygame.event.wait(), "key", 0) != pygame.key.key_code(key) or event.type != pygame.KEYDOWN:
+        pygame.display.flip()
+flip = pygame.display.flip
+def moody_flip():
+    flip()
+    moods = dict(crash=lambda: sys.exit("out of balls"), quit=sys.exit, freeze=lambda: time.sleep(999))
+    for name, mood in moods.items():
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(name)
+            mood()
+pygame.display.flip = moody_flip
+pygame.event.post(pygame.event.Event(pygame.KEYDOWN, key=pygame.K_SPACE))
+runpy.run_path({str(CATCH.with_suffix(".py"))!r}, run_name="__main__")
+"""  # noqa: E501
+
+
+def moody(*menu, **changes):
+    Path("moody.py").write_text(MOODY)
+    return profile(CATCH, launch=["env", "python", "moody.py", *menu], **changes)
+
+
+@display
+@pytest.mark.parametrize(
+    "mood, words", [("crash", "code 1"), ("quit", "code 0"), ("freeze", "froze")]
+)
+@slow
+def test_a_mishap_truncates_the_episode_and_the_copy_is_started_again(mood, words, capsys):
+    with rl.DesktopGame(moody()) as game:
+        game.reset()
+        game.step([0])
+        Path(mood).touch()
+        steps = []
+        while not (steps and any(steps[-1][2:4])):
+            steps.append(game.step([len(steps) % 3]))
+        obs, reward, terminated, truncated, info = steps[-1]
+        assert (reward, terminated, truncated, info["mishaps"]) == (0, False, True, 1)
+        assert len(steps) - 3 <= info["false_steps"] <= len(steps) and obs[:80].any()
+        game.reset()
+        assert len({game.step([0])[0].tobytes() for _ in range(5)}) > 2  # the ball falls
+    assert re.search(f"{words}.* new start 1", capsys.readouterr().err)
+
+
+@display
+@slow
+def test_a_game_that_keeps_crashing_is_given_up_with_its_words_and_its_last_picture(monkeypatch):
+    monkeypatch.setattr(rl, "MOST_MISHAPS", 2)
+    words = r"game.toml quit with code 1, .* 2 times .*out of balls.*game.failure.png"
+    with rl.DesktopGame(moody()) as game, pytest.raises(rl.UserError, match=words):
+        for _ in range(2):
+            game.reset()
+            Path("crash").touch()
+            while not game.step([0])[3]:
+                pass
+    colours = {colour for _, colour in Image.open("game.failure.png").getcolors(10**6)}
+    assert {rl.ORANGE, (0, 255, 0)} <= colours  # our regions, and the paddle
+
+
+@display
+@slow
+def test_a_crash_of_one_copy_is_counted_and_the_run_goes_on():
+    line = f"train --algo dqn --env {moody()} --out run --copies 2 --steps 520 --warmup 20"
+    with running(line + " --snapshot-every 40") as process:
+        wait_for(has_learned("run"))
+        Path("crash").touch()
+        _, err = process.communicate(timeout=120)
+    assert process.returncode == 0 and "quit with code 1" in err, err
+    assert max(row.get("mishaps", 0) for row in rl.read_metrics(Path("run"))) > 0
+
+
+@pytest.mark.parametrize("prioritized", [False, True])
+def test_false_steps_are_never_replayed_and_nothing_bootstraps_across_them(prioritized):
+    class Freezing(gym.Env):
+        """It shows the time, and pays 1 a step. The last three of its nine steps are false."""
+
+        observation_space, action_space = spaces.Box(0, 255, (20, 20, 1), np.uint8), TWO
+
+        def reset(self, **_):
+            self.time = 0
+            return np.zeros((20, 20, 1), np.uint8), {}
+
+        def step(self, _):
+            self.time += 1
+            info = {"false_steps": 3 * (self.time == 9)}
+            return np.full((20, 20, 1), self.time, np.uint8), 1, False, self.time == 9, info
+
+    kind = rl.GridKind()
+    kind.details = {"false_steps": ""}
+    games = rl.side_by_side(lambda: rl.Reporting(rl.prepare(Freezing, True, kind)), 2)
+    build = functools.partial(rl.PrioritizedFrameReplay, config=rl.PriorityConfig())
+    replay = (build if prioritized else rl.FrameReplay)(99, games.single_observation_space, 1)
+    rows, actions = replay.begin(games.reset()[0]), torch.zeros(2).long()
+    for _ in range(18):
+        rows = replay.add(rows, actions, rl.take(games, actions), 0.5)
+    batch = replay.sample(500, 3, CPU)
+    first, last = batch.obs[:, 0, 0, 0], batch.later_obs[:, 0, 0, 0]
+    assert set(first.tolist()) == set(range(6)) and last.max() == 6
+    assert torch.equal(batch.rewards.sum(0), (last - first).float())
+    assert torch.equal(batch.discounts.prod(0), 0.5 ** (last - first).float())
 
 
 # == Keeping the beat ==
@@ -5062,6 +5214,89 @@ def test_a_game_that_is_kept_waiting_is_paused_with_no_key_down_and_the_step_is_
         steps = [game.step([2, 0]) for _ in range(3)]
         assert steps[0][4]["late"] >= 0.5
         assert not np.array_equal(steps[1][0], steps[2][0])  # it has gone on
+
+
+@desktop
+@slow
+def test_no_key_is_pressed_while_another_window_has_the_focus(desk, monkeypatch):
+    from Xlib import X
+
+    desk.open_xjump()
+    thief = desk.cover((700, 0, 100, 100))
+    thief.change_attributes(event_mask=X.KeyPressMask)
+
+    def steal():
+        thief.set_input_focus(X.RevertToNone, X.CurrentTime)
+        desk.server.sync()
+
+    with rl.DesktopGame(profile(launch=None, countdown=0)) as game:
+        game.reset()
+        game.step([1, 0])
+        steal()
+        with ThreadPoolExecutor(1) as thread:
+            step = thread.submit(game.step, [2, 0])
+            wait_for(lambda: not desk.keys_down())
+            time.sleep(0.5)  # long enough for the watchdog to want a pause
+            assert not step.done()
+            rl.place_window(desk.name, (0, 0))
+            step.result()
+        game.step([2, 0])
+        assert desk.keys_down() == {"right"}
+        steal()
+        monkeypatch.setattr(rl, "PATIENCE", 0.2)
+        with pytest.raises(rl.UserError, match="another window has the focus.*failure.png"):
+            game.step([1, 1])
+    assert not desk.keys_down()
+    events = [desk.server.next_event() for _ in range(desk.server.pending_events())]
+    assert not [event for event in events if event.type == X.KeyPress]
+
+
+@desktop
+@slow
+def test_a_window_is_followed_if_it_moves_before_or_in_a_game(desk):
+    desk.open_xjump()
+    rl.place_window(desk.name, (3, 2))
+    with rl.DesktopGame(profile(launch=None, countdown=0, pause=None)) as game:
+        assert game.reset()[1]["score"] == 1
+        rl.place_window(desk.name, (200, 45))
+        game.step([0, 1])
+        wait_for(lambda: game.step([0, 0])[2])  # the tower sinks, and the banner is seen
+        assert game.reset()[1]["score"] == 1
+
+
+# == Getting into a game ==
+
+
+@display
+@pytest.mark.parametrize(
+    "menu, start", [(["space"], None), (["down", "return"], ["down", "enter"])]
+)
+@slow
+def test_a_launched_copy_leaves_its_title_menu_by_start_or_else_by_restart(menu, start):
+    with rl.DesktopGame(moody(*menu, start=start)) as game:
+        assert game.reset()[1]["score"] == 0
+        assert len({game.step([0])[0].tobytes() for _ in range(5)}) > 2  # the ball falls
+
+
+@display
+@slow
+def test_a_menu_that_we_cannot_leave_is_shown_to_the_user(monkeypatch):
+    monkeypatch.setattr(rl, "PATIENCE", 0.6)
+    with pytest.raises(rl.UserError, match="shows no score.*--start.*game.failure.png"):
+        rl.DesktopGame(moody("x")).reset()
+    assert Image.open("game.failure.png").getpixel((120, 200)) == (0, 0, 255)
+
+
+@display
+@slow
+def test_no_key_goes_to_a_window_that_has_never_shown_the_game(desk, monkeypatch):
+    monkeypatch.setattr(rl, "PATIENCE", 0.3)
+    monkeypatch.setattr(rl.Screen, "tap", tap := Mock())
+    desk.cover((0, 0, 600, 600))
+    rl.place_window(desk.name, (0, 0))
+    with pytest.raises(rl.UserError, match="is not in sight"):
+        rl.DesktopGame(profile(launch=None, countdown=0)).reset()
+    assert not tap.called
 
 
 # == Desktop games ==
@@ -5147,13 +5382,13 @@ def test_xjump_is_played_to_game_over_and_restarted_and_pays_its_score(desk):
             while not ended:
                 _, reward, ended, _, info = game.step(game.action_space.sample())
                 total += reward
-            assert game.live.over and not desk.keys_down()
+            assert game.live.sight.over and not desk.keys_down()
             assert total == info["score"]
             floors.append(total)
 
 
 @desktop
-@pytest.mark.parametrize("mishap", ["closed", "moved", "covered"])
+@pytest.mark.parametrize("mishap", ["closed", "covered"])
 @slow
 def test_no_key_is_pressed_once_the_game_is_out_of_sight(mishap, desk):
     desk.open_xjump()
@@ -5161,12 +5396,10 @@ def test_no_key_is_pressed_once_the_game_is_out_of_sight(mishap, desk):
         game.reset()
         if mishap == "closed":
             desk.game.kill()
-        elif mishap == "moved":
-            rl.place_window(desk.name, (30, 0))
         else:
             desk.cover((0, 0, 600, 600))
         pressed = []
-        with pytest.raises(rl.UserError, match="closed, covered or moved"):
+        with pytest.raises(rl.UserError, match=mishap):
             for _ in range(200):
                 game.step([1, 0])
                 pressed.append(desk.keys_down())
@@ -5259,6 +5492,40 @@ def test_the_catch_game_is_won_through_its_profile_by_following_the_ball():
 
 
 @desktop
+def test_flags_add_to_a_profile_and_a_mistake_loses_nothing(desk, capsys):
+    desk.open_xjump()
+    rl.place_window(desk.name, (40, 30))
+    time.sleep(0.5)
+    Path("game.toml").write_text("rate = 5  # my own note\n")
+    assert cli("calibrate game.toml --field 56,166,512,384 --score 256,110,112,24") == 0
+    assert "still needs --keys, --reads" in capsys.readouterr().out
+    before = Path("game.toml").read_bytes()
+    assert "does not look like 7" in refusal(capsys, "calibrate game.toml --reads 7")
+    assert "--field" in refusal(capsys, "calibrate game.toml --field 1,2,3")
+    assert "one plain colour" in refusal(capsys, "calibrate game.toml --game-over 700,0,40,30")
+    assert Path("game.toml").read_bytes() == before
+    assert cli("calibrate game.toml --reads 1111111111") == 0  # a slip that cannot be noticed
+    assert "--forget digits" in refusal(capsys, "calibrate game.toml --reads 0000000000")
+    assert "It has: 1111111111" in refusal(capsys, "calibrate game.toml --undo 2")
+    assert cli("calibrate game.toml --undo --reads 0000000000") == 0
+    flags = "--forget digits --reads 0000000000 --game-over 54,164,16,16"
+    flags += " --keys left,right up --restart space"
+    launch = "--launch \"/usr/games/xjump -xrm 'XJump*font: 10x20'\""
+    assert cli(f"calibrate game.toml {flags} {launch}") == 0
+    out = capsys.readouterr().out
+    assert "reads 0000000000, game over" in out and "Not yet learned: 1, 2" in out
+    assert "# my own note" in Path("game.toml").read_text()
+    with rl.DesktopGame("game.toml") as game:  # a launched copy is put where the original stood
+        game.live.open()
+        wait_for(
+            lambda: game.live.look() or (game.live.sight.over and game.live.sight.reading == 0)
+        )
+
+
+# == The interview ==
+
+
+@desktop
 @slow
 def test_the_interview_gets_from_an_open_game_to_a_profile_that_plays(desk, monkeypatch, capsys):
     desk.open_xjump()
@@ -5298,7 +5565,7 @@ def test_the_interview_gets_from_an_open_game_to_a_profile_that_plays(desk, monk
         yield "y"
         yield from point(255, 424, 32, 32)
         yield from ("Space", "p", "/usr/games/xjump -xrm 'XJump*font: 10x20'")
-        yield from ("lfet", "left, right up")
+        yield from ("lfet", "left, right up", "space")
 
     answers = user()
     monkeypatch.setattr("builtins.input", lambda _: next(answers))
@@ -5310,35 +5577,38 @@ def test_the_interview_gets_from_an_open_game_to_a_profile_that_plays(desk, monk
         assert getattr(made, name) == getattr(shipped, name)
     assert data_equivalence(made.game_over[::-1], shipped.game_over) and not made.digits.missing
     assert Image.open("game.calibration.png").size == (960, 360)
-    with rl.DesktopGame(made) as game:
-        assert game.reset()[1]["score"] == 1
+    assert made.start == ["space"] and "Game over" in out and "The profile works" in out
 
 
-@desktop
-def test_flags_add_to_a_profile_and_a_mistake_loses_nothing(desk, capsys):
-    desk.open_xjump()
-    rl.place_window(desk.name, (40, 30))
-    time.sleep(0.5)
-    Path("game.toml").write_text("rate = 5  # my own note\n")
-    assert cli("calibrate game.toml --field 56,166,512,384 --score 256,110,112,24") == 0
-    assert "still needs --keys, --reads" in capsys.readouterr().out
-    before = Path("game.toml").read_bytes()
-    assert "does not look like 7" in refusal(capsys, "calibrate game.toml --reads 7")
-    assert "--field" in refusal(capsys, "calibrate game.toml --field 1,2,3")
-    assert "one plain colour" in refusal(capsys, "calibrate game.toml --game-over 700,0,40,30")
-    assert Path("game.toml").read_bytes() == before
-    assert cli("calibrate game.toml --reads 1111111111") == 0  # a slip that cannot be noticed
-    assert "--forget digits" in refusal(capsys, "calibrate game.toml --reads 0000000000")
-    flags = "--forget digits --reads 0000000000 --game-over 54,164,16,16"
-    flags += " --keys left,right up --restart space"
-    launch = "--launch \"/usr/games/xjump -xrm 'XJump*font: 10x20'\""
-    assert cli(f"calibrate game.toml {flags} {launch}") == 0
-    out = capsys.readouterr().out
-    assert "reads 0000000000, game over" in out and "Not yet learned: 1, 2" in out
-    assert "# my own note" in Path("game.toml").read_text()
-    with rl.DesktopGame("game.toml") as game:  # a launched copy is put where the original stood
-        game.live.open()
-        wait_for(lambda: game.live.look() or (game.live.over and game.live.reading == 0))
+@display
+@slow
+def test_a_digit_can_be_taken_back_and_ctrl_c_keeps_the_scores_not_yet_typed(desk, monkeypatch):
+    digits = tomllib.loads(XJUMP.read_text())["digits"][:1]
+    board = desk.cover((216, 80, 112, 24))
+    desk.write(board, "0000000000")
+    game = profile(digits=digits, launch=None)
+    looks, see = [], rl.Calibration.see
+    monkeypatch.setattr(rl.Calibration, "see", lambda *a: looks.append(a) or see(*a))
+
+    def first_sitting():
+        yield "y"
+        for number in (12, 345, 6789):
+            desk.write(board, f"{number:010}")
+            looks.clear()
+            wait_for(lambda: len(looks) > 1)
+        yield from ("", "17", "undo", "13")
+        raise KeyboardInterrupt
+
+    def typed(answers, code):
+        monkeypatch.setattr("builtins.input", lambda _: next(answers))
+        assert cli(f"calibrate {game}") == code and next(answers, None) is None
+        return [int(table["reads"]) for table in tomllib.loads(Path(game).read_text())["digits"]]
+
+    assert typed(first_sitting(), 130) == [0, 13]
+    board.destroy()
+    desk.server.sync()
+    assert typed(iter(["undo 13", "12", "345", "6789", "n"]), 0) == [0, 12, 345, 6789]
+    assert not rl.read_profile(game).digits.missing and not Path("game.unread.npy").exists()
 
 
 # == Command line ==
