@@ -8194,11 +8194,12 @@ class X11Window:
         self.server = Display()
         self.close = self.server.close
         self.root = self.frame = self.inside = window = self.server.screen().root
+        managed = self.server.get_atom("WM_STATE")  # a window manager marks what is in its frame
         with self.unless_gone:
             while window := window.translate_coords(self.root, x, y).child:
                 if self.frame == self.root:
                     self.frame = self.inside = window
-                if window.get_wm_class():
+                if managed in window.list_properties():
                     self.inside = window
 
     def corner(self) -> list[int] | None:

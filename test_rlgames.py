@@ -5021,8 +5021,12 @@ def test_on_x11_a_window_in_a_frame_has_the_focus_by_itself_or_by_the_pointer(de
 
     frame, other = desk.cover((100, 100, 200, 200)), desk.cover((400, 100, 50, 50))
     inside = frame.create_window(5, 25, 190, 170, 0, 24)
-    inside.set_wm_class("game", "Game")
+    state = desk.server.get_atom("WM_STATE")
+    inside.change_property(state, state, 32, [1, 0])
+    pane = inside.create_window(0, 11, 190, 150, 0, 24)  # as some games have, with a class
+    pane.set_wm_class("game", "Game")
     inside.map()
+    pane.map()
     desk.server.sync()
 
     def has_focus(focus, pointer):
@@ -5033,7 +5037,7 @@ def test_on_x11_a_window_in_a_frame_has_the_focus_by_itself_or_by_the_pointer(de
 
     with contextlib.closing(rl.window_at((150, 150, 10, 10))) as window:
         assert window.corner() == [105, 125]
-        assert has_focus(inside, (410, 110)) and has_focus(X.PointerRoot, (150, 150))
+        assert has_focus(pane, (410, 110)) and has_focus(X.PointerRoot, (150, 150))
         assert not has_focus(other, (150, 150)) and not has_focus(X.PointerRoot, (410, 110))
         assert not has_focus(X.NONE, (150, 150))
         frame.destroy()
