@@ -8835,6 +8835,7 @@ class DesktopGame(gym.Env):
         self.live = LiveGame(self.profile)
         self.entrance: Entrance | None = None  # until a game has begun
         self.hurry = False  # leave a restart to the next steps, so that other copies need not wait
+        self.on_trial = False  # then the first mishap is the last
         self.has_played = False
         self.causes: list[str] = []  # of the mishaps since the last whole episode
         self.new_starts = 0
@@ -8860,7 +8861,8 @@ class DesktopGame(gym.Env):
                 f"{told}, and has failed {MOST_MISHAPS} times in a row. {mishap.way_out}"
             )
         program = self.live.program
-        if not program or (program.poll() is None and not self.has_played):  # the profile's fault
+        wrong_profile = program and program.poll() is None and not self.has_played
+        if not program or wrong_profile or self.on_trial:
             raise UserError(f"{told}, so no more keys are pressed. {mishap.way_out}")
         self.live.close()
 
@@ -8882,7 +8884,7 @@ class DesktopGame(gym.Env):
             self.tally = Tally(self.profile, self.live.sight.reading or 0)
         if begun and self.causes:
             self.new_starts += 1
-            warn(f"A copy of the game {self.causes[-1]}. It is on new start {self.new_starts}.")
+            warn(f"A copy of the game {self.causes[-1]}, so it got new start {self.new_starts}.")
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> ResetResult:
         super().reset(seed=seed)
@@ -9200,21 +9202,20 @@ def trial(path: Path, seconds: float = 90) -> None:
     """Play at random through one game and into the next, as training will."""
     say(f"A trial of the profile, with random keys, for up to {seconds:g} s.")
     with DesktopGame(path) as game:
+        game.on_trial = True
         _, info = game.reset()
         say(f"  A game has begun, with the score at {info['score']}.")
         deadline = time.perf_counter() + seconds
-        over = cut = False
-        while not (over or cut) and time.perf_counter() < deadline:
-            _, _, over, cut, info = game.step(game.action_space.sample())
-        if over:
-            say(f"  Game over, with the score at {info['score']}.")
-            game.reset()
-        if game.causes:
-            say(f"  The game {game.causes[-1]}. Training would have to launch it again.")
-        elif over:
-            say("  A new game has begun. The profile works.")
-        else:
-            say(f"  The score is {info['score']}. No game over came, so the restart is untried.")
+        over = False
+        while not over:
+            _, _, over, _, info = game.step(game.action_space.sample())
+            if time.perf_counter() > deadline:
+                return say(
+                    f"  The score is {info['score']}. With no game over, restart is untried."
+                )
+        say(f"  Game over, with the score at {info['score']}.")
+        game.reset()
+        say("  A new game has begun. The profile works.")
 
 
 # == The interview ================================================================================
@@ -9382,7 +9383,7 @@ def key_groups(text: str) -> list[list[str]]:
 def interview(work: Calibration) -> None:
     """Ask for whatever the profile lacks."""
     new = "keys" not in work.entries  # they come last, so an interview that was cut short goes on
-    say("Keep the game open beside this terminal, with its score in sight, and do not move it.")
+    say("Keep the game open beside this terminal, with its score in sight. Do not move it yet.")
     if "field" not in work.entries:
         work.field(point_at("the playing field"))
     if "score" not in work.entries:

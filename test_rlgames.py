@@ -5526,6 +5526,16 @@ def test_flags_add_to_a_profile_and_a_mistake_loses_nothing(desk, capsys):
         )
 
 
+@display
+@slow
+def test_a_trial_tells_of_the_first_mishap_and_of_a_restart_that_it_could_not_try(capsys):
+    rl.trial(Path(moody()), seconds=0.3)
+    assert "restart is untried" in capsys.readouterr().out
+    Path("crash").touch()
+    with pytest.raises(rl.UserError, match="quit with code 1, so .*out of balls"):
+        rl.trial(Path(moody()))
+
+
 # == The interview ==
 
 

@@ -477,6 +477,27 @@ def catch(first: int) -> None:
             desktop(algo, "catch", seed, "--stop-at 9.3 --minutes 9")
 
 
+def random_scores(profile: str, seed: int, episodes: int) -> list[float]:
+    """Of random play on eight launched copies."""
+    import rlgames
+
+    def scores(copy: int) -> list[float]:
+        with rlgames.make_env(profile) as game:
+            game.action_space.seed(8 * seed + copy)
+            policy = lambda _: game.action_space.sample()  # noqa: E731
+            return [rlgames.run_episode(game, policy) for _ in range(episodes // 8)]
+
+    with ThreadPoolExecutor(8) as pool:
+        return list(itertools.chain(*pool.map(scores, range(8))))
+
+
+def debian(name: str, first: int) -> None:
+    """It needs the Debian package of that name."""
+    desktop("dqn", name, first, "--minutes 15")
+    chance = child(random_scores, str(ROOT / ".ci" / f"{name}.toml"), first, 48)[1]
+    print(f"Random play: {mean(chance):.0f} ± {stdev(chance):.0f}.", flush=True)
+
+
 def xjump(first: int) -> None:
     run = desktop("dqn", "xjump", first, "--minutes 36")
     rlgames("watch", run, "--env", ROOT / ".ci/xjump.toml", "--record", ROOT / ".github/xjump.webp")
@@ -674,6 +695,8 @@ PARTS: dict[str, Callable[[int], None]] = {
     "mario": marios,
     "catch": catch,
     "xjump": xjump,
+    "pacman": functools.partial(debian, "pacman"),
+    "xgalaga": functools.partial(debian, "xgalaga"),
     "same-work": same_work,
     "memory": memory,
     "experiments": experiments,
