@@ -4418,7 +4418,7 @@ def rbi_state(config: Config, network: RBINetwork, optimiser: Optimizer, space: 
 
 
 # Vectors: RBI's relative priorities dwell on the steps before a failure, so that bias is undone.
-# On Atari, it rescales its values in place of clipping rewards.
+# On Atari it sees as DQN does, and rescales its values in place of clipping rewards.
 AGENTS["rbi"] = Agent(
     SequenceConfig,
     rbi,
@@ -4429,6 +4429,7 @@ AGENTS["rbi"] = Agent(
     has_heads=False,
     extras=(RBIPriorityConfig,),
     bootstraps_from=lambda settings: [] if settings["lstm"] else ["target", "network"],
+    overruled={"shift": "lstm"},  # the pictures of a sequence would jitter, which looks like motion
     defaults={
         "vector": {"beta": 1.0},
         "symbols": {"n_step": 1, "gamma": 0.97},
@@ -4442,6 +4443,8 @@ AGENTS["rbi"] = Agent(
             "tau": 0.05,
         },
         "atari": {
+            "encoder": "fine",
+            "shift": 1,
             "replay_size": 200_000,
             "weight_decay": 0.1,
             "clip_rewards": False,
@@ -6231,6 +6234,13 @@ def pick_device(name: str, small: bool) -> torch.device:
     return torch.device(found[-1] if name == "auto" else name)
 
 
+def check_sharing(agent: str, network: nn.Module, device: torch.device) -> None:
+    if any("running_mean" in key for key in network.state_dict()):
+        raise UserError(f"{agent}'s workers cannot share BatchNorm's means. Use LayerNorm.")
+    if device.type != "cpu":
+        warn(f"{agent} shares its weights in main memory, so it uses the CPU.")
+
+
 @contextmanager
 def starting_workers() -> Iterator[None]:
     """Spare the user two surprises of new processes.
@@ -6269,12 +6279,8 @@ class Learner:
         # In real time, the wait for a GPU's answer would also delay every action.
         device = pick_device(config["device"], self.small or (dense and self.kind.real_time))
         if self.agent.shares_weights:
-            name = config["algo"].upper()
-            if any("running_mean" in key for key in network.state_dict()):
-                raise UserError(f"{name}'s workers cannot share BatchNorm's means. Use LayerNorm.")
-            if device.type != "cpu":
-                warn(f"{name} shares its weights in main memory, so it uses the CPU.")
-                device = torch.device("cpu")
+            check_sharing(config["algo"].upper(), network, device)
+            device = torch.device("cpu")
         config["device_used"] = str(device)
         # To work ahead does not pay for a heavy network, which shares each sum among the cores.
         # A user's own layers may draw random numbers or keep statistics, and so race the thread.

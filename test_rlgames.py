@@ -2606,6 +2606,12 @@ def test_bins_are_no_default_where_returns_may_lie_beyond_them(given):
 
 
 @atari
+def test_rbi_shifts_its_pictures_unless_they_come_in_sequences():
+    defaults = functools.partial(rl.defaults_for, rl.AGENTS["rbi"], rl.make_env("ALE/Pong-v5"))
+    assert defaults({})["shift"] > 0 and "shift" not in defaults({"lstm": True})
+
+
+@atari
 def test_episodes_start_after_a_random_wait():
     game, waits = rl.make_env("ALE/Pong-v5", fire=False, grey=False), set()
     assert game.reset(seed=0)[0].shape == (12, 42, 42)

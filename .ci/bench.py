@@ -30,6 +30,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 ROOT = Path(__file__).resolve().parent.parent
+MODULE = ROOT / "rlgames.py"
 ZOO_DQN: dict[str, Any] = {
     "learning_rate": 2.3e-3,
     "batch_size": 64,
@@ -139,6 +140,10 @@ SAME_WORK = (
     "--no-dueling --n-step 1 --target-every 1000 --lr 1e-4 --gap 0 --weight-decay 0 --bins 0 "
     "--shift 0 --no-prioritized"
 )
+# What the first release did by default.
+FIRST_WORK = (
+    "--encoder light --crop 26,16,0,0 --no-double --bins 0 --shift 0 --no-prioritized --tau 0.04"
+)
 
 
 class Result(NamedTuple):
@@ -156,7 +161,7 @@ def call(*words: Any) -> tuple[float, str]:
 
 
 def rlgames(*words: Any) -> tuple[float, str]:
-    return call(ROOT / "rlgames.py", *words)
+    return call(MODULE, *words)
 
 
 def metrics(run: str) -> list[dict[str, str]]:
@@ -411,11 +416,10 @@ def atari_100k(seed: int, names: Iterable[str] = ATARI_100K) -> None:
 
 
 def rbi_pong(first: int) -> None:
-    """Two seeds of RBI, and for the chart DQN over as many decisions."""
     runs = []
-    for algo, seed in (("rbi", first), ("rbi", first + 1), ("dqn", first)):
-        runs.append(run := kept(f"pong-{algo}"))
-        flags = f"--algo {algo} --env {PONG} --seed {seed} --stop-at 18 --steps 140000"
+    for seed in range(first, first + 3):
+        runs.append(run := kept("pong-rbi"))
+        flags = f"--algo rbi --env {PONG} --seed {seed} --stop-at 18 --steps 140000"
         print(run, scored(run, rlgames("train", *flags.split(), "--out", run)[0], seed, PONG))
     rlgames("plot", *runs, "--out", ROOT / ".github/pong.png")
 
@@ -454,6 +458,11 @@ def marios(first: int) -> None:
     runs = mario("dqn", "1-1", first, "--minutes 17"), mario("a3c", "1-1", first, harder)
     rlgames("plot", *runs, "--out", ROOT / ".github/mario.png")
     shutil.copy(Path(runs[0], "best.gif"), ROOT / ".github/mario.gif")
+
+
+def other_levels(first: int) -> None:
+    for level in ("2-1", "3-2", "4-1"):
+        mario("dqn", level, first, "--minutes 17")
 
 
 def desktop(algo: str, name: str, seed: int, flags: str) -> str:
@@ -520,19 +529,29 @@ def peer_pong_speed(seed: int, seconds: float) -> tuple[float, str]:
     return (model.num_timesteps - 400) / (time.perf_counter() - began), str(model.device)
 
 
-def our_pong_speed(seed: int, seconds: float) -> float:
+def our_pong_speed(seed: int, seconds: float, work: str, module: Path = MODULE) -> float:
     """Decisions a second after the warm-up, with saving but, like the peer, with no evaluation."""
     with tempfile.TemporaryDirectory() as run:
         flags = f"--algo dqn --env {PONG} --seed {seed} --warmup 200 --epsilon 0.01"
         flags += f" --eval-every 1e9 --minutes {seconds / 60}"
-        rlgames("train", *flags.split(), *SAME_WORK.split(), "--out", run)
+        call(module, "train", *flags.split(), *work.split(), "--out", run)
         rows = [row for row in metrics(run) if row["loss"] and not row["eval_score"]]
     return speed(rows[0], rows[-1])
 
 
+def first_release(first: int) -> None:
+    """With its settings, taking turns with it. This needs the history of a clone."""
+    with tempfile.TemporaryDirectory() as folder:
+        old = Path(folder, "rlgames.py")
+        old.write_bytes(subprocess.check_output(["git", "show", "dc83fec:rlgames.py"], cwd=ROOT))
+        for seed in range(first, first + 3):
+            now, then = our_pong_speed(seed, 25, FIRST_WORK), our_pong_speed(seed, 25, "", old)
+            print(f"{now:.0f} decisions/s against {then:.0f}: {now / then:.2f} times", flush=True)
+
+
 def same_work(first: int) -> None:
     seeds = range(first, first + 3)
-    pairs = [(our_pong_speed(seed, 35), child(peer_pong_speed, seed, 25)[1]) for seed in seeds]
+    pairs = [(our_pong_speed(s, 35, SAME_WORK), child(peer_pong_speed, s, 25)[1]) for s in seeds]
     mine, theirs = [pair[0] for pair in pairs], [pair[1][0] for pair in pairs]
     print(f"Nature network on {pairs[0][1][1]}, decisions/s:", *map(round, mine))
     print("Stable-Baselines3:", *map(round, theirs))
@@ -693,11 +712,13 @@ PARTS: dict[str, Callable[[int], None]] = {
     "sticky-pong": lambda first: atari("ALE/Pong-v5", 18, 12, range(first, first + 1)),
     "breakout": lambda first: atari("BreakoutNoFrameskip-v4", 60, 30, range(first, first + 1)),
     "mario": marios,
+    "levels": other_levels,
     "catch": catch,
     "xjump": xjump,
     "pacman": functools.partial(debian, "pacman"),
     "xgalaga": functools.partial(debian, "xgalaga"),
     "same-work": same_work,
+    "first-release": first_release,
     "memory": memory,
     "experiments": experiments,
     **{name: functools.partial(script, name) for name in SCRIPTS},
