@@ -365,7 +365,7 @@ def kept(name: str) -> str:
 
 @functools.cache
 def slowness() -> float:
-    """Atari's budgets are for a machine on which the peer makes 60 decisions a second on Pong."""
+    """Budgets in minutes are for a machine on which the peer makes 60 decisions a second on Pong."""
     rate = child(peer_pong_speed, 0, 25)[1][0]
     print(f"Stable-Baselines3 makes {rate:.0f} decisions/s here.", flush=True)
     return 60 / rate
@@ -416,12 +416,10 @@ def atari_100k(seed: int, names: Iterable[str] = ATARI_100K) -> None:
 
 
 def rbi_pong(first: int) -> None:
-    runs = []
     for seed in range(first, first + 3):
-        runs.append(run := kept("pong-rbi"))
+        run = kept("pong-rbi")
         flags = f"--algo rbi --env {PONG} --seed {seed} --stop-at 18 --steps 140000"
         print(run, scored(run, rlgames("train", *flags.split(), "--out", run)[0], seed, PONG))
-    rlgames("plot", *runs, "--out", ROOT / ".github/pong.png")
 
 
 def ppo_pong(first: int) -> None:
@@ -446,23 +444,26 @@ def random_distances(run: str, seed: int) -> list[float]:
 def mario(algo: str, level: str, seed: int, flags: str) -> str:
     run = kept(f"mario-{level}-{algo}")
     flags += f" --algo {algo} --env SuperMarioBros-{level}-v0 --seed {seed}"
-    rlgames("train", *flags.split(), "--out", run)
-    print(f"{run}: {metrics(run)[-1]['step']} decisions.", rlgames("eval", run)[1], end="")
+    seconds, _ = rlgames("train", *flags.split(), "--out", run)
+    print(f"{run}: {metrics(run)[-1]['step']} decisions in {seconds / 60:.1f} minutes.")
+    print(rlgames("eval", run)[1], end="", flush=True)
     chance = child(random_distances, run, seed)[1]
     print(f"Random play: {mean(chance):.0f} ± {stdev(chance):.0f}.", flush=True)
     return run
 
 
-def marios(first: int) -> None:
-    harder = "--minutes 16 --actions full --shaping progress --eval-every 10000"
-    runs = mario("dqn", "1-1", first, "--minutes 17"), mario("a3c", "1-1", first, harder)
-    rlgames("plot", *runs, "--out", ROOT / ".github/mario.png")
-    shutil.copy(Path(runs[0], "best.gif"), ROOT / ".github/mario.gif")
+def first_level(first: int) -> None:
+    run = mario("dqn", "1-1", first, f"--minutes {20 * slowness():.1f}")
+    shutil.copy(Path(run, "best.gif"), ROOT / ".github/mario.gif")
 
 
 def other_levels(first: int) -> None:
     for level in ("2-1", "3-2", "4-1"):
-        mario("dqn", level, first, "--minutes 17")
+        mario("dqn", level, first, "--steps 20000")
+
+
+def mario_a3c(first: int) -> None:
+    mario("a3c", "1-1", first, "--minutes 16 --actions full --shaping progress --eval-every 10000")
 
 
 def desktop(algo: str, name: str, seed: int, flags: str) -> str:
@@ -711,7 +712,8 @@ PARTS: dict[str, Callable[[int], None]] = {
     "pong": lambda first: atari(PONG, 18, 12, range(first, first + 5)),
     "sticky-pong": lambda first: atari("ALE/Pong-v5", 18, 12, range(first, first + 1)),
     "breakout": lambda first: atari("BreakoutNoFrameskip-v4", 60, 30, range(first, first + 1)),
-    "mario": marios,
+    "mario": first_level,
+    "mario-a3c": mario_a3c,
     "levels": other_levels,
     "catch": catch,
     "xjump": xjump,
