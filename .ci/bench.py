@@ -365,7 +365,7 @@ def kept(name: str) -> str:
 
 @functools.cache
 def slowness() -> float:
-    """Budgets in minutes are for a machine on which the peer makes 60 decisions a second on Pong."""
+    """Our budgets are for a machine on which the peer makes 60 decisions a second on Pong."""
     rate = child(peer_pong_speed, 0, 25)[1][0]
     print(f"Stable-Baselines3 makes {rate:.0f} decisions/s here.", flush=True)
     return 60 / rate
