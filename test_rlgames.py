@@ -192,6 +192,11 @@ def refusal(capsys, line):
     return message
 
 
+def without_progress(stderr):
+    """What `eval` said beside its line of progress, which only a slow evaluation shows."""
+    return re.sub(rb"\rPlaying [^\r\n]*", b"", stderr).strip()
+
+
 def wait_for(condition):
     deadline = time.monotonic() + 120
     while not condition():
@@ -2665,7 +2670,7 @@ def test_an_atari_run_repeats_with_seed_0_and_opens_in_a_new_process():
     torch.testing.assert_close(last(first)["state"], last(second)["state"], rtol=0, atol=0)
     assert len(np.unique(last(first)["state"]["replay"]["columns"]["obs"], axis=0)) > 100
     done = subprocess.run([*PROGRAM, "eval", first, "--episodes=1", "--json"], capture_output=True)
-    assert json.loads(done.stdout)["lengths"][0] > 50 and not done.stderr
+    assert json.loads(done.stdout)["lengths"][0] > 50 and not without_progress(done.stderr)
 
 
 @pytest.mark.parametrize(
@@ -2818,7 +2823,8 @@ def test_a_mario_run_reports_flags_and_points_quietly_and_carries_to_another_lev
     assert column(run, "score")[-1] >= 40 and (run / "best.gif").exists()
     done = subprocess.run([*PROGRAM, "eval", run, "--episodes=2", "--json"], capture_output=True)
     result = json.loads(done.stdout)
-    assert (result["completed"], result["game_scores"], done.stderr) == (0, [0, 0], b"")
+    assert (result["completed"], result["game_scores"]) == (0, [0, 0])
+    assert not without_progress(done.stderr)
     assert cli(f"plot {run}") == 0
     how = {"init_from": run, "steps": 32, "actors": 1, "copies": 1, "stuck": 1, "skip": 1}
     other = rl.train("a3c", "SuperMarioBros-4-1-v0", rollout=32, **how)
