@@ -423,13 +423,13 @@ def rbi_pong(first: int) -> None:
 
 
 def ppo_pong(first: int) -> None:
-    """PPO, and for the chart DQN, which takes longer over each decision."""
-    runs = []
-    for algo, steps in (("ppo", 400_000), ("dqn", 120_000)):
-        runs.append(run := kept(f"pong-{algo}"))
-        flags = f"--algo {algo} --env {PONG} --seed {first} --stop-at 18 --steps {steps}"
-        print(run, scored(run, rlgames("train", *flags.split(), "--out", run)[0], first, PONG))
-    rlgames("plot", *runs, "--out", ROOT / ".github/ppo-pong.png")
+    print(ours("ppo", PONG, first, "--stop-at", 18, "--steps", 400_000), flush=True)
+
+
+def plain_pong(first: int) -> None:
+    """Double DQN without the three switches that were chosen for Atari as a whole."""
+    flags = "--bins 0 --shift 0 --no-prioritized --steps 110000 --eval-every 1e9"
+    solve("dqn", PONG, 18, range(first, first + 3), *flags.split())
 
 
 def random_distances(run: str, seed: int) -> list[float]:
@@ -710,6 +710,7 @@ PARTS: dict[str, Callable[[int], None]] = {
     "atari-100k": atari_100k,
     "atari-tuning": functools.partial(atari_100k, names=TUNED_ON),
     "pong": lambda first: atari(PONG, 18, 12, range(first, first + 5)),
+    "plain-pong": plain_pong,
     "sticky-pong": lambda first: atari("ALE/Pong-v5", 18, 12, range(first, first + 1)),
     "breakout": lambda first: atari("BreakoutNoFrameskip-v4", 60, 30, range(first, first + 1)),
     "mario": first_level,
