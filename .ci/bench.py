@@ -514,6 +514,12 @@ def xjump(first: int) -> None:
     desktop("reinforce", "xjump", first, "--minutes 20")
 
 
+def xjump_histograms(first: int) -> None:
+    flags = "--minutes 44 --copies 16 --update-every 4 --grey --gamma 0.98 --n-step 3 --lr 1e-3"
+    flags += " --bins 51 --reward-scale 1 --prioritized --alpha 0.5 --beta 0.5"
+    desktop("dqn", "xjump", first, flags)
+
+
 def peer_pong_speed(seed: int, seconds: float) -> tuple[float, str]:
     """Stable-Baselines3's decisions a second after its warm-up, and its device."""
     import ale_py  # noqa: F401 (it registers the games)
@@ -718,6 +724,7 @@ PARTS: dict[str, Callable[[int], None]] = {
     "levels": other_levels,
     "catch": catch,
     "xjump": xjump,
+    "xjump-histograms": xjump_histograms,
     "pacman": functools.partial(debian, "pacman"),
     "xgalaga": functools.partial(debian, "xgalaga"),
     "same-work": same_work,
