@@ -9054,15 +9054,19 @@ AGENTS["a3c"].defaults["desktop"] = {"gamma": 0.9, "lstm": False, "copies": 4}
 AGENTS["ppo"].defaults["desktop"] = {"gamma": 0.9, "copies": 8}
 AGENTS["rbi"].defaults["desktop"] = {"gamma": 0.95, "update_every": 2}
 AGENTS["dqn"].defaults["desktop"] = {
-    "gamma": 0.95,
+    "gamma": 0.98,
+    "bins": 51,
+    "value_limit": 50.0,
+    "prioritized": True,
+    "alpha": 0.5,
+    "beta": 0.5,
     "update_every": 2,
     "replay_size": 300_000,
-    "n_step": 2,
+    "n_step": 3,
     "n_step_decay": 0,
     "epsilon": "0:1,6000:0.01",
     "warmup": 500,
-    "lr": 5e-4,
-    "weight_decay": 0.5,
+    "weight_decay": 0.1,
 }
 
 
