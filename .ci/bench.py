@@ -509,15 +509,8 @@ def debian(name: str, first: int) -> None:
 
 
 def xjump(first: int) -> None:
-    run = desktop("dqn", "xjump", first, "--minutes 36")
+    run = desktop("dqn", "xjump", first, "--minutes 48 --grey")
     rlgames("watch", run, "--env", ROOT / ".ci/xjump.toml", "--record", ROOT / ".github/xjump.webp")
-    desktop("reinforce", "xjump", first, "--minutes 20")
-
-
-def xjump_histograms(first: int) -> None:
-    flags = "--minutes 44 --copies 16 --update-every 4 --grey --gamma 0.98 --n-step 3 --lr 1e-3"
-    flags += " --bins 51 --reward-scale 1 --prioritized --alpha 0.5 --beta 0.5"
-    desktop("dqn", "xjump", first, flags)
 
 
 def peer_pong_speed(seed: int, seconds: float) -> tuple[float, str]:
@@ -724,7 +717,7 @@ PARTS: dict[str, Callable[[int], None]] = {
     "levels": other_levels,
     "catch": catch,
     "xjump": xjump,
-    "xjump-histograms": xjump_histograms,
+    "reinforce-xjump": lambda first: desktop("reinforce", "xjump", first, "--minutes 20"),
     "pacman": functools.partial(debian, "pacman"),
     "xgalaga": functools.partial(debian, "xgalaga"),
     "same-work": same_work,
