@@ -503,7 +503,7 @@ def random_scores(profile: str, seed: int, episodes: int) -> list[float]:
 
 def debian(name: str, first: int) -> None:
     """It needs the Debian package of that name."""
-    desktop("dqn", name, first, "--minutes 15")
+    desktop("dqn", name, first, "--minutes 12 --update-every 4")
     chance = child(random_scores, str(ROOT / ".ci" / f"{name}.toml"), first, 48)[1]
     print(f"Random play: {mean(chance):.0f} ± {stdev(chance):.0f}.", flush=True)
 
