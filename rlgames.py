@@ -9041,9 +9041,10 @@ class DesktopKind(PixelKind):
 
 add_kind(DesktopKind())
 
-# Decisions are scarce here. A small dense network makes many updates between two beats, and weight
-# decay keeps it from learning so few pictures by heart. REINFORCE is not shown its last action: the
-# first thing that it would learn is to repeat it.
+# Decisions are scarce here. A small dense network makes many updates between two beats, and DQN has
+# the histograms, priorities and weight decay that it has on Atari. More copies would delay the
+# keys, as all wait for the last one's picture. REINFORCE is not shown its last action: the first
+# thing that it would learn is to repeat it.
 AGENTS["reinforce"].defaults["desktop"] = {
     "gamma": 0.9,
     "lr": 7e-4,
