@@ -509,7 +509,7 @@ def debian(name: str, first: int) -> None:
 
 
 def xjump(first: int) -> None:
-    run = desktop("dqn", "xjump", first, "--minutes 48 --grey")
+    run = desktop("dqn", "xjump", first, "--minutes 59 --grey --update-every 4")
     rlgames("watch", run, "--env", ROOT / ".ci/xjump.toml", "--record", ROOT / ".github/xjump.webp")
 
 
