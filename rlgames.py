@@ -9391,6 +9391,18 @@ def key_groups(text: str) -> list[list[str]]:
     return [group.split(",") for group in re.sub(r"\s*,\s*", ",", text).split()]
 
 
+def ask_for_keys(work: Calibration, name: str, question: str, read: Callable) -> None:
+    """The key that stops the agent cannot be one that the agent presses."""
+
+    def use(text: str) -> None:
+        if "esc" in re.split(r"[ ,]", text.lower()) and "stop" not in work.entries:
+            work.put(stop="f12")
+            say("The game needs Esc, so F12 will stop the agent.")
+        work.put(**{name: read(text)})
+
+    ask(question, use)
+
+
 def interview(work: Calibration) -> None:
     """Ask for whatever the profile lacks."""
     new = "keys" not in work.entries  # they come last, so an interview that was cut short goes on
@@ -9404,16 +9416,16 @@ def interview(work: Calibration) -> None:
     if new:
         question = "The view can follow the player. For that, start a game, pause it and type y:"
         ask(question, lambda y: work.player(point_at("the player")) if y.lower() == "y" else None)
-        ask("The keys that start a game, in order:", lambda text: work.put(restart=text.split()))
-        ask("The key that pauses it, if any:", lambda text: work.put(pause=text or None))
+        ask_for_keys(work, "restart", "The keys that start a game, in order:", str.split)
+        ask_for_keys(work, "pause", "The key that pauses it, if any:", lambda text: text or None)
         question = "To play many copies out of sight (Linux), the command that starts the game:"
         ask(question, lambda text: work.put(launch=command_words(text.rstrip("& ")) or None))
         question = "The keys to play with, in groups that exclude each other, as in left,right up:"
-        ask(question, lambda text: work.put(keys=key_groups(text)))
+        ask_for_keys(work, "keys", question, key_groups)
     if new and "launch" in work.entries:
         question = "The keys that lead from its first screen into a game, if they are other ones:"
         with suppress(UserError):  # no answer is needed
-            ask(question, lambda text: work.put(start=text.split() or None))
+            ask_for_keys(work, "start", question, lambda text: text.split() or None)
 
 
 def offer_trial(path: Path) -> None:

@@ -5639,6 +5639,19 @@ def test_a_digit_can_be_taken_back_and_ctrl_c_keeps_the_scores_not_yet_typed(des
     assert not rl.read_profile(game).digits.missing and not Path("game.unread.npy").exists()
 
 
+@pytest.mark.parametrize(
+    ("answer", "chosen", "stop"),
+    [("enter", None, "esc"), ("Esc enter", None, "f12"), ("esc", "f9", "f9")],
+)
+def test_the_interview_leaves_esc_to_a_game_that_needs_it(answer, chosen, stop, monkeypatch):
+    game = Path(profile(stop=chosen))
+    answers = iter([answer])
+    monkeypatch.setattr("builtins.input", lambda _: next(answers))
+    rl.ask_for_keys(rl.Calibration(game, None), "restart", "The keys?", str.split)
+    made = rl.read_profile(game)
+    assert (made.restart, made.stop) == (answer.lower().split(), stop)
+
+
 # == Command line ==
 
 
