@@ -505,7 +505,7 @@ def debian(name: str, first: int) -> None:
     """It needs the Debian package of that name."""
     desktop("dqn", name, first, "--minutes 12 --update-every 4")
     chance = child(random_scores, str(ROOT / ".ci" / f"{name}.toml"), first, 48)[1]
-    print(f"Random play: {mean(chance):.0f} ± {stdev(chance):.0f}.", flush=True)
+    print(f"Random play: {mean(chance):.1f} ± {stdev(chance):.1f}.", flush=True)
 
 
 def xjump(first: int) -> None:
@@ -719,6 +719,7 @@ PARTS: dict[str, Callable[[int], None]] = {
     "xjump": xjump,
     "reinforce-xjump": lambda first: desktop("reinforce", "xjump", first, "--minutes 20"),
     "pacman": functools.partial(debian, "pacman"),
+    "madbomber": functools.partial(debian, "madbomber"),
     "xgalaga": functools.partial(debian, "xgalaga"),
     "same-work": same_work,
     "first-release": first_release,
