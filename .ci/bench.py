@@ -689,7 +689,7 @@ def pictures(first: int) -> None:
             shutil.copy(Path(run, name), ROOT / ".github")
 
 
-PARTS: dict[str, Callable[[int], None]] = {
+PARTS: dict[str, Callable[[int], object]] = {
     "dqn": lambda first: race("dqn", "dqn", range(first, first + 10)),
     "games": games,
     "lander": lander,
