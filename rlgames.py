@@ -8819,6 +8819,9 @@ class Tally:
             if len(self.doubted) < 3:
                 return 0
         change = reading - self.score
+        if self.score == self.first and (change < self.low or reading == 0):
+            self.first = reading  # what we took for the first score was left from the last game
+            change = 0
         self.score = reading
         self.doubted = []
         return change

@@ -5326,6 +5326,21 @@ def test_a_misread_is_ignored_but_a_real_leap_is_paid_in_full():
     assert [tally.update(n) for n in readings] == [1, 0, 0, 0, 0, 1, 0, 1, 0, 0, 349, 1, -13]
 
 
+@pytest.mark.parametrize("left_over", [10, 110])
+def test_a_score_left_from_the_last_game_is_no_episode_and_no_loss(left_over):
+    game = rl.DesktopGame(CATCH)
+    game.live = Mock(last_read=math.inf, **{"tick.return_value": False})
+    game.tally = rl.Tally(game.profile, left_over)
+    game.lateness, game.unanswered, game.field = [], [], None
+
+    def press(reading):
+        game.live.sight = Mock(reading=reading, over=False)
+        return game.press([0])
+
+    assert {press(n) for n in (left_over, 0, 0, 0)} == {(0, False)} and game.tally.first == 0
+    assert [press(n) for n in (20, 40, 0, 0, 0)][::4] == [(20, False), (0, True)]
+
+
 def test_the_view_keeps_the_player_at_its_anchor_and_shows_its_place_and_speed():
     view, seen = rl.View(rl.read_profile(profile(CATCH, anchor=[0.5, 0.75]))), []
     for x in (60, 60, 180):
