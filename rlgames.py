@@ -9044,10 +9044,9 @@ class DesktopKind(PixelKind):
 
 add_kind(DesktopKind())
 
-# Decisions are scarce here. A small dense network makes many updates between two beats, and DQN has
-# the histograms, priorities and weight decay that it has on Atari. More copies would delay the
-# keys, as all wait for the last one's picture. REINFORCE is not shown its last action: the first
-# thing that it would learn is to repeat it.
+# Decisions are scarce here. A small dense network makes many updates between two beats, and weight
+# decay keeps it from learning so few pictures by heart. REINFORCE is not shown its last action: the
+# first thing that it would learn is to repeat it.
 AGENTS["reinforce"].defaults["desktop"] = {
     "gamma": 0.9,
     "lr": 7e-4,
@@ -9058,19 +9057,15 @@ AGENTS["a3c"].defaults["desktop"] = {"gamma": 0.9, "lstm": False, "copies": 4}
 AGENTS["ppo"].defaults["desktop"] = {"gamma": 0.9, "copies": 8}
 AGENTS["rbi"].defaults["desktop"] = {"gamma": 0.95, "update_every": 2}
 AGENTS["dqn"].defaults["desktop"] = {
-    "gamma": 0.98,
-    "bins": 51,
-    "value_limit": 50.0,
-    "prioritized": True,
-    "alpha": 0.5,
-    "beta": 0.5,
+    "gamma": 0.95,
     "update_every": 2,
     "replay_size": 300_000,
-    "n_step": 3,
+    "n_step": 2,
     "n_step_decay": 0,
     "epsilon": "0:1,6000:0.01",
     "warmup": 500,
-    "weight_decay": 0.1,
+    "lr": 5e-4,
+    "weight_decay": 0.5,
 }
 
 

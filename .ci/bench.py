@@ -509,7 +509,9 @@ def debian(name: str, first: int) -> None:
 
 
 def xjump(first: int) -> None:
-    run = desktop("dqn", "xjump", first, "--minutes 59 --grey --update-every 4")
+    flags = "--minutes 59 --grey --update-every 4 --gamma 0.98 --n-step 3 --lr 0.001"
+    flags += " --weight-decay 0.1 --bins 51 --value-limit 50 --prioritized --alpha 0.5 --beta 0.5"
+    run = desktop("dqn", "xjump", first, flags)
     rlgames("watch", run, "--env", ROOT / ".ci/xjump.toml", "--record", ROOT / ".github/xjump.webp")
 
 
