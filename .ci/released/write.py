@@ -1,7 +1,7 @@
 """Writes the tiny runs in this folder, which every later release must open and resume whole.
 
-    git show dc83fec:rlgames.py > /some/folder/rlgames.py
-    PYTHONPATH=/some/folder python .ci/released/write.py
+    git show COMMIT:rlgames.py > /some/folder/rlgames.py
+    PYTHONPATH=/some/folder python .ci/released/write.py COMMIT
 
 Beside each run, played.npz holds an episode of its policy as that release played it. The runs are
 a record of format 1, so they are never written again: a new format adds runs of its own.
@@ -10,6 +10,8 @@ a record of format 1, so they are never written again: a new format adds runs of
 import itertools
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,9 @@ import rlgames
 TINY = {"hidden": 8, "copies": 2, "steps": 200}
 REPLAY = TINY | {"warmup": 40, "batch_size": 8, "replay_size": 120}  # so the ring has come round
 ATARI = {"env": "ALE/Breakout-v5", "resize": 12, "stack": 2, "episode_cap": 60}
-RUNS: dict[str, dict[str, Any]] = {
+PPO = TINY | {"algo": "ppo", "rollout": 20}
+RUNS: dict[str, dict[str, dict[str, Any]]] = {}
+RUNS["dc83fec"] = {
     "reinforce": TINY | {"algo": "reinforce", "batch_episodes": 2},
     "a3c": TINY | {"algo": "a3c", "actors": 1},
     "a3c-lstm": TINY | {"algo": "a3c", "actors": 1, "lstm": True},
@@ -33,10 +37,17 @@ RUNS: dict[str, dict[str, Any]] = {
     "rbi-lstm": REPLAY | {"algo": "rbi", "actors": 1, "lstm": True},
     "rbi-lstm-pictures": REPLAY | ATARI | {"algo": "rbi", "actors": 1, "lstm": True},
 }
+RUNS["dd2eb32"] = {
+    "ppo-box-separate": PPO | {"env": "Pendulum-v1"},
+    "ppo-mask": PPO | {"env": "games.py:Cards", "stack": 2},
+    "dqn-bins": REPLAY | ATARI | {"algo": "dqn", "resize": 8},
+    "dqn-mask-unit": REPLAY | {"algo": "dqn", "env": "games.py:Cards"},
+    "dqn-picture-numbers": REPLAY | {"algo": "dqn", "env": "games.py:Dealer", "resize": 6},
+    "dqn-seeds": REPLAY | {"algo": "dqn", "seeds": [0, 1]},
+}
 
 
-def write(name: str, settings: dict[str, Any]) -> None:
-    run = rlgames.train(out=name, **settings)
+def note_play(run: Path) -> None:
     for spare in (".lock", "curves.png", "best.gif", "best_episode.npz"):  # which nothing reads
         (run / spare).unlink(missing_ok=True)
     policy = rlgames.load(run)
@@ -56,8 +67,21 @@ def write(name: str, settings: dict[str, Any]) -> None:
     np.savez_compressed(run / "played.npz", **played)
 
 
+def write_script_folder() -> None:
+    rlgames.main(["extract", "dqn", "--plain"])
+    subprocess.run([sys.executable, "dqn.py", "--steps", "200", "--out", "script/0"], check=True)
+    os.remove("dqn.py")
+    os.remove("script/0/model.pt")  # which rlgames never reads
+
+
 if __name__ == "__main__":
     os.chdir(Path(__file__).parent)
-    shutil.copy("../xjump.toml", "xjump.toml")
-    for name, settings in RUNS.items():
-        write(name, settings)
+    if sys.argv[1] == "dc83fec":
+        shutil.copy("../xjump.toml", "xjump.toml")
+    else:
+        write_script_folder()
+    for name, settings in RUNS[sys.argv[1]].items():
+        folder = rlgames.train(out=name, **settings)
+        (folder / ".lock").unlink()
+        for config in folder.rglob("config.json"):
+            note_play(config.parent)
