@@ -25,7 +25,7 @@ writes one as a script for your homework. To find a chapter, search for its name
     V.   Desktop      Reading a score, Profiles, Screen and keyboard, Windows, Launching, Mishaps,
                       Keeping the beat, Getting into a game, Desktop games, Calibrating,
                       The interview
-    VI.  Commands     Flags, Command line, Older names
+    VI.  Commands     Flags, Command line
 
 A comment such as (batch, actions) gives a tensor's shape.
 """
@@ -1250,20 +1250,18 @@ class PrioritizedReplay(Replay):
 @dataclass(frozen=True)
 class HistogramConfig(DQNConfig):
     bins: Annotated[int, 0, 1000] = 0  # if above 1, learn each Q as a histogram with N bins
-    value_limit: Positive = 30.0  # the bins reach from minus this return to plus this return
+    value_limit: Positive = 30.0  # the highest return of a bin (default: what gamma allows)
 
 
-def symlog(x: Tensor) -> Tensor:
-    return x.sign() * x.abs().log1p()
-
-
-def smeared(values: Tensor, grid: Tensor) -> Tensor:
-    """Each value as a histogram, (batch, bins). `grid` holds the bins' evenly spaced centres."""
-    width = grid[1] - grid[0]
-    edges = torch.cat([grid[:1] - width / 2, grid + width / 2])
-    means = values.clamp(grid[0], grid[-1]).unsqueeze(1)
-    masses = torch.special.ndtr((edges - means) / (0.75 * width)).diff()  # ndtr: the Gaussian's CDF
-    return masses / masses.sum(1, keepdim=True)
+def smeared(values: Tensor, centres: Tensor) -> Tensor:
+    """Each value as a histogram, (batch, bins), whose mean is that very value."""
+    bins = torch.arange(len(centres), device=centres.device)
+    bells = (-((bins - bins[:, None]) / 0.75).square() / 2).softmax(1)  # a Gaussian on each bin
+    bells[[0, -1]] = torch.eye(len(bins), device=bins.device)[[0, -1]]  # no room for one there
+    means = bells @ centres  # not quite the centres, since the bins are uneven
+    upper = torch.searchsorted(means, values).clamp(1, len(bins) - 1)
+    share = (values - means[upper - 1]) / (means[upper] - means[upper - 1])
+    return bells[upper - 1].lerp(bells[upper], share.clamp(0, 1)[:, None])
 
 
 class HistogramNetwork(QNetwork):
@@ -1300,12 +1298,12 @@ class HistogramNetwork(QNetwork):
         all_q = self.q_of(logits.detach(), batch.obs)
         q = all_q[taken]
         td_target = td_target - gap * (all_q.amax(1) - q)
-        histograms = smeared(symlog(td_target), self.grid)
+        histograms = smeared(td_target, self.centres)
         losses = nn.functional.cross_entropy(logits[taken], histograms, reduction="none")
         return (batch.weights * losses).mean(), td_target - q
 
 
-# Try: python -c "import rlgames as r; print(r.smeared(r.Tensor([0.3]), r.torch.arange(-3, 4)))"
+# Try: python -c "import rlgames as r; print(r.smeared(r.Tensor([0.3]), r.torch.arange(-3., 4)))"
 # spreads 0.3 over the bins at −3 to 3. Its mean is still 0.3, so Q can be finer than the bins.
 
 
@@ -4077,7 +4075,6 @@ import shlex
 import subprocess
 import symtable
 import textwrap
-import warnings
 import zipfile
 from collections import Counter
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
@@ -5120,7 +5117,6 @@ class Policy:
         self.box = stored_box(config["spaces"])  # if its actions are continuous
         self.to_bounds = to_bounds(self.box) if self.box else None
         self.draws = False  # known after the first action
-        self.stalls = False  # it has been seen to repeat a useless move until time ran out
         self.reset()
 
     def reset(self, *seeds: int) -> None:
@@ -5181,11 +5177,6 @@ class Policy:
 
     def __call__(self, obs: Array) -> Action:
         shape = self.config["spaces"]["observation"]
-        stack = self.config["stack"]
-        flags = np.sum(self.sizes)
-        unmasked = flags and not self.config["masks"]
-        if unmasked and np.shape(obs) == (math.prod(shape) + stack * flags,):
-            obs = np.reshape(obs, (stack, -1))[:, :-flags].reshape(shape)  # it never saw a mask
         if [n for n in np.shape(obs) if n > 1] != [n for n in shape if n > 1]:
             raise UserError(
                 f"the policy needs one observation of shape {shape}. Use make_env(run=...), which "
@@ -5283,45 +5274,18 @@ def make_env(
     return make(training=training, draws=True, **checked)
 
 
-def is_usual(config: Config) -> bool:
-    """Whether make_env's defaults show this run's policy what it knows, as far as we can tell."""
-    kind = KINDS.get(config["kind"], Kind())
-    defaults = vars(part_of(kind.defaults, kind.config))
-    names = {"crop", "resize", "grey", "skip", "stack", "show_action", "actions", "env_args"}
-    if kind.real_time:
-        names.remove("stack")  # whose default depends on a game that we may not make
-    if any(config[name] != defaults[name] for name in names):
-        return False
-    if config["registered"] and config["env"] in gym.registry and not kind.slow:
-        with suppress(UserError), closing(prepare(config["env"], draws=False)) as game:
-            return spaces_of(game) == config["spaces"]
-    first, *rest = config["spaces"]["observation"]
-    return bool(config["split"] or rest or first < 17 * 17)  # else it may hold a flattened picture
-
-
 def load(run: str | Path, *, network: Encoder | None = None) -> Policy:
     """The best policy of a run, or the one in a snapshot's file. Nothing in the run is executed.
 
     `network` is the factory that `train` was given, if any.
     """
-    policy = stored_policy(run, network)
-    if not is_usual(policy.config):
-        warnings.warn(
-            f"make_env's defaults may not prepare the game as {run} did. Use make_env(run=...).",
-            stacklevel=2,
-        )
-    return policy
+    return stored_policy(run, network)
 
 
 # == Evaluation ===================================================================================
 #
 # Training scores mix old policies with new ones, and with exploration. A fair score comes from one
 # policy on fresh episodes.
-#
-# A greedy policy whose move changes nothing sees the same again, and so repeats it: it *stalls*.
-# Once we have seen that last until the time limit, we count the rest of a stall without playing it.
-
-STALL = 100  # repeats
 
 
 def reseed(seed: int) -> None:
@@ -5358,45 +5322,21 @@ class Playing:
         self.episode = Episode(seed)
         self.rewards: list[float] = []
         self.discount = 1.0
-        self.repeats = 0  # of one move that changes nothing, and wins nothing
-        self.action: Action = -1
         self.over = False
 
     def start(self) -> None:
         self.obs, _ = self.game.reset(seed=self.episode.seed)
 
     def step(self, action: Action) -> None:
-        obs, reward, terminated, truncated, info = self.game.step(action)
-        same = float(reward) <= 0 and obs.tobytes() == self.obs.tobytes()
-        self.repeats = self.repeats + 1 if same and np.array_equal(action, self.action) else 0
-        self.obs = obs
-        self.action = action
+        self.obs, reward, terminated, truncated, info = self.game.step(action)
         self.over = terminated or truncated
-        steps = 1
-        if self.repeats >= STALL and not self.policy.draws and not kind_of(self.game).slow:
-            steps += self.stall()
-        for _ in range(steps):
-            self.rewards.append(float(reward))
-            self.episode.real_return += self.discount * info.get("shaped_reward", reward)
-            self.discount *= self.policy.config["gamma"] * (not info.get("life_lost"))
+        self.rewards.append(float(reward))
+        self.episode.real_return += self.discount * info.get("shaped_reward", reward)
+        self.discount *= self.policy.config["gamma"] * (not (terminated or info.get("life_lost")))
         if self.over:
             self.episode.score = head_start(self.game) + math.fsum(self.rewards)
             self.episode.length = len(self.rewards)
             self.episode.details = details_of(self.game, info)
-
-    def stall(self) -> int:
-        """The steps that need not be played."""
-        left = longest_episode(self.game) - len(self.rewards) - 1
-        if not left and self.repeats > 5 * STALL:
-            self.policy.stalls = True
-            warn_once(
-                "The policy stalls: it repeats a move that changes nothing until time runs out. "
-                'It would help to give info["action_mask"], or to end the episode at such a move.'
-            )
-        if self.over or not self.policy.stalls:
-            return 0
-        self.over = True
-        return left
 
 
 def play_together(policy: Policy, games: list[gym.Env], tick: Callable = bool) -> list[Episode]:
@@ -5407,12 +5347,17 @@ def play_together(policy: Policy, games: list[gym.Env], tick: Callable = bool) -
         each = thread_pool(len(games)).map
     list(each(Playing.start, plays))
     policy.reset(*(play.episode.seed for play in plays))
-    while going := [i for i, play in enumerate(plays) if not play.over]:
+    going = list(range(len(plays)))
+    while going:
         tick(len(going))
         actions = policy.act(np.array([play.obs for play in plays]))
-        if not plays[0].rewards and policy.value is not None:
-            for play, value in zip(plays, policy.value.ravel().tolist()):
-                play.episode.value = value
+        values = [] if policy.value is None else policy.value.ravel().tolist()
+        for i in going if values else ():
+            if not plays[i].rewards:
+                plays[i].episode.value = values[i]
+            if plays[i].over:  # a value does not stop at a time-out, so its return may not either
+                plays[i].episode.real_return += plays[i].discount * values[i]
+        going = [i for i in going if not plays[i].over]
         list(each(Playing.step, [plays[i] for i in going], [actions[i] for i in going]))
     return [play.episode for play in plays]
 
@@ -6590,7 +6535,7 @@ class Judge:
         if self.kind.slow:
             self.plan(max(self.pace, 4 * sum(episode.length for episode in quick)))
         else:
-            cost = sum(episode.length for episode in episodes) // 8
+            cost = sum(episode.length for episode in episodes) // 4
             self.plan(max(self.pace, cost, min(steps // 4, 10 * self.pace)))
         returns = means_of([{"value": e.value, "real_return": e.real_return} for e in episodes])
         return {f"eval_{name}": result[name] for name in self.kind.measures()} | returns
@@ -7124,6 +7069,10 @@ def try_out(game: gym.Env, config: Config, clock: Clock) -> RandomPlay:
     config["random_score"] = baseline.score
     if "reward_unit" in config:
         config["reward_unit"] = baseline.reward_unit()
+    if config.get("value_limit", 0) is None:  # the return of its largest reward at every step
+        peak = max(map(abs, baseline.rewards)) / (config.get("reward_unit") or 1)
+        peak = 1 if config["clip_rewards"] else max(1, peak * config["reward_scale"])
+        config["value_limit"] = peak / max(1 - config["gamma"], 1 / EPISODE_CAP)
     rewritten = rewritten or not math.isclose(sum(overheard), sum(baseline.rewards))
     goal, doubt = own_goal(game, rewritten and not config["registered"], baseline)
     config.setdefault("goal", goal if config["stop_at"] in (None, math.inf) else config["stop_at"])
@@ -7249,6 +7198,8 @@ def new_learner(
     if "reward_scale" not in defaults | given and not config["clip_rewards"]:
         config["reward_unit"] = 0  # it is to be measured
     config["code"] = {"agent": agent_code(algo, network), "game": game_hash}
+    if "value_limit" in config and "value_limit" not in defaults | given:
+        config["value_limit"] = None  # it follows from random play
     built = untrained(config, make, network, clock)
     fit_in_memory(config, given, config["random_length"])
     config["versions"] = {"rlgames": __version__, "python": sys.version.split()[0]}
@@ -7608,7 +7559,7 @@ PLAIN: dict[str, Callable] = {
     "reinforce": plain_reinforce,
 }
 SCRIPT_HEAD = """\
-# From rlgames. Run seed 0:  python {name} 0 --out runs/{algo}/0
+# From rlgames. Run seed 0:  python {name} --seed 0 --out runs/{algo}/0
 # Draw it beside a variant:  rlgames plot runs/{algo}/* runs/mine/* --out {algo}.png
 # {guide}
 {licence}
@@ -7631,8 +7582,7 @@ LICENCE = """\
 SCRIPT_MAIN = """
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train, and print each episode's score as CSV.")
-    parser.add_argument("first", type=int, nargs="?", default=0, metavar="SEED", help="or --seed")
-    parser.add_argument("--seed", type=int)
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--env", default="{env}")
     parser.add_argument("--steps", type=int, default={steps:_})
     parser.add_argument("--device", default="cpu", help="{device}")
@@ -7651,7 +7601,7 @@ def main() -> None:
 
     print("episode,score")
     torch.set_num_threads(1)  # the quickest, for a small network
-    seed = args.first if args.seed is None else args.seed
+    seed = args.seed
     {train}
     if args.out:
         args.out.mkdir(parents=True, exist_ok=True)
@@ -9726,15 +9676,6 @@ def main(words: Sequence[str] | None = None) -> int:
             if str(error):
                 warn(f"rlgames: {error}.")
             return 130
-
-
-# == Older names ==================================================================================
-#
-# Programs that use these keep working.
-
-blend = soft_update
-squash = rescale_value
-unsquash = unscale_value
 
 
 if __name__ == "__main__":  # run under the module's name, by which workers and games import it too
