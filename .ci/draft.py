@@ -1,0 +1,4664 @@
+"""Deep reinforcement learning in one file: agents that learn to play games on a laptop.
+
+    python rlgames.py train --algo dqn
+
+The file is also a book, and a chapter's code uses only what stands above it. Part I is a whole
+short course: five algorithms, each one function. Nobody has to read further to use them:
+
+    python rlgames.py extract dqn --plain
+
+writes one as a script for your homework. To find a chapter, search for its name after "# == ".
+
+    I.   The course   The problem, Setting up, Q-learning, DQN, Prioritized replay, Pixels,
+                      REINFORCE, A3C, PPO
+    II.  Agents       Parallel environments, Returns and networks, Scaling inputs, Action masks,
+                      Continuous actions, Action heads, N-step replay, Double DQN, Schedules,
+                      The DQN loop, Prioritized replay, Value histograms, A critic, PPO, Workers,
+                      A3C, RBI, Sequences
+    III. Games        Episodes, Kinds of game, Making games, Naming games, Shaping, Tidying,
+                      Parts, Packing, Preparing games, Random play, Playing in the background,
+                      Working ahead, Pixels, Atari, Mario
+    IV.  Machinery    Agents, Settings, Files, Fingerprints, Building networks, Policies,
+                      Evaluation, Experiments, Scoring runs, Charts, Recordings, Logs, The learner,
+                      Metrics, Keeping time, Judging, Checkpoints, Telling the user, Signals,
+                      The run's loop, Looking a game over, Starting a run, Several seeds,
+                      Training, Extracting
+    V.   Desktop      Reading a score, Profiles, Screen and keyboard, Windows, Launching, Mishaps,
+                      Keeping the beat, Getting into a game, Desktop games, Calibrating,
+                      The interview
+    VI.  Commands     Flags, Command line, Older names
+
+A comment such as (batch, actions) gives a tensor's shape.
+"""
+
+__version__ = "0.1.0"
+__all__ = [
+    "DesktopGame",
+    "UserError",
+    "evaluate_run",
+    "load",
+    "make_env",
+    "plot",
+    "record",
+    "train",
+]
+
+
+# ###################################### PART I. THE COURSE #######################################
+
+import copy
+import random
+import sys
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.distributions import Categorical
+
+# == The problem ==================================================================================
+#
+# An *agent* plays a game, its *environment*. At each time step t it sees the state s[t], takes an
+# action a[t], gets a reward r[t] and finds itself in the next state, s[t+1] or s'. That is one
+# *transition*. (Sutton and Barto, 2018, write R[t+1] for our r[t].) In CartPole the state is where
+# a cart and its pole are and how they move, an action pushes left or right, and each step pays 1.
+#
+# If the reward and the next state depend only on the present state and action, and on chance, this
+# is a *Markov decision process* (MDP). What the agent is shown is its *observation*, `obs` in the
+# code. In this part we take that to be the whole state.
+#
+# An *episode* can end in two ways. It is *terminated* if the game is really over, and no reward can
+# follow. It is *truncated* if only its time is up. The sum of its rewards is its *score*.
+#
+# A *policy* π(a|s) gives the probability of each action in each state. We want the policy with the
+# highest expected *return*: the sum of the rewards to come, each shrunk by a *discount* γ for every
+# step of delay. So rewards more than about 1/(1 − γ) steps away hardly count.
+#
+#     G[t]  =  r[t] + γ·r[t+1] + γ²·r[t+2] + ...  =  r[t] + γ·G[t+1]
+#
+# A *value function* says what return to expect under π. The state value V(s) is the expectation, or
+# mean, E of G[t] from s. The action value Q(s, a) is that mean if a is taken first. So fix s and a,
+# and take the mean of G[t] = r[t] + γ·G[t+1]. The left side becomes Q(s, a), and G[t+1] becomes the
+# value of the next state. That is the *Bellman equation*, which ties each value to the next one:
+#
+#     Q(s, a)  =  E[ r + γ·V(s') ]      where  V(s') = Σ_a' π(a'|s')·Q(s', a')
+#
+# Call the best policy's action values Q*. That policy must be *greedy*, and always take the action
+# with the highest Q*, or it could do better. So the sum becomes a max, in the *Bellman optimality
+# equation*:
+#
+#     Q*(s, a)  =  E[ r + γ·max_a' Q*(s', a') ]
+#
+# The agent does not know the game's rules, so it cannot work these means out. It can only play.
+# That leaves two roads: learn Q* and act greedily (Q-learning, DQN), or improve π itself
+# (REINFORCE, A3C, PPO).
+
+
+def run_episode(env: gym.Env, policy: Callable) -> float:
+    """Play, and return the score. Each agent below is this loop, with some learning in it."""
+    obs, _ = env.reset()
+    score = 0.0
+    while True:
+        obs, reward, terminated, truncated, _ = env.step(policy(obs))
+        score += float(reward)
+        if terminated or truncated:
+            return score
+
+
+# Try: python -c "import rlgames as r; print(r.run_episode(r.gym.make('CartPole-v1'), lambda s: 1))"
+# always pushes right, and lasts about 10 steps. s[3] is how fast the pole turns. With the policy
+# `lambda s: int(s[3] > 0)` it lasts well over 100.
+
+
+# == Setting up ===================================================================================
+
+
+def seeded_env(env_id: str, seed: int, **options: Any) -> gym.Env:
+    random.seed(seed)
+    torch.manual_seed(seed)
+    env = gym.make(env_id, **options)
+    env.reset(seed=seed)
+    env = gym.wrappers.RecordEpisodeStatistics(env)  # puts the score in info["episode"]["r"]
+    return env  # a wrapper of your own goes here: the score stays the game's own
+
+
+def is_atari(env_id: str) -> bool:
+    return any(mark in env_id for mark in ("ALE/", "NoFrameskip", "ale_py:"))
+
+
+def shows_pictures(env_id: str) -> bool:
+    if is_atari(env_id):
+        return True
+    shape = gym.make(env_id).observation_space.shape or ()
+    return sum(side > 20 for side in shape) >= 2  # it has a height and a width, beyond a board's
+
+
+def vector_env(env_id: str, seed: int, **options: Any) -> gym.Env:
+    if shows_pictures(env_id):
+        sys.exit(f"{env_id} shows pictures, which an MLP cannot read. Extract without --plain.")
+    env = seeded_env(env_id, seed, **options)
+    return gym.wrappers.FlattenObservation(env)  # Discrete states go one-hot
+
+
+def count_actions(env: gym.Env) -> int:
+    if not isinstance(env.action_space, gym.spaces.Discrete):
+        sys.exit(f"This agent needs Discrete actions, and cannot choose from {env.action_space}.")
+    return int(env.action_space.n)
+
+
+def mlp(inputs: int, outputs: int, width: int = 128) -> nn.Module:
+    layers = nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()
+    return nn.Sequential(*layers, nn.Linear(width, outputs))
+
+
+def floats(values: Any, device: str) -> Tensor:
+    return torch.as_tensor(np.array(values, np.float32), device=device)
+
+
+def as_columns(transitions: list[tuple], device: str) -> list[Tensor]:
+    """Turn rows of (state, action, ...) into a tensor of states, a tensor of actions, and so on."""
+    return [floats(column, device) for column in zip(*transitions)]
+
+
+def discounted_sums(terms: Tensor, discounts: Tensor, tail: Tensor | float = 0.0) -> Tensor:
+    """sums[t] = terms[t] + discounts[t]·sums[t+1], where `tail` stands for all after the last."""
+    sums = torch.zeros_like(terms)
+    for t in reversed(range(len(terms))):
+        tail = terms[t] + discounts[t] * tail
+        sums[t] = tail
+    return sums
+
+
+# == Q-learning ===================================================================================
+#
+# Keep a table of guesses at Q*(s, a), the return from taking a in s and then playing well. Each
+# transition (s, a, r, s') gives one sample of the right side of the Bellman optimality equation,
+# the *TD target*. Q-learning (Watkins, 1989) moves the guess a small step α towards it:
+#
+#     TD target = r + γ·max_a' Q(s', a')      TD error = TD target − Q(s, a)
+#     Q(s, a)  ←  Q(s, a) + α·TD error
+#
+# This is *temporal-difference* (TD) learning. It improves a guess from a later guess, which is
+# called *bootstrapping*. After a terminated episode there is nothing to bootstrap from. After a
+# truncated one there is: the game could have gone on.
+#
+# An agent that is always greedy never finds out that another action is better. So it is *ε-greedy*:
+# with probability ε it explores, by a random action. Yet the max in the target is about the greedy
+# policy, whichever policy played. A method that can learn about one policy from the transitions of
+# another is *off-policy*. With the target r + γ·Q(s', a'), for the a' that is really taken next, it
+# would learn the values of the policy that plays. That is SARSA, and it is *on-policy*.
+
+
+def q_learning(
+    env_id: str = "FrozenLake-v1",
+    steps: int = 1_000_000,
+    seed: int = 0,
+    log: Callable = print,  # is told the step and the score of each episode
+    gamma: float = 0.99,
+    first_alpha: float = 0.2,
+    first_epsilon: float = 1.0,
+    make_env: Callable = seeded_env,
+) -> np.ndarray:
+    env = make_env(env_id, seed)
+    if not isinstance(env.observation_space, gym.spaces.Discrete):
+        sys.exit(f"A table needs Discrete states, which {env_id} lacks. Use DQN.")
+    n_actions = count_actions(env)
+    q = np.zeros((env.observation_space.n, n_actions))
+
+    state, _ = env.reset()
+    for step in range(1, steps + 1):
+        left = 1 - step / steps  # the share of the run that is still to come
+        epsilon = first_epsilon * max(0, 2 * left - 1)  # falls to 0 by half time
+        alpha = first_alpha * left**3  # small steps at the end average out the game's luck
+        if random.random() < epsilon:
+            action = random.randrange(n_actions)
+        else:  # break ties at random: an argmax over zeros would always go the same way
+            action = random.choice(np.flatnonzero(q[state] == q[state].max()).tolist())
+        next_state, reward, terminated, truncated, info = env.step(action)
+
+        td_target = reward + gamma * (1 - terminated) * q[next_state].max()  # Bellman, sampled
+        td_error = td_target - q[state, action]
+        q[state, action] += alpha * td_error
+
+        state = next_state
+        if terminated or truncated:
+            log(step, info["episode"]["r"])
+            state, _ = env.reset()
+    return q
+
+
+# Try: python rlgames.py extract qlearning; python qlearning.py
+# reaches the goal in over 70% of its last episodes, near the 74% that is possible on this slippery
+# ice. Add --first-epsilon 0: with no exploration, it stays below 25%.
+
+
+# == DQN ==========================================================================================
+#
+# Most games have too many states for a table. So DQN (Mnih et al., 2015) makes Q a network, and
+# moves Q(s, a) towards the TD target, r + γ·max Q(s', ·), by gradient steps. That needs two aids:
+#
+# - Successive transitions look alike, and a network that trains on them in order forgets the rest.
+#   So it learns from random batches out of a *replay buffer*. Those were played by older policies,
+#   which does no harm, since Q-learning is off-policy.
+# - A gradient step would move the TD target too. So that comes from the *target network*, a copy
+#   that is refreshed only now and then.
+#
+# The max of noisy guesses is too high on average. Against this *overestimation*, double DQN (van
+# Hasselt et al., 2016) lets the network choose the next action, and the target network value it.
+
+
+class ReplayBuffer:
+    def __init__(self, size: int) -> None:
+        self.transitions: deque = deque(maxlen=size)
+
+    def add(self, transition: tuple) -> None:
+        self.transitions.append(transition)
+
+    def sample(self, batch_size: int) -> tuple[list[tuple], Tensor]:
+        """A batch, and the weight of each of its transitions in the loss."""
+        return random.sample(self.transitions, batch_size), torch.ones(batch_size)
+
+    def update(self, td_errors: Tensor) -> None:
+        """Hear how wrong Q was on the last batch. Uniform draws have no use for that."""
+
+
+def plain_dqn(
+    env_id: str = "CartPole-v1",
+    steps: int = 60_000,
+    seed: int = 0,
+    log: Callable = print,  # is told each episode's step, score, predicted return and real return
+    device: str = "cpu",
+    gamma: float = 0.99,
+    lr: float = 5e-4,
+    batch_size: int = 128,
+    buffer_size: int = 50_000,
+    target_every: int = 50,  # steps between copies to the target network
+    double: bool = False,
+    train_every: int = 2,  # steps between gradient steps
+    make_env: Callable = vector_env,
+    make_network: Callable = mlp,
+    make_buffer: Callable = ReplayBuffer,
+) -> nn.Module:
+    env = make_env(env_id, seed)
+    obs, _ = env.reset()
+    n_actions = count_actions(env)
+    network = make_network(len(obs), n_actions).to(device)
+    target_network = copy.deepcopy(network)
+    optimiser = torch.optim.Adam(network.parameters(), lr)
+    replay_buffer = make_buffer(buffer_size)
+    first_obs = obs
+    episode_rewards = []
+
+    for step in range(1, steps + 1):
+        epsilon = max(0.02, 1 - step / (steps / 6))  # ε-greedy; it falls for a sixth of the run
+        if random.random() < epsilon:
+            action = random.randrange(n_actions)
+        else:
+            action = network(floats(obs, device)).argmax().item()
+        next_obs, reward, terminated, truncated, info = env.step(action)
+        replay_buffer.add((obs, action, reward, next_obs, terminated))  # a time-out bootstraps
+        episode_rewards.append(reward)
+        obs = next_obs
+        if terminated or truncated:
+            predicted = network(floats(first_obs, device)).max().item()  # max Q(s[0], ·)
+            real = sum(gamma**t * r for t, r in enumerate(episode_rewards))  # G[0]
+            if "episode" in info:  # the whole game is over, and has its score
+                log(step, info["episode"]["r"], predicted, real)
+            episode_rewards.clear()
+            obs, _ = env.reset()
+            first_obs = obs
+
+        if step % train_every == 0 and step >= batch_size:
+            batch, weights = replay_buffer.sample(batch_size)
+            states, actions, rewards, next_states, terminals = as_columns(batch, device)
+            with torch.no_grad():  # the guess moves towards the target, never the other way
+                next_q = target_network(next_states)  # (batch, actions)
+                next_value = next_q.max(dim=1).values  # V(s') under the greedy policy
+                if double:
+                    best_action = network(next_states).argmax(dim=1, keepdim=True)
+                    next_value = next_q.gather(1, best_action).squeeze(1)
+                td_target = rewards + gamma * (1 - terminals) * next_value
+            q = network(states).gather(1, actions.long().unsqueeze(1)).squeeze(1)  # Q(s, a)
+            td_errors = td_target - q
+            loss = (weights.to(device) * td_errors**2).mean()
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+            replay_buffer.update(td_errors.detach())
+        if step % target_every == 0:
+            target_network.load_state_dict(network.state_dict())
+    return network
+
+
+# Try: DQN_TRY
+
+
+# == Prioritized replay ===========================================================================
+#
+# Uniform draws spend most of a batch on transitions that the network already gets right.
+# *Prioritized replay* (Schaul et al., 2016) draws transition i more often if its last TD error δ[i]
+# was large. But that changes the mean which the loss estimates, so an *importance-sampling weight*
+# w[i] shrinks the loss of those that are drawn too often. With N transitions in the buffer:
+#
+#     P(i)  =  |δ[i]|^α / Σ_k |δ[k]|^α          w[i]  =  (N·P(i))^−β
+#
+# With α = 0 the draws are uniform. With β = 1 the weights undo the bias in full, which matters most
+# near the end, so β rises to 1. A draw here reads all N priorities; a *sum tree* would read log N.
+
+
+class PrioritizedBuffer:
+    def __init__(self, size: int, steps: int, alpha: float = 0.6) -> None:
+        self.transitions: dict[int, tuple] = {}  # by slot
+        self.priorities = torch.zeros(size)  # |δ|^α for each slot; an empty one is never drawn
+        self.highest = 1.0  # the highest priority so far
+        self.added = 0
+        self.steps = steps
+        self.alpha = alpha
+
+    def add(self, transition: tuple) -> None:
+        slot = self.added % len(self.priorities)  # once the buffer is full, that of the oldest
+        self.transitions[slot] = transition
+        self.priorities[slot] = self.highest  # its TD error is unknown, so have it drawn soon
+        self.added += 1
+
+    def sample(self, batch_size: int) -> tuple[list[tuple], Tensor]:
+        probabilities = self.priorities / self.priorities.sum()
+        self.drawn = torch.multinomial(probabilities, batch_size, replacement=True)
+        beta = 0.4 + 0.6 * self.added / self.steps  # from 0.4 to 1 over the run
+        weights = (len(self.transitions) * probabilities[self.drawn]) ** -beta
+        batch = [self.transitions[slot] for slot in self.drawn.tolist()]
+        return batch, weights / weights.max()  # so that a weight only ever shrinks a step
+
+    def update(self, td_errors: Tensor) -> None:
+        priorities = (td_errors.abs().cpu() + 1e-3) ** self.alpha  # none may fall to 0
+        self.priorities[self.drawn] = priorities
+        self.highest = max(self.highest, priorities.max().item())
+
+
+# Try: PER_TRY
+
+
+# == Pixels =======================================================================================
+#
+# A screen has 100,000 numbers, and one frame does not show which way the ball flies. Mnih et al.
+# (2015) mend that around the agent, whose loop stays as it is. *Wrappers* shrink the frames and
+# stack the last four, and a *convolutional network* looks for the same shapes all over them.
+# Frames stay bytes, a quarter of the size of floats, until they go into the network: a stack of
+# four takes 28 kB.
+
+
+class NatureCNN(nn.Module):
+    """The network of that paper, which appeared in Nature."""
+
+    def __init__(self, frames: int, outputs: int) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.Conv2d(frames, 32, kernel_size=8, stride=4),  # 84×84 becomes 20×20
+            nn.ReLU(),
+            nn.Conv2d(32, 64, kernel_size=4, stride=2),  # 9×9
+            nn.ReLU(),
+            nn.Conv2d(64, 64, kernel_size=3),  # 7×7
+            nn.ReLU(),
+            nn.Flatten(start_dim=-3),  # the last three axes, of one observation or of a batch
+            nn.Linear(64 * 7 * 7, 512),
+            nn.ReLU(),
+            nn.Linear(512, outputs),
+        )
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.layers(obs / 255)
+
+
+class EpisodicLife(gym.Wrapper):
+    """End the agent's episode at a lost life. Only the end of the whole game has a score."""
+
+    lives = 0
+    mid_game = False
+
+    def step(self, action: int) -> tuple:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        lost_life = info["lives"] < self.lives
+        self.lives = info["lives"]
+        self.mid_game = lost_life and not (terminated or truncated)
+        return obs, reward, terminated or lost_life, truncated, info
+
+    def reset(self, **options: Any) -> tuple:
+        if self.mid_game:  # play on, or the agent would never see a later life
+            obs, _, _, _, info = self.env.step(0)  # action 0 does nothing
+        else:
+            obs, info = self.env.reset(**options)
+        self.lives = info["lives"]
+        return obs, info
+
+
+class FireReset(gym.Wrapper):
+    """Press FIRE at the start of each episode."""
+
+    def reset(self, **options: Any) -> tuple:
+        self.env.reset(**options)
+        obs, _, _, _, info = self.env.step(1)  # action 1 is FIRE
+        return obs, info
+
+
+def pixel_env(env_id: str, seed: int, **options: Any) -> gym.Env:
+    if is_atari(env_id):
+        import ale_py  # noqa: F401 (it registers the games: pip install ale-py)
+
+        env = seeded_env(env_id, seed, frameskip=1, **options)  # a wrapper does the skipping
+        env = gym.wrappers.AtariPreprocessing(
+            env,
+            noop_max=30,  # no-op reset: wait up to 30 frames, so that no opening can be memorised
+            # Max-and-skip: hold each action for 4 frames, which saves time. Show the max of the
+            # last two, since some sprites are drawn only in every other frame.
+            frame_skip=4,
+            screen_size=84,  # warp frame: 84×84 and grey is enough, and 14 times smaller
+        )
+        env = EpisodicLife(env)  # a lost life is terminal, so its cost is felt at once
+        if env.get_wrapper_attr("get_action_meanings")()[1] == "FIRE":
+            env = FireReset(env)  # some games stand still until FIRE is pressed
+        env = gym.wrappers.ClipReward(env, -1, 1)  # one learning rate then suits every game
+    else:
+        env = seeded_env(env_id, seed, **options)
+        env = gym.wrappers.ResizeObservation(env, (84, 84))
+        if env.observation_space.shape != (84, 84):  # it is in colour
+            env = gym.wrappers.GrayscaleObservation(env)
+    return gym.wrappers.FrameStackObservation(env, 4)  # a stack shows motion: (4, 84, 84)
+
+
+# Try: PIXELS_TRY
+
+
+# == REINFORCE ====================================================================================
+#
+# Now let the network be the policy, π(a|s), and climb the gradient ∇ of the expected return J. We
+# cannot differentiate the game. So sum over all episodes τ, each with its return G(τ) and its
+# probability p(τ). That is a product, of π(a[t]|s[t]) and the game's own chance at every step.
+#
+#     ∇J  =  Σ_τ ∇p(τ)·G(τ)  =  E[ ∇log p(τ)·G(τ) ]    as ∇p = p·∇log p, and Σ p·x is a mean, E
+#         =  E[ Σ_t ∇log π(a[t]|s[t])·G(τ) ]           as a log makes a sum, and only π has weights
+#         ≈  E[ Σ_t ∇log π(a[t]|s[t])·G[t] ]           as no action changes earlier rewards
+#
+# That is the *policy gradient*. (It is exact with γᵗ·G[t]; by custom we drop the γᵗ.) REINFORCE
+# (Williams, 1992) estimates it by playing, and the estimate has a high *variance*. Subtracting a
+# *baseline* b from G[t] can remove much of that. It leaves the mean alone, even if b depends on the
+# state, since  Σ_a π·∇log π·b = b·∇Σ_a π = b·∇1 = 0.  Ours is the batch's mean return, which one
+# action hardly moves. An action gets likelier if its *advantage*, G[t] − b, is positive.
+#
+# This is a *Monte Carlo* method: it waits for whole episodes. It has no value function, so it
+# cannot bootstrap, and must take even a time-out for the end. And it is *on-policy*: E is over the
+# episodes of the present π. After one update they are stale, so it may not use a replay buffer.
+
+
+def plain_reinforce(
+    env_id: str = "CartPole-v1",
+    steps: int = 150_000,
+    seed: int = 0,
+    log: Callable = print,  # is told the step and the score of each episode
+    device: str = "cpu",
+    gamma: float = 0.99,
+    lr: float = 1e-3,
+    batch_episodes: int = 4,
+    baseline: bool = True,
+    make_env: Callable = vector_env,
+    make_network: Callable = mlp,
+) -> nn.Module:
+    env = make_env(env_id, seed)
+    obs, _ = env.reset()
+    network = make_network(len(obs), count_actions(env)).to(device)
+    optimiser = torch.optim.Adam(network.parameters(), lr)
+    batch = []
+    episodes = 0
+
+    for step in range(1, steps + 1):
+        action = Categorical(logits=network(floats(obs, device))).sample().item()
+        next_obs, reward, terminated, truncated, info = env.step(action)
+        done = terminated or truncated
+        batch.append((obs, action, reward, done))
+        obs = env.reset()[0] if done else next_obs
+        episodes += done
+        if "episode" in info:
+            log(step, info["episode"]["r"])
+
+        if episodes == batch_episodes:
+            states, actions, rewards, dones = as_columns(batch, device)
+            returns = discounted_sums(rewards, gamma * (1 - dones))  # G[t] = r[t] + γ·G[t+1]
+            advantages = returns - returns.mean() if baseline else returns
+            pi = Categorical(logits=network(states))
+            loss = -(pi.log_prob(actions) * advantages).mean()  # minus, since Adam goes downhill
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+            batch.clear()  # on-policy: these episodes are of no more use
+            episodes = 0
+    return network
+
+
+# Try: python rlgames.py extract reinforce --plain; python reinforce.py
+# gets to scores of 400, and may fall back again. Add --gamma 0. CartPole pays 1 whatever we do, so
+# every return is now the same, every advantage is 0, and nothing is learned.
+
+
+# == A3C ==========================================================================================
+#
+# A policy gradient from whole episodes comes late and is noisy. So beside the policy π(a|s), the
+# *actor*, learn a *critic* V(s). Play a *rollout* of n steps, and let V stand in for all the rest.
+# That is the *n-step return* G, and V is its baseline too. A small n has less variance, but more
+# bias from the critic's errors. Each later step of the rollout has a smaller n.
+#
+#     G[t]  =  r[t] + γ·r[t+1] + ... + γⁿ⁻¹·r[t+n−1] + γⁿ·V(s[t+n])      A[t]  =  G[t] − V(s[t])
+#     loss  =  −log π(a[t]|s[t])·A[t]  +  ½·(G[t] − V(s[t]))²  −  β·H(π(·|s[t]))
+#
+# A is the *advantage*. H = −Σ π·log π is the *entropy*, and its bonus keeps the policy exploring.
+#
+# The steps of one rollout look alike, and an on-policy method may not mix in old ones. So A3C, the
+# asynchronous advantage actor-critic (Mnih et al., 2016), has several *workers*, each a process
+# with its own environment. Each applies its gradients to shared weights, and waits for no other.
+
+
+def plain_a3c_worker(
+    rank: int,  # this worker's number
+    shared: nn.ModuleList,
+    optimiser: torch.optim.Optimizer,
+    scores: Any,  # a queue to the main process
+    make_env: Callable,
+    env_id: str,
+    seed: int,
+    steps: int,
+    device: str,
+    gamma: float,
+    n_steps: int,
+    entropy_weight: float,
+) -> None:
+    torch.set_num_threads(1)  # leave the other cores to the other workers
+    env = make_env(env_id, 1000 * seed + rank)  # no two workers play the same episodes
+    obs, _ = env.reset()
+    local = copy.deepcopy(shared).to(device)  # holds still while others change the shared weights
+    actor, critic = local
+    rollout = []
+
+    for step in range(1, steps + 1):
+        action = Categorical(logits=actor(floats(obs, device))).sample().item()
+        next_obs, reward, terminated, truncated, info = env.step(action)
+        done = terminated or truncated
+        rollout.append((obs, action, reward, terminated))  # a time-out bootstraps
+        obs = env.reset()[0] if done else next_obs
+        if "episode" in info:
+            scores.put((rank, step, info["episode"]["r"]))
+
+        if len(rollout) == n_steps or done:
+            states, actions, rewards, terminals = as_columns(rollout, device)
+            last_value = critic(floats(next_obs, device)).item()  # V(s[t+n]), with no gradient
+            n_step_returns = discounted_sums(rewards, gamma * (1 - terminals), last_value)
+            advantages = n_step_returns - critic(states).squeeze(1)
+            pi = Categorical(logits=actor(states))
+            actor_loss = -pi.log_prob(actions) * advantages.detach()  # it must not train the critic
+            critic_loss = 0.5 * advantages**2
+            loss = (actor_loss + critic_loss - entropy_weight * pi.entropy()).sum()
+            gradients = torch.autograd.grad(loss, list(local.parameters()))
+            for weights, gradient in zip(shared.parameters(), gradients):
+                weights.grad = gradient.cpu()  # .grad is not shared: each process has its own
+            optimiser.step()  # changes the shared weights, with no lock ("Hogwild")
+            local.load_state_dict(shared.state_dict())  # catch up with all the workers
+            rollout.clear()
+
+
+def plain_a3c(
+    env_id: str = "CartPole-v1",
+    steps: int = 80_000,  # of all the workers together
+    seed: int = 0,  # the workers race, so no run repeats exactly
+    log: Callable = print,  # is told the step and the score of each episode
+    device: str = "cpu",  # where workers compute; the shared weights stay on the CPU
+    gamma: float = 0.99,
+    lr: float = 3e-4,
+    critic_lr: float = 3e-3,  # higher, since the critic must keep up with the actor
+    n_workers: int = 2,
+    n_steps: int = 64,
+    entropy_weight: float = 0.01,  # β
+    make_env: Callable = vector_env,
+    make_network: Callable = mlp,
+) -> nn.Module:
+    if __name__ == "__main__" and "ipykernel" in sys.modules:
+        sys.exit("Workers cannot import a cell. Head it with %%writefile a3c.py; !python a3c.py")
+    env = make_env(env_id, seed)
+    obs, _ = env.reset()
+    actor = make_network(len(obs), count_actions(env))
+    critic = make_network(len(obs), 1)
+    shared = nn.ModuleList([actor, critic]).share_memory()  # one copy, seen by every process
+    # Adam divides a gradient's mean by its size plus eps. Workers that race can read a new mean
+    # with an old size of 0, and the usual eps of 1e-8 would then make a step that wrecks the actor.
+    optimiser = torch.optim.Adam(actor.parameters(), lr, eps=1e-3)
+    optimiser.add_param_group({"params": critic.parameters(), "lr": critic_lr})
+    for weights in shared.parameters():  # left to itself, Adam would make these anew in each worker
+        optimiser.state[weights] = {
+            "step": torch.zeros(()).share_memory_(),
+            "exp_avg": torch.zeros_like(weights).share_memory_(),  # the gradient's running mean
+            "exp_avg_sq": torch.zeros_like(weights).share_memory_(),  # and that of its square
+        }
+
+    scores = torch.multiprocessing.get_context("spawn").SimpleQueue()
+    settings = make_env, env_id, seed, steps // n_workers, device, gamma, n_steps, entropy_weight
+    workers = torch.multiprocessing.spawn(  # gives each its rank, and then these arguments
+        plain_a3c_worker, (shared, optimiser, scores, *settings), n_workers, join=False, daemon=True
+    )
+    played = [0] * n_workers  # the steps of each
+    finished = False
+    while not finished:
+        finished = workers.join(timeout=0.1)  # this also raises a worker's error
+        while not scores.empty():
+            rank, step, score = scores.get()
+            played[rank] = step
+            log(sum(played), score)
+    return actor
+
+
+# Try: A3C_TRY
+
+
+# == PPO ==========================================================================================
+#
+# A policy gradient holds only near the policy that played, so a *rollout* of steps is good for one
+# small update. PPO, proximal policy optimisation (Schulman et al., 2017), takes many. Its *actor* π
+# climbs ρ·A, where A is an action's *advantage* and the *ratio* ρ says how much likelier the action
+# has become. Once ρ has moved by ε in the direction that A asks for, a clip takes the gain away:
+#
+#     ρ  =  π(a|s) / π_old(a|s)          objective  =  min( ρ·A, clip(ρ, 1 − ε, 1 + ε)·A )
+#
+# A comes from the TD errors δ of a *critic* V(s), by *generalised advantage estimation* (GAE;
+# Schulman et al., 2016). λ = 0 trusts the critic, and has its bias. λ = 1 sums the real rewards,
+# and has their variance.
+#
+#     δ[t]  =  r[t] + γ·V(s[t+1]) − V(s[t])          A[t]  =  δ[t] + γ·λ·A[t+1]
+#
+# For *continuous* actions π is a Gaussian. The actor gives its mean, and its spread is learned too.
+
+
+def plain_ppo(
+    env_id: str = "CartPole-v1",
+    steps: int = 100_000,
+    seed: int = 0,
+    log: Callable = print,  # is told the step and the score of each episode
+    device: str = "cpu",
+    gamma: float = 0.98,
+    gae_lambda: float = 0.95,
+    lr: float = 1e-3,
+    rollout_steps: int = 1024,
+    epochs: int = 10,  # passes over each rollout
+    batch_size: int = 128,
+    clip: float = 0.2,  # ε
+    entropy_weight: float = 0.01,  # of a bonus for an undecided policy, which explores
+    make_env: Callable = vector_env,
+    make_network: Callable = mlp,
+) -> nn.Module:
+    env = make_env(env_id, seed)
+    obs, _ = env.reset()
+    continuous = isinstance(env.action_space, gym.spaces.Box)
+    if continuous:
+        env = gym.wrappers.ClipAction(env)  # a Gaussian's draw may be out of bounds
+    n_outputs = gym.spaces.flatdim(env.action_space) if continuous else count_actions(env)
+    actor = make_network(len(obs), n_outputs).to(device)
+    critic = make_network(len(obs), 1).to(device)
+    log_std = torch.zeros(n_outputs, device=device, requires_grad=True)  # of the Gaussian
+    optimiser = torch.optim.Adam([*actor.parameters(), *critic.parameters(), log_std], lr)
+    rollout = []
+
+    def policy(states: Tensor) -> torch.distributions.Distribution:
+        if continuous:
+            gaussian = torch.distributions.Normal(actor(states), log_std.exp())
+            return torch.distributions.Independent(gaussian, 1)  # sums log π over an action's parts
+        return Categorical(logits=actor(states))
+
+    for step in range(1, steps + 1):
+        action = policy(floats(obs, device)).sample().tolist()  # an int, or a list of floats
+        next_obs, reward, terminated, truncated, info = env.step(action)
+        done = terminated or truncated
+        rollout.append((obs, action, reward, next_obs, terminated, done))
+        obs = env.reset()[0] if done else next_obs
+        if "episode" in info:
+            log(step, info["episode"]["r"])
+        if len(rollout) < rollout_steps:
+            continue
+
+        states, actions, rewards, next_states, terminals, dones = as_columns(rollout, device)
+        rollout.clear()
+        with torch.no_grad():
+            old_log_probs = policy(states).log_prob(actions)
+            values = critic(states).squeeze(1)
+            next_values = critic(next_states).squeeze(1)
+        td_errors = rewards + gamma * (1 - terminals) * next_values - values  # time-outs bootstrap
+        advantages = discounted_sums(td_errors, gamma * gae_lambda * (1 - dones))  # GAE
+        returns = advantages + values  # the critic's targets
+        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)  # to size 1
+
+        optimiser.param_groups[0]["lr"] = lr * (1 - step / steps)  # so that the policy settles
+        for _ in range(epochs):
+            for batch in torch.randperm(rollout_steps).split(batch_size):  # shuffled row numbers
+                pi = policy(states[batch])
+                ratio = (pi.log_prob(actions[batch]) - old_log_probs[batch]).exp()
+                clipped = ratio.clamp(1 - clip, 1 + clip)
+                objective = torch.min(ratio * advantages[batch], clipped * advantages[batch])
+                critic_loss = 0.5 * (returns[batch] - critic(states[batch]).squeeze(1)) ** 2
+                loss = (-objective + critic_loss - entropy_weight * pi.entropy()).mean()
+                optimiser.zero_grad()
+                loss.backward()
+                optimiser.step()
+    return actor
+
+
+# Try: PPO_TRY
+
+
+# ######################################## PART II. AGENTS ########################################
+#
+# These are the agents that `train` runs. Each chapter says what it adds to a plain one of Part I.
+# The figures, and how they were measured, are in .github/RESULTS.md.
+#
+# Each agent is a pure loss and one loop. The loop is a generator, which plays a little, learns a
+# little and yields a report. It knows nothing of files or plots: its caller decides what to log and
+# when to stop.
+
+import ast
+import math
+import multiprocessing
+import os
+import signal
+import threading
+import time
+import types
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from queue import Empty
+from typing import Annotated, Literal, NamedTuple
+
+import psutil
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector.utils import CloudpickleWrapper
+from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat
+from torch.distributions import Independent, Normal
+from torch.optim.adamw import adamw
+
+Array = np.ndarray
+
+
+class UserError(ValueError):
+    """Something that the user can put right. The message names the cause and the way out."""
+
+
+class OutOfTime(Exception):
+    """The time that --minutes allows is over."""
+
+
+# == Settings =====================================================================================
+#
+# Where a plain agent has arguments, these agents have one `config`, which never changes in mid-run.
+# This chapter is its index, so skip it now, and come back to look a name up. Each setting is also a
+# flag and a keyword of `train`. Its default may be replaced by one in the chapter Presets.
+
+
+def listed(text: object) -> object:
+    return text.split(",") if isinstance(text, str) else text
+
+
+def points(schedule: object) -> object:
+    """Read "0:1,5000:0.05" as pairs. A lone number holds from step 0."""
+    if isinstance(schedule, list | tuple):
+        return schedule
+    return [f"0:{point}".split(":")[-2:] for point in str(schedule).split(",")]
+
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Amount = Annotated[FiniteFloat, Field(ge=0)]
+Positive = Annotated[Amount, Field(gt=0)]
+Natural = Annotated[int, Field(ge=0), BeforeValidator(float)]  # so that 1e5 is read too
+Count = Annotated[Natural, Field(ge=1)]
+
+
+class Settings(BaseModel, extra="forbid", use_attribute_docstrings=True, defer_build=True):
+    # These change nothing that is learned, so a resumed run may change them.
+    steps: Count | None = 1_000_000
+    """the budget, in steps over all parallel environments"""
+    minutes: Positive | None = None
+    """a budget in time, for this command (with --seeds, for each seed)"""
+    stop_at: float | None = None
+    """the goal, if not the game's registered threshold; inf trains on"""
+    device: str = "auto"
+    """cpu, cuda, cuda:N or mps; auto keeps a small dense network on the cpu"""
+    label: str | None = None
+    """what plots and tables call this experiment"""
+    log: Annotated[list[Literal["tensorboard", "wandb", "notebook"]], BeforeValidator(listed)] = []
+    """also log to tensorboard, wandb or notebook"""
+    render: bool = False
+    """play an episode in a window after each evaluation"""
+    eval_every: Count | None = None
+    """steps between evaluations; left out, the wait grows with the run"""
+    snapshot_every: Natural = 0
+    """if not 0, keep the policy every N steps, in RUN/snapshots"""
+
+    seed: Natural = 0
+    """the same seed gives the same scores on a CPU, unless workers race"""
+    preset: Literal["classic"] | None = None
+    """classic: the textbook's settings, with our own aids off"""
+    env_args: dict = {}
+    """KEY=VALUE: a keyword argument of the game; repeatable"""
+
+    # What the agent sees, and how it is paid
+    crop: Annotated[tuple[Natural, Natural, Natural, Natural], BeforeValidator(listed)] = (
+        0,
+        0,
+        0,
+        0,
+    )
+    """pixels to cut from a picture's edges, as top,bottom,left,right"""
+    resize: Natural = 0
+    """if not 0, shrink a picture to at most N by N"""
+    grey: bool = False
+    """take the colour out of a picture"""
+    show_action: bool = False
+    """draw the last action into the top row of each frame"""
+    skip: Count = 1
+    """frames of the game for each step"""
+    stack: Count = 1
+    """the latest frames that make up an observation"""
+    masks: bool | None = None
+    """keep to the game's action mask, which is done if it offers one"""
+    noops: Natural = 0
+    """wait for up to N frames at the start, so that episodes differ"""
+    fire: bool = False
+    """press FIRE at the start of each life"""
+    actions: Literal["right", "simple", "complex", "full"] = "right"
+    """Mario's moves: right (5), simple (7), complex (12) or full (14)"""
+    shaping: Literal["score", "progress"] | None = None
+    """pay Mario for score or for progress"""
+    stuck: Count = 40
+    """end Mario's episode after N steps with no progress"""
+    life_ends: bool = False
+    """for learning, a lost life is terminal (the game must report info["lives"])"""
+    life_reward: FiniteFloat = 0.0
+    """for learning, the reward for a lost life"""
+    clip_rewards: bool = False
+    """for learning, hold each reward between -1 and 1"""
+    reward_scale: Positive | None = None
+    """for learning, multiply each reward by this; left out, their unit is measured"""
+    episode_cap: Count | None = None
+    """cut episodes at N steps, in place of the game's own time limit"""
+    idle_cap: Natural = 0
+    """if not 0, cut an episode after N steps with no reward"""
+    score_cap: FiniteFloat | None = None
+    """cut an episode once it has this score"""
+
+    # Every agent
+    copies: Count = 8
+    """parallel environments: copies of the game, played side by side"""
+    gamma: Share = 0.99
+    """the discount: what a reward is worth one step earlier"""
+    lr: Positive = 2e-3
+    """Adam's learning rate"""
+    lr_decay: Natural = 0
+    """if not 0, lr falls as 1/step after N steps, down to a twentieth"""
+    weight_decay: Amount = 0.0
+    """each update also shrinks the weights, by this share times lr"""
+    encoder: Literal["dense", "light", "fine", "nature", "a3c"] = "dense"
+    """dense; or for pictures light, fine, nature (the DQN paper's) or a3c"""
+    hidden: Count = 64
+    """the width of the network's hidden layers"""
+    lstm: bool = False
+    """add an LSTM, for games whose observation is not the whole state"""
+    shift: Natural = 0
+    """for learning, move pictures by up to N pixels at random"""
+    init_from: str | None = None
+    """start from this run's best weights, in the layers where they fit"""
+    batch_size: Count = 128
+    """transitions in one gradient step"""
+    actors: Count = 1
+    """worker processes, each with its own environments"""
+    rollout: Count = 8
+    """steps that each environment plays with the same weights"""
+
+    # Agents with a replay
+    replay_size: Count = 100_000
+    """observations that the replay buffer keeps"""
+    warmup: Natural = 500
+    """steps before the first update"""
+    update_every: Count = 8
+    """steps for each update"""
+    n_step: Count = 5
+    """real rewards in a TD target before it bootstraps"""
+    n_step_decay: Natural = 0
+    """if not 0, n falls by one every N steps, until it is 3"""
+    tau: Share = 0.05
+    """how far a soft (Polyak) update moves the target network"""
+    target_every: Natural = 0
+    """if not 0, a hard update instead: a full copy every N steps"""
+    target_acts: bool = False
+    """the policy is the target network, which is steadier"""
+    epsilon: Annotated[list[tuple[Natural, Share]], BeforeValidator(points)] = [
+        (0, 1),
+        (8000, 0.05),
+    ]
+    """the chance of a random action, as step:chance,step:chance"""
+    epsilon_decay: Natural = 0
+    """if not 0, epsilon falls from its first chance to its last as exp(-step/N)"""
+    double: bool = True
+    """let the online network choose the next action, and the target network value it"""
+    dueling: bool = True
+    """learn Q as a state's value plus each action's advantage"""
+    gap: Share = 0.0
+    """advantage learning: at 0.5, the best action's lead in Q doubles"""
+    bins: Natural = 0
+    """if above 1, learn each Q as a histogram with N bins"""
+    value_limit: Positive | None = None
+    """the return of the last bin; left out, the most that gamma allows"""
+    prioritized: bool = False
+    """replay more often the transitions with large TD errors"""
+    alpha: Share = 0.6
+    """how much priorities count: 0 draws all transitions alike"""
+    beta: Share = 0.4
+    """how much of the priorities' bias is corrected at first"""
+    beta_steps: Natural = 1_000_000
+    """beta rises to 1 while N rows are stored; 0 holds it"""
+
+    # Policy gradients
+    batch_episodes: Count = 16
+    """whole episodes in one update"""
+    normalise: bool = True
+    """give the batch's returns a mean of 0 and a standard deviation of 1"""
+    entropy: Amount = 0.0
+    """the bonus for the policy's entropy, which pays it to explore"""
+    gae_lambda: Share = 1.0
+    """how far GAE trusts real rewards over the critic"""
+    value_scale: Amount = 10.0
+    """the critic's output is multiplied by this, for large returns"""
+    value_weight: Amount = 0.02
+    """how much the critic's squared error counts in the loss"""
+    separate: bool = False
+    """give the critic an encoder of its own"""
+    max_grad_norm: Positive | None = None
+    """gradient clipping: a longer gradient is shortened to this"""
+    epochs: Count = 8
+    """passes over each rollout"""
+    clip: Positive = 0.2
+    """PPO's epsilon: how far from 1 it pays to move a probability's ratio"""
+
+    # RBI
+    c_min: Share = 0.1
+    """an action keeps at least this multiple of its chance under the behaviour"""
+    c_max: Annotated[FiniteFloat, Field(ge=1)] = 2.0
+    """an action gets at most this multiple of that chance"""
+    greedy: Share = 0.1
+    """the share of the policy that goes to the highest Q with no bound"""
+    smoothing: Share = 0.00164
+    """each action's chance gives the others this share, so that none dies out"""
+    ladder: Share = 0.4
+    """the environments' epsilons fall from this to its eighth power"""
+    publish_every: Count = 64
+    """steps between new weights for the actors"""
+    sequence: Count = 8
+    """with --lstm, the steps in a replayed sequence"""
+    burn_in: Natural = 4
+    """with --lstm, the steps before a sequence that refresh the hidden state"""
+
+
+FLAGS = Settings.model_fields
+
+
+class Config(Settings, frozen=True, ser_json_inf_nan="strings"):
+    """The settings, and the facts of a run that have no flag."""
+
+    algo: str
+    env: str
+    kinds: list[str] = []  # of game, from the widest to the narrowest
+    shown: list[Count] = []  # the shape of one frame: a vector, or (channels, height, width)
+    numbers: Natural = 0  # how many come beside a picture
+    dtype: Literal["uint8", "float32", "float64"] = "float32"  # of a frame
+    choices: list[Natural] = []  # for each *part* of an action; 0 if it is continuous
+    low: Any = 0  # the lowest action, in the game's own numbers and shape...
+    high: Any = 0  # ...and the highest, if it is continuous
+    soft_clip: bool = True  # tame inputs that go far beyond those of random play
+    split: bool = True  # of a Dict or Tuple, see pictures as such and drop text
+    lift_limit: bool = False  # remove the game's own time limit
+    default_cap: Count = 5000  # the steps of an episode, if nothing else limits them
+    highest_value: float = 30  # the default for value_limit
+    details: list[str] = []  # what to keep of an episode's last `info`
+    eval_pace: Count = 10_000  # the shortest wait between evaluations, in steps
+    slow: bool = False  # a step takes long, so each environment gets a process
+    real_time: bool = False  # the game does not wait for us, so there is no evaluation
+    one_instance: bool = False  # a process can hold only one copy of the game
+    own_network: bool = False  # the encoder is the user's
+    random_score: float | None = None
+    goal: float | None = None  # the game's registered threshold
+    finished: bool = False  # it was solved, or its budget is spent
+    code: str = ""  # a hash of the source that it ran
+    device_used: str = "cpu"
+    versions: dict = {}
+    format: Literal[2] = 2  # of the run's files
+    rules: int = 2  # the format that the run began in: it keeps that one's preparation and network
+
+    def changed(self, **changes: object) -> "Config":
+        return Config(**dict(self) | changes)
+
+    @property
+    def frame_shape(self) -> list[int]:
+        """The numbers beside a picture and the action mask are *packed* with it, in one vector."""
+        extras = 4 * self.numbers + (sum(self.choices) if self.masks else 0)
+        return [math.prod(self.shown) + extras] if extras else self.shown
+
+    @property
+    def obs_shape(self) -> list[int]:
+        """The latest frames, oldest first, are joined along their first axis."""
+        first, *rest = self.frame_shape
+        return [self.stack * first, *rest]
+
+
+# == Processes ====================================================================================
+#
+# One Python process uses one core. To use more, `workers` runs a generator in each of several
+# processes, and yields what they yield. That is all that the agents need of this chapter, so on a
+# first reading, skip its code.
+
+
+def follow(parent: int) -> None:
+    """Set a new process up. Ctrl-C is its parent's business, and it ends when its parent does."""
+
+    def watch() -> None:
+        with suppress(psutil.Error):
+            psutil.Process(parent).wait()
+        time.sleep(3)  # to save, or to close its game
+        os._exit(1)
+
+    if os.getpid() != parent:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        multiprocessing.set_start_method("spawn", force=True)  # its children do not know joblib's
+        threading.Thread(target=watch, daemon=True).start()
+
+
+@contextmanager
+def script_hidden() -> Iterator[None]:
+    """Or each new process would run the user's script again."""
+    script = sys.modules["__main__"]
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = script
+
+
+def fresh_seed() -> int:
+    return int(torch.randint(2**30, ()))  # from torch, so that one seed fixes everything
+
+
+def work(number: int, parent: int, seed: int, queue: Any, job: Callable, shared: object) -> None:
+    follow(parent)
+    torch.set_num_threads(1)
+    torch.manual_seed(seed + number)
+    try:
+        for result in job()(number, shared):
+            queue.put(result)  # which waits while nobody listens
+    except (UserError, OutOfTime, KeyboardInterrupt) as error:  # these need no traceback
+        queue.put(error)
+
+
+def workers(count: int, job: Callable, shared: object) -> Generator:
+    """Run `job(number, shared)` in processes. Tensors in `shared` are the same memory in all."""
+    queue = multiprocessing.get_context("spawn").Queue(count)
+    copied = CloudpickleWrapper(lambda: job)  # unlike plain pickling, it can carry a lambda
+    with script_hidden():
+        arguments = os.getpid(), fresh_seed(), queue, copied, shared
+        team = torch.multiprocessing.spawn(work, arguments, count, join=False)
+    try:
+        while not team.join(0):  # which raises a worker's error
+            with suppress(Empty):
+                if isinstance(result := queue.get(timeout=1), BaseException):
+                    raise result
+                yield result
+    finally:
+        for process in team.processes:
+            process.kill()
+    raise ChildProcessError("the workers' games have called sys.exit")
+
+
+# == Parallel environments ========================================================================
+#
+# A plain agent asks its network about one observation at a time, but a network answers a batch
+# almost as quickly. So from here on an agent plays several *parallel environments*, through one of
+# Gymnasium's vector environments. An environment whose episode ends starts the next one at once.
+
+
+class Episode(NamedTuple):
+    score: float
+    length: int = 0
+    cut: bool = False  # by a cap of ours, which neither the game nor the user has asked for
+    details: dict = {}  # such as whether Mario reached the flag
+    peak: float = 0  # the size of its largest reward
+    seed: int = 0  # in evaluation: the seed that plays it again,
+    value: float = math.nan  # the return that the network predicted at its first step,
+    real_return: float = math.nan  # and the discounted return that came
+
+
+class Step(NamedTuple):
+    """What followed one action in each environment."""
+
+    reward: Array  # (copies,), like the other arrays
+    next_obs: Array  # s': the observation that the action led to
+    terminated: Array  # no later reward counts
+    done: Array  # the episode is over, if only because time ran out (it was *truncated*)
+    obs: Array  # what to act on next: s', or the first observation of a new episode
+    episodes: list[Episode]  # those that are done
+
+
+class OneEpisode(gym.Wrapper):
+    """Once its episode is over, it waits for a reset with a seed."""
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple:
+        self.waiting = seed is None
+        space: Any = self.observation_space
+        self.obs = 0 * space.low if self.waiting else self.env.reset(seed=seed)[0]
+        return self.obs, {}
+
+    def step(self, action: Any) -> tuple:
+        return (self.obs, 0, False, False, {}) if self.waiting else self.env.step(action)
+
+
+def centre_and_radius(config: Config) -> tuple[Array, Array]:
+    """They scale a continuous action of ±1 to its bounds. An unbounded part is not scaled."""
+    low, high = np.array([config.low, config.high], float)
+    bounded = high - low < 1e18  # float32's largest number only says that there is no bound
+    radius = np.where(bounded, (high - low) / 2, 1)
+    return np.where(bounded, low + radius, np.clip(0, low, high)), radius
+
+
+def own_actions(config: Config, chosen: Tensor) -> Array:
+    """A batch of a network's actions, in the game's own numbers."""
+    actions = chosen.cpu().numpy()
+    if actions.ndim == 1:  # a Q network numbers every combination of the parts' choices
+        actions = np.stack(np.unravel_index(actions, config.choices), 1)
+    actions = actions.reshape(-1, *np.shape(config.low))
+    if all(config.choices):
+        return actions + config.low
+    centre, radius = centre_and_radius(config)
+    return np.float32(centre + radius * actions).clip(*np.float32([config.low, config.high]))
+
+
+class Envs:
+    """Parallel environments. Between `send` and `receive`, those in processes play on their own."""
+
+    def __init__(
+        self,
+        make_env: Callable,
+        config: Config,
+        deadline: float,  # after this time, a step raises OutOfTime
+        copies: int,
+        processes: bool = False,
+        one_episode: bool = False,
+    ) -> None:
+        parent = os.getpid()
+
+        def make() -> gym.Env:
+            if processes:
+                follow(parent)
+            return OneEpisode(make_env()) if one_episode else make_env()
+
+        self.config = config
+        self.deadline = deadline
+        self.processes = processes
+        vector: Callable = SyncVectorEnv
+        if processes:  # a fork server imports torch once, and then starts each in an instant
+            multiprocessing.set_forkserver_preload(["torch", "gymnasium"])
+            method = "forkserver" if sys.platform == "linux" else "spawn"
+            vector = partial(AsyncVectorEnv, context=method)
+        with script_hidden():  # by default, Gymnasium would pass a reset off as a transition
+            self.vector = vector([make] * copies, autoreset_mode=AutoresetMode.SAME_STEP)
+
+    def reset(self, count: float = math.inf) -> Array:
+        """Start an episode in every environment, or in the first `count`."""
+        self.seed = fresh_seed()
+        self.playing = np.arange(self.vector.num_envs) < count  # until that episode is done
+        seeds = [self.seed + i if plays else None for i, plays in enumerate(self.playing)]
+        return self.vector.reset(seed=seeds)[0]
+
+    def send(self, actions: Tensor) -> None:
+        if time.time() > self.deadline:
+            raise OutOfTime
+        self.actions = own_actions(self.config, actions)
+        if self.processes:
+            self.vector.step_async(self.actions)
+
+    def receive(self) -> Step:
+        results = self.vector.step_wait() if self.processes else self.vector.step(self.actions)
+        obs, reward, terminated, truncated, info = results
+        done = terminated | truncated
+        self.playing = self.playing & ~done
+        next_obs = obs.copy()
+        episodes = []
+        for i in np.flatnonzero(done):  # Gymnasium keeps an episode's end in `info`
+            next_obs[i] = info["final_obs"][i]
+            episodes.append(info["final_info"]["result"][i])
+        terminated = terminated | info.get("life_lost", False)  # see the wrapper Shaping
+        return Step(np.float32(reward), next_obs, terminated, done, obs, episodes)
+
+    def step(self, actions: Tensor) -> Step:
+        self.send(actions)
+        return self.receive()
+
+    def close(self) -> None:
+        with suppress(EOFError, OSError):  # a process may be gone, or its step may hang
+            self.vector.close(timeout=3)
+
+
+Reports = Generator[tuple[list[Episode], dict], None, None]  # with any numbers worth a curve
+
+
+# == Networks =====================================================================================
+#
+# Every network here is an *encoder*, which turns an observation into features, perhaps an LSTM, and
+# then an agent's own *heads*. The encoder adds three things to those of Part I.
+#
+# Scaling. A speed of 0.01 may matter as much as a height of 500, yet a new network hardly notices
+# it. Declared bounds are often far too wide to help, so we measure the inputs in random play:
+#
+#     input = (observation − mean) / (2·standard deviation)      which is about ±1
+#
+# Good play sees what random play never did, such as a counter that leaps to 5,000. So beyond ±4, an
+# input grows only as a logarithm does. The pixels of a channel share one scale. Their mean is the
+# game's backdrop, and with that taken away, what moves stands out.
+#
+# Shifts. A network that has few pictures learns them by heart, unless each is a little different
+# every time. So where it learns, we may shift them (DrQ: Kostrikov et al., 2021).
+#
+# Light layers. On a laptop the time goes into the network's arithmetic. Frames of 42×42 and a few
+# small convolutions are about a tenth of the work of the Nature network at 84×84.
+
+CONVOLUTIONS = {  # each layer's (channels, kernel, stride)
+    "light": [(16, 6, 3), (32, 3, 2)],
+    "fine": [(16, 4, 2), (32, 4, 2), (32, 3, 2)],  # small strides place a ball better
+    "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],  # Mnih et al., 2015
+    "a3c": [(16, 8, 4), (32, 4, 2)],  # Mnih et al., 2016
+}
+
+
+class Rescale(nn.Module):
+    """Measures a batch of observations from random play, and scales all later ones alike."""
+
+    def __init__(self, seen: Tensor, soft_clip: bool, pixels: bool = False) -> None:
+        super().__init__()
+        span = seen.amax(0) - seen.amin(0)
+        spread = torch.maximum(2 * seen.std(0), span / 10)  # a rare event stays within ±10
+        if pixels:
+            spread[:] = span.amax((1, 2), keepdim=True) / 6
+        spread[spread == 0] = spread.max() if pixels and spread.any() else 1
+        self.centre = nn.Buffer(seen.mean(0))
+        self.spread = nn.Buffer(spread)
+        self.soft_clip = soft_clip
+        self.shift = 0
+
+    def forward(self, obs: Tensor) -> Tensor:
+        inputs = (obs - self.centre).div_(self.spread).float()
+        if self.soft_clip:
+            clipped = inputs.clamp(-4, 4)
+            inputs = clipped + (inputs - clipped).abs().log1p().copysign(inputs)
+        if self.shift and torch.is_grad_enabled():  # for speed, eight groups each move as one
+            moves = torch.randint(-self.shift, self.shift + 1, (8, 2)).tolist()
+            groups = zip(inputs.chunk(8), moves)
+            inputs = torch.cat([nn.functional.pad(g, (x, -x, y, -y)) for g, (x, y) in groups])
+        return inputs
+
+
+def dense(inputs: int, width: int) -> nn.Module:
+    """Two layers. LayerNorm keeps the size of their features from drifting."""
+    layers = nn.Sequential(nn.Flatten())
+    for size in inputs, width:
+        layers.extend([nn.Linear(size, width), nn.LayerNorm(width), nn.ReLU()])
+    return layers
+
+
+def make_encoder(config: Config, seen: Tensor) -> nn.Module:
+    rescale = Rescale(seen, config.soft_clip, "pixels" in config.kinds)
+    if config.encoder == "dense":
+        return nn.Sequential(rescale, dense(seen[0].numel(), config.hidden))
+    if seen.ndim != 4:
+        raise UserError(f"--encoder {config.encoder} needs a picture. Leave it out.")
+    rescale.shift = config.shift
+    layers = nn.Sequential()
+    activation = nn.ELU if config.encoder == "a3c" else nn.ReLU
+    for outputs, kernel, stride in CONVOLUTIONS[config.encoder]:
+        channels, *sides = layers(seen[0]).shape
+        if min(sides) < 2 * kernel:  # a small grid has no detail to spare
+            kernel = min(3, *sides)
+            stride = 1
+        # Without padding, a stride that does not come out even would miss the last rows.
+        padding = [((kernel - side) % stride + 1) // 2 for side in sides] if config.rules > 1 else 0
+        layers.append(nn.Conv2d(channels, outputs, kernel, stride, padding))
+        layers.append(activation(inplace=True))
+    features = layers(seen[0]).numel()
+    if config.encoder == "fine":  # the features' size then holds still, however full the picture
+        layers.extend([nn.Flatten(), nn.LayerNorm(features, elementwise_affine=False)])
+    if config.encoder in ("light", "fine"):  # a second dense layer relates far-apart things
+        layers.append(dense(features, config.hidden))
+    else:
+        layers.extend([nn.Flatten(), nn.Linear(features, config.hidden), activation()])
+    return nn.Sequential(rescale, layers)
+
+
+def unpack(config: Config, obs: Tensor) -> tuple[Tensor, Tensor]:
+    """From a batch of observations: the stack of what is shown, and the numbers beside it."""
+    frames = obs.reshape(len(obs), config.stack, -1)
+    size = math.prod(config.shown)
+    shown = frames[..., :size].reshape(len(obs), -1, *config.shown[1:])
+    # Each number came as its four bytes, so that a picture could stay in bytes.
+    numbers = frames[..., size : size + 4 * config.numbers].flatten(1).to(torch.uint8, copy=True)
+    return shown, numbers.view(torch.float32) if config.numbers else numbers
+
+
+class Unpacking(nn.Module):
+    """The encoder for packed observations. A last layer joins a picture's features and numbers."""
+
+    def __init__(self, config: Config, encoder: nn.Module, width: int, numbers: Tensor) -> None:
+        super().__init__()
+        self.config = config
+        self.encoder = encoder
+        if config.numbers:
+            self.rescale = Rescale(numbers, soft_clip=True)
+            self.numbers = dense(numbers.shape[1], 64)
+            self.join = nn.Sequential(nn.Linear(width + 64, width), nn.LayerNorm(width), nn.ReLU())
+
+    def forward(self, obs: Tensor) -> Tensor:
+        shown, numbers = unpack(self.config, obs)
+        features = self.encoder(shown)
+        if not self.config.numbers:
+            return features
+        return self.join(torch.cat([features, self.numbers(self.rescale(numbers))], 1))
+
+
+# In a board game a square may be taken. Such a game gives an *action mask*, with a 1 for each legal
+# choice. It is the end of the observation, so a replay has the next state's mask too. The heads
+# give each illegal action a hugely negative number: no max picks it, and a softmax turns it into 0.
+ILLEGAL = -1e9  # not −∞, since 0·−∞ is NaN
+
+
+class Torso(nn.Module):
+    """What all networks share. A subclass has `add_heads` and `forward`."""
+
+    def __init__(self, config: Config, encoder: nn.Module, width: int) -> None:
+        super().__init__()
+        self.config = config
+        self.axes = len(config.frame_shape)
+        self.encoder = encoder
+        self.add_heads(width)  # type: ignore[operator]
+        self.lstm = nn.LSTMCell(width, width) if config.lstm else None
+        self.hidden_size = 2 * width if config.lstm else 0  # an LSTM's state has two halves
+
+    def tensor(self, array: object) -> Tensor:
+        return torch.as_tensor(array, device=next(self.parameters()).device)
+
+    def features(self, obs: Tensor, hidden: Any, dones: Any = None) -> tuple[Tensor, Tensor]:
+        """Observations come as (batch, ...), or in sequences as (time, batch, ...). An LSTM carries
+        what it has seen in its *hidden state*, which is returned too."""
+        rows = obs.flatten(0, -1 - self.axes)
+        features = self.encoder(rows.float() if self.config.own_network else rows)
+        if self.lstm:
+            outputs = []
+            for t, now in enumerate(features.split(len(hidden))):  # (batch, width)
+                output, cell = self.lstm(now, hidden.chunk(2, 1))
+                outputs.append(output)
+                hidden = torch.cat([output, cell], 1)
+                if dones is not None:
+                    hidden = hidden * ~dones[t, :, None]  # a new episode has no past
+            features = features + torch.cat(outputs)
+        return features.unflatten(0, obs.shape[: -self.axes]), hidden
+
+    def legal_choices(self, obs: Tensor) -> list[Tensor]:
+        """For each part of an action, its mask."""
+        choices = self.config.choices
+        return obs[..., -sum(choices) :].bool().split(choices, -1) if self.config.masks else []
+
+
+class Adam:
+    """The optimiser, AdamW. Torch's own class would spend two seconds importing a compiler."""
+
+    def __init__(self, network: Torso) -> None:
+        self.config = network.config
+        self.weights = list(network.parameters())
+        # For each weight: the running means of its gradient and of that squared, and their count.
+        self.moments = [[0 * w.data, 0 * w.data, w.new_zeros(())] for w in self.weights]
+
+    def descend(self, loss: Tensor, step: int, source: list | None = None) -> dict:
+        """One gradient step. The loss came from our weights, or from their copies in `source`."""
+        config = self.config
+        source = source or self.weights
+        # Big steps find the rough shape quickly. Only small ones can tell close actions apart.
+        lr = config.lr * min(1, max(0.05, config.lr_decay / step)) if config.lr_decay else config.lr
+        loss.backward()
+        if config.max_grad_norm:
+            nn.utils.clip_grad_norm_(source, config.max_grad_norm)
+        rows = zip(self.weights, source, self.moments)
+        used = [(w.data, own.grad, *moments) for w, own, moments in rows if own.grad is not None]
+        weights, gradients, means, squares, counts = map(list, zip(*used))
+        adamw(
+            weights, gradients, means, squares, [], counts,
+            lr=lr, weight_decay=config.weight_decay, beta1=0.9, beta2=0.999, eps=1e-8,
+            amsgrad=False, maximize=False, fused=True,
+        )  # fmt: skip
+        for weight in source:
+            weight.grad = None
+        return {"loss": loss.item(), "lr": lr}
+
+
+# == The replay ===================================================================================
+#
+# Plain DQN's TD target has one real reward, so news of a reward travels back one step at a time. An
+# *n-step* target has n of them before it bootstraps. And plain DQN stores each frame eight times:
+# in the four stacks that it is part of, as `obs` and again as `next_obs`.
+#
+# So this replay buffer (Lin, 1992) keeps no separate transitions. A row holds one frame, what the
+# agent did there, and links to the rows before and after. A walk of n links forwards gives n
+# rewards, and a walk back gives a stack. Each row has a discount of its own, which is 0 where the
+# episode terminated. That takes the place of γ·(1 − terminated).
+
+
+class SumTree:
+    """Draws a row in proportion to its priority, in O(log N). Each node sums the 32 below it."""
+
+    def __init__(self, size: int) -> None:
+        self.levels = [np.zeros((size // 32 + 1, 32))]  # from the leaves up to the root
+        while len(self.levels[-1]) > 1:
+            self.levels.append(np.zeros((len(self.levels[-1]) // 32 + 1, 32)))
+
+    def set(self, rows: Array, priorities: Array | float) -> None:
+        for level in self.levels:
+            level.flat[rows] = priorities
+            rows = rows // 32
+            priorities = level[rows].sum(-1)
+
+    def draw(self, count: int) -> Array:
+        rows = np.zeros(count, int)
+        for level in reversed(self.levels):  # all walk down together, each choosing among 32
+            edges = level[rows].cumsum(1)  # (count, 32)
+            draws = torch.rand(count, 1).numpy() * edges[:, -1:]
+            rows = 32 * rows + (edges <= draws).sum(1)
+        return rows
+
+
+class Batch(NamedTuple):
+    """Stretches of n steps, from `obs` to `next_obs`."""
+
+    obs: Tensor  # (batch, ...)
+    actions: Tensor  # (batch, 1)
+    rewards: Tensor  # (n, batch)
+    discounts: Tensor  # (n, batch)
+    next_obs: Tensor  # (batch, ...)
+
+
+def walk(rows: Array, links: Array, steps: int) -> Array:
+    """The rows, and those that so many links lead to, as (steps + 1, batch)."""
+    path = [rows]
+    for _ in range(steps):
+        path.append(links[path[-1]])
+    return np.array(path)
+
+
+class Replay:
+    """A ring of rows, in which the newest overwrites the oldest."""
+
+    def __init__(self, config: Config, hidden_size: int) -> None:
+        self.config = config
+        size = config.replay_size
+        self.written = 0  # rows so far
+        self.highest = 1.0  # the highest priority so far
+        self.tree = SumTree(size)
+        self.priority = self.tree.levels[0].ravel()[:size]  # the tree's leaves
+        self.obs = np.zeros((size, *config.frame_shape), config.dtype)  # only the newest frame
+        self.action, self.next, self.previous = np.zeros((3, size), np.int64)
+        self.reward, self.discount = np.zeros((2, size), np.float32)
+        # RBI also keeps the policy that acted, and the state of its LSTM.
+        actions = math.prod(config.choices) if config.algo == "rbi" else 0
+        self.pi = np.zeros((size, actions), np.float32)
+        self.hidden = np.zeros((size, hidden_size), np.float32)
+
+    def clear(self, rows: Array) -> None:
+        """Until an action is taken there, a row links to itself, pays nothing and discounts
+        nothing. So a walk that comes to an episode's last observation simply stays there."""
+        self.next[rows] = rows
+        self.reward[rows] = 0
+        self.discount[rows] = 1
+        self.prioritize(rows, 0)
+
+    def begin(self, obs: Array) -> Array:
+        """Give each observation a row, and return the rows' numbers."""
+        rows = (self.written + np.arange(len(obs))) % len(self.obs)
+        self.clear(rows)
+        self.previous[rows] = rows
+        self.obs[rows] = obs[:, -self.obs.shape[1] :]
+        self.written += len(obs)
+        return rows
+
+    def add(self, rows: Array, actions: Array, step: Step) -> Array:
+        """Record the step that was taken from `rows`, and return the rows to act from next."""
+        following = self.begin(step.next_obs)
+        self.previous[following] = rows
+        self.action[rows] = actions
+        self.reward[rows] = step.reward
+        self.discount[rows] = self.config.gamma * ~step.terminated  # a time-out still has a future
+        self.next[rows] = following
+        self.prioritize(rows, self.highest)  # its TD error is unknown, so have it drawn soon
+        following[step.done] = self.begin(step.obs[step.done])
+        for row, episode in zip(rows[step.done], step.episodes):
+            if count := episode.details.get("false_steps"):  # a desktop game had frozen
+                self.clear(walk(row, self.previous, int(count) - 1))
+        return following
+
+    def stacks(self, rows: Array) -> Array:
+        """The observations at these rows. An episode's first frame stands in for earlier ones."""
+        history = walk(rows.ravel(), self.previous, self.config.stack - 1)[::-1].T  # (rows, stack)
+        return self.obs[history].reshape(*rows.shape, -1, *self.obs.shape[2:])
+
+    def draw(self, count: int) -> tuple[Array, Array]:
+        """Random rows at which an action was taken, and their importance-sampling weights."""
+        config = self.config
+        rows = np.empty(0, int)
+        while len(rows) < count:
+            if config.prioritized:
+                drawn = self.tree.draw(2 * count)
+            else:
+                drawn = torch.randint(min(self.written, len(self.obs)), (2 * count,)).numpy()
+            ages = (self.written - 1 - walk(drawn, self.previous, config.stack - 1)) % len(self.obs)
+            whole = (ages[1:] >= ages[:-1]).all(0)  # or a frame of its stack has been overwritten
+            rows = np.append(rows, drawn[whole & (self.next[drawn] != drawn)])[:count]
+        beta = np.interp(self.written / (config.beta_steps or math.inf), (0, 1), (config.beta, 1))
+        weights = self.priority[rows] ** -beta if config.prioritized else np.ones(count)
+        return rows, np.float32(weights / weights.max())
+
+    def batch(self, rows: Array, n: int, tensor: Callable) -> Batch:
+        path = walk(rows, self.next, n)
+        return Batch(
+            obs=tensor(self.stacks(rows)),
+            actions=tensor(self.action[rows, None]),
+            rewards=tensor(self.reward[path[:-1]]),
+            discounts=tensor(self.discount[path[:-1]]),
+            next_obs=tensor(self.stacks(path[-1])),
+        )
+
+    def prioritize(self, rows: Array, priorities: Array | float) -> None:
+        if self.config.prioritized:
+            self.tree.set(rows, priorities)
+            self.highest = float(np.max(priorities, initial=self.highest))
+
+
+def priorities(config: Config, td_errors: Tensor) -> Array:
+    """None may fall to 0, and a NaN would spoil the tree's sums."""
+    return ((td_errors.abs().nan_to_num() + 1e-3) ** config.alpha).cpu().numpy()
+
+
+@dataclass
+class State:
+    """All that an agent changes as it learns."""
+
+    network: Any
+    optimiser: Adam
+    target: Any = None  # the target network and...
+    replay: Any = None  # ...the replay, if it has them
+    steps: int = 0  # so far, over all the environments
+
+
+# Try: python rlgames.py train --algo dqn --steps 30000 --stop-at inf --n-step 1
+# and again without the last flag. In curves.png, see how much sooner the predicted return rises.
+
+
+# == Double DQN ===================================================================================
+#
+# To plain DQN this adds n-step targets, the double target, the Huber loss and a *dueling* network
+# (Wang et al., 2016), whose actions share what any of them teaches about the state. The TD target:
+#
+#     r[t] + ... + γⁿ⁻¹·r[t+n−1] + γⁿ·Q_target(s[t+n], argmax Q(s[t+n], ·))
+#
+# The n − 1 later actions came from an older policy, which biases this target. For a small n, the
+# gain outweighs that.
+#
+# Value histograms, which a first reading can pass over: a deep network learns poor features when it
+# regresses on a noisy, moving target, and better ones when it classifies (Farebrother et al.,
+# 2024). So with --bins we cut the range of returns into bins, and a softmax gives each a
+# probability p. The TD target y is smeared over the bins near it. That is *HL-Gauss*:
+#
+#     Q(s, a) = Σ_i p_i·centre_i      loss = −Σ_i P(y + noise falls in bin i)·log p_i
+
+
+class Output(NamedTuple):
+    """Of any network, for a batch of observations."""
+
+    hidden: Tensor  # the LSTM's state after them
+    q: Any = None  # (batch, actions)
+    logits: Any = None  # of Q's histograms, (batch, actions, bins)
+    pi: Any = None  # the policy, as a distribution
+    value: Any = None  # V, (batch,)
+    log_beta: Any = None  # see the chapter RBI
+
+
+class QNetwork(Torso):
+    def add_heads(self, width: int) -> None:
+        config = self.config
+        actions = math.prod(config.choices)  # every combination of the parts' choices
+        self.bins = max(config.bins, 1)
+        self.head = nn.Linear(width, (config.dueling + actions) * self.bins)
+        self.behaviour = nn.Linear(width, actions) if config.algo == "rbi" else None
+        # The bins are evenly spaced in sign(y)·log(1 + |y|): finest near 0, where most values lie.
+        limit = config.value_limit or config.highest_value
+        grid = torch.linspace(-1, 1, self.bins) * math.log1p(limit)
+        self.centres = nn.Buffer(grid.sign() * grid.abs().expm1(), persistent=False)
+        if self.bins > 1:  # all bins are alike at first, so every Q is 0
+            nn.init.zeros_(self.head.weight)
+            nn.init.zeros_(self.head.bias)
+
+    def forward(self, obs: Tensor, hidden: Any = None) -> Output:
+        features, hidden = self.features(obs, hidden)
+        logits = self.head(features).unflatten(-1, (-1, self.bins))
+        if self.config.dueling:
+            value = logits[..., :1, :]
+            advantages = logits[..., 1:, :]
+            logits = advantages + (value - advantages.mean(-2, keepdim=True))
+        q = logits.softmax(-1) @ self.centres if self.bins > 1 else logits[..., 0]
+        if parts := self.legal_choices(obs):  # a combination is legal if each of its choices is
+            legal = parts[0]
+            for part in parts[1:]:
+                legal = (legal[..., None] & part[..., None, :]).flatten(-2)
+            q = q.masked_fill(~legal, ILLEGAL)
+        log_beta = None
+        if self.behaviour:  # detached, or β's large gradients would drown Q's
+            beta_logits = self.behaviour(features.detach())
+            log_beta = beta_logits.masked_fill(q == ILLEGAL, ILLEGAL).log_softmax(-1)
+        return Output(hidden, q=q, logits=logits, log_beta=log_beta)
+
+
+def smeared(values: Tensor, centres: Tensor) -> Tensor:
+    """Each value as a histogram, (batch, bins), whose mean is that very value."""
+    bins = torch.arange(len(centres), device=centres.device)
+    widths = torch.where(bins % bins[-1] == 0, 0.01, 0.75)  # the end bins have no room to spread
+    distances = (bins - bins[:, None]) / widths[:, None]
+    bells = (-distances.square() / 2).softmax(1)  # a Gaussian on each bin
+    means = bells @ centres  # not quite the centres, since the bins are uneven
+    upper = torch.searchsorted(means, values).clamp(1, len(bins) - 1)
+    share = (values - means[upper - 1]) / (means[upper] - means[upper - 1])
+    return bells[upper - 1].lerp(bells[upper], share.clamp(0, 1)[:, None])
+
+
+def dqn_loss(config: Config, network: Any, target: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Each row's loss and TD error."""
+    with torch.no_grad():  # the guess moves towards the target, never the other way
+        next_q = target(batch.next_obs).q  # (batch, actions)
+        choosing_q = network(batch.next_obs).q if config.double else next_q
+        best_action = choosing_q.argmax(1, keepdim=True)
+        next_value = next_q.gather(1, best_action).squeeze(1)  # (batch,)
+        # With n = 1, this is rewards + γ·(1 − terminated)·next_value.
+        td_target = discounted_sums(batch.rewards, batch.discounts, next_value)[0]
+    output = network(batch.obs)
+    q = output.q.gather(1, batch.actions).squeeze(1)  # Q(s, a)
+    if config.gap:  # widen the best action's lead, clear of the noise (Baird, 1999)
+        td_target -= config.gap * (output.q.amax(1) - q).detach()
+    if config.bins > 1:
+        logits = output.logits.take_along_dim(batch.actions[..., None], 1).squeeze(1)
+        losses = -(smeared(td_target, network.centres) * logits.log_softmax(1)).sum(1)
+    else:  # the Huber loss is a square near 0 and a line further out, so no one error dominates
+        losses = nn.functional.huber_loss(q, td_target, reduction="none")
+    return losses, td_target - q.detach()
+
+
+def dqn_update(config: Config, state: State) -> dict:
+    """One gradient step on one batch."""
+    n = config.n_step
+    if config.n_step_decay:  # real rewards beat an early guess, but came from a worse policy
+        n = max(n - state.steps // config.n_step_decay, min(n, 3))
+    tensor = state.network.tensor
+    rows, weights = state.replay.draw(config.batch_size)
+    batch = state.replay.batch(rows, n, tensor)
+    losses, td_errors = dqn_loss(config, state.network, state.target, batch)
+    state.replay.prioritize(rows, priorities(config, td_errors))
+    return state.optimiser.descend((tensor(weights) * losses).mean(), state.steps)
+
+
+def updates(config: Config, state: State, update: Callable, new_steps: int) -> Iterator[dict]:
+    """Take the gradient steps that the latest steps have earned, and move the target network.
+
+    Plain DQN copies it now and then, a *hard* update. A *soft* one moves it a little every time.
+    """
+    for step in range(max(state.steps - new_steps, config.warmup) + 1, state.steps + 1):
+        if config.target_every and step % config.target_every == 0:
+            state.target.load_state_dict(state.network.state_dict())
+        if step % config.update_every == 0:
+            stats = update(config, state)
+            if not config.target_every:
+                for old, new in zip(state.target.parameters(), state.optimiser.weights):
+                    old.data.lerp_(new.data, config.tau)
+            yield stats
+
+
+def exploration(config: Config, step: int) -> float:
+    """ε. It starts high, since a new network's Q-values are worth nothing."""
+    steps, chances = zip(*sorted(config.epsilon))
+    if config.epsilon_decay:
+        return chances[-1] + (chances[0] - chances[-1]) * math.exp(-step / config.epsilon_decay)
+    return np.interp(step, steps, chances)
+
+
+def dqn(config: Config, state: State, make_envs: Callable) -> Reports:
+    """Choose actions, learn from the replay while the games take them, store the step, repeat."""
+    player = state.target if config.target_acts else state.network
+    with closing(make_envs(config.copies)) as envs:
+        obs = envs.reset()
+        rows = state.replay.begin(obs)
+        while True:
+            epsilon = exploration(config, state.steps)
+            with torch.no_grad():
+                q = player(player.tensor(obs)).q.cpu()  # (copies, actions)
+            legal = (q != ILLEGAL).float()
+            random_actions = torch.multinomial(legal, 1).squeeze(1)
+            explores = torch.rand(config.copies) < epsilon
+            actions = torch.where(explores, random_actions, q.argmax(1))  # ε-greedy
+            envs.send(actions)
+
+            stats: dict = {}
+            for stats in updates(config, state, dqn_update, config.copies):  # noqa: B007
+                if config.real_time and all(pipe.poll() for pipe in envs.vector.parent_pipes):
+                    break  # such a game cannot wait for the other updates
+
+            step = envs.receive()
+            rows = state.replay.add(rows, actions.numpy(), step)
+            obs = step.obs
+            state.steps += config.copies
+            yield step.episodes, stats | {"epsilon": epsilon}
+
+
+# Try: python rlgames.py train --algo dqn --env .ci/noisy.py:Casino --steps 30000 \
+#        --preset classic --double --target-every 500
+# learns to walk past slot machines. Now take one aid away. Without --double it overestimates them,
+# and gambles. With --target-every 1, which is no target network, its values shoot up far beyond
+# what is possible. With --replay-size 64, which is no replay, it never learns the way.
+
+
+# == Action heads =================================================================================
+#
+# Plain REINFORCE chooses among a few actions. Here an action may have several parts, such as a
+# direction and a jump. Each has a softmax *head* of its own, and log π is the sum of their logs.
+#
+# A continuous part has a Gaussian instead. The network gives its mean μ. Its standard deviation σ
+# is a learned weight, the same in every state, which shrinks as the policy grows sure. The game
+# gets a draw scaled and clipped to its bounds. We learn from the unclipped draw, since that is what
+# log π describes. Evaluation plays μ.
+#
+# This REINFORCE also divides the returns by their spread, so that a step's size does not depend on
+# the rewards' unit. It stays on-policy: an environment whose episode is over waits for the others.
+
+MOST_INPUTS = 50_000_000  # in a batch of episodes; beyond that, they are learned in pieces
+
+
+class ActorCritic(Torso):
+    """For REINFORCE, it is only the actor."""
+
+    def add_heads(self, width: int) -> None:
+        choices = self.config.choices
+        self.critic_encoder = copy.deepcopy(self.encoder) if self.config.separate else None
+        self.actor: Any = nn.Module()
+        self.actor.log_std = None if all(choices) else nn.Parameter(torch.zeros(len(choices)))
+        self.actor.layer = nn.Linear(width, len(choices) * max(*choices, 1))
+        self.actor.layer.weight.data *= 0.01  # so that π starts almost the same in every state
+        self.critic = None if self.config.algo == "reinforce" else nn.Linear(width, 1)
+        padding = torch.arange(max(choices)) >= torch.tensor(choices)[:, None]  # of short parts
+        self.padding = nn.Buffer(padding, persistent=False)  # (parts, choices)
+
+    def forward(self, obs: Tensor, hidden: Any = None, dones: Any = None) -> Output:
+        features, hidden = self.features(obs, hidden, dones)
+        outputs = self.actor.layer(features)
+        parts: Any
+        if self.actor.log_std is None:
+            logits = outputs.unflatten(-1, self.padding.shape).masked_fill(self.padding, ILLEGAL)
+            for part, legal in enumerate(self.legal_choices(obs)):
+                logits[..., part, : legal.shape[-1]].masked_fill_(~legal, ILLEGAL)
+            parts = Categorical(logits=logits, validate_args=False)
+        else:
+            parts = Normal(outputs, self.actor.log_std.exp(), validate_args=False)
+        if self.critic_encoder:
+            features = self.critic_encoder(obs.float() if self.config.own_network else obs)
+        # Without value_scale, large returns would use up the features that the actor needs.
+        value = self.config.value_scale * self.critic(features)[..., 0] if self.critic else None
+        return Output(hidden, pi=Independent(parts, 1), value=value)  # which sums the parts' logs
+
+
+def normalised(values: Tensor) -> Tensor:
+    """The batch's mean is the baseline, and its spread is the unit."""
+    return (values - values.mean()) / (values.std(correction=0) + 1e-8)
+
+
+def reinforce(config: Config, state: State, make_envs: Callable) -> Reports:
+    """Play whole episodes, take one gradient step on them, forget them, repeat."""
+    network = state.network
+    transitions = []
+    episodes = 0
+    with closing(make_envs(min(config.copies, config.batch_episodes), one_episode=True)) as envs:
+        obs = envs.reset()
+        while True:
+            playing = envs.playing
+            action = network(network.tensor(obs)).pi.sample().cpu()
+            step = envs.step(action)
+            ended = step.terminated | step.done  # with no V to bootstrap from, a time-out is an end
+            transitions.append((obs, action.numpy(), step.reward, ended, playing))
+            state.steps += int(playing.sum())
+            episodes += len(step.episodes)
+            all_done = not envs.playing.any()
+
+            stats = {}
+            too_large = len(transitions) * obs.size > MOST_INPUTS
+            if too_large or (all_done and episodes >= config.batch_episodes):
+                columns = (network.tensor(np.array(column)) for column in zip(*transitions))
+                observations, actions, rewards, ends, played = columns  # each (time, copies, ...)
+                returns = discounted_sums(rewards, config.gamma * ~ends)[played]
+                advantages = normalised(returns) if config.normalise else returns
+                pi = network(observations[played]).pi
+                entropy = pi.entropy().mean()
+                policy_loss = -(pi.log_prob(actions[played]) * advantages).mean()
+                loss = policy_loss - config.entropy * entropy
+                stats = state.optimiser.descend(loss, state.steps) | {"entropy": entropy.item()}
+                transitions.clear()
+                episodes = 0
+            obs = envs.reset() if all_done else step.obs
+            yield step.episodes, stats
+
+
+# Try: python rlgames.py train --algo reinforce --steps 60000 --stop-at inf --entropy 2
+# pays too well for keeping the choices open. The policy stays almost random, and scores about 30.
+
+
+# == Actor-critics ================================================================================
+#
+# A3C and PPO both play a *rollout* of a few steps in each environment, and judge each action by its
+# advantage, from generalised advantage estimation (GAE). So they share one generator, `rollouts`.
+#
+#     δ[t] = r[t] + γ·V(s') − V(s[t])      A[t] = δ[t] + γ·λ·A[t+1]
+#
+# With λ = 1, A is plain A3C's n-step return minus V(s). To that A3C this one adds GAE, parallel
+# environments in each worker, an encoder that actor and critic share, and an LSTM.
+
+
+class Rollout(NamedTuple):
+    """Each is (time, copies, ...)."""
+
+    obs: Tensor
+    actions: Tensor
+    old_log_probs: Tensor  # log π(a|s) when the action was taken
+    dones: Tensor
+    advantages: Tensor
+    returns: Tensor  # what the critic should have said
+
+
+@torch.no_grad()
+def rollouts(config: Config, network: Torso, envs: Envs) -> Iterator:
+    """Yields a rollout, the LSTM's state at its start, and the episodes that ended in it."""
+    tensor = network.tensor
+    obs = tensor(envs.reset())
+    hidden = tensor(torch.zeros(config.copies, network.hidden_size))
+    while True:
+        first_hidden = hidden
+        transitions = []
+        episodes = []
+        for _ in range(config.rollout):
+            output = network(obs, hidden)
+            action = output.pi.sample()
+            step = envs.step(action)
+            reward = tensor(step.reward)
+            timed_out = step.done & ~step.terminated
+            if timed_out.any():  # the game would have gone on, so add γ·V(s') to the last reward
+                next_value = network(tensor(step.next_obs), output.hidden).value
+                reward += config.gamma * tensor(timed_out) * next_value
+            discount = config.gamma * tensor(~(step.done | step.terminated))
+            done = tensor(step.done)
+            log_prob = output.pi.log_prob(action)
+            transitions.append((obs, action, log_prob, done, output.value, reward, discount))
+            obs = tensor(step.obs)
+            hidden = output.hidden * ~done[:, None]
+            episodes += step.episodes
+
+        columns = map(torch.stack, zip(*transitions))
+        observations, actions, log_probs, dones, values, rewards, discounts = columns
+        next_values = torch.cat([values[1:], network(obs, hidden).value[None]])
+        td_errors = rewards + discounts * next_values - values
+        advantages = discounted_sums(td_errors, config.gae_lambda * discounts)  # GAE
+        returns = values + advantages
+        rollout = Rollout(observations, actions, log_probs, dones, advantages, returns)
+        yield rollout, first_hidden, episodes
+
+
+def a3c_worker(network: Torso, make_envs: Callable, number: int, optimiser: Adam) -> Reports:
+    """`network` is this worker's own. The optimiser, and the weights in it, are everybody's."""
+    config = network.config
+    own_weights = list(network.parameters())
+    envs = make_envs(config.copies, processes=config.real_time)
+    for rollout, hidden, episodes in rollouts(config, network, envs):
+        output = network(rollout.obs, hidden, rollout.dones)
+        policy_loss = -(output.pi.log_prob(rollout.actions) * rollout.advantages).mean()
+        value_loss = nn.functional.mse_loss(output.value, rollout.returns)
+        entropy = output.pi.entropy().mean()
+        loss = policy_loss + config.value_weight * value_loss - config.entropy * entropy
+        stats = optimiser.descend(loss, 0, own_weights)  # with no lock: updates seldom collide
+        for own, shared in zip(own_weights, optimiser.weights):  # catch up with all the workers
+            own.data.copy_(shared.data)
+        yield episodes, stats | {"entropy": entropy.item()}
+
+
+def a3c(config: Config, state: State, make_envs: Callable) -> Reports:
+    """The workers do all the learning. This process only counts their steps."""
+    # The central idea: all processes write to the same weights, and to Adam's moments beside them.
+    state.network.share_memory()
+    job = partial(a3c_worker, state.network, make_envs)
+    with closing(workers(config.actors, job, shared=state.optimiser)) as reports:
+        for report in reports:
+            state.steps += config.rollout * config.copies
+            yield report
+
+
+# Try: python rlgames.py train --algo a3c --steps 100000 --stop-at inf --value-weight 0
+# never trains the critic. The score, which is 500 without the last flag, stays far lower.
+
+
+# == PPO on rollouts ==============================================================================
+#
+# A3C takes one gradient step on a rollout, and throws it away. PPO takes many: several *epochs*,
+# each in shuffled minibatches. After the first step, π is no longer the π_old that played. So each
+# action is weighted by an importance-sampling *ratio* ρ. At ρ = 1, the gradient of ρ·A is the
+# policy gradient, ∇log π·A.
+#
+#     ρ = π(a|s) / π_old(a|s)      objective = min( ρ·A,  clip(ρ, 1 − ε, 1 + ε)·A )
+#
+# But the states and A are those of π_old, and hold only near it. So once ρ has moved by ε in the
+# direction that A asks for, the clip takes away any gain from going further. A move the wrong way
+# still counts in full, thanks to the min. (This ε is not that of ε-greedy.)
+#
+# Three curves tell how it goes. By an update's last minibatch, π has moved by a *KL divergence* of
+# about 0.01, and a *clipped share* of about 0.1 or 0.2 of the ratios has left 1 ± ε. If they are
+# far higher, lower lr or the epochs. The *explained variance* is 1 if the critic foresees its
+# targets, 0 if a constant does as well, and negative if the critic does worse.
+
+
+def ppo_loss(config: Config, output: Output, batch: Rollout) -> tuple[Tensor, dict]:
+    """The loss, and the numbers that are worth a curve."""
+    ratio = (output.pi.log_prob(batch.actions) - batch.old_log_probs).exp()  # (batch,)
+    clipped = ratio.clamp(1 - config.clip, 1 + config.clip)
+    policy_loss = -torch.min(ratio * batch.advantages, clipped * batch.advantages).mean()
+    value_loss = nn.functional.mse_loss(output.value, batch.returns)
+    entropy = output.pi.entropy().mean()
+    loss = policy_loss + config.value_weight * value_loss - config.entropy * entropy
+    return loss, {
+        "policy_loss": policy_loss,
+        "value_loss": value_loss,
+        "entropy": entropy,
+        "kl": (ratio - 1 - ratio.log()).mean(),  # an estimate that is never negative
+        "clipped_share": (clipped != ratio).float().mean(),
+    }
+
+
+def ppo(config: Config, state: State, make_envs: Callable) -> Reports:
+    """Play a rollout, learn from it for some epochs, repeat."""
+    with closing(make_envs(config.copies)) as envs:
+        for rollout, _, episodes in rollouts(config, state.network, envs):
+            state.steps += config.rollout * config.copies
+            explained = 1 - rollout.advantages.var() / rollout.returns.var()
+            rollout = rollout._replace(advantages=normalised(rollout.advantages))
+            for _ in range(config.epochs):
+                for rows in torch.randperm(rollout.dones.numel()).split(config.batch_size):
+                    batch = Rollout(*(column.flatten(0, 1)[rows] for column in rollout))
+                    loss, terms = ppo_loss(config, state.network(batch.obs), batch)
+                    stats = state.optimiser.descend(loss, state.steps)
+            terms["explained_variance"] = explained
+            yield episodes, stats | {name: term.item() for name, term in terms.items()}
+
+
+# Try: python rlgames.py train --algo ppo --steps 30000 --stop-at inf --clip 1000
+# never clips, so nothing holds π near π_old. The training score, which reaches 500 without the
+# last flag, ends far lower.
+
+
+# == RBI ==========================================================================================
+#
+# DQN's greedy policy trusts Q most where it has been tried least, for rare actions have wild
+# guesses. Rerouted Behavior Improvement (Sarafian, Tamar and Kraus, 2019) takes a safer step. It
+# learns β(a), the *behaviour*: each action's mean chance under the policies that filled the replay.
+# (It is not the priorities' beta.) The new policy gives each a chance π(a) not far from that:
+#
+#     π  =  argmax Σ_a π(a)·Q(s, a)      such that  c_min·β(a) ≤ π(a) ≤ c_max·β(a)
+#
+# The agent plays π, β learns to follow it, and so the policy improves in bounded steps. Q learns
+# the value of π, off-policy. *Value rescaling* by h lets it do without clipped rewards (Pohlen et
+# al., 2018), so the TD target is:
+#
+#     h( r[t] + ... + γⁿ⁻¹·r[t+n−1] + γⁿ·h⁻¹(Σ_a π(a)·Q_target(s[t+n], a)) )
+#
+# Workers that only play, the *actors*, feed one learner's prioritized replay. Each environment
+# has its own ε, the chance of straying from π. With --greedy 1, π is the greedy policy and the
+# target is double DQN's. What is left is the idea of Ape-X (Horgan et al., 2018).
+#
+# With --lstm it replays *sequences*, and needs the hidden state from when one began. R2D2
+# (Kapturowski et al., 2019) stores the actor's. But that came from older weights, so the learner
+# first runs through a few earlier steps to refresh it, with no gradient: the *burn-in*.
+#
+#     time:   | burn-in | the sequence, whose rows are learned | n more steps, for the targets |
+
+
+def max_reroute(beta: Tensor, q: Tensor, c_min: float, c_max: float) -> Tensor:
+    """Give each action its least, then hand out the rest from the best action down.
+
+    With β = (0.7, 0.2, 0.1), Q = (0, 1, 5) and bounds of 0.5 and 1.5, π is (0.55, 0.3, 0.15).
+    """
+    order = q.argsort(dim=-1, descending=True, stable=True)  # (batch, actions), like all here
+    room = (c_max - c_min) * beta.gather(-1, order)
+    left = 1 - c_min - (room.cumsum(-1) - room)  # once the better actions have had their fill
+    extra = left.clamp(min=0).minimum(room)
+    return (c_min * beta).scatter_add(-1, order, extra)
+
+
+def smooth(policy: Tensor, epsilon: float | Tensor, q: Tensor) -> Tensor:
+    """Move a share ε of each action's chance to the other legal actions."""
+    legal = (q != ILLEGAL).float()
+    count = legal.sum(-1, keepdim=True)
+    share = epsilon * count / (count - 1).clamp(min=1)  # as an even spread gives some of it back
+    return policy.lerp(legal / count, share)
+
+
+def improve(config: Config, output: Output) -> Tensor:
+    """π: the rerouted behaviour, and a little greed, which lets a rare action recover quickly."""
+    q = output.q
+    beta = smooth(output.log_beta.exp(), config.smoothing, q)
+    safe = max_reroute(beta, q, config.c_min, config.c_max)
+    return safe.lerp(nn.functional.one_hot(q.argmax(-1), q.shape[-1]).to(q), config.greedy)
+
+
+def rescale_value(x: Tensor) -> Tensor:
+    """h(x) = sign(x)·(√(|x|+1) − 1) + x/1000, with no subtraction in which to lose digits."""
+    return x / ((x.abs() + 1).sqrt() + 1) + x / 1000
+
+
+def unscale_value(y: Tensor) -> Tensor:
+    """h⁻¹. With u = √(|x|+1) − 1, h is a quadratic: |y| = 1.002·u + u²/1000."""
+    u = y / (0.501 + (0.501**2 + y.abs() / 1000).sqrt())  # its root, with y's sign
+    return u * (u.abs() + 2)
+
+
+def unroll(network: Torso, replay: Replay, starts: Array) -> Iterator[Output]:
+    """Run the LSTM along sequences. Yields its outputs at their rows, and then those n steps on."""
+    config = network.config
+    tensor = network.tensor
+    hidden = tensor(replay.hidden[starts])
+    if config.burn_in:
+        past = walk(starts, replay.previous, config.burn_in)[::-1]  # (time, sequences)
+        has_past = (replay.next[past[:-1]] == past[1:]).all(0)  # not so at an episode's start
+        burnt_in = network(tensor(replay.stacks(past[:-1])), tensor(replay.hidden[past[0]]))
+        hidden = torch.where(tensor(has_past[:, None]), burnt_in.hidden.detach(), hidden)
+    path = walk(starts, replay.next, config.sequence + config.n_step - 1)
+    output = network(tensor(replay.stacks(path)), hidden)  # (time, sequences, actions)
+    last_time = (replay.next[path] != path).sum(0)  # a walk waits at an end, but an LSTM does not
+    for ahead in 0, config.n_step:
+        times = np.minimum(ahead + np.arange(config.sequence)[:, None], last_time)
+        rows = times.ravel(), np.resize(np.arange(len(starts)), times.size)  # (time, sequence)
+        yield Output(hidden, q=output.q[rows], log_beta=output.log_beta[rows])
+
+
+def rbi_update(config: Config, state: State) -> dict:
+    """One gradient step. Without an LSTM, a sequence is one row."""
+    network = state.network
+    replay = state.replay
+    tensor = network.tensor
+    length = config.sequence if config.lstm else 1
+    starts, weights = replay.draw(max(1, config.batch_size // length))
+    rows = walk(starts, replay.next, length - 1)  # (length, sequences)
+    batch = replay.batch(rows.ravel(), config.n_step, tensor)
+    if config.lstm:
+        now, later = unroll(network, replay, starts)
+    else:
+        now = network(batch.obs)
+    with torch.no_grad():
+        if config.lstm:
+            _, target = unroll(state.target, replay, starts)
+        else:
+            later = network(batch.next_obs)
+            target = state.target(batch.next_obs)
+        pi = improve(config, later)  # today's, not the actor's of long ago
+        next_value = unscale_value((pi * target.q).sum(1))  # (batch,)
+        td_target = rescale_value(discounted_sums(batch.rewards, batch.discounts, next_value)[0])
+    q = now.q.gather(1, batch.actions).squeeze(1)
+    played = tensor(replay.pi[rows.ravel()])  # the π that the actor had at each row
+    q_losses = nn.functional.huber_loss(q, td_target, reduction="none")
+    beta_losses = -(played * now.log_beta).sum(1)  # the cross-entropy, least where β is `played`
+    acted = replay.next[rows] != rows  # rows past an episode's end weigh nothing
+    loss = (tensor(weights * acted).ravel() * (q_losses + beta_losses)).mean()
+
+    # The errors are relative: 1 matters more where the value is 2 than where it is 200.
+    errors = ((td_target - q).abs() + 0.01) / ((played * now.q).sum(1).abs() + 0.01)
+    errors = errors.detach().view(rows.shape) * tensor(acted)
+    # A sequence ranks mostly by its worst row, or a long one would drown its one error.
+    mixed = 0.9 * errors.amax(0) + 0.1 * errors.sum(0) / tensor(acted).sum(0)
+    replay.prioritize(rows, priorities(config, mixed) * acted)
+    entropy = -played.xlogy(played).sum(1).mean()
+    return state.optimiser.descend(loss, state.steps) | {"entropy": entropy.item()}
+
+
+@torch.no_grad()
+def rbi_actor(network: Torso, make_envs: Callable, number: int, shared: tuple) -> Generator:
+    """Fetch the learner's weights, play a rollout, and yield it as arrays."""
+    config = network.config
+    weights, published = shared
+    # Bold environments find new things, and careful ones get far. A lone one is careful.
+    powers = torch.linspace(8, 1, config.actors * config.copies)[number :: config.actors, None]
+    hidden = torch.zeros(config.copies, network.hidden_size)
+    envs = make_envs(config.copies, processes=config.real_time)
+    obs = envs.reset()
+    while True:
+        network.load_state_dict(weights)
+        transitions = []
+        for _ in range(config.rollout):
+            output = network(torch.as_tensor(obs), hidden)
+            legal = output.q != ILLEGAL
+            uniform = legal / legal.sum(1, keepdim=True)  # what the first updates see
+            pi = improve(config, output) if published else uniform
+            actions = torch.multinomial(smooth(pi, config.ladder**powers, output.q), 1).squeeze(1)
+            step = envs.step(actions)
+            transitions.append((obs, actions.numpy(), pi.numpy(), hidden.numpy(), step))
+            obs = step.obs
+            hidden = output.hidden * torch.as_tensor(~step.done[:, None])
+        yield number, transitions
+
+
+def rbi(config: Config, state: State, make_envs: Callable) -> Reports:
+    """The learner: store what an actor has played, learn from the replay, publish, repeat.
+
+    An actor waits until its rollouts are taken, and each rollout earns a fixed number of updates.
+    So no queue grows, and neither side runs ahead, whichever is the slower.
+    """
+    replay = state.replay
+    player = copy.deepcopy(state.network).cpu().eval().share_memory()
+    published = torch.tensor(False).share_memory_()
+    job = partial(rbi_actor, player, make_envs)
+    new_steps = config.rollout * config.copies
+    rows = {}  # where each actor's environments are in the replay...
+    written = [-math.inf] * config.actors  # ...and how many rows had been written by then
+    with closing(workers(config.actors, job, shared=(player.state_dict(), published))) as team:
+        for number, transitions in team:
+            episodes = []
+            for obs, actions, pi, hidden, step in transitions:
+                if replay.written - written[number] > config.replay_size / 2:  # they may be gone
+                    rows[number] = replay.begin(obs)
+                replay.pi[rows[number]] = pi
+                replay.hidden[rows[number]] = hidden
+                rows[number] = replay.add(rows[number], actions, step)
+                written[number] = replay.written
+                episodes += step.episodes
+            state.steps += new_steps
+            stats = list(updates(config, state, rbi_update, new_steps))
+            if state.steps > config.warmup and state.steps % config.publish_every < new_steps:
+                player.load_state_dict(state.network.state_dict())  # into the shared memory
+                published.fill_(True)
+            yield episodes, stats[-1] if stats else {}
+
+
+# Try: python rlgames.py train --algo rbi --env .ci/blind.py:blind_cartpole --steps 100000 --lstm
+# and again without the last flag. That CartPole hides its speeds, so one observation is too little.
+
+
+# == Presets ======================================================================================
+#
+# An agent is a row of AGENTS: its loop, its network, and the settings that are for it but not for
+# all. Its defaults are rows of PRESETS. A row applies if the run has every word of its name. A
+# run's words are its agent, the kinds of its game, its --preset and each flag that was given, and a
+# later word wins. So defaults depend on the kind of game, and never on a game's name.
+
+
+class Agent(NamedTuple):
+    loop: Callable
+    network: type[Torso]  # a QNetwork also gets a target network and a replay
+    settings: str
+
+
+REPLAYING = "lr_decay batch_size replay_size warmup update_every n_step tau target_every "
+REPLAYING += "prioritized alpha beta beta_steps "
+CRITIC = "rollout entropy gae_lambda value_scale value_weight max_grad_norm "
+VALUING = "n_step_decay target_acts epsilon epsilon_decay double dueling gap bins value_limit"
+REROUTING = "actors rollout lstm c_min c_max greedy smoothing ladder publish_every sequence burn_in"
+AGENTS = {
+    "reinforce": Agent(reinforce, ActorCritic, "batch_episodes normalise entropy"),
+    "dqn": Agent(dqn, QNetwork, REPLAYING + VALUING),
+    "a3c": Agent(a3c, ActorCritic, CRITIC + "actors lstm"),
+    "ppo": Agent(ppo, ActorCritic, CRITIC + "lr_decay batch_size epochs clip separate"),
+    "rbi": Agent(rbi, QNetwork, REPLAYING + REROUTING),
+}
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "reinforce": dict(lr=6e-3, copies=16),
+    "dqn": dict(steps=200_000, eval_pace=1000, gamma=0.995, lr=4e-3, lr_decay=8000, hidden=128),
+    "a3c": dict(eval_pace=15_000, copies=16, actors=2, entropy=0.01, max_grad_norm=1),
+    "ppo": dict(eval_pace=8192, gamma=0.995, lr_decay=100_000, copies=16, rollout=64,
+        batch_size=256, gae_lambda=0.97, value_weight=0.005, max_grad_norm=0.5, separate=True),
+    # RBI's relative priorities dwell on the steps before a failure, so beta undoes their bias.
+    "rbi": dict(steps=400_000, eval_pace=4000, lr=3e-3, lr_decay=10_000, actors=2, update_every=16,
+        tau=0.15, prioritized=True, beta=1),
+
+    # A Gaussian's gradient is noisier, and such games pay at every step, so returns are large.
+    "ppo continuous": dict(copies=32, value_scale=30, value_weight=0.001),
+
+    # What is learned about one symbol, such as a square's number, says nothing about the next. So
+    # DQN explores for longer, and then n-step targets would blame an action for later random ones.
+    "dqn symbols": dict(epsilon="0:1,80000:0.1", n_step=1, gamma=0.97),
+    "rbi symbols": dict(n_step=1, gamma=0.97, beta=0.4),
+
+    # With pictures, a short horizon (a low gamma) is learned sooner, and returns are near 1. Long
+    # targets carry a rare reward back quickly, but blur fine control, so DQN's n falls.
+    "pixels": dict(encoder="light", hidden=256, lr=1e-3, resize=42, stack=2, soft_clip=False,
+        copies=8, batch_episodes=8, gae_lambda=0.9, value_scale=1),
+    "dqn pixels": dict(gamma=0.97, batch_size=64, tau=0.04, warmup=1000, epsilon="0:1,20000:0.01",
+        lr_decay=100_000, n_step_decay=100_000, gap=0.5, target_acts=True),
+    "a3c pixels": dict(lstm=True, lr=3e-4, value_weight=0.25),
+    "ppo pixels": dict(separate=False, gamma=0.97, lr=4e-4, lr_decay=300_000, copies=16, epochs=4,
+        entropy=0.01, value_weight=0.5),
+    "rbi pixels": dict(gamma=0.97, batch_size=64, update_every=8, warmup=1000, actors=1,
+        lr_decay=100_000, tau=0.05, beta=0.4),
+
+    # On Atari, shifts and weight decay wear away what was learned by heart, such as one wall of
+    # bricks. RBI rescales its values in place of clipping its rewards.
+    "ale": dict(default_cap=108_000),  # the emulator has a time limit of its own
+    "atari": dict(steps=400_000, eval_pace=30_000, grey=True, skip=4, stack=4, noops=30, fire=True,
+        life_ends=True, clip_rewards=True, reward_scale=1, episode_cap=27_000, idle_cap=2500,
+        batch_episodes=4, replay_size=200_000, slow=True),
+    "dqn atari": dict(encoder="fine", shift=1, weight_decay=0.1, bins=51, prioritized=True,
+        alpha=0.5, beta=0.5, tau=0.05),
+    "rbi atari": dict(encoder="fine", shift=1, weight_decay=0.1, clip_rewards=False),
+
+    # Mario's step lasts twice as long, and is paid at once, so the horizon is shorter still. It
+    # takes far longer to play, so each is replayed more often. 100 pixels pay 1.
+    "mario": dict(steps=150_000, eval_pace=5000, crop=(32, 8, 0, 0), skip=8, show_action=True,
+        noops=30, shaping="score", reward_scale=0.1, episode_cap=27_000, gamma=0.93, copies=4,
+        batch_episodes=4, update_every=2, details=["completed", "game_score"], slow=True),
+    "mario shaping=progress": dict(reward_scale=0.02, stuck=300),
+    "dqn mario": dict(gamma=0.95, epsilon="0:1,5000:0.02", warmup=500, n_step=3, lr_decay=30_000),
+    "ppo mario": dict(copies=8),
+    "rbi mario": dict(gamma=0.95, copies=2, actors=2),
+
+    # The papers' settings. On Atari, their DQN needs 7 GB, and over a day on two cores.
+    "classic": dict(gamma=0.99, lr_decay=0, weight_decay=0, shift=0, alpha=0.6, beta=0.4),
+    "classic pixels": dict(encoder="nature", hidden=512, resize=84, grey=True, stack=4),
+    "classic dqn": dict(copies=1, batch_size=64, update_every=4, n_step=1, dueling=False,
+        double=False, lr=1e-3, target_every=100, target_acts=False, gap=0, bins=0,
+        prioritized=False),
+    "classic dqn pixels": dict(copies=8, double=True, batch_size=32, target_every=1000),
+    "classic dqn atari": dict(steps=10_000_000, replay_size=1_000_000, warmup=50_000, lr=4e-4,
+        epsilon="0:1,1000000:0.1", target_every=10_000),
+    "classic dqn mario": dict(prioritized=True, replay_size=20_000, warmup=10_000, lr=1e-4,
+        epsilon="0:1,1:0.01", epsilon_decay=100_000),
+    "classic a3c": dict(actors=4, copies=1, rollout=30, gae_lambda=1, lr=1e-4, value_scale=1,
+        value_weight=0.25, max_grad_norm=40),
+    "classic a3c pixels": dict(encoder="a3c", hidden=256),
+    "classic ppo": dict(copies=1, rollout=2048, epochs=10, batch_size=64, gae_lambda=0.95, lr=3e-4),
+    "classic rbi": dict(n_step=3, update_every=16, target_every=40_000, publish_every=1600),
+    "classic rbi lstm=True": dict(n_step=5, gamma=0.997, sequence=80, burn_in=40, batch_size=1280),
+
+    # A default must not undo what a flag asks for.
+    "minutes": dict(steps=None),
+    "episode_cap": dict(lift_limit=True),
+    "n_step": dict(n_step_decay=0),
+    "target_every": dict(target_acts=False),
+    "clip_rewards=False": dict(bins=0, reward_scale=None),  # returns might pass the last bin
+    "lstm=True": dict(shift=0),  # the pictures of a sequence would jitter, which looks like motion
+}  # fmt: skip
+
+
+def preset(algo: str, kinds: list[str], given: dict) -> dict:
+    """The defaults for a run."""
+    words = [algo, *kinds, given.get("preset"), *given, *map("{}={}".format, given, given.values())]
+    names = [name for name in PRESETS if set(name.split()) <= set(words)]
+    names.sort(key=lambda name: max(map(words.index, name.split())))
+    return {setting: value for name in names for setting, value in PRESETS[name].items()}
+
+
+# ##################################### PART III. ENVIRONMENTS ####################################
+#
+# The agents do not change from here on. They assume a tidy environment: an observation is one
+# array, rewards are about 1, and every episode ends. Wrappers make any game look like that.
+
+import importlib
+import inspect
+import io
+import re
+import runpy
+import traceback
+import warnings
+from contextlib import ExitStack, redirect_stderr
+from functools import cache, reduce
+from itertools import islice
+from operator import getitem
+from pathlib import Path
+
+from gymnasium import spaces, wrappers
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+
+# == Observations =================================================================================
+#
+# An observation may be a vector, a choice, a picture, or a Dict or Tuple of those. A choice goes
+# one-hot. A picture is cropped and shrunk, and gets its channels first, as torch wants them. Text
+# is left out. A value that does not fit its declared space would be spoiled on the way, so we
+# check.
+
+
+def parts_of(space: Any, path: tuple = ()) -> Iterator[tuple]:
+    """The parts of a Dict or Tuple, however nested, each after the keys that lead to it."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key in space if isinstance(space, spaces.Dict) else range(len(space)):
+            yield from parts_of(space[key], (*path, key))
+    else:
+        yield path, space
+
+
+def channels_last(picture: Array) -> Array:
+    """As (height, width, channels). The channels are the odd axis out, or else the shorter one."""
+    if picture.ndim == 4:  # a stack of pictures
+        return np.dstack([*map(channels_last, picture)])
+    a, b, c = np.atleast_3d(picture).shape
+    channels_first = a != b and (b == c > 1 or a < c)
+    return picture.transpose(1, 2, 0) if channels_first else np.atleast_3d(picture)
+
+
+def is_picture(space: gym.Space, rules: int = 2) -> bool:
+    """Large enough to be worth a convolution, and no table, whose columns have their own units."""
+    if not isinstance(space, Box) or not 2 <= len(space.shape) <= 2 + rules:
+        return False
+    shades = space.is_bounded() and space.low.min() >= 0
+    if rules > 1:
+        shades = np.abs([space.low, space.high]).max() <= 255 or min(space.shape) >= 64
+    return min(channels_last(space.low).shape[:2]) > 16 and (len(space.shape) > 2 or shades)
+
+
+def frame_of(config: Config, pictures: list[Array]) -> Array:
+    """As (channels, height, width). Several become the channels of one, at the first's size."""
+    import cv2
+
+    if any(picture.dtype != np.uint8 for picture in pictures):  # then bytes go from 0 to 1
+        pictures = [(p / 255 if p.dtype == np.uint8 else p).astype(config.dtype) for p in pictures]
+    frame, *others = map(channels_last, pictures)
+    height, width, _ = frame.shape
+    for other in others:
+        resized = cv2.resize(other, (width, height), interpolation=cv2.INTER_NEAREST)
+        frame = np.dstack([frame, resized])
+    top, bottom, left, right = config.crop
+    frame = frame[top : -bottom or None, left : -right or None]
+    if not frame.size:
+        raise UserError(f"--crop leaves nothing of a picture {height} high and {width} wide.")
+    if config.grey and frame.shape[2] == 3:
+        frame = cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY)[..., None]
+    size = [min(side, config.resize or side) for side in frame.shape[1::-1]]
+    planes = frame.transpose(2, 0, 1)
+    # Averaging over areas keeps a ball that is smaller than one of the new pixels, as a shade.
+    return np.array([cv2.resize(plane, size, interpolation=cv2.INTER_AREA) for plane in planes])
+
+
+def fitted(obs: Any, path: tuple, space: Any) -> Array:
+    """One part of an observation, as an array."""
+    try:
+        part = reduce(getitem, path, obs)
+        if not isinstance(space, Box):
+            if part not in space:
+                raise ValueError(f"{part} is not in {space}")
+            return spaces.flatten(space, part)
+        array = np.asarray(part).reshape(space.shape)
+        if space.dtype != np.uint8 or array.dtype == np.uint8:
+            return array
+        if abs(array - array.astype(np.uint8)).max() > min(1, array.max() / 2):
+            raise ValueError(f"bytes cannot hold {array.max():g}")
+        return array.astype(np.uint8)
+    except (LookupError, TypeError, ValueError) as error:
+        raise UserError(f"an observation does not fit its observation_space: {error}") from error
+
+
+def action_facts(space: Any) -> dict:
+    if isinstance(space, Box):
+        return dict(choices=[0] * space.low.size, low=space.low.tolist(), high=space.high.tolist())
+    if isinstance(space, MultiBinary):
+        space = MultiDiscrete(np.full(space.shape, 2))
+    if not isinstance(space, Discrete | MultiDiscrete):
+        raise UserError(f"the game has {space} actions. Make them MultiDiscrete or a Box.")
+    choices = space.n if isinstance(space, Discrete) else space.nvec
+    return dict(choices=np.ravel(choices).tolist(), low=space.start.tolist())
+
+
+class Observe(gym.Wrapper):
+    """Makes one fresh array of each observation. Its `config` describes the game's spaces."""
+
+    def __init__(self, env: Any, config: Config) -> None:
+        super().__init__(env)
+        self.pictures = []
+        self.others = []
+        whole = env.observation_space
+        is_grid = isinstance(whole, Box) and len(whole.shape) in (2, 3)
+        for path, space in parts_of(whole):
+            if is_grid or (is_picture(space, config.rules) and (config.split or not path)):
+                self.pictures.append((path, space))
+            elif space.shape is not None or (isinstance(space, spaces.Text) and not config.split):
+                self.others.append((path, space))
+        count = sum(spaces.flatdim(space) for _, space in self.others)
+        facts: dict = dict(shown=whole.shape if isinstance(whole, Box) and whole.shape else [count])
+        if self.pictures:
+            frame = frame_of(config, [space.low for _, space in self.pictures])
+            facts = dict(shown=frame.shape, dtype=frame.dtype.name, numbers=count)
+        elif not count:
+            raise UserError(f"{config.env} has observations with no numbers in them. Add a Box.")
+        self.config = config = config.changed(**facts, **action_facts(env.action_space))
+        low, high = (0, 255) if config.dtype == "uint8" else (-1e30, 1e30)
+        self.observation_space = Box(low, high, config.frame_shape, np.dtype(config.dtype).type)
+        self.legal: list[Array] = []  # for each part of an action, its mask, if one was given
+
+    def mask(self, obs: Any, info: dict) -> Array:
+        choices = self.config.choices
+        mask = (obs | info if isinstance(obs, dict) else info).get("action_mask")
+        if mask is None and self.has_wrapper_attr("action_masks"):
+            mask = self.get_wrapper_attr("action_masks")
+            mask = mask() if callable(mask) else mask
+        self.legal = []
+        if mask is None:
+            return np.ones(sum(choices), bool)
+        flags = np.concatenate(list(mask), axis=None) != 0  # it may be one array for each part
+        if len(flags) != sum(choices):
+            raise UserError(f"a mask has {len(flags)} flags, not {sum(choices)}. Try --no-masks.")
+        # Where no choice is legal, as at a game's end, all count as legal: a max needs one.
+        self.legal = [part | ~part.any() for part in np.split(flags, np.cumsum(choices)[:-1])]
+        return np.concatenate(self.legal)
+
+    def see(self, obs: Any, info: dict, action: Any = None) -> Array:
+        config = self.config
+        numbers = np.concatenate([[], *(fitted(obs, *part) for part in self.others)], axis=None)
+        packed = [numbers]
+        if self.pictures:
+            frame = frame_of(config, [fitted(obs, *part) for part in self.pictures])
+            packed = [frame, np.float32(numbers).view(np.uint8)]
+            if config.show_action and action is not None:
+                # No picture shows which buttons are down, yet Mario's A jumps only if it was not.
+                lamps = np.array(spaces.flatten(self.action_space, action))  # one-hot
+                width = frame.shape[2]
+                white = np.nan_to_num(self.pictures[0][1].high.max(), posinf=1)
+                frame[:, 0] = white * lamps[np.arange(width) * len(lamps) // width]
+        if not math.isfinite(numbers.sum() + (frame.sum() if self.pictures else 0)):
+            raise UserError(f"{config.env} gave an observation that is NaN or infinite.")
+        if config.masks:
+            packed.append(self.mask(obs, info))
+        flat = np.concatenate(packed, axis=None, dtype=config.dtype)
+        return flat.reshape(self.observation_space.shape or ())
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple:
+        obs, info = self.env.reset(seed=seed, **{"options": options} if options else {})
+        info = info or {}
+        return self.see(obs, info), info
+
+    def step(self, action: Any) -> tuple:
+        own: Any = self.action_space
+        action = np.asarray(action).reshape(own.shape)
+        if isinstance(own, Box):
+            action = np.clip(action if own.dtype.kind == "f" else action.round(), own.low, own.high)
+        elif self.config.rules == 1:  # such a run's policy counts from 0
+            action = action + self.config.low
+        action = int(action) if isinstance(own, Discrete) else np.array(action, own.dtype)
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        paid = np.asarray(reward, float)
+        if paid.size != 1 or not math.isfinite(paid.item()):
+            raise UserError(f"a reward must be one finite number, and the game gave {reward}.")
+        info = info or {}
+        return self.see(obs, info, action), paid.item(), bool(terminated), bool(truncated), info
+
+    def close(self) -> None:
+        """All copies in a process share one pygame, so none may end it. It ends itself at exit."""
+        with ExitStack() as stack:
+            for module in filter(None, map(sys.modules.get, ["pygame", "pygame.display"])):
+                stack.callback(vars(module).update, quit=module.quit)
+                vars(module).update(quit=lambda: None)
+            self.env.close()
+
+
+# == Scores and shaping ===========================================================================
+#
+# An agent is judged by the game's own score. But the rewards that teach best may be others. Clipped
+# to ±1, they suit one learning rate in every game. And a lost life, taken as terminal, is felt at
+# once and not when the last one goes. That is *reward shaping*, and only the learner gets it.
+
+
+class Referee(gym.Wrapper):
+    """Keeps the score, shapes the rewards, and ends an episode at a cap, as a time-out does."""
+
+    def __init__(self, env: gym.Env, config: Config, cap: float, training: bool) -> None:
+        super().__init__(env)
+        self.config = config
+        self.cap = cap
+        self.training = training  # then it pays shaped rewards, and `info` has only what Envs reads
+
+    def reset(self, **options: Any) -> tuple:
+        seed = fresh_seed() if self.training else None
+        obs, info = self.env.reset(**options)
+        if seed:  # a game may have seeded torch with a constant
+            torch.default_generator.manual_seed(seed)
+        self.score = 0.0
+        self.peak = 0.0
+        self.length = 0
+        self.idle = 0  # steps since the last reward
+        self.lives = info.get("lives", 0)
+        return obs, {} if self.training else info
+
+    def step(self, action: Any) -> tuple:
+        config = self.config
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self.score += float(reward)
+        self.length += 1
+        self.idle = 0 if reward else self.idle + 1
+        shaped = float(info["shaped_reward"] if config.shaping else reward)
+        if config.clip_rewards:
+            shaped = max(-1, min(shaped, 1))
+        news: dict = {}
+        if (config.life_ends or config.life_reward) and "lives" in info:
+            if info["lives"] < self.lives:
+                shaped += config.life_reward
+                news["life_lost"] = config.life_ends  # the game goes on, to show its later lives
+            self.lives = info["lives"]
+        shaped *= config.reward_scale or 1
+        self.peak = max(self.peak, abs(shaped))
+
+        truncated |= config.score_cap is not None and self.score >= config.score_cap
+        cut = self.length >= self.cap or 0 < config.idle_cap <= self.idle
+        if terminated or truncated or cut:
+            self.result = news["result"] = Episode(
+                score=info["score"] if config.real_time else self.score,
+                length=self.length,
+                cut=not (terminated or truncated),
+                details={name: float(info[name]) for name in config.details},
+                peak=self.peak,
+            )
+        if self.training:
+            return obs, shaped, terminated, truncated or cut, news
+        return obs, reward, terminated, truncated or cut, info | news
+
+
+# == Atari ========================================================================================
+#
+# The Atari 2600's games are the field's common yardstick (Bellemare et al., 2013). They get the
+# wrappers of the chapter Pixels, but from the config. Ids such as ALE/Pong-v5 add *sticky actions*:
+# in one frame of four, the joystick stays as it was (Machado et al., 2018), so that no game can be
+# learned by heart. The ids that end in NoFrameskip-v4 do not.
+
+
+class Fire(gym.Wrapper):
+    """Some games wait for FIRE before each life. Without it, nothing would ever happen."""
+
+    def reset(self, **options: Any) -> tuple:
+        self.env.reset(**options)
+        obs, *_, info = self.env.step(1)  # action 1 is FIRE
+        self.lives = info["lives"]
+        return obs, info
+
+    def step(self, action: int) -> tuple:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        if info["lives"] < self.lives and not (terminated or truncated):
+            obs, more, terminated, truncated, info = self.env.step(1)
+            reward += more  # type: ignore[operator]
+        self.lives = info["lives"]
+        return obs, reward, terminated, truncated, info
+
+
+def atari(env: Any, config: Config) -> gym.Env:
+    """Random starts, skipped frames and FIRE. The screen keeps its size: Observe shrinks it."""
+    console = env.unwrapped
+    if config.lift_limit:
+        console.ale.setInt("max_num_frames_per_episode", 0)
+        console.load_game()
+    buttons = console.get_action_meanings()
+    height, width, *colours = env.observation_space.shape
+    env = wrappers.AtariPreprocessing(
+        env,
+        noop_max=config.noops if "NOOP" in buttons else 0,
+        frame_skip=config.skip if console._frameskip == 1 else 1,  # never skip twice
+        screen_size=(width, height),
+        grayscale_obs=config.grey or not colours,
+    )
+    return Fire(env) if config.fire and buttons[1] == "FIRE" else env
+
+
+# == Mario ========================================================================================
+#
+# In Super Mario Bros the aim is the flag at the level's right end. It is a thousand frames away,
+# and random play never sees it, so a reward at the flag alone would teach nothing. We pay for each
+# pixel of the way instead. An episode is one life on one level, and its score is the distance: a
+# leap through a pipe adds nothing to it, and going round a castle's maze again does.
+
+BUTTONS = "A B select start up down left right".split()  # from the lowest bit; A jumps, and B runs
+MOVES = {
+    "right": "none right right+A right+B right+A+B",
+    "simple": "none right right+A right+B right+A+B A left",
+    "complex": "none right right+A right+B right+A+B A left left+A left+B left+A+B down up",
+    "full": "none up down left left+A left+B left+A+B right right+A right+B right+A+B A B A+B",
+}
+
+
+def mario_reward(
+    shaping: Any, moved: int, points: int, seconds: int, won: bool, lost: bool
+) -> float:
+    """The two classic shapings."""
+    if shaping == "progress":
+        return moved / 2 + min(0.5, points / 1000) - seconds / 100 - lost
+    return (moved + points / 40 - seconds + 350 * won - 50 * lost) / 10
+
+
+class Mario(gym.Env):
+    """One level, with random starts, a few moves and skipped frames. The rewards add up to the
+    distance reached. What a learner is paid is in `info`."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 60}
+
+    def __init__(self, config: Config) -> None:
+        with redirect_stderr(io.StringIO()):  # the old gym prints a notice that it is old
+            from gym_super_mario_bros import SuperMarioBrosEnv
+            from nes_py._rom import ROM
+
+        # Before Python 3.13 the packages do their sums in single bytes, which overflow in NumPy 2.
+        class Level(SuperMarioBrosEnv):
+            def _ram_buffer(self) -> memoryview:  # whose items are plain ints
+                return memoryview(super()._ram_buffer())
+
+        ROM.header = property(lambda rom: rom.raw_data[:16].astype(int))
+        self.nes = Level(target=tuple(map(int, config.env.split("-")[1:3])))
+        self.config = config
+        self.observation_space = Box(0, 255, self.nes.screen.shape, np.uint8)
+        self.action_space = Discrete(len(self.get_action_meanings()))
+
+    def get_action_meanings(self) -> list[str]:
+        return MOVES[self.config.actions].split()
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple:
+        super().reset(seed=seed)
+        self.nes.reset()
+        for _ in range(1 + self.np_random.integers(self.config.noops + 1)):
+            *_, self.info = self.nes.step(0)
+        self.place = self.info["x_pos"]
+        self.furthest = 0
+        self.stuck = 0  # steps since the last progress
+        return self.nes.screen, {"lives": 1}
+
+    def step(self, action: int) -> tuple:
+        pressed = self.get_action_meanings()[action].split("+")
+        buttons = sum(2**bit for bit, name in enumerate(BUTTONS) if name in pressed)
+        before = self.info
+        moved = 0
+        for _ in range(self.config.skip):
+            *_, info = self.nes.step(buttons)  # the packages' rewards differ, so we make our own
+            leap = info["x_pos"] - self.info["x_pos"]
+            self.info = info
+            if abs(leap) <= 8:  # nobody runs faster: it would be a pipe or a glitch
+                moved += leap
+            if self.nes.done:
+                break
+        self.place += moved
+        progress = max(0, self.place - self.furthest)
+        self.furthest += progress
+        self.stuck = 0 if progress else self.stuck + 1
+        over = self.nes.done or self.stuck >= self.config.stuck
+        won = info["flag_get"]  # the emulator calls this an end, just as it does a death
+        lost = over and not won
+        points = info["score"] - before["score"]
+        seconds = max(0, before["time"] - info["time"])
+        shaped = mario_reward(self.config.shaping, moved, points, seconds, won, lost)
+        facts = dict(shaped_reward=shaped, completed=won, game_score=info["score"], lives=1 - lost)
+        return self.nes.screen, progress, over, False, info | facts
+
+    def render(self) -> Any:
+        return self.nes.screen.copy()
+
+    def close(self) -> None:
+        with suppress(ValueError):  # it was closed already
+            self.nes.close()
+
+
+# == Making environments ==========================================================================
+#
+# A user names a game by its Gymnasium id, by a file or a module, or gives a function. We play many
+# copies, some in other processes, so each process finds the game by itself. A slip in the user's
+# own file gets its traceback, and a name that leads nowhere gets one line.
+
+Game = Any  # a name, a function, or Gymnasium's record of an id
+MARIO_IDS = r"SuperMarioBros-[1-8]-[1-4]-v0"
+NAMED: dict[str, Callable] = {MARIO_IDS: Mario}  # for a name of this pattern: config in, game out
+
+
+@contextmanager
+def seeded(*numbers: int) -> Iterator[None]:
+    """Seed the generators that an agent or a game may use, and afterwards put them back."""
+    seed = hash(numbers) % 2**32
+    with torch.random.fork_rng([]), ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        for set_seed in random.seed, np.random.seed, torch.default_generator.manual_seed:
+            set_seed(seed)
+        yield
+
+
+@cache
+def run_file(path: Path, modified: int) -> dict:
+    """The names in a user's file, once for each version. It may import the files beside it."""
+    sys.path += map(str, path.parents[:2])
+    return runpy.run_path(str(path), run_name=f"{path.parent.name}.{path.stem}")
+
+
+def registered(game: Game) -> Game:
+    """Gymnasium's record of an id, which a new process may lack. Any other game stays as it is."""
+    if is_atari(str(game)):
+        with suppress(ImportError):  # then Gymnasium will say what to install
+            import ale_py  # which registers its ids
+
+            ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # or it prints a banner
+    return gym.registry.get(game, game) if isinstance(game, str) else game
+
+
+def factory_of(game: Game, config: Config) -> Callable:
+    """A function that takes the game's arguments."""
+    game = registered(game)
+    if callable(game):
+        return game
+    make = partial(gym.make, disable_env_checker=True)
+    if isinstance(game, EnvSpec):
+        in_ram = (game.kwargs | config.env_args).get("obs_type") == "ram"
+        if "ale_py" not in str(game.entry_point) or in_ram:
+            return partial(make, game)
+        # We skip Atari's frames ourselves, and a grey one is six times as quick to fetch.
+        return partial(make, game, frameskip=1, obs_type="grayscale" if config.grey else "rgb")
+    for pattern, make_named in NAMED.items():
+        if re.fullmatch(pattern, game):
+            return partial(make_named, config)
+    place, _, name = game.rpartition(":")
+    names = {}
+    if place.endswith(".py"):
+        path = Path(place).expanduser().resolve()
+        names = run_file(path, path.stat().st_mtime_ns)
+    elif place:
+        sys.path.append(os.getcwd())
+        names = vars(importlib.import_module(place))
+    return names.get(name) or partial(make, name)  # or it is an id that the import has registered
+
+
+def without_normalisers(env: Any) -> gym.Env:
+    """Their running means differ in each copy and are never saved, and we scale by ourselves.
+    The clip that usually lies right above one goes with it."""
+    if not isinstance(env, gym.Wrapper):
+        return env
+    inner = without_normalisers(env.env)
+    clips = wrappers.TransformObservation, wrappers.TransformReward
+    normalisers = wrappers.NormalizeObservation, wrappers.NormalizeReward
+    if isinstance(env, normalisers) or (inner is not env.env and type(env) in clips):
+        return inner
+    env.env = inner
+    return env
+
+
+def raw_env(game: Game, config: Config, draws: bool = False) -> gym.Env:
+    """The game as its author made it. Every copy of a run draws the same level as it is made."""
+    env = None
+    try:
+        with seeded(config.seed):
+            factory = factory_of(game, config)
+            if draws:  # many games load their sprites only if they are asked for pictures now
+                with suppress(Exception), warnings.catch_warnings(action="ignore"):
+                    env = factory(**{"render_mode": "rgb_array"} | config.env_args)
+            env = env or factory(**config.env_args)
+    except (gym.error.Error, ImportError, OSError, TypeError) as error:
+        files = [Path(frame.filename).name for frame in traceback.extract_tb(error.__traceback__)]
+        if callable(game) or any(file in config.env for file in files):  # it is the user's own
+            raise
+        message = f"cannot make {config.env}: {error}. See --env and --env-arg in train --help."
+        raise UserError(message) from error
+    if not (isinstance(env, gym.Env) and hasattr(env, "observation_space")):
+        raise UserError(f"{config.env} gives a {type(env)}, not one gymnasium.Env with spaces.")
+    if draws and not env.render_mode and "rgb_array" in env.metadata.get("render_modes", ()):
+        env.unwrapped.render_mode = "rgb_array"  # its factory takes no such argument
+    return without_normalisers(env) if config.rules > 1 else env
+
+
+# == Kinds of game ================================================================================
+#
+# A *kind* of game is a row of KINDS: how to recognise it, the wrappers that it needs first, and the
+# settings that are for it alone. Its defaults are a row of PRESETS with the same name. A game has
+# every kind that matches, and gets the wrappers of the last. `prepare` puts all wrappers together.
+
+
+def skipping(env: gym.Env, config: Config) -> gym.Env:
+    return wrappers.RepeatAction(env, config.skip) if config.skip > 1 else env
+
+
+class Kind(NamedTuple):
+    matches: Callable  # is given the game as its author made it
+    settings: str = ""
+    wrap: Callable = skipping
+
+
+def layers_of(env: gym.Env) -> list[gym.Env]:
+    return [env, *layers_of(env.env)] if isinstance(env, gym.Wrapper) else [env]
+
+
+def has_picture(env: gym.Env) -> bool:
+    return any(is_picture(part) for _, part in parts_of(env.observation_space))
+
+
+def has_symbols(env: gym.Env) -> bool:
+    """An observation is one or more choices, such as the number of a square."""
+    space = env.observation_space
+    parts = [part for _, part in parts_of(space) if part.shape is not None]
+    whole_numbers = all(part.dtype.kind in "iu" for part in parts)
+    return whole_numbers and not (isinstance(space, Box) or has_picture(env))
+
+
+def shows_atari(env: gym.Env) -> bool:
+    """The emulator's own screen, which no wrapper has changed."""
+    screen = env.unwrapped.observation_space
+    return hasattr(env.unwrapped, "ale") and env.observation_space is screen and is_picture(screen)
+
+
+PICTURES = "crop resize grey show_action"
+KINDS = {
+    "vector": Kind(lambda env: True),
+    "continuous": Kind(lambda env: isinstance(env.action_space, Box)),
+    "symbols": Kind(has_symbols),
+    "grid": Kind(lambda env: len(env.observation_space.shape or ()) in (2, 3), PICTURES),
+    "pixels": Kind(has_picture, PICTURES),
+    "ale": Kind(lambda env: hasattr(env.unwrapped, "ale")),
+    "atari": Kind(shows_atari, "noops fire", atari),
+    "mario": Kind(
+        lambda env: isinstance(env, Mario), "noops actions shaping stuck", lambda env, _: env
+    ),
+}
+
+
+def observer(prepared: gym.Env) -> Observe:
+    return next(layer for layer in layers_of(prepared) if isinstance(layer, Observe))
+
+
+def prepare(game: Game, config: Config, training: bool = False, draws: bool = False) -> gym.Env:
+    env = raw_env(game, config, draws)
+    cap: float = math.inf if config.episode_cap else config.default_cap
+    for layer in layers_of(env):
+        if isinstance(layer, wrappers.TimeLimit):
+            cap = math.inf
+            if config.lift_limit:
+                layer._max_episode_steps = sys.maxsize
+    env = Observe(KINDS[config.kinds[-1]].wrap(env, config), config)
+    if config.stack > 1:
+        shape = tuple(observer(env).config.obs_shape)
+        env = wrappers.ReshapeObservation(wrappers.FrameStackObservation(env, config.stack), shape)
+    if config.episode_cap:
+        env = wrappers.TimeLimit(env, config.episode_cap)
+    # A wrapper of your own goes here. It changes the game for evaluation and the scores too.
+    return Referee(env, config, cap, training)
+
+
+# == Random play ==================================================================================
+#
+# Before training, we play at random. That gives the score to beat and the scale of the inputs. It
+# gives the *unit* of the rewards too, their mean size where they are not 0. A learner is paid in
+# that unit, so it is all the same whether a game pays in cents or in millions. And it shows whether
+# the game has a mask, how long its episodes are, and whether its copies leave each other alone.
+
+
+def random_steps(env: gym.Env, seed: int) -> Iterator[tuple]:
+    """Legal moves, for ever. Yields each step's observation, reward and `info`."""
+    observe = observer(env)
+    env.action_space.seed(seed)
+    env.reset(seed=seed)
+    while True:
+        action = env.action_space.sample()
+        if observe.legal:
+            chosen = [random.choice(np.flatnonzero(part)) for part in observe.legal]
+            action = np.ravel(observe.config.low) + chosen
+        obs, reward, _, _, info = env.step(action)
+        yield obs, reward, info
+        if "result" in info:
+            env.reset()
+
+
+def allows_copies(env: gym.Env, make_env: Callable) -> bool:
+    """Play one seed's actions alone, and again while a second copy plays."""
+
+    def trace(twin_steps: Iterator) -> list:
+        seen = []
+        with seeded():
+            for obs, reward, _ in islice(random_steps(env, 0), 20):
+                seen.append((hash(obs.tobytes()), reward))
+                with seeded(len(seen)):  # to share a generator does no harm
+                    next(twin_steps, None)
+        return seen
+
+    alone = trace(iter([]))
+    with suppress(Exception), make_env() as twin:
+        unspoiled = trace(random_steps(twin, 1)) == alone
+        return unspoiled or trace(iter([])) != alone  # a game may never repeat anyway
+    return False
+
+
+def registered_goal(raw: gym.Env) -> float | None:
+    """The game's threshold, unless a wrapper may have changed its rewards."""
+    for layer in layers_of(raw)[:-1]:
+        if isinstance(layer, gym.RewardWrapper) or "gymnasium" not in type(layer).step.__module__:
+            return None
+    return getattr(raw.unwrapped.spec, "reward_threshold", None)
+
+
+def random_play(env: Any, config: Config) -> tuple[dict, float, Array]:
+    """Returns the facts that were found, the rewards' unit, and a batch of observations."""
+    seen: list[Array] = []
+    sizes = []  # of the rewards
+    episodes = []
+    masks = False
+    least = 400 if config.slow else 2000  # steps; and up to 50 times as many, for three episodes
+    began = time.time()
+    seconds = min(25 if config.slow else 5, 6 * (config.minutes or math.inf))
+    for obs, reward, info in random_steps(env, fresh_seed()):
+        if len(seen) * obs.size < 10_000_000:
+            seen.append(obs)
+        sizes.append(abs(reward))
+        if "result" in info:
+            episodes.append(info["result"])
+        masks |= bool(observer(env).legal)
+        if len(sizes) >= (least if len(episodes) > 2 else 50 * least):
+            break
+        if time.time() > began + seconds:
+            break
+    unit = sum(sizes) / max(1, np.count_nonzero(sizes))
+    if config.reward_scale or config.clip_rewards:
+        unit = 1
+    facts: dict = {"masks": masks}
+    # No return can be higher than that of the largest reward at every step.
+    facts["highest_value"] = max(1, max(sizes) / (unit or 1)) / max(1 - config.gamma, 1 / 5000)
+    longest = max([episode.length for episode in episodes], default=0)
+    facts["default_cap"] = max(config.default_cap, 4 * longest)
+    if time.time() - began > 0.002 * len(sizes) and not config.slow:  # evaluation is costly too
+        facts["eval_pace"] = max(config.eval_pace, 15 * (longest or config.default_cap))
+    if episodes:
+        facts["random_score"] = np.mean([episode.score for episode in episodes])
+        if facts["random_score"] >= (config.goal or 0):  # then it says nothing of this game
+            facts["goal"] = None
+    return facts, float(unit), np.array(seen)
+
+
+def try_out(game: Game, config: Config) -> tuple[Config, float, tuple]:
+    """Returns the config with what was found, the rewards' unit, and observations, unpacked."""
+    # The trial has no cap of ours, looks for a mask, and keeps every digit.
+    may_mask = config.masks is not False and all(config.choices)
+    dtype = config.dtype if "pixels" in config.kinds or config.dtype == "uint8" else "float64"
+    trial = config.changed(default_cap=1e15, masks=may_mask, dtype=dtype)
+    make_env = partial(prepare, game, trial, training=True)
+    with make_env() as env:
+        takes_seed = inspect.signature(env.unwrapped.reset).parameters
+        if not (config.slow or (takes_seed and isinstance(env.unwrapped.reset(), tuple))):
+            raise UserError("the game is for the old gym. reset(seed=...) must return (obs, info).")
+        facts, reward_unit, seen = random_play(env, config)
+        if not (config.slow or allows_copies(env, make_env)):
+            facts |= dict(one_instance=True, copies=1)
+    shown, numbers = unpack(trial, torch.as_tensor(seen))
+    if shown.abs().max() > 1e5:  # a float32's seven digits are too few for a timestamp
+        facts["dtype"] = dtype
+    return config.changed(**facts), reward_unit, (shown, numbers)
+
+
+# ######################################## PART IV. RUNNING #######################################
+#
+# The learning is all above. What follows makes it a tool: one loop that evaluates, saves and draws
+# for any agent and any game.
+#
+#     to add            write
+#     a flag            a field of Settings, with its help below it
+#     an agent          its loop, and a row of AGENTS
+#     a kind of game    a row of KINDS
+#     other defaults    a row of PRESETS
+#     a curve           a number in the reports that the agent's loop yields
+
+import csv
+import glob
+import hashlib
+import itertools
+import json
+import shlex
+import subprocess
+import uuid
+import zipfile
+from concurrent import futures
+
+import filelock
+from PIL import Image, ImageDraw, ImageOps
+from pydantic import ValidationError
+from tqdm import tqdm
+
+# == Files ========================================================================================
+#
+# A run's folder must survive a crash at any instant, so each file is written beside its place and
+# then renamed. And it may have come from a stranger, so it is read as data and never as code, and
+# none of its links is written through.
+
+
+def warn(text: str) -> None:
+    tqdm.write(text, file=sys.stderr)  # clear of the progress bar
+
+
+def flag(name: object) -> str:
+    return f"--{name}".replace("_", "-").replace("-args", "-arg")
+
+
+def checked(values: dict) -> Config:
+    try:
+        return Config(**values)
+    except ValidationError as error:
+        slip = error.errors()[0]
+        raise UserError(f"{flag(slip['loc'][0])} {slip['input']!s:.80}: {slip['msg']}.") from None
+
+
+def write(path: Path, data: Any) -> None:
+    """`data` is bytes, or a function that writes to a file."""
+    draft = path.with_name(f".{path.name}.part")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.unlink(missing_ok=True)  # it may be a link
+        with open(draft, "xb") as file:
+            data(file) if callable(data) else file.write(data)
+            file.flush()
+            os.fsync(file)
+        draft.replace(path)
+    except (OSError, RuntimeError) as error:  # torch.save calls a full disk a RuntimeError
+        raise UserError(f"cannot write {path}: {error.__context__ or error}") from error
+
+
+def write_config(folder: Path, config: Config) -> None:
+    write(folder / "config.json", config.model_dump_json(indent=2).encode())
+
+
+@contextmanager
+def reading(path: object) -> Iterator[None]:
+    """Whatever goes wrong in making sense of this, pass its own words on in one line."""
+    try:
+        yield
+    except Exception as error:
+        reason = f"it has no {error}" if isinstance(error, KeyError) else str(error)
+        raise UserError(f"cannot use {path}: {' '.join(reason.split()):.300}") from error
+
+
+def migrate(saved: dict) -> dict:
+    """Turn a checkpoint of any release, or just its {"config": ...}, into one of today's."""
+    old = saved["config"]
+    if old["format"] > 2 or old["algo"] not in AGENTS:
+        raise ValueError(f"this rlgames lacks its agent, {old['algo']}, or its format. Upgrade.")
+    if old["format"] == 2:
+        return saved | {"config": checked(old)}
+    kinds = [old["kind"]]
+    if old["kind"] in ("atari", "mario", "desktop"):
+        kinds.insert(0, "pixels")
+    defaults = preset(old["algo"], kinds, {"shaping": old["shaping"]})
+    config = {name: defaults[name] for name in defaults if name in old or name not in FLAGS}
+    config |= dict(masks=False, split=False, soft_clip=False)  # the first release had none
+    config |= {k: v for k, v in old.items() if k in Config.model_fields and v not in (None, [], ())}
+    config |= dict(format=2, rules=1, kinds=kinds, code=str(old.get("code")))
+    if old["minutes"]:
+        config["steps"] = old["steps"]
+    if "reward_unit" in old:  # which was measured
+        config["reward_scale"] = None
+    if config.get("env_args", {}).get("obs_type") == "ram":  # which had no frame skip
+        config["env_args"].setdefault("frameskip", 1)
+    first, *rest = old["spaces"]["observation"]
+    frame = old["spaces"].get("packed", {"shape": [first // old["stack"], *rest], "numbers": 0})
+    choices = np.array(old["spaces"]["action"])
+    low, high = np.array(old["spaces"].get("bounds", [0 * choices] * 2), old["spaces"].get("dtype"))
+    config |= dict(shown=frame["shape"], numbers=frame["numbers"], choices=choices.ravel().tolist())
+    config |= dict(low=low.tolist(), high=high.tolist())
+
+    def renamed(tree: Any) -> Any:  # RBI had another class of LSTM, and another word for its state
+        if not isinstance(tree, dict):
+            return tree
+        names = (re.sub(r"^(lstm.*)_l0", r"\1", re.sub("^memory$", "hidden", k)) for k in tree)
+        return dict(zip(names, map(renamed, tree.values())))
+
+    return renamed(saved) | {"config": checked(config), "reward_unit": old.get("reward_unit", 1)}
+
+
+def read_config(folder: Path) -> Config:
+    with reading(path := folder / "config.json"):
+        return migrate({"config": json.loads(path.read_bytes())})["config"]
+
+
+def read_checkpoint(run: str | Path) -> dict:
+    """A run's folder stands for its best.pt."""
+    path = Path(run).expanduser()
+    if path.is_dir():
+        path /= "best.pt"
+    with reading(path), zipfile.ZipFile(path) as archive:
+        if archive.testzip():  # torch stores checksums, but does not look at them
+            raise ValueError("its checksum is wrong")
+        # Mapped, not read, so that memory need not hold a replay twice.
+        return migrate(torch.load(path, "cpu", weights_only=True, mmap=True))
+
+
+def claim(folder: Path) -> Any:
+    """Be the only process that writes here. The system lifts the lock if we are killed."""
+    for path in *folder.glob("*"), *folder.glob("*/*"):
+        hard_link = path.name == ".lock" and path.lstat().st_nlink > 1
+        if hard_link or not path.resolve().is_relative_to(folder.resolve()):
+            raise UserError(f"{path} is a link that may lead out of the run. Remove it.")
+    with reading(folder), suppress(filelock.Timeout):
+        return filelock.FileLock(folder / ".lock", timeout=0).acquire()
+    raise UserError(f"another process is training in {folder}. Stop it, or wait.")
+
+
+# == Policies =====================================================================================
+#
+# Once it is trained, an agent is only a network, with no optimiser and no exploration. It needs the
+# game as it was prepared in training.
+
+
+def build_network(config: Config, own: Callable | None, seen: tuple = ()) -> Torso:
+    """`seen` is from random play, unpacked. A network whose weights will be loaded needs none."""
+    if bool(own) != config.own_network:
+        raise UserError("a run needs the same network= that it began with, or none if it had none.")
+    shown, numbers = seen or unpack(config, torch.zeros(2, *config.obs_shape))
+    shown = shown.double() if config.dtype == "float64" else shown.float()
+    encoder = own(tuple(shown.shape[1:])) if own else make_encoder(config, shown)
+    features = encoder.eval()(shown[:1].float())
+    if features.ndim != 2:
+        raise UserError(f"network= must give (batch, features), not {features.shape}. Flatten it.")
+    if config.frame_shape != config.shown:
+        encoder = Unpacking(config, encoder, features.shape[1], numbers)
+    return AGENTS[config.algo].network(config, encoder, features.shape[1])
+
+
+class Policy:
+    """Call it with an observation of the prepared game, and it gives the game's own action.
+
+    From Q-values it takes the highest, from a softmax it draws, and from a Gaussian the mean.
+    `outputs` then has a batch of one: of q_values, of probabilities, or of means and spreads.
+    """
+
+    def __init__(self, network: Any, reward_unit: float) -> None:
+        self.network = network.eval()
+        self.config = network.config
+        self.reward_unit = reward_unit  # 0, until a reward has been seen
+        self.outputs: dict = {}
+        self.reset()
+
+    def reset(self, copies: int = 1) -> None:
+        """Forget the episode so far. Call it before each new one."""
+        self.hidden = self.network.tensor(torch.zeros(copies, self.network.hidden_size))
+
+    @torch.inference_mode()
+    def act(self, obs: Array) -> tuple[Tensor, Array]:
+        """For a batch: the actions, and the returns that the network expects, or else NaN."""
+        output = self.network(self.network.tensor(obs), self.hidden)
+        self.hidden = output.hidden
+        unit = self.reward_unit or 1
+        if output.q is not None:
+            q = unit * (output.q if output.log_beta is None else unscale_value(output.q))
+            self.outputs = {"q_values": q.masked_fill(output.q == ILLEGAL, -math.inf)}
+            values, actions = self.outputs["q_values"].max(1)
+            return actions, values.cpu().numpy()
+        values = np.full(len(obs), np.nan) if output.value is None else output.value.cpu().numpy()
+        parts = output.pi.base_dist
+        if all(self.config.choices):
+            self.outputs = {"probabilities": parts.probs[:, ~self.network.padding]}
+            return parts.sample(), unit * values
+        centre, radius = torch.tensor(np.reshape(centre_and_radius(self.config), (2, -1)))
+        means = centre + radius * parts.mean.cpu()
+        self.outputs = {"means": means, "spreads": radius * parts.stddev.cpu()}
+        return parts.mean, unit * values
+
+    def __call__(self, obs: Any) -> Any:
+        shape = self.config.obs_shape
+        if np.size(obs) != math.prod(shape):
+            raise UserError(f"the policy needs observations of {shape}. Use make_env(run=...).")
+        floats = np.promote_types(self.config.dtype, "float32")
+        chosen, _ = self.act(np.array(obs, floats).reshape(1, *shape))
+        action = own_actions(self.config, chosen)[0]
+        return int(action) if isinstance(action, np.integer) else np.asarray(action)
+
+    def save(self, path: Path, **saved: object) -> None:
+        saved |= dict(config=self.config.model_dump(), reward_unit=self.reward_unit)
+        write(path, partial(torch.save, saved | {"weights": self.network.state_dict()}))
+
+
+def load(run: str | Path, *, network: Callable | None = None) -> Policy:
+    """The best policy of a run, or the one in a .pt file. Nothing in the run is executed.
+
+    `network` is the factory that `train` was given, if any.
+    """
+    saved = read_checkpoint(run)
+    with seeded():
+        built = build_network(saved["config"], network)
+    with reading(run):
+        built.load_state_dict(saved["weights"])
+    return Policy(built, saved["reward_unit"])
+
+
+def name_of(env: Game) -> str:
+    return getattr(env, "__name__", "game").strip("<>") if callable(env) else str(env)
+
+
+def is_trusted(config: Config) -> bool:
+    """Any name but a registered id can run code, and any argument but a plain one may be a path."""
+    known = re.fullmatch(MARIO_IDS, config.env) or isinstance(registered(config.env), EnvSpec)
+    texts = [str(value) for value in config.env_args.values() if not isinstance(value, float)]
+    return bool(known and re.fullmatch(r"[\w-]*", "".join(texts)))
+
+
+def game_of(config: Config, env: Game, env_args: dict | None = None) -> tuple[Game, Config]:
+    """The game for a stored run, and the config with which to play it."""
+    if not (env or is_trusted(config)):
+        raise UserError(
+            f"this run played {config.env!r} with {config.env_args}, and a run may not make us "
+            "execute code. If you trust that game, name it again with --env."
+        )
+    env = env or config.env
+    config = config.changed(env=name_of(env), env_args=config.env_args | (env_args or {}))
+    with prepare(env, config) as prepared:
+        found = observer(prepared).config
+    wanted, seen = (c.model_dump(include={"shown", "numbers", "choices"}) for c in (config, found))
+    if wanted != seen:
+        raise UserError(f"this run needs a game with {wanted}, not {seen}. See --env.")
+    alone = getattr(prepared.unwrapped, "one_instance", config.one_instance)
+    return registered(env), config.changed(dtype=found.dtype, one_instance=alone)
+
+
+def make_env(env: Game = None, *, run: str | Path, env_args: dict | None = None) -> gym.Env:
+    """The game as a run prepared it, for a policy from `load`: with its own rewards, and whole
+    episodes. `env` is needed unless the run played a registered id."""
+    return prepare(*game_of(read_checkpoint(run)["config"], env, env_args), draws=True)
+
+
+# == Starting a run ===============================================================================
+#
+# A new run's config comes from the presets, the user's flags and what playing the game shows. All
+# that can be checked is checked before anything is written.
+
+SOURCE = Path(__file__).read_bytes()  # as it was when it was imported
+
+
+def code_hash(env: Game, config: Config) -> str:
+    """Of this file and the game's, comments aside. Runs that differ in it are never averaged."""
+    if callable(env) or config.own_network:  # we cannot see all that a function depends on
+        return uuid.uuid4().hex[:8]
+    place = config.env.rpartition(":")[0] or config.env
+    path = Path(getattr(sys.modules.get(place), "__file__", place)).expanduser()
+    game = path.read_bytes() if path.is_file() else b""
+    trees = ast.parse(SOURCE), ast.parse(game if path.suffix == ".py" else repr(game))
+    return hashlib.sha256("".join(map(ast.dump, trees)).encode()).hexdigest()[:8]
+
+
+def settings_for(config: Config) -> list[str]:
+    """All but those of other agents and other kinds of game."""
+    rows: dict = {**AGENTS, **KINDS}
+    special = " ".join(row.settings for row in rows.values()).split()
+    own = " ".join(rows[name].settings for name in (config.algo, *config.kinds)).split()
+    return [name for name in FLAGS if name in own or name not in special]
+
+
+def configure(algo: Any, env: Game, given: dict, own_network: bool = False) -> Config:
+    """The config of a new run, but for what random play will show."""
+    if algo not in AGENTS:
+        raise UserError(f"choose an agent with --algo: {', '.join(AGENTS)}.")
+    with reading("--env-arg, which takes only numbers, words and lists"):
+        ast.literal_eval(repr(given.get("env_args")))
+    facts: dict = dict(algo=algo, env=name_of(env), own_network=own_network, split=not own_network)
+    with raw_env(env, checked(given | facts)) as raw:
+        facts["kinds"] = [name for name, kind in KINDS.items() if kind.matches(raw)]
+        facts["goal"] = registered_goal(raw)
+    config = checked(preset(algo, facts["kinds"], given) | given | facts)
+    if foreign := given.keys() - settings_for(config):
+        raise UserError(f"{algo} on {config.env} has no setting {flag(min(foreign))}.")
+    with prepare(env, config.changed(masks=False)) as prepared:
+        return observer(prepared).config.changed(masks=config.masks)
+
+
+def check_request(config: Config) -> None:
+    """Refuse what cannot work, or cannot fit into this computer."""
+    inputs = math.prod(config.obs_shape)
+    outputs = sum(config.choices)
+    copies = config.copies * config.actors
+    needed = 0  # bytes
+    if AGENTS[config.algo].network is QNetwork:
+        if not all(config.choices):
+            raise UserError(f"{config.algo} cannot choose continuous actions. Use --algo ppo.")
+        if config.warmup >= (config.steps or math.inf):
+            raise UserError(f"--warmup {config.warmup} leaves none of the --steps for learning.")
+        if config.replay_size < (least := 2 * copies * (config.stack + config.rollout)):
+            raise UserError(f"--replay-size must be {least} or more, with so many --copies.")
+        outputs = math.prod(config.choices) * max(config.bins, 1)
+        frame_bytes = inputs // config.stack * np.dtype(config.dtype).itemsize
+        needed = config.replay_size * (frame_bytes + 50)
+    batch = max(config.batch_size, copies * config.rollout)
+    needed += (inputs + config.hidden + outputs) * (32 * config.hidden + 16 * batch)
+    if needed > psutil.virtual_memory().total:
+        raise UserError(
+            f"with {inputs:,} inputs and {outputs:,} outputs, this needs {needed / 1e9:,.0f} GB of "
+            "memory. Lower --replay-size, --hidden, --copies or --resize, split a large Discrete "
+            "into a MultiDiscrete, or use --algo ppo."
+        )
+    if config.real_time and (config.render or (config.one_instance and copies > 1)):
+        raise UserError("a desktop game cannot wait for --render, and one window is one copy.")
+
+
+def is_small(config: Config) -> bool:
+    """Handing its work to a GPU, or to several threads, would take longer than doing it."""
+    return config.encoder == "dense" and (math.prod(config.shown) < 4000 or config.real_time)
+
+
+def pick_device(config: Config) -> str:
+    if config.algo == "a3c" or (config.device == "auto" and is_small(config)):
+        return "cpu"  # A3C shares its weights in main memory
+    found = ["cpu", "mps"] if torch.backends.mps.is_available() else ["cpu"]
+    oldest = min(map(int, re.findall(r"sm_(\d+)", str(torch.cuda.get_arch_list()))), default=0)
+    for i in reversed(range(torch.cuda.device_count())):  # torch's builds drop the old cards
+        if torch.cuda.get_device_capability(i) >= divmod(oldest, 10):
+            found.append(f"cuda:{i}")
+    if config.device in ("auto", found[-1].partition(":")[0]):
+        return found[-1]
+    if config.device not in found:
+        raise UserError(f"torch cannot use {config.device} here. Use --device {' or '.join(found)}")
+    return config.device
+
+
+def first_policy(game: Game, config: Config, own: Callable | None) -> Policy:
+    """An agent's before its first step. Its config has the facts that random play has shown."""
+    with seeded(config.seed):
+        config, reward_unit, seen = try_out(game, config)
+        network = build_network(config, own, seen)
+    if config.init_from:
+        shapes = {name: weight.shape for name, weight in network.named_parameters()}
+        weights = read_checkpoint(config.init_from)["weights"]
+        fitting = {name: w for name, w in weights.items() if shapes.get(name) == w.shape}
+        network.load_state_dict(fitting, strict=False)
+        warn(f"{len(fitting)} of {len(shapes)} tensors of weights come from {config.init_from}.")
+    if not np.isfinite(np.append(config.low, config.high)).all():
+        warn("An action with no bound is explored in units of 1. For another size, bound it.")
+    return Policy(network, reward_unit)
+
+
+def new_state(network: Any) -> State:
+    config = network.config
+    if config.algo == "a3c" and "running_mean" in str(list(network.state_dict())):
+        raise UserError("A3C's workers cannot share BatchNorm's means. Use LayerNorm.")
+    # On a CPU, convolutions are faster with the same numbers in another order.
+    order = torch.channels_last if config.device_used == "cpu" else torch.contiguous_format
+    network.train().to(config.device_used, memory_format=order)
+    state = State(network, Adam(network))
+    if isinstance(network, QNetwork):
+        state.target = copy.deepcopy(network)
+        state.replay = Replay(config, network.hidden_size)
+    return state
+
+
+def state_dict(state: State) -> dict:
+    """What last.pt keeps of an agent. The tensors are views of its own numbers, and not copies."""
+    saved: dict = dict(steps=state.steps, network=state.network.state_dict())
+    saved["optimiser"] = {"moments": state.optimiser.moments}
+    if replay := state.replay:
+        arrays = {name: a for name, a in vars(replay).items() if isinstance(a, Array)}
+        columns = {name: torch.from_numpy(a[: replay.written]) for name, a in arrays.items()}
+        saved["replay"] = dict(written=replay.written, highest=replay.highest, columns=columns)
+        saved["target"] = state.target.state_dict()
+    return saved
+
+
+def fill(own: Any, saved: Any) -> None:
+    """Copy saved tensors into ours, through any dicts and lists."""
+    if isinstance(own, Tensor):
+        own.copy_(saved)
+    elif isinstance(own, dict | list):
+        for key in own.keys() & saved.keys() if isinstance(own, dict) else range(len(own)):
+            fill(own[key], saved[key])
+
+
+def restore(state: State, saved: dict) -> None:
+    state.steps = saved["steps"]
+    if replay := state.replay:
+        replay.written = saved["replay"]["written"]
+        replay.highest = saved["replay"].get("highest") or 1.0
+    fill(state_dict(state), saved)
+    if replay:  # to set one leaf under each node renews all the tree's sums
+        replay.prioritize(np.arange(0, len(replay.obs), 32), replay.priority[::32])
+
+
+# == Evaluation ===================================================================================
+#
+# Training scores mix old policies with new ones, and with exploration. A fair score comes from one
+# policy on fresh episodes. The mean of n scores is off by about a *standard error*: their standard
+# deviation / √n.
+#
+# Now and then in training we take a quick look at the policy, which becomes best.pt if it ranks no
+# lower. But of many looks, some are bound to be lucky. So whichever is ahead, the new policy or the
+# best so far, has to play again. And a look that reaches the goal only earns a long test. To solve
+# the game, that test must clear the goal by three standard errors.
+
+
+@contextmanager
+def evaluating(game: Game, config: Config, deadline: float) -> Iterator[Envs]:
+    """The environments for evaluation. Meanwhile, a small network has only one thread."""
+    copies = 1 if config.one_instance else 4 if config.slow else 20
+    make = partial(prepare, game, config, training=True)
+    processes = config.slow or config.one_instance
+    with ExitStack() as stack:
+        if is_small(config):
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+        envs = Envs(make, config, deadline, copies, processes, one_episode=True)
+        yield stack.enter_context(closing(envs))
+
+
+def play_round(policy: Policy, envs: Envs, count: int) -> Iterator[Episode]:
+    """One episode in each environment. To take the first few to end would favour short ones."""
+    obs = envs.reset(count)
+    policy.reset(len(obs))
+    actions, predicted = policy.act(obs)
+    obtained = np.zeros(len(obs))
+    discounts = np.ones(len(obs))
+    while envs.playing.any():
+        step = envs.step(actions)
+        actions, values = policy.act(step.next_obs)
+        obtained += discounts * step.reward
+        discounts *= envs.config.gamma * ~step.terminated
+        for i, episode in zip(np.flatnonzero(step.done).tolist(), step.episodes):
+            # A value does not stop at a time-out, so the return beside it may not either.
+            real_return = obtained[i] + discounts[i] * np.nan_to_num(values[i])
+            yield episode._replace(seed=envs.seed + i, value=predicted[i], real_return=real_return)
+
+
+def evaluate(policy: Policy, envs: Envs, count: int) -> list[Episode]:
+    """So many episodes. If time runs out, those of the whole rounds."""
+    episodes: list[Episode] = []
+    with suppress(OutOfTime):
+        while len(episodes) < count:
+            episodes += list(play_round(policy, envs, count - len(episodes)))
+    return episodes
+
+
+def means_of(episodes: Any) -> dict[str, float]:
+    """Of the score, and of each detail."""
+    rows = [{"score": episode.score} | episode.details for episode in episodes]
+    return {name: float(np.mean([row[name] for row in rows])) for name in rows[0]} if rows else {}
+
+
+def standard_error(episodes: list[Episode]) -> float:
+    scores = [episode.score for episode in episodes]
+    return np.std(scores, ddof=1).item() / len(scores) ** 0.5 if len(scores) > 1 else math.nan
+
+
+def rank(episodes: list[Episode]) -> tuple[float, float]:
+    """A higher rank is better. In Mario, the share of episodes that reach the flag counts first."""
+    means = means_of(episodes)
+    return means.get("completed", 0), means.get("score", -math.inf)
+
+
+def in_words(episodes: list[Episode], which: str = "fresh") -> str:
+    means = means_of(episodes)
+    text = f"scored {means.pop('score'):.5g} ± {standard_error(episodes):.3g} (standard error) "
+    text += f"over {len(episodes)} {which} episodes"
+    text += "".join(f", {name} {mean:.3g}" for name, mean in means.items())
+    if cut := sum(episode.cut for episode in episodes):
+        text += f"; our cap cut {cut} of them short (see --episode-cap and --idle-cap)"
+    return text
+
+
+class Judge:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.envs: Any = None
+        self.best: Any = None  # the best policy so far...
+        self.record: list[Episode] = []  # ...and its episodes, in the game as it is today
+        self.solved = False
+        self.cost = 0  # the steps that the latest look has played
+
+    def clears(self, episodes: list[Episode], errors: float) -> bool:
+        """Whether their mean is at the goal, by so many standard errors, with none of them cut."""
+        goal = self.config.goal if self.config.stop_at is None else self.config.stop_at
+        sure = rank(episodes)[1] - errors * standard_error(episodes)
+        return goal is not None and sure >= goal and not any(e.cut for e in episodes)
+
+    def play(self, policy: Policy, count: int) -> list[Episode]:
+        episodes = evaluate(policy, self.envs, count)
+        self.cost += sum(episode.length for episode in episodes)
+        return episodes
+
+    def test(self, policy: Policy) -> list[Episode]:
+        """The episodes that count for this policy."""
+        self.cost = 0
+        quick = 4 if self.config.slow else 5
+        episodes = self.play(policy, quick)
+        for count, errors in [(20, 0)] if self.config.slow else [(40, 0), (160, 1)]:
+            if not self.solved and self.clears(episodes, errors):
+                episodes = self.play(policy, count) or episodes
+                self.solved = len(episodes) == count and self.clears(episodes, 3)
+        if self.best and (not self.record or rank(episodes) < rank(self.record)):
+            self.record += self.play(self.best, quick)
+        if rank(episodes) >= rank(self.record) and len(episodes) < len(self.record):
+            episodes += self.play(policy, 2 * quick)
+        return episodes
+
+    def look(self, policy: Policy, latest: deque, folder: Path) -> dict:
+        """Judge a policy, and keep it if it is the best. Returns its columns of metrics.csv."""
+        if self.config.real_time:  # there is no time to evaluate, so training episodes stand in
+            episodes = list(latest)
+            self.solved = len(latest) == latest.maxlen and self.clears(episodes, 0)
+            wins = (len(episodes), rank(episodes)) >= (len(self.record), rank(self.record))
+        else:
+            episodes = self.test(policy)
+            no_time = self.best and not self.record  # to judge the best of a resumed run again
+            wins = rank(episodes) >= rank(self.record) and not no_time
+        if not episodes:
+            return {}
+        if wins:
+            policy.save(folder / "best.pt", best=means_of(episodes) | {"episodes": len(episodes)})
+            self.best = policy
+            self.record = episodes
+        value, real_return = np.mean([(e.value, e.real_return) for e in episodes], 0)
+        means = {f"eval_{name}": mean for name, mean in means_of(episodes).items()}
+        return means | dict(value=value, real_return=real_return)
+
+
+# == Recordings ===================================================================================
+#
+# Watching an agent play, with its Q-value or probability for each action in view, shows what no
+# curve does. We draw with Pillow, since on macOS OpenCV and pygame each bring their own SDL, and
+# the two clash.
+
+
+class WithBars(gym.Wrapper):
+    """Draws a bar for each of the policy's outputs under the game's picture."""
+
+    def __init__(self, game: Game, config: Config, policy: Policy) -> None:
+        if sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys():
+            os.environ.setdefault("SDL_VIDEODRIVER", "offscreen")  # or pygame complains
+        super().__init__(prepare(game, config, draws=True))
+        self.config = config
+        self.policy = policy
+        self.span = 0.0, 1e-6  # of the bars so far
+        fps = self.env.metadata.get("render_fps") or 30
+        self.metadata = {"render_modes": ["rgb_array"], "render_fps": fps / config.skip}
+        self.names = {}
+        if not self.action_space.shape and self.has_wrapper_attr("get_action_meanings"):
+            self.names = dict(enumerate(self.get_wrapper_attr("get_action_meanings")()))
+
+    def render(self) -> Any:
+        if not self.render_mode:
+            raise UserError("this game draws no picture. Give it the render mode rgb_array.")
+        frame = channels_last(np.asarray(self.env.render())).squeeze()
+        if frame.dtype.kind == "f" and frame.max() <= 1:
+            frame = 255 * frame
+        picture = Image.fromarray(frame.astype(np.uint8)).convert("RGB")
+        picture = ImageOps.contain(picture, (400, 400), Image.Resampling.BOX)
+        top = picture.height
+        picture = picture.crop((0, 0, picture.width, top + 90))  # which adds a black strip
+        pen = ImageDraw.Draw(picture)
+        for (bars,) in islice(self.policy.outputs.values(), 1):
+            legal = {i: bar for i, bar in enumerate(bars.tolist()) if math.isfinite(bar)}
+            self.span = min(*self.span, *legal.values()), max(*self.span, *legal.values())
+            room = picture.width / len(bars)
+            for i, bar in legal.items():
+                upper, lower = sorted(np.interp([0, bar], self.span, (top + 86, top + 30)))
+                colour = "orange" if bar == bars.max() else "slategrey"
+                pen.rectangle((room * i, upper, room * (i + 0.8), lower), colour)
+                if room > 50:
+                    pen.text((room * i, top), f"{self.names.get(i, '')}\n{bar:.3g}")
+        return np.asarray(picture)
+
+
+def play(policy: Policy, env: gym.Env, seed: int) -> Iterator[dict]:
+    """One episode: for each step, what was seen, thought, done and paid. Then it closes `env`."""
+    with seeded(seed), env:
+        obs, info = env.reset(seed=seed)
+        policy.reset()
+        while "result" not in info:
+            action = policy(obs)
+            thoughts = {name: output[0].cpu().numpy() for name, output in policy.outputs.items()}
+            next_obs, reward, _, _, info = env.step(action)
+            yield dict(observations=obs, **thoughts, actions=action, rewards=reward)
+            obs = next_obs
+
+
+def film(env: WithBars, steps: Iterator, path: Path, frames: int, length: int = 0) -> None:
+    """Keep about so many evenly spaced pictures of an episode that should last `length` steps."""
+    skip = length // frames + 1
+    pictures = []
+    for step, _ in enumerate(steps):
+        if step % skip == 0:
+            picture = Image.fromarray(env.render())
+            pictures.append(picture.quantize(method=Image.Quantize.FASTOCTREE))
+        if len(pictures) > 2 * frames:  # a longer episode than we thought
+            del pictures[1::2]
+            skip *= 2
+    first, *rest = pictures
+    pause = int(np.clip(1000 * skip / env.metadata["render_fps"], 20, 250))
+    options = dict(save_all=True, append_images=rest, duration=pause, loop=0)
+    write(path, lambda file: first.save(file, path.suffix[1:], **options))
+
+
+def keep_episode(folder: Path, env: WithBars, episode: Episode, deadline: float) -> None:
+    """Play an episode again from its seed, into best.gif and best_episode.npz."""
+    columns: dict = {}
+
+    def noted() -> Iterator:
+        size = 0
+        for row in play(env.policy, env, episode.seed):
+            size += sum(np.asarray(value).nbytes for value in row.values())
+            for name in row if size < 400e6 else ("actions", "rewards"):
+                columns.setdefault(name, []).append(row[name])
+            yield
+            if time.time() > deadline:
+                break
+
+    steps = noted()
+    frames = 80 if is_small(env.config) else 800
+    try:
+        if env.render_mode:
+            film(env, steps, folder / "best.gif", frames, episode.length)
+    except Exception as error:  # a game that cannot draw has still been learned
+        warn(f"No recording: {error}")
+    list(steps)  # any that are left
+    write(folder / "best_episode.npz", partial(np.savez_compressed, **columns))
+
+
+def show(env: WithBars, seed: int) -> None:
+    """Play an episode in a window. Closing it is like Ctrl-C."""
+    import pygame
+
+    if os.getenv("SDL_VIDEODRIVER") == "offscreen":
+        raise UserError("there is no screen for a window. Use watch RUN --record FILE.gif.")
+    in_sight = env.config.real_time and env.config.one_instance  # a window would take its focus
+    for _ in play(env.policy, env if in_sight else wrappers.HumanRendering(env), seed):
+        if not in_sight and pygame.event.get(pygame.QUIT):
+            raise KeyboardInterrupt
+
+
+def show_in_notebook(path: Path) -> None:
+    if "ipykernel" in sys.modules and path.suffix in (".png", ".gif", ".webp"):
+        from IPython import display
+
+        display.display(display.Image(path))
+
+
+def record(
+    run: str | Path,
+    path: str | Path | None = None,
+    *,
+    env: Game = None,
+    network: Callable | None = None,
+    seed: int = 0,
+    env_args: dict | None = None,
+) -> float:
+    """Film an episode of a run's best policy into a .gif or .webp, and return its score.
+
+    With no path, the episode is shown in a window.
+    """
+    policy = load(run, network=network)
+    filmed = WithBars(*game_of(policy.config, env, env_args), policy)
+    if not path:
+        show(filmed, abs(seed))
+    elif (path := Path(path).expanduser()).suffix in (".gif", ".webp"):
+        film(filmed, play(policy, filmed, abs(seed)), path, frames=500)
+        show_in_notebook(path)
+    else:
+        raise UserError(f"cannot record into {path}. End its name in .gif or .webp.")
+    return filmed.get_wrapper_attr("result").score
+
+
+# == Charts and tables ============================================================================
+#
+# A score does not say why an agent fails. Its curves often do. And one run says little, so reports
+# are about *experiments*: several runs that differ in nothing but the seed. Only those may be
+# averaged. Matplotlib and pandas are slow to import, so that waits until they are needed.
+
+
+def title_of(column: str) -> str:
+    if column in ("value", "real_return"):
+        return "discounted return: predicted (value) and real"
+    return re.sub("^score", "episode return", column.removeprefix("eval_")).replace("_", " ")
+
+
+@contextmanager
+def chart(path: Path, title: str, count: int, across: int) -> Iterator:
+    """So many panels to draw on, which are then saved."""
+    from matplotlib.figure import Figure
+
+    down = math.ceil(count / across)
+    figure = Figure((2 + 4 * across, 1.5 + 3 * down))
+    if path.suffix[1:] not in figure.canvas.get_supported_filetypes():
+        raise UserError(f"cannot draw into {path}. End its name in .png, .svg or .pdf.")
+    figure.suptitle(title, parse_math=False)
+    figure.subplots_adjust(left=0.06, right=0.98, hspace=0.4)
+    yield [figure.add_subplot(down, across, i + 1, xlabel="steps") for i in range(count)]
+    write(path, partial(figure.savefig, format=path.suffix[1:]))
+
+
+def columns_of(rows: list[dict]) -> list[str]:
+    return list(dict.fromkeys(itertools.chain(["step", "seconds", "score", "eval_score"], *rows)))
+
+
+def draw_curves(path: Path, config: Config, rows: list[dict]) -> None:
+    """One run. Columns with the same title share a panel."""
+    columns = columns_of(rows)[2:]
+    titles = list(dict.fromkeys(map(title_of, columns)))
+    heading = f"{config.label or config.algo} on {config.env}, seed {config.seed}"
+    with chart(path, heading, len(titles), math.ceil(len(titles) / 2)) as panels:
+        if config.random_score is not None:
+            panels[0].axhline(config.random_score, color="grey", ls=":", label="random play")
+        for name in columns:
+            points = [(row["step"], row[name]) for row in rows if name in row]
+            panel = panels[titles.index(title_of(name))]
+            panel.plot(*zip(*points), marker="." if len(points) < 30 else "", label=name)
+            panel.set_title(title_of(name), y=1)
+            if len(panel.lines) > 1:
+                panel.legend()
+
+
+def read_metrics(run: Path) -> Any:
+    import pandas as pd
+
+    with reading(path := run / "metrics.csv"):
+        table = pd.read_csv(path, sep=None, engine="python", encoding="utf-8-sig", dtype=float)
+        return table.groupby("step").last()
+
+
+def find_runs(names: Any) -> Iterator[Path]:
+    """A folder stands for the runs in it, and so does a pattern, which some shells leave to us."""
+    for name in map(os.path.expanduser, [names] if isinstance(names, str | Path) else names):
+        paths = [Path(path) for path in glob.glob(glob.escape(name)) or glob.glob(name)]
+        runs = {path for path in paths if path.suffix == ".pt"}
+        for path, mark in itertools.product(paths, ["metrics.csv", "best.pt"]):
+            runs |= {file.parent for file in path.rglob(mark)}
+        if not (runs or any(map(Path.is_file, paths))):
+            raise UserError(f"there is no run in {name}. Name the folder of one that has started.")
+        yield from sorted(runs)
+
+
+def traits_of(run: Path) -> dict:
+    """The seed, and all that sets an experiment apart."""
+    if not (run / "metrics.csv").exists():  # a snapshot, or somebody's best.pt
+        return {"name": run.as_posix(), "env": read_checkpoint(run)["config"].env}
+    with reading(path := run / "config.json"):
+        stored = json.loads(path.read_bytes()) if path.exists() else {}
+    if "format" not in stored:  # a script's seeds have one parent folder
+        return {"name": f"{run.parent.as_posix()}/*", "env": ""} | stored
+    config = read_config(run)
+    traits = {"name": config.label or config.algo, "env": config.env, "algo": config.algo}
+    names = {*FLAGS, "code"} - {"device", "log", "render", "snapshot_every"}
+    return traits | config.model_dump(include=names)
+
+
+def experiments_of(names: Any) -> Iterator[tuple[str, str, list[Path]]]:
+    """Each one's label, game and runs."""
+    groups: dict[str, tuple[dict, dict]] = {}
+    for run in find_runs(names):
+        traits = traits_of(run)
+        seed = traits.pop("seed", run)
+        _, seeds = groups.setdefault(str(traits), (traits, {}))
+        if seeds.setdefault(seed, run) != run:
+            warn(f"{run} repeats the seed of {seeds[seed]}, so it is left out.")
+    for traits, seeds in groups.values():
+        label = traits["name"]  # and then what tells it from the others of that name
+        rivals = [other for other, _ in groups.values() if other["name"] == label]
+        for key, value in traits.items():
+            alike = [other for other in rivals if other.get(key) == value]
+            if alike != rivals:
+                label += f" {key}={value}"
+            rivals = alike
+        yield label, traits["env"], list(seeds.values())
+
+
+def plot(runs: Any, path: str | Path = "plot.png", columns: Any = (), smooth: int = 1) -> None:
+    """Draw runs on one chart, with the seeds of each experiment as a mean and its standard error.
+
+    `runs` are folders of runs, or patterns. `columns` are those of metrics.csv (by default, the
+    scores), and `smooth` averages each seed's curve over so many points.
+    """
+    import pandas as pd
+
+    experiments = list(experiments_of(runs))
+    metrics = {label: [read_metrics(run) for run in seeds] for label, _, seeds in experiments}
+    kept = {name for seeds in metrics.values() for table in seeds for name in table}
+    columns = np.ravel(columns).tolist() or sorted(kept & {"score", "eval_score"})
+    if smooth < 1 or not (columns and kept.issuperset(columns)):
+        raise UserError(f"--smooth is 1 or more, and --columns are among {', '.join(sorted(kept))}")
+    games = ", ".join(dict.fromkeys(env for _, env, _ in experiments))
+    with chart(path := Path(path).expanduser(), games, len(columns), len(columns)) as panels:
+        lines = {}
+        for panel, name in zip(panels, columns):
+            panel.set(title=name, ylabel=title_of(name))
+            for i, (label, seeds) in enumerate(metrics.items()):
+                curves = [table.reindex(columns=[name]).dropna() for table in seeds]
+                table = pd.concat([curve.rolling(smooth, 1).mean() for curve in curves], axis=1)
+                table = table.sort_index().interpolate("index", limit_area="inside").dropna()
+                mean = table.mean(axis=1)
+                error = table.sem(axis=1)
+                label = f"{label} (n = {len(seeds)})".replace("$", r"\$")
+                (lines[label],) = panel.plot(mean, f"C{i}", marker="." if len(mean) < 30 else "")
+                panel.fill_between(mean.index, mean - error, mean + error, fc=f"C{i}", alpha=0.2)
+        caption = "Mean ± standard error, for as long as all n seeds ran"
+        panel.figure.set(layout_engine="constrained", dpi=150, figheight=4.5 + len(lines) / 4)
+        panel.figure.legend(lines.values(), lines, loc="outside lower center", title=caption)
+    show_in_notebook(path)
+
+
+def fresh_episodes(
+    run: Path,
+    episodes: int | None = None,
+    env: Game = None,
+    network: Callable | None = None,
+    seed: int = 0,
+    env_args: dict | None = None,
+) -> list[Episode]:
+    if episodes is not None and episodes < 1:
+        raise UserError("--episodes must be 1 or more.")
+    policy = load(run, network=network)
+    game, config = game_of(policy.config, env, env_args)
+    with seeded(seed, 0), evaluating(game, config, math.inf) as envs:
+        return evaluate(policy, envs, episodes or (20 if config.slow else 100))
+
+
+def score_seed(run: Path, options: dict) -> dict:
+    """The best policy was picked from many, and may hide a collapse. So the last is scored too."""
+    config = read_checkpoint(run)["config"]
+    goal = config.goal if config.stop_at in (None, math.inf) else config.stop_at
+    row = dict(runs=run.as_posix(), seeds=config.seed, goal=goal, steps=None, steps_to_goal=None)
+    for name, path in ("best", run), ("last", run if run.is_file() else run / "last.pt"):
+        row[name] = means_of(fresh_episodes(path, **options))["score"] if path.exists() else None
+    if (run / "metrics.csv").exists():
+        for step, score in read_metrics(run).eval_score.items():
+            row["steps"] = int(step)
+            if goal is not None and score >= goal:
+                row["steps_to_goal"] = row["steps_to_goal"] or int(step)
+    return row
+
+
+def is_run(name: Any) -> bool:
+    path = Path(str(name)).expanduser()
+    return os.path.isfile(path) or os.path.isfile(path / "best.pt")
+
+
+def evaluate_run(run: Any, **options: Any) -> dict:
+    """Score a run's best policy on fresh episodes, and return what `eval --json` prints.
+
+    For a list, a folder of runs or a pattern, that is {"groups": [...]}: the last and the best
+    policies of each experiment, with the highest first. The options are `episodes`, `seed`, and
+    the `env`, `env_args` and `network` of `train`.
+    """
+    if not is_run(run):
+        groups: list = []
+        for label, env, seeds in experiments_of(run):
+            rows = [score_seed(path, options) for path in seeds]
+            group = {name: [row[name] for row in rows] for name in rows[0]}
+            played = name_of(options.get("env") or env)
+            groups.append(group | dict(label=label, env=played, goal=rows[0]["goal"]))
+        groups.sort(key=lambda group: -np.mean(group["best" if None in group["last"] else "last"]))
+        return {"groups": groups}
+    episodes = fresh_episodes(run, **options)
+    scores = [episode.score for episode in episodes]
+    result: dict = means_of(episodes) | dict(std=np.std(scores).item(), returns=scores)
+    result["mean"] = result.pop("score")
+    result["lengths"] = [episode.length for episode in episodes]
+    result["cut"] = sum(episode.cut for episode in episodes)
+    for name in result.keys() & {"completed", "mishaps"}:  # these are counted
+        result[name] = round(result[name] * len(episodes))
+    if "game_score" in result:
+        result["game_scores"] = [episode.details["game_score"] for episode in episodes]
+    return result
+
+
+def table_of(groups: list[dict]) -> str:
+    """In Markdown."""
+    import pandas as pd
+
+    def cell(values: Any) -> str:
+        if isinstance(values, str):  # a label stays text
+            return re.sub(r"[\\`*_<>\[\]|&~$]", r"\\\g<0>", " ".join(values.split()))
+        numbers = pd.Series(values, dtype=float).dropna()
+        text = f"{numbers.mean():,.4f} ± {numbers.sem():,.4f}".removesuffix(" ± nan")
+        text = re.sub(r"(?<=\d{3})\.\d+|(?<=\d\d\.\d\d)\d+", "", text).replace("nan", "-")
+        return f"{text} ({len(numbers)} of {len(values)})" if None in values else text
+
+    table = pd.DataFrame(groups)[["label", "env", "steps", "last", "best", "steps_to_goal"]]
+    table = table.map(cell)
+    table.insert(2, "seeds", [len(group["seeds"]) for group in groups])
+    titles = "experiment,game,seeds,steps,last policy,best policy,steps to the goal".split(",")
+    text = table.to_markdown(headers=titles, index=False, disable_numparse=True)
+    return (
+        f"{text}\n\nScores are of fresh episodes. Each is a mean ± standard error over the seeds."
+    )
+
+
+# == Training =====================================================================================
+#
+# An agent's loop only yields. So one loop can draw reports from any agent, and between them
+# evaluate, log and save. However it ends, by Ctrl-C, a signal or an exception, it saves first.
+
+
+class Run:
+    """A run that is under way."""
+
+    def __init__(self, folder: Path, game: Game, policy: Policy, began: float) -> None:
+        self.folder = folder
+        self.game = game
+        self.config = config = policy.config
+        self.state = new_state(policy.network)
+        self.reward_unit = policy.reward_unit
+        self.judge = Judge(config)
+        self.began = began
+        self.deadline = began + 60 * (config.minutes or math.inf)
+        self.rows: list[dict] = []  # of metrics.csv
+        window = 10 * config.copies * config.actors if config.real_time else 20
+        self.latest: deque = deque(maxlen=window)  # training episodes
+
+    def reports(self) -> Reports:
+        """The agent's. Its environments start anew if good play pays what dwarfs random play."""
+        config = self.config
+        measured = not (config.reward_scale or config.clip_rewards)
+        while True:
+            unit = self.reward_unit or 1
+            paid = config.changed(reward_scale=1 / unit) if measured else config
+            make_env = partial(prepare, self.game, paid, training=True)
+            make_envs = partial(Envs, make_env, config, self.deadline, processes=config.slow)
+            limit = 100 if self.reward_unit else 0
+            peak = 0.0
+            with closing(AGENTS[config.algo].loop(config, self.state, make_envs)) as reports:
+                while peak <= limit or config.real_time or not measured:
+                    episodes, stats = next(reports)
+                    yield episodes, stats
+                    peak = max([0, *(episode.peak for episode in episodes)])
+            self.reward_unit = unit * peak / 10
+            if self.state.replay:
+                self.state.replay.reward *= 10 / peak
+
+    def policy(self) -> Policy:
+        """A copy of the agent's, which holds still while workers change the original."""
+        player = copy.deepcopy(self.state.target if self.config.target_acts else self.state.network)
+        if not all(weight.isfinite().all() for weight in self.state.optimiser.weights):
+            raise UserError(
+                "the weights became NaN or infinite. The last good checkpoint is kept. Start again "
+                "with a lower --lr, or with smaller rewards."
+            )
+        return Policy(player, self.reward_unit)
+
+    def look(self) -> dict:
+        with seeded(self.config.seed, self.state.steps, 0):  # so that it changes nothing learned
+            if self.config.render:
+                show(WithBars(self.game, self.config, self.policy()), fresh_seed())
+            return self.judge.look(self.policy(), self.latest, self.folder)
+
+    def save(self, finished: bool = False) -> None:
+        policy = self.policy()
+        state = state_dict(self.state)
+        if self.config.algo == "a3c":  # whose workers would change it while it is written
+            state = copy.deepcopy(state)
+        write_config(self.folder, self.config.changed(finished=finished))
+        policy.save(self.folder / "last.pt", state=state, progress={"rows": self.rows})
+        if not self.judge.best:  # until some policy has been judged, the latest is the best
+            policy.save(self.folder / "best.pt", best={"episodes": 0})
+        text = io.StringIO()
+        writer = csv.DictWriter(text, columns_of(self.rows), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(self.rows)
+        try:
+            write(self.folder / "metrics.csv", text.getvalue().encode())
+            if self.rows:
+                draw_curves(self.folder / "curves.png", self.config, self.rows)
+        except UserError as error:  # Windows will not replace a file that is open in a spreadsheet
+            warn(f"rlgames: {error}")
+
+
+def open_log(name: str, run: Run, stack: ExitStack) -> Callable:
+    """metrics.csv is always written. A log takes the same rows somewhere else as they come."""
+    if name == "tensorboard":
+        from torch.utils.tensorboard import SummaryWriter
+
+        writer = stack.enter_context(SummaryWriter(run.folder / name, flush_secs=5))
+        return lambda row: [writer.add_scalar(key, row[key], row["step"]) for key in row]
+    if name == "wandb":
+        import wandb
+
+        project = os.getenv("WANDB_PROJECT", "rlgames")
+        logger = wandb.init(project=project, dir=run.folder, config=dict(run.config))
+        stack.enter_context(logger)
+        return lambda row: logger.log(row, step=row["step"])
+    from IPython import display
+
+    place = display.display("The curves will appear here.", display_id=True)
+
+    def redraw(row: dict) -> None:
+        if place and "eval_score" in row:
+            draw_curves(run.folder / "curves.png", run.config, run.rows)
+            place.update(display.Image(run.folder / "curves.png"))
+
+    return redraw
+
+
+def learn(run: Run, logs: list[Callable], progress: Callable) -> None:
+    """Go on until the game is solved or a budget is spent."""
+    config = run.config
+    state = run.state
+    judge = run.judge
+    budget = config.steps or math.inf
+    clock = time.time() - (run.rows[-1]["seconds"] if run.rows else 0)  # with earlier commands
+    stats: dict = {}  # what was reported since the last row
+    last_look = last_row = state.steps
+    wait = config.eval_pace  # in steps, so that a seed repeats on any computer
+    next_save = time.time() + 20
+
+    def add_row(evaluation: dict) -> None:
+        """An agent reports thousands of times a second. A row has the means since the last."""
+        row = {"seconds": time.time() - clock} | means_of([*run.latest][-20:]) | evaluation
+        row |= {name: np.mean(values) for name, values in stats.items()}
+        row = {name: float(f"{value:.7g}") for name, value in row.items() if not math.isnan(value)}
+        run.rows.append({"step": state.steps} | row)
+        stats.clear()
+        for log in logs:
+            log(run.rows[-1])
+
+    with suppress(OutOfTime), closing(run.reports()) as reports:
+        while state.steps < budget and not judge.solved:
+            before = state.steps
+            episodes, news = next(reports)
+            run.latest += episodes
+            for name, value in news.items():
+                stats.setdefault(name, []).append(value)
+            if not math.isfinite(news.get("loss", 0)):
+                run.policy()  # which checks the weights
+
+            if state.steps >= last_look + (config.eval_every or wait):
+                add_row(run.look())
+                last_look = state.steps
+                # Looks grow rarer as the run goes on, and a costly one earns a longer wait.
+                wait = np.clip(state.steps // 4, config.eval_pace, 10 * config.eval_pace)
+                wait = max(wait, 3 * judge.cost if config.slow else judge.cost // 4)
+            elif last_row + max(250, last_row // 100) <= state.steps < budget:
+                add_row({})
+                last_row = state.steps
+            if (every := config.snapshot_every) and state.steps // every > before // every:
+                run.policy().save(run.folder / "snapshots" / f"{state.steps // every * every}.pt")
+            if (now := time.time()) > next_save:
+                run.save()
+                next_save = now + max(20, 30 * (time.time() - now))  # a replay may be large
+            progress(max(state.steps / budget, (now - run.began) / (run.deadline - run.began)))
+    # The closing episodes may take as long as the run did, or half a minute.
+    now = time.time()
+    judge.envs.deadline = min(judge.envs.deadline, now + max(30, now - run.began))
+    if state.steps > last_look:
+        add_row(run.look())
+
+
+def exit_for(number: int, _: object) -> None:
+    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+
+@contextmanager
+def on_signals(handler: Any) -> Iterator[None]:
+    """Ctrl-C, SIGTERM, a closed terminal and Ctrl-Break. What is ignored, as by nohup, stays so."""
+    with ExitStack() as stack:
+        for number in signal.Signals:
+            ends_us = number.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")
+            if ends_us and signal.getsignal(number) != signal.SIG_IGN:
+                with suppress(ValueError):  # only the main thread gets signals
+                    stack.callback(signal.signal, number, signal.signal(number, handler))
+        yield
+
+
+def command(config: Config, *words: object) -> str:
+    """A command line for a run, the way that this user starts the program."""
+    line = ["python", sys.argv[0]] if Path(sys.argv[0]).name == Path(__file__).name else ["rlgames"]
+    line += map(str, words)
+    if not is_trusted(config):
+        line += ["--env", config.env]
+    return subprocess.list2cmdline(line) if os.name == "nt" else shlex.join(line)
+
+
+def finish(run: Run) -> str:
+    """Score and record the best policy. Returns the run's result in words."""
+    config = run.config
+    judge = run.judge
+    best = judge.best or run.policy()
+    episodes = judge.record if config.real_time else judge.play(best, 8 if config.slow else 20)
+    top = max(episodes, key=lambda episode: rank([episode]), default=Episode(0))
+    keep_episode(run.folder, WithBars(run.game, config, best), top, judge.envs.deadline + 2)
+    words = f"{'Solved' if judge.solved else 'Budget spent'} after {run.state.steps:,} steps. "
+    if episodes:
+        which = "of its latest training" if config.real_time else "fresh"
+        words += f"The best policy {in_words(episodes, which)}."
+    else:
+        words += "There was no time to score the best policy, so use eval."
+    if config.random_score is not None:
+        words += f" Random play scores {config.random_score:.4g}."
+    return words
+
+
+def train_run(run: Run, progress: Callable) -> str:
+    config = run.config
+    closing_time = run.deadline + max(5, 3 * (config.minutes or 0))  # half of what we may run over
+    with seeded(config.seed, run.state.steps), on_signals(exit_for), ExitStack() as stack:
+        with reading("--log"):
+            logs = [open_log(name, run, stack) for name in set(config.log)]
+        run.judge.envs = stack.enter_context(evaluating(run.game, config, closing_time))
+        finished = False
+        try:
+            if not run.state.steps:
+                run.save()
+            learn(run, logs, progress)
+            finished = True
+        finally:
+            with on_signals(signal.SIG_IGN):
+                run.save(finished)
+            if not finished:
+                resume = command(config, "train", "--resume", run.folder)
+                print(f"Saved at step {run.state.steps:,}. To go on: {resume}")
+        return finish(run)
+
+
+RESUMABLE = "steps minutes stop_at device label log render eval_every snapshot_every"
+
+
+def renewed(folder: Path, env: Game, given: dict) -> tuple[Game, Config]:
+    """The game and the config with which a stored run goes on."""
+    stored = read_config(folder)
+    if (folder / "best.pt").exists():  # which keeps a tuple as such, where JSON makes a list of it
+        stored = stored.changed(env_args=read_checkpoint(folder)["config"].env_args)
+    if given.keys() & {"steps", "minutes"}:  # a new budget takes the place of the whole old one
+        given = dict(steps=None, minutes=None) | given
+    config = checked(dict(stored) | given)
+    for name in given.keys() - RESUMABLE.split():
+        if getattr(config, name) != getattr(stored, name):
+            raise UserError(f"a resumed run keeps its {flag(name)}. Leave it out, or start anew.")
+    game, config = game_of(config, env)
+    code = config.code
+    if not (callable(env) or config.own_network or code.endswith(new := code_hash(env, config))):
+        code += f"+{new}"  # a run that goes on with other code is like no run of either
+    finished = config.finished and not given.keys() & {"steps", "stop_at"}
+    return game, config.changed(code=code, finished=finished, device_used=pick_device(config))
+
+
+def open_run(folder: Path, game: Game, config: Config, own: Callable | None, began: float) -> Run:
+    if not any(folder.glob("*.pt")):  # a seed that has not had its turn
+        return Run(folder, game, first_policy(game, config, own), began)
+    last = folder / "last.pt"
+    best_alone = not (last.exists() or (folder / "metrics.csv").exists())  # as people share it
+    policy = load(folder if best_alone else last, network=own)
+    policy.config = policy.network.config = config
+    run = Run(folder, game, policy, began)
+    if not best_alone:
+        saved = read_checkpoint(last)
+        with reading(last):
+            restore(run.state, saved["state"])
+            run.rows = saved["progress"]["rows"]
+    best = read_checkpoint(folder)["best"] if (folder / "best.pt").exists() else {}
+    if best.get("episodes"):
+        run.judge.best = load(folder, network=own)
+        if config.real_time:  # any other game judges it again
+            run.judge.record = [Episode(best["score"])] * best["episodes"]
+    return run
+
+
+# == Seeds, and the train command =================================================================
+#
+# With --seeds, each seed gets a folder with its config.json at once. Then joblib trains them, as
+# many at a time as there are cores for. A job may be on another computer, so it talks to us through
+# the folder. It writes its progress there, and saves and stops once we let go of the folder's lock.
+
+
+def progress_bar(heading: str, total: int) -> tqdm:
+    warn(heading)
+    layout = "{percentage:3.0f}%|{bar}| {elapsed}{postfix}"
+    pause = 0.2 if sys.stderr.isatty() else 2
+    return tqdm(total=total, bar_format=layout, mininterval=pause, miniters=0)
+
+
+def train_alone(run: Run) -> None:
+    config = run.config
+    heading = f"Training {config.algo} on {config.env} ({config.kinds[-1]}), "
+    with progress_bar(f"{heading}on device {config.device_used}, in {run.folder}", 1) as bar:
+
+        def progress(spent: float) -> None:
+            if bar.update(min(spent, 1) - bar.n):  # it was time to draw it
+                bar.set_postfix({"step": f"{run.state.steps:,}"} | means_of(run.latest))
+
+        words = train_run(run, progress)
+    print(words)
+
+
+def train_seed(folder: Path, game: Game, config: Config, own: Callable | None, place: str) -> Any:
+    """Returns the result in words. An exception is returned too, so that the other seeds go on."""
+    next_time = 0.0
+
+    def progress(spent: float) -> None:
+        nonlocal next_time
+        if time.time() > next_time:
+            next_time = time.time() + 1
+            with suppress(UserError):  # on Windows, while it is being read
+                write(folder / ".progress", str(spent).encode())
+            with suppress(filelock.Timeout), filelock.FileLock(folder.parent / ".lock", timeout=0):
+                raise KeyboardInterrupt
+
+    try:
+        os.chdir(place)
+        with claim(folder):
+            progress(0)
+            return train_run(open_run(folder, game, config, own, time.time()), progress)
+    except (UserError, KeyboardInterrupt) as error:
+        return error
+    except BaseException:
+        return ChildProcessError(f"{folder} failed:\n{traceback.format_exc()}")
+
+
+def train_seeds(configs: dict[Path, Config], game: Game, own: Callable | None, lock: Any) -> None:
+    import joblib
+
+    for path, config in configs.items():
+        write_config(path, config)
+    paths = [path for path in configs if not configs[path].finished]
+    jobs = [(train_seed, (path, game, configs[path], own, os.getcwd()), {}) for path in paths]
+    at_once = 1 if config.real_time else max(1, joblib.cpu_count() // (config.actors + config.slow))
+    parallel = joblib.Parallel(at_once, batch_size=1, initializer=follow, initargs=[os.getpid()])
+    heading = f"Training {config.algo} on {config.env}: {len(paths)} unfinished seeds"
+    with on_signals(exit_for), futures.ThreadPoolExecutor(1) as thread, lock:
+        results = thread.submit(parallel, jobs)
+        with progress_bar(heading, len(paths)) as bar:
+            while not futures.wait([results], 0.5).done:
+                files = [path / ".progress" for path in paths if (path / ".progress").exists()]
+                with suppress(OSError):
+                    bar.update(sum(min(1, float(file.read_text())) for file in files) - bar.n)
+    for path, result in zip(paths, results.result()):
+        (path / ".progress").unlink(missing_ok=True)
+        print(f"{path.name}: {result if isinstance(result, str) else 'Failed.'}")
+    for result in results.result():
+        if isinstance(result, BaseException):
+            raise result
+
+
+def new_folder(config: Config) -> Path:
+    """A folder under runs/ that is ours alone, even if other runs start at the same moment."""
+    game = re.sub(r"\W+", "-", re.split(r"[:/\\]", config.env)[-1])
+    for number in itertools.count(1):
+        folder = Path("runs", f"{game}-{config.algo}-{number}")
+        with reading(folder), suppress(FileExistsError):
+            folder.mkdir(parents=True)
+            break
+    return folder
+
+
+def train(
+    algo: str | None = None,
+    env: Game = None,
+    *,
+    out: str | Path | None = None,
+    resume: str | Path | None = None,
+    network: Callable | None = None,
+    seeds: Any = None,
+    **settings: object,
+) -> Path:
+    """Train an agent, and return the folder of its run. Every flag of `train` is a keyword.
+
+    `env` is a Gymnasium id (CartPole-v1 by default), any other name that --env takes, or a function
+    that makes the game, and `env_args` is a dict of its arguments. `network` takes an observation's
+    shape and returns your own encoder: a torch Module from a float batch to (batch, features).
+    With `seeds`, the folder holds one run for each.
+    """
+    began = time.time()
+    given = {name: value for name, value in settings.items() if value is not None}
+    if seeds and (resume or "seed" in given) or resume and out not in (None, resume):
+        raise UserError("a resumed run keeps its --out and its seeds, and --seeds replaces --seed.")
+    configs = {}  # by folder
+    if resume:
+        folder = Path(resume).expanduser()
+        for path in sorted(folder.glob("seed-*")) or [folder]:
+            game, config = renewed(path, env, given | ({"algo": algo} if algo else {}))
+            configs[path] = config
+        lock = claim(folder)
+    else:
+        env = env or "CartPole-v1"
+        game = registered(env)
+        config = configure(algo, env, given, bool(network))
+        check_request(config)
+        versions = {library.__name__: str(library.__version__) for library in (torch, gym, np)}
+        versions |= dict(rlgames=__version__, python=sys.version)
+        config = config.changed(code=code_hash(env, config), versions=versions)
+        config = config.changed(device_used=pick_device(config))
+        each_seed = [checked(dict(config) | {"seed": seed}) for seed in seeds or []]
+        policy = first_policy(game, config, network)
+        folder = Path(out).expanduser() if out else new_folder(config)
+        lock = claim(folder)
+        if any(any(folder.glob(name)) for name in ("config.json", "metrics.csv", "*.pt", "seed-*")):
+            raise UserError(f"{folder} already holds a run. Use another --out, or --resume.")
+        configs = {folder / f"seed-{each.seed}": each for each in each_seed} or {folder: config}
+    if folder not in configs:
+        train_seeds(configs, game, network, lock)
+    else:
+        with lock:
+            if resume:
+                train_alone(open_run(folder, game, config, network, began))
+            else:
+                train_alone(Run(folder, game, policy, began))
+    if not (callable(env) or network):  # which a command line cannot name
+        print(f"Next: {command(config, 'watch' if folder in configs else 'eval', folder)}")
+    return folder
+
+
+# ###################################### PART V. THE DESKTOP ######################################
+
+
+def calibrate(path: Path) -> None: ...
+
+
+# ####################################### PART VI. COMMANDS #######################################
+
+import argparse
+import gc
+
+# == Extracting ===================================================================================
+#
+# Coursework needs one lesson, not this whole file, and a second copy of it would drift. So a script
+# is cut from Part I: the lesson's function, what that names, what those name, and so on. Below them
+# goes a command line. That is a template, and each $name in it is filled with one of the pieces.
+import string
+
+from torch.multiprocessing.spawn import ProcessException
+
+SCRIPT_HEAD = """\
+# From rlgames. Copyright (c) 2026 The rlgames authors. SPDX-License-Identifier: MIT
+# Run one seed:  python {name} --seed 0 --out runs/{algo}/0
+# Draw it beside a variant:  rlgames plot runs/{algo}/* runs/mine/* --out {algo}.png
+"""
+SCRIPT_IMPORTS = """
+import argparse
+import copy
+import inspect
+import json
+import random
+import sys
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.distributions import Categorical
+"""
+SCRIPT_MAIN = """
+
+def record(env: gym.Env, model: Any, path: Path) -> None:
+    from PIL import Image  # pip install pillow
+
+    obs, _ = env.reset()
+    frames = []
+    for _ in range(1000):  # one episode, or this much of it, with no exploration
+        frames.append(Image.fromarray(env.render()).quantize())  # a GIF has 256 colours
+        $act
+        obs, _, terminated, truncated, _ = env.step(action)
+        if terminated or truncated:
+            break
+    path.parent.mkdir(parents=True, exist_ok=True)
+    frames[0].save(path, "GIF", save_all=True, append_images=frames[1:], duration=40, loop=0)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Train, and print each episode's score as CSV.")
+    parser.add_argument("--out", type=Path, help="a folder for metrics.csv, model.pt, config.json")
+    parser.add_argument("--record", type=Path, metavar="FILE.gif", help="film the trained policy")
+    parameters = inspect.signature($function).parameters
+    for name, parameter in parameters.items():  # each gets a flag, and so will one that you add
+        flag = "--env" if name == "env_id" else "--" + name.replace("_", "-")
+        default = parameter.default
+        if isinstance(default, bool):
+            parser.add_argument(flag, action=argparse.BooleanOptionalAction, default=default)
+        elif not callable(default):
+            parser.add_argument(flag, type=type(default), default=default, help=f"({default})")
+    words = [] if "ipykernel" in sys.modules else sys.argv[1:]  # a notebook's flags go in the []
+    parts = {"make_env": $make_env}  # the arguments that are not flags
+    $own
+    $parts
+    args = parser.parse_args(words)
+    if args.out and (args.out / "metrics.csv").exists():
+        sys.exit(f"{args.out} holds a run already. Choose another --out.")
+    columns = [$columns]
+    episodes = []  # the figures of each, in those columns
+    rows = []  # of metrics.csv: the step, and each figure's mean over the last 20 episodes
+
+    def log(step: int, *figures: float) -> None:
+        episodes.append(figures)
+        print(f"{len(episodes)},{figures[0]}", flush=True)
+        means = np.mean(episodes[-20:], axis=0)
+        if not rows or 20 * step // args.steps > 20 * rows[-1][0] // args.steps:  # at every 5%
+            report = [f"{name} {mean:.4g}" for name, mean in zip(columns, means)]
+            print(f"step {step:,}:", *report, file=sys.stderr)
+        rows.append([step, *means])
+
+    print("episode,score")
+    torch.set_num_threads(1)  # quick for small batches, and several seeds can run side by side
+    settings = {name: value for name, value in vars(args).items() if name in parameters}
+    model = $function(args.env, log=log, **settings, **parts)$to_cpu
+    if args.out:
+        args.out.mkdir(parents=True, exist_ok=True)
+        header = ",".join(["step", *columns])
+        np.savetxt(args.out / "metrics.csv", rows, "%.9g", ",", header=header, comments="")
+        config = {"script": Path(sys.argv[0]).name, "algo": "$algo", **vars(args)}
+        del config["out"], config["record"]  # they change nothing that is learned
+        (args.out / "config.json").write_text(json.dumps(config, indent=2))
+        $save
+    if args.record:
+        record(parts["make_env"](args.env, args.seed, render_mode="rgb_array"), model, args.record)
+
+
+if __name__ == "__main__":
+    main()
+"""
+PIECES = {  # what a script has, unless its lesson has a piece of that name
+    "make_env": "vector_env",
+    "columns": '"score"',
+    "to_cpu": ".cpu()",
+    "act": 'action = model(floats(obs, "cpu")).argmax().item()',
+    "save": 'torch.save(model.state_dict(), args.out / "model.pt")  # reload by load_state_dict',
+}
+PIXELS = """
+    if shows_pictures(parser.parse_args(words).env):
+        parts |= {"make_env": pixel_env, "make_network": NatureCNN}
+        parser.set_defaults(steps=1_000_000)  # pictures need more steps, and gentler ones
+        parser.set_defaults(%s)"""
+DQN_PARTS = """
+    parser.add_argument("--prioritized", action="store_true", help="prioritized replay")
+    parser.add_argument("--alpha", type=float, default=0.6, help="its exponent (0.6)")
+    if parser.parse_args(words).prioritized:  # the lambda runs later, once args has been read
+        parts["make_buffer"] = lambda size: PrioritizedBuffer(size, args.steps, args.alpha)"""
+LESSONS = {  # --plain leaves out the piece "parts"
+    "qlearning": {
+        "function": "q_learning",
+        "make_env": "seeded_env",
+        "to_cpu": "",
+        "act": "action = int(model[obs].argmax())",
+        "save": 'torch.save(torch.tensor(model), args.out / "model.pt")  # (states, actions)',
+        "own": 'parser.add_argument("--device", default="cpu", help="has no effect on a table")',
+    },
+    "dqn": {
+        "function": "plain_dqn",
+        "parts": DQN_PARTS + PIXELS % "lr=1e-4, batch_size=32, train_every=4, target_every=1000",
+        "columns": '"score", "predicted_return", "real_return"',
+    },
+    "reinforce": {"function": "plain_reinforce", "parts": PIXELS % "lr=1e-4, batch_episodes=1"},
+    "a3c": {"function": "plain_a3c", "parts": PIXELS % "lr=1e-4, critic_lr=1e-4, n_steps=20"},
+    "ppo": {
+        "function": "plain_ppo",
+        "parts": PIXELS % "gamma=0.99, lr=2.5e-4, epochs=4",
+        "act": """
+        output = model(floats(obs, "cpu")).detach().numpy()
+        if isinstance(env.action_space, gym.spaces.Box):
+            action = output.clip(env.action_space.low, env.action_space.high)  # the Gaussian's mean
+        else:
+            action = int(output.argmax())""",
+    },
+}
+
+
+def names_in(tree: ast.AST) -> set[str]:
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+
+
+def with_what_it_needs(text: str) -> str:
+    """Above this code, put what it needs of Part I, with the comments, and then the imports."""
+    source = Path(__file__).read_text("utf-8")
+    lines = source.splitlines(keepends=True)
+    last = plain_ppo.__code__.co_firstlineno  # the last definition of Part I
+    course = [node for node in ast.parse(source).body if node.lineno <= last]
+    needed = names_in(ast.parse(text))
+    for node, above in itertools.pairwise(reversed(course)):  # each names only what is above it
+        if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name in needed:
+            needed |= names_in(node)
+            text = "".join(lines[above.end_lineno : node.end_lineno]) + text
+    text = re.sub(r"(?m)^# Try:.*\n(#.*\n)*\n*", "", text)  # each ends the lesson before
+    imports = SCRIPT_IMPORTS.splitlines()
+    return "\n".join(line for line in imports if not line or line.split()[-1] in needed) + text
+
+
+def extract(algo: str, plain: bool = False, out: Path | None = None) -> None:
+    if algo not in LESSONS:
+        raise UserError(f'{algo} has no script. Read the chapter "{algo.upper()}" of rlgames.py.')
+    path = out or Path(f"{algo}.py")
+    if path.exists():
+        raise UserError(f"{path} exists, and may hold your work. Choose another name with --out.")
+    pieces = {name: piece.strip() for name, piece in (PIECES | LESSONS[algo]).items()}
+    if plain:
+        pieces.pop("parts", None)
+    ending = string.Template(SCRIPT_MAIN).safe_substitute(pieces, algo=algo)
+    ending = re.sub(r" *\$\w+\n", "", ending)  # the line of a piece that this script lacks
+    script = SCRIPT_HEAD.format(name=path.name, algo=algo) + with_what_it_needs(ending)
+    write(path, script.encode())
+    print(f"Wrote {path}. Run it with: python {subprocess.list2cmdline([path])}")
+
+
+# == Command line =================================================================================
+#
+# Each command is a function, and argparse calls it. The fields of Settings are train's flags.
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> Any:
+        raise UserError(f"{message}. See --help.")
+
+
+def key_and_value(text: str) -> tuple[str, object]:
+    """What is no value in Python or in JSON is a word."""
+    key, value = text.split("=", 1)
+    for parse in ast.literal_eval, json.loads:
+        with suppress(SyntaxError, ValueError):
+            return key, parse(value)
+    return key, value
+
+
+ENV_ARG = dict(dest="env_args", action="append", type=key_and_value, metavar="KEY=VALUE")
+
+
+def add_settings(add: Callable, words: list[str]) -> None:
+    """--help shows the common ones. With --algo, it shows that agent's, with its real defaults."""
+    shown = dict.fromkeys("steps minutes stop_at seed preset env_args device label log".split(), "")
+    asked = dict(re.findall(r"--(\w+)[ =]([^-\s]\S*)", " ".join(words)))
+    if "algo" in asked and {"-h", "--help"} & {*words}:
+        env = asked.get("env", "CartPole-v1")
+        config = configure(asked["algo"], env, {"preset": asked.get("preset")})
+        defaults = dict(config) | {"stop_at": config.goal}
+        defaults["epsilon"] = ",".join(f"{step}:{chance:g}" for step, chance in config.epsilon)
+        shown = {name: f" ({defaults[name]})" for name in settings_for(config)}
+    special = {"log": dict(action="extend", nargs="*"), "env_args": ENV_ARG}
+    for name, field in FLAGS.items():
+        options: Any = special.get(name, {"metavar": "X"})
+        if field.annotation in (bool, bool | None):
+            options = {"action": argparse.BooleanOptionalAction}
+        text = f"{field.description}{shown[name]}" if name in shown else argparse.SUPPRESS
+        add(flag(name), help=re.sub(r" \((None|\[]|{})\)", "", text), **options)
+
+
+def eval_command(runs: list[Path], as_json: bool = False, **options: Any) -> None:
+    """One run gets a line for each of its two policies, and several get a table."""
+    alone = len(runs) == 1 and is_run(runs[0])
+    if as_json or not alone:
+        result = evaluate_run(runs[0] if alone else runs, **options)
+        return print(json.dumps(result) if as_json else table_of(result["groups"]))
+    run = runs[0].expanduser()
+    for path in filter(Path.is_file, [run, run / "best.pt", run / "last.pt"]):
+        print(f"{path} {in_words(fresh_episodes(path, **options))}.")
+
+
+def watch_command(**options: Any) -> None:
+    print(f"The episode scored {record(**options):.5g}.")
+
+
+def make_parser(words: list[str]) -> Parser:
+    parser = Parser(description="Teach an agent to play a game. Start with: train --algo dqn")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add_command(name: str, call: Callable, job: str) -> Callable:
+        sub = commands.add_parser(name, help=job, description=job, allow_abbrev=False)
+        sub.set_defaults(call=call)
+        sub.argument_default = argparse.SUPPRESS  # the function's own defaults hold
+        return sub.add_argument
+
+    add = add_command("train", train, "train an agent; --algo and --env add their flags to --help")
+    add("--algo", choices=AGENTS, help="the agent; if in doubt, dqn")
+    add("--env", help="a Gymnasium id (CartPole-v1), package:Id, file.py:Factory or profile.toml")
+    add("--out", help="the run's folder (a new one in runs/)")
+    add("--resume", metavar="RUN", help="carry on a run, or all seeds in a folder")
+    add("--seeds", nargs="+", help="a run for each seed, in OUT/seed-N")
+    add_settings(add, words)
+
+    add_to_eval = add_command("eval", eval_command, "score the best and the last policy")
+    add_to_eval("runs", type=Path, nargs="+", help="runs or .pt files; several give a table")
+    add_to_eval("--episodes", type=int, help="how many (100, or 20 of a slow game)")
+    add_to_eval("--json", dest="as_json", action="store_true", help="print one object")
+    add_to_watch = add_command("watch", watch_command, "see a run's best policy play an episode")
+    add_to_watch("run", help="a run's folder, or a .pt file")
+    add_to_watch("--record", dest="path", help="a .gif or .webp, and no window")
+    for add in add_to_eval, add_to_watch:
+        add("--env", help="the game, unless it is a registered id")
+        add("--env-arg", help="change a keyword argument of the game", **ENV_ARG)
+        add("--seed", type=int, help="picks the episodes (0)")
+
+    add = add_command("plot", plot, "draw runs on one chart, with seeds as a mean and a band")
+    add("runs", nargs="+", help="runs, folders of runs, or patterns")
+    add("--out", dest="path", help="the chart (plot.png)")
+    add("--columns", nargs="+", help="of metrics.csv (the scores)")
+    add("--smooth", type=int, help="average each seed's curve over so many points")
+
+    add = add_command("extract", extract, "write one lesson of the course as a stand-alone script")
+    add("algo", choices=LESSONS | AGENTS)
+    add("--plain", action="store_true", help="the function alone, with no parts for pictures")
+    add("--out", type=Path, help="the script (the lesson's name, as a .py)")
+
+    add = add_command("calibrate", calibrate, "make a desktop game's profile, by questions")
+    add("path", type=Path, help="a .toml file to make, or to add to")
+    return parser
+
+
+def main(words: Any = None) -> int:
+    """Run a command, and return its exit code."""
+    words = sys.argv[1:] if words is None else words
+    gc.freeze()  # the collector would spend a second re-reading torch's objects, mostly at exit
+    os.environ.pop("MPLBACKEND", None)  # a notebook's, which this Python may lack
+    # Gymnasium would print a traceback for what one line tells, if it came from another process.
+    noise = r"(?s).*(ERROR: (Received|Raising|.*(UserError|Interrupt))|pending call)"
+    warnings.filterwarnings("ignore", noise)
+    with suppress(AttributeError):  # a file on Windows lacks most letters
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    options: dict = {}
+    try:
+        options = vars(make_parser(words).parse_args(words))
+        if "env_args" in options:
+            options["env_args"] = dict(options["env_args"])
+        options.pop("call")(**options)
+    except (UserError, ChildProcessError, ProcessException) as error:
+        warn(f"rlgames: {error}")
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        return 130
+    except SystemExit as error:
+        if options and not error.code:  # a game's exit with 0 must not pass for our success
+            raise SystemExit("rlgames: the game called sys.exit.") from error
+        raise
+    return 0
+
+
+if __name__ == "__main__":  # run under the module's name, by which workers and games import it too
+    sys.exit(importlib.import_module(Path(__file__).resolve().stem).main())
