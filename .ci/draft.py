@@ -9,24 +9,16 @@ short course: five algorithms, each one function. Nobody has to read further to 
 
 writes one as a script for your homework. To find a chapter, search for its name after "# == ".
 
-    I.   The course   The problem, Setting up, Q-learning, DQN, Prioritized replay, Pixels,
-                      REINFORCE, A3C, PPO
-    II.  Agents       Parallel environments, Returns and networks, Scaling inputs, Action masks,
-                      Continuous actions, Action heads, N-step replay, Double DQN, Schedules,
-                      The DQN loop, Prioritized replay, Value histograms, A critic, PPO, Workers,
-                      A3C, RBI, Sequences
-    III. Games        Episodes, Kinds of game, Making games, Naming games, Shaping, Tidying,
-                      Parts, Packing, Preparing games, Random play, Playing in the background,
-                      Working ahead, Pixels, Atari, Mario
-    IV.  Machinery    Agents, Settings, Files, Fingerprints, Building networks, Policies,
-                      Evaluation, Experiments, Scoring runs, Charts, Recordings, Logs, The learner,
-                      Metrics, Keeping time, Judging, Checkpoints, Telling the user, Signals,
-                      The run's loop, Looking a game over, Starting a run, Several seeds,
-                      Training, Extracting
-    V.   Desktop      Reading a score, Profiles, Screen and keyboard, Windows, Launching, Mishaps,
-                      Keeping the beat, Getting into a game, Desktop games, Calibrating,
-                      The interview
-    VI.  Commands     Flags, Command line, Older names
+    I.   The course    The problem, Setting up, Q-learning, DQN, Prioritized replay, Pixels,
+                       REINFORCE, A3C, PPO
+    II.  Agents        Settings, Processes, Parallel environments, Networks, The replay, Double DQN,
+                       Action heads, Actor-critics, PPO on rollouts, RBI, Presets
+    III. Environments  Observations, Scores and shaping, Atari, Mario, Making environments,
+                       Kinds of game, Random play
+    IV.  Running       Files, Policies, Starting a run, Evaluation, Recordings, Charts and tables,
+                       Training, The train command
+    V.   The desktop   DESKTOP
+    VI.  Commands      Extracting, Command line
 
 A comment such as (batch, actions) gives a tensor's shape.
 """
@@ -248,6 +240,9 @@ def q_learning(
 #
 # The max of noisy guesses is too high on average. Against this *overestimation*, double DQN (van
 # Hasselt et al., 2016) lets the network choose the next action, and the target network value it.
+# To show it, we log each episode's predicted return beside its real one. That works where luck is
+# large and actions differ little, as on FrozenLake8x8-v1. On CartPole it does not: there Q runs
+# far too high, with double DQN as much as without it.
 
 
 class ReplayBuffer:
@@ -333,7 +328,9 @@ def plain_dqn(
     return network
 
 
-# Try: DQN_TRY
+# Try: python rlgames.py extract dqn --plain; python dqn.py --env FrozenLake8x8-v1 --steps 12000
+# ends with a predicted_return that is 0.05 to 0.3 above the real_return. Add --double, and on most
+# seeds they end within 0.04 of each other. Truer values need not play better: the score is lower.
 
 
 # == Prioritized replay ===========================================================================
@@ -378,7 +375,9 @@ class PrioritizedBuffer:
         self.highest = max(self.highest, priorities.max().item())
 
 
-# Try: PER_TRY
+# Try: python rlgames.py extract dqn; python dqn.py --env FrozenLake8x8-v1 --steps 12000 --double
+# ends by reaching the goal in at most 15% of its episodes. Only the goal pays, and uniform draws
+# seldom replay those few steps. Add --prioritized, and it is 20% to 85%.
 
 
 # == Pixels =======================================================================================
@@ -468,7 +467,9 @@ def pixel_env(env_id: str, seed: int, **options: Any) -> gym.Env:
     return gym.wrappers.FrameStackObservation(env, 4)  # a stack shows motion: (4, 84, 84)
 
 
-# Try: PIXELS_TRY
+# Try: python rlgames.py extract dqn; python dqn.py --env ALE/MsPacman-v5 --steps 28000
+# takes about ten minutes on one core. Our one run ended at a score of 965, where random play gets
+# 260. Add --record pacman.gif to see it play. The paper trained for 50 million steps.
 
 
 # == REINFORCE ====================================================================================
@@ -654,7 +655,9 @@ def plain_a3c(
     return actor
 
 
-# Try: A3C_TRY
+# Try: python rlgames.py extract a3c --plain; python a3c.py
+# gets to scores of 400 within a minute. Add --entropy-weight 10. Now it pays better to stay
+# undecided than to balance well, and the score stays below 150.
 
 
 # == PPO ==========================================================================================
@@ -747,7 +750,9 @@ def plain_ppo(
     return actor
 
 
-# Try: PPO_TRY
+# Try: python rlgames.py extract ppo --plain; python ppo.py --env Pendulum-v1
+# swings the pendulum up, and scores −250 by step 30,000. Add --clip 1000, which never clips. Ten
+# epochs now carry π far from the policy that played, and by then it still scores below −1,300.
 
 
 # ######################################## PART II. AGENTS ########################################
@@ -817,7 +822,7 @@ Natural = Annotated[int, Field(ge=0), BeforeValidator(float)]  # so that 1e5 is 
 Count = Annotated[Natural, Field(ge=1)]
 
 
-class Settings(BaseModel, extra="forbid", use_attribute_docstrings=True, defer_build=True):
+class Settings(BaseModel, frozen=True, use_attribute_docstrings=True, defer_build=True):
     # These change nothing that is learned, so a resumed run may change them.
     steps: Count | None = 1_000_000
     """the budget, in steps over all parallel environments"""
@@ -1005,7 +1010,7 @@ class Settings(BaseModel, extra="forbid", use_attribute_docstrings=True, defer_b
 FLAGS = Settings.model_fields
 
 
-class Config(Settings, frozen=True, ser_json_inf_nan="strings"):
+class Config(Settings, frozen=True, extra="forbid", ser_json_inf_nan="strings"):
     """The settings, and the facts of a run that have no flag."""
 
     algo: str
@@ -1037,7 +1042,7 @@ class Config(Settings, frozen=True, ser_json_inf_nan="strings"):
     format: Literal[2] = 2  # of the run's files
     rules: int = 2  # the format that the run began in: it keeps that one's preparation and network
 
-    def changed(self, **changes: object) -> "Config":
+    def changed(self, **changes: Any) -> "Config":
         return Config(**dict(self) | changes)
 
     @property
@@ -1104,7 +1109,8 @@ def work(number: int, parent: int, seed: int, queue: Any, job: Callable, shared:
 def workers(count: int, job: Callable, shared: object) -> Generator:
     """Run `job(number, shared)` in processes. Tensors in `shared` are the same memory in all."""
     queue = multiprocessing.get_context("spawn").Queue(count)
-    copied = CloudpickleWrapper(lambda: job)  # unlike plain pickling, it can carry a lambda
+    # Unlike plain pickling, this wrapper can carry a lambda.
+    copied = CloudpickleWrapper(lambda: job)  # type: ignore[type-var]
     with script_hidden():
         arguments = os.getpid(), fresh_seed(), queue, copied, shared
         team = torch.multiprocessing.spawn(work, arguments, count, join=False)
@@ -1179,7 +1185,8 @@ def own_actions(config: Config, chosen: Tensor) -> Array:
     if all(config.choices):
         return actions + config.low
     centre, radius = centre_and_radius(config)
-    return np.float32(centre + radius * actions).clip(*np.float32([config.low, config.high]))
+    low, high = np.array([config.low, config.high], float)
+    return (centre + radius * actions).clip(low, high).astype(np.float32)
 
 
 class Envs:
@@ -1237,7 +1244,7 @@ class Envs:
             next_obs[i] = info["final_obs"][i]
             episodes.append(info["final_info"]["result"][i])
         terminated = terminated | info.get("life_lost", False)  # see the wrapper Shaping
-        return Step(np.float32(reward), next_obs, terminated, done, obs, episodes)
+        return Step(reward.astype(np.float32), next_obs, terminated, done, obs, episodes)
 
     def step(self, actions: Tensor) -> Step:
         self.send(actions)
@@ -1329,7 +1336,8 @@ def make_encoder(config: Config, seen: Tensor) -> nn.Module:
             kernel = min(3, *sides)
             stride = 1
         # Without padding, a stride that does not come out even would miss the last rows.
-        padding = [((kernel - side) % stride + 1) // 2 for side in sides] if config.rules > 1 else 0
+        needed = [((kernel - side) % stride + 1) // 2 for side in sides]
+        padding: Any = needed if config.rules > 1 else 0
         layers.append(nn.Conv2d(channels, outputs, kernel, stride, padding))
         layers.append(activation(inplace=True))
     features = layers(seen[0]).numel()
@@ -1391,7 +1399,7 @@ class Torso(nn.Module):
         self.hidden_size = 2 * width if config.lstm else 0  # an LSTM's state has two halves
 
     def tensor(self, array: object) -> Tensor:
-        return torch.as_tensor(array, device=next(self.parameters()).device)
+        return torch.as_tensor(array, device=self.config.device_used)
 
     def features(self, obs: Tensor, hidden: Any, dones: Any = None) -> tuple[Tensor, Tensor]:
         """Observations come as (batch, ...), or in sequences as (time, batch, ...). An LSTM carries
@@ -1407,7 +1415,7 @@ class Torso(nn.Module):
                 if dones is not None:
                     hidden = hidden * ~dones[t, :, None]  # a new episode has no past
             features = features + torch.cat(outputs)
-        return features.unflatten(0, obs.shape[: -self.axes]), hidden
+        return features.reshape(*obs.shape[: -self.axes], -1), hidden
 
     def legal_choices(self, obs: Tensor) -> list[Tensor]:
         """For each part of an action, its mask."""
@@ -1543,10 +1551,10 @@ class Replay:
         self.discount[rows] = self.config.gamma * ~step.terminated  # a time-out still has a future
         self.next[rows] = following
         self.prioritize(rows, self.highest)  # its TD error is unknown, so have it drawn soon
-        following[step.done] = self.begin(step.obs[step.done])
-        for row, episode in zip(rows[step.done], step.episodes):
+        for i, episode in zip(np.flatnonzero(step.done), step.episodes):
+            (following[i],) = self.begin(step.obs[[i]])
             if count := episode.details.get("false_steps"):  # a desktop game had frozen
-                self.clear(walk(row, self.previous, int(count) - 1))
+                self.clear(walk(rows[i], self.previous, int(count) - 1))
         return following
 
     def stacks(self, rows: Array) -> Array:
@@ -1568,7 +1576,7 @@ class Replay:
             rows = np.append(rows, drawn[whole & (self.next[drawn] != drawn)])[:count]
         beta = np.interp(self.written / (config.beta_steps or math.inf), (0, 1), (config.beta, 1))
         weights = self.priority[rows] ** -beta if config.prioritized else np.ones(count)
-        return rows, np.float32(weights / weights.max())
+        return rows, (weights / weights.max()).astype(np.float32)
 
     def batch(self, rows: Array, n: int, tensor: Callable) -> Batch:
         path = walk(rows, self.next, n)
@@ -1652,12 +1660,11 @@ class QNetwork(Torso):
 
     def forward(self, obs: Tensor, hidden: Any = None) -> Output:
         features, hidden = self.features(obs, hidden)
-        logits = self.head(features).unflatten(-1, (-1, self.bins))
+        logits = self.head(features).view(*features.shape[:-1], -1, self.bins)
         if self.config.dueling:
-            value = logits[..., :1, :]
-            advantages = logits[..., 1:, :]
+            value, advantages = logits.tensor_split([1], -2)
             logits = advantages + (value - advantages.mean(-2, keepdim=True))
-        q = logits.softmax(-1) @ self.centres if self.bins > 1 else logits[..., 0]
+        q = logits.softmax(-1) @ self.centres if self.bins > 1 else logits.squeeze(-1)
         if parts := self.legal_choices(obs):  # a combination is legal if each of its choices is
             legal = parts[0]
             for part in parts[1:]:
@@ -1712,7 +1719,8 @@ def dqn_update(config: Config, state: State) -> dict:
     rows, weights = state.replay.draw(config.batch_size)
     batch = state.replay.batch(rows, n, tensor)
     losses, td_errors = dqn_loss(config, state.network, state.target, batch)
-    state.replay.prioritize(rows, priorities(config, td_errors))
+    if config.prioritized:
+        state.replay.prioritize(rows, priorities(config, td_errors))
     return state.optimiser.descend((tensor(weights) * losses).mean(), state.steps)
 
 
@@ -1798,7 +1806,8 @@ class ActorCritic(Torso):
         choices = self.config.choices
         self.critic_encoder = copy.deepcopy(self.encoder) if self.config.separate else None
         self.actor: Any = nn.Module()
-        self.actor.log_std = None if all(choices) else nn.Parameter(torch.zeros(len(choices)))
+        log_std = None if all(choices) else nn.Parameter(torch.zeros(len(choices)))
+        self.actor.register_parameter("log_std", log_std)  # as a log, σ cannot turn negative
         self.actor.layer = nn.Linear(width, len(choices) * max(*choices, 1))
         self.actor.layer.weight.data *= 0.01  # so that π starts almost the same in every state
         self.critic = None if self.config.algo == "reinforce" else nn.Linear(width, 1)
@@ -2346,8 +2355,8 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 def parts_of(space: Any, path: tuple = ()) -> Iterator[tuple]:
     """The parts of a Dict or Tuple, however nested, each after the keys that lead to it."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        for key in space if isinstance(space, spaces.Dict) else range(len(space)):
-            yield from parts_of(space[key], (*path, key))
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from parts_of(part, (*path, key))
     else:
         yield path, space
 
@@ -2394,7 +2403,7 @@ def frame_of(config: Config, pictures: list[Array]) -> Array:
     return np.array([cv2.resize(plane, size, interpolation=cv2.INTER_AREA) for plane in planes])
 
 
-def fitted(obs: Any, path: tuple, space: Any) -> Array:
+def fitted(obs: Any, path: tuple, space: Any) -> Any:
     """One part of an observation, as an array."""
     try:
         part = reduce(getitem, path, obs)
@@ -2403,7 +2412,7 @@ def fitted(obs: Any, path: tuple, space: Any) -> Array:
                 raise ValueError(f"{part} is not in {space}")
             return spaces.flatten(space, part)
         array = np.asarray(part).reshape(space.shape)
-        if space.dtype != np.uint8 or array.dtype == np.uint8:
+        if array.dtype == space.dtype or space.dtype != np.uint8:
             return array
         if abs(array - array.astype(np.uint8)).max() > min(1, array.max() / 2):
             raise ValueError(f"bytes cannot hold {array.max():g}")
@@ -2446,7 +2455,9 @@ class Observe(gym.Wrapper):
             raise UserError(f"{config.env} has observations with no numbers in them. Add a Box.")
         self.config = config = config.changed(**facts, **action_facts(env.action_space))
         low, high = (0, 255) if config.dtype == "uint8" else (-1e30, 1e30)
-        self.observation_space = Box(low, high, config.frame_shape, np.dtype(config.dtype).type)
+        self.shape = config.frame_shape
+        self.observation_space = Box(low, high, self.shape, np.dtype(config.dtype).type)
+        self.action_space = env.action_space
         self.legal: list[Array] = []  # for each part of an action, its mask, if one was given
 
     def mask(self, obs: Any, info: dict) -> Array:
@@ -2467,23 +2478,23 @@ class Observe(gym.Wrapper):
 
     def see(self, obs: Any, info: dict, action: Any = None) -> Array:
         config = self.config
-        numbers = np.concatenate([[], *(fitted(obs, *part) for part in self.others)], axis=None)
-        packed = [numbers]
+        packed = [fitted(obs, *part) for part in self.others]
+        total = sum([part.sum() for part in packed])
         if self.pictures:
             frame = frame_of(config, [fitted(obs, *part) for part in self.pictures])
-            packed = [frame, np.float32(numbers).view(np.uint8)]
+            total += frame.sum()
             if config.show_action and action is not None:
                 # No picture shows which buttons are down, yet Mario's A jumps only if it was not.
                 lamps = np.array(spaces.flatten(self.action_space, action))  # one-hot
                 width = frame.shape[2]
                 white = np.nan_to_num(self.pictures[0][1].high.max(), posinf=1)
                 frame[:, 0] = white * lamps[np.arange(width) * len(lamps) // width]
-        if not math.isfinite(numbers.sum() + (frame.sum() if self.pictures else 0)):
+            packed = [frame, *(part.astype(np.float32).ravel().view(np.uint8) for part in packed)]
+        if not math.isfinite(total):
             raise UserError(f"{config.env} gave an observation that is NaN or infinite.")
         if config.masks:
             packed.append(self.mask(obs, info))
-        flat = np.concatenate(packed, axis=None, dtype=config.dtype)
-        return flat.reshape(self.observation_space.shape or ())
+        return np.concatenate(packed, axis=None, dtype=config.dtype).reshape(self.shape)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple:
         obs, info = self.env.reset(seed=seed, **{"options": options} if options else {})
@@ -2492,18 +2503,21 @@ class Observe(gym.Wrapper):
 
     def step(self, action: Any) -> tuple:
         own: Any = self.action_space
-        action = np.asarray(action).reshape(own.shape)
+        if self.config.rules == 1 and not isinstance(own, Box):  # such a policy counts from 0
+            action = np.reshape(action, own.shape) + self.config.low
+        if isinstance(own, Discrete):
+            action = int(action)
+        else:  # in the game's own shape and type
+            action = np.rint(action) if own.dtype.kind != "f" else action
+            action = np.array(action, own.dtype).reshape(own.shape)
         if isinstance(own, Box):
-            action = np.clip(action if own.dtype.kind == "f" else action.round(), own.low, own.high)
-        elif self.config.rules == 1:  # such a run's policy counts from 0
-            action = action + self.config.low
-        action = int(action) if isinstance(own, Discrete) else np.array(action, own.dtype)
+            action.clip(own.low, own.high, out=action)
         obs, reward, terminated, truncated, info = self.env.step(action)
         paid = np.asarray(reward, float)
-        if paid.size != 1 or not math.isfinite(paid.item()):
+        if paid.size != 1 or not math.isfinite(reward := paid.item()):
             raise UserError(f"a reward must be one finite number, and the game gave {reward}.")
         info = info or {}
-        return self.see(obs, info, action), paid.item(), bool(terminated), bool(truncated), info
+        return self.see(obs, info, action), reward, bool(terminated), bool(truncated), info
 
     def close(self) -> None:
         """All copies in a process share one pygame, so none may end it. It ends itself at exit."""
@@ -2903,10 +2917,11 @@ def prepare(game: Game, config: Config, training: bool = False, draws: bool = Fa
 def random_steps(env: gym.Env, seed: int) -> Iterator[tuple]:
     """Legal moves, for ever. Yields each step's observation, reward and `info`."""
     observe = observer(env)
-    env.action_space.seed(seed)
+    actions = copy.deepcopy(env.action_space)  # which all copies of a game may share
+    actions.seed(seed)
     env.reset(seed=seed)
     while True:
-        action = env.action_space.sample()
+        action = actions.sample()
         if observe.legal:
             chosen = [random.choice(np.flatnonzero(part)) for part in observe.legal]
             action = np.ravel(observe.config.low) + chosen
@@ -2946,7 +2961,7 @@ def registered_goal(raw: gym.Env) -> float | None:
 def random_play(env: Any, config: Config) -> tuple[dict, float, Array]:
     """Returns the facts that were found, the rewards' unit, and a batch of observations."""
     seen: list[Array] = []
-    sizes = []  # of the rewards
+    sizes: list[float] = []  # of the rewards
     episodes = []
     masks = False
     least = 400 if config.slow else 2000  # steps; and up to 50 times as many, for three episodes
@@ -2963,7 +2978,7 @@ def random_play(env: Any, config: Config) -> tuple[dict, float, Array]:
             break
         if time.time() > began + seconds:
             break
-    unit = sum(sizes) / max(1, np.count_nonzero(sizes))
+    unit = sum(sizes) / max(1, int(np.count_nonzero(sizes)))
     if config.reward_scale or config.clip_rewards:
         unit = 1
     facts: dict = {"masks": masks}
@@ -2977,7 +2992,7 @@ def random_play(env: Any, config: Config) -> tuple[dict, float, Array]:
         facts["random_score"] = np.mean([episode.score for episode in episodes])
         if facts["random_score"] >= (config.goal or 0):  # then it says nothing of this game
             facts["goal"] = None
-    return facts, float(unit), np.array(seen)
+    return facts, unit, np.array(seen)
 
 
 def try_out(game: Game, config: Config) -> tuple[Config, float, tuple]:
@@ -3192,8 +3207,10 @@ class Policy:
         unit = self.reward_unit or 1
         if output.q is not None:
             q = unit * (output.q if output.log_beta is None else unscale_value(output.q))
-            self.outputs = {"q_values": q.masked_fill(output.q == ILLEGAL, -math.inf)}
-            values, actions = self.outputs["q_values"].max(1)
+            if self.config.masks:
+                q[output.q == ILLEGAL] = -math.inf
+            self.outputs = {"q_values": q}
+            values, actions = q.max(1)
             return actions, values.cpu().numpy()
         values = np.full(len(obs), np.nan) if output.value is None else output.value.cpu().numpy()
         parts = output.pi.base_dist
@@ -3226,7 +3243,7 @@ def load(run: str | Path, *, network: Callable | None = None) -> Policy:
     """
     saved = read_checkpoint(run)
     with seeded():
-        built = build_network(saved["config"], network)
+        built = build_network(saved["config"].changed(device_used="cpu"), network)
     with reading(run):
         built.load_state_dict(saved["weights"])
     return Policy(built, saved["reward_unit"])
@@ -3282,8 +3299,9 @@ def code_hash(env: Game, config: Config) -> str:
     place = config.env.rpartition(":")[0] or config.env
     path = Path(getattr(sys.modules.get(place), "__file__", place)).expanduser()
     game = path.read_bytes() if path.is_file() else b""
-    trees = ast.parse(SOURCE), ast.parse(game if path.suffix == ".py" else repr(game))
-    return hashlib.sha256("".join(map(ast.dump, trees)).encode()).hexdigest()[:8]
+    if path.suffix == ".py":
+        game = ast.dump(ast.parse(game)).encode()
+    return hashlib.sha256(re.sub(rb"\s*#.*", b"", SOURCE) + game).hexdigest()[:8]
 
 
 def settings_for(config: Config) -> list[str]:
@@ -3427,8 +3445,8 @@ def restore(state: State, saved: dict) -> None:
 # deviation / √n.
 #
 # Now and then in training we take a quick look at the policy, which becomes best.pt if it ranks no
-# lower. But of many looks, some are bound to be lucky. So whichever is ahead, the new policy or the
-# best so far, has to play again. And a look that reaches the goal only earns a long test. To solve
+# lower. But of many looks, some are bound to be lucky. So if the lead is not clear, whichever is
+# ahead has to play again. And a look that reaches the goal only earns a long test. To solve
 # the game, that test must clear the goal by three standard errors.
 
 
@@ -3523,16 +3541,22 @@ class Judge:
     def test(self, policy: Policy) -> list[Episode]:
         """The episodes that count for this policy."""
         self.cost = 0
-        quick = 4 if self.config.slow else 5
+        quick, long = (4, 20) if self.config.slow else (5, 40)
         episodes = self.play(policy, quick)
-        for count, errors in [(20, 0)] if self.config.slow else [(40, 0), (160, 1)]:
-            if not self.solved and self.clears(episodes, errors):
-                episodes = self.play(policy, count) or episodes
-                self.solved = len(episodes) == count and self.clears(episodes, 3)
-        if self.best and (not self.record or rank(episodes) < rank(self.record)):
-            self.record += self.play(self.best, quick)
-        if rank(episodes) >= rank(self.record) and len(episodes) < len(self.record):
-            episodes += self.play(policy, 2 * quick)
+        if self.clears(episodes, 0):
+            episodes = self.play(policy, 20) or episodes
+            for more in [] if self.config.slow else [20, 120]:  # while they may solve it
+                if self.clears(episodes, 1) and (more < long or not self.clears(episodes, 3)):
+                    episodes += self.play(policy, more)
+            self.solved = len(episodes) >= long and self.clears(episodes, 3)
+        if self.best and not self.record:  # the run was resumed, and its game may have changed
+            self.record = self.play(self.best, quick)
+        lead = rank(episodes)[1] - rank(self.record)[1]
+        if abs(lead) < 3 * math.hypot(standard_error(episodes), standard_error(self.record)):
+            if rank(episodes) < rank(self.record):
+                self.record += self.play(self.best, quick)
+            elif len(episodes) < len(self.record):
+                episodes += self.play(policy, 2 * quick)
         return episodes
 
     def look(self, policy: Policy, latest: deque, folder: Path) -> dict:
@@ -3586,7 +3610,7 @@ class WithBars(gym.Wrapper):
         if frame.dtype.kind == "f" and frame.max() <= 1:
             frame = 255 * frame
         picture = Image.fromarray(frame.astype(np.uint8)).convert("RGB")
-        picture = ImageOps.contain(picture, (400, 400), Image.Resampling.BOX)
+        picture = ImageOps.contain(picture, (360, 360), Image.Resampling.BOX)
         top = picture.height
         picture = picture.crop((0, 0, picture.width, top + 90))  # which adds a black strip
         pen = ImageDraw.Draw(picture)
@@ -3648,7 +3672,7 @@ def keep_episode(folder: Path, env: WithBars, episode: Episode, deadline: float)
                 break
 
     steps = noted()
-    frames = 80 if is_small(env.config) else 800
+    frames = 64 if is_small(env.config) else 800
     try:
         if env.render_mode:
             film(env, steps, folder / "best.gif", frames, episode.length)
@@ -4194,7 +4218,7 @@ def open_run(folder: Path, game: Game, config: Config, own: Callable | None, beg
     return run
 
 
-# == Seeds, and the train command =================================================================
+# == The train command ============================================================================
 #
 # With --seeds, each seed gets a folder with its config.json at once. Then joblib trains them, as
 # many at a time as there are cores for. A job may be on another computer, so it talks to us through
@@ -4251,7 +4275,7 @@ def train_seeds(configs: dict[Path, Config], game: Game, own: Callable | None, l
     for path, config in configs.items():
         write_config(path, config)
     paths = [path for path in configs if not configs[path].finished]
-    jobs = [(train_seed, (path, game, configs[path], own, os.getcwd()), {}) for path in paths]
+    jobs: list = [(train_seed, (path, game, configs[path], own, os.getcwd()), {}) for path in paths]
     at_once = 1 if config.real_time else max(1, joblib.cpu_count() // (config.actors + config.slow))
     parallel = joblib.Parallel(at_once, batch_size=1, initializer=follow, initargs=[os.getpid()])
     heading = f"Training {config.algo} on {config.env}: {len(paths)} unfinished seeds"
@@ -4354,9 +4378,9 @@ import gc
 # Coursework needs one lesson, not this whole file, and a second copy of it would drift. So a script
 # is cut from Part I: the lesson's function, what that names, what those name, and so on. Below them
 # goes a command line. That is a template, and each $name in it is filled with one of the pieces.
-import string
 
-from torch.multiprocessing.spawn import ProcessException
+import string
+from pathlib import Path
 
 SCRIPT_HEAD = """\
 # From rlgames. Copyright (c) 2026 The rlgames authors. SPDX-License-Identifier: MIT
@@ -4372,6 +4396,7 @@ import random
 import sys
 from collections import deque
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -4500,10 +4525,9 @@ def names_in(tree: ast.AST) -> set[str]:
 
 def with_what_it_needs(text: str) -> str:
     """Above this code, put what it needs of Part I, with the comments, and then the imports."""
-    source = Path(__file__).read_text("utf-8")
+    source, _ = Path(__file__).read_text("utf-8").split("# PART II.", maxsplit=1)
     lines = source.splitlines(keepends=True)
-    last = plain_ppo.__code__.co_firstlineno  # the last definition of Part I
-    course = [node for node in ast.parse(source).body if node.lineno <= last]
+    course = ast.parse(source).body
     needed = names_in(ast.parse(text))
     for node, above in itertools.pairwise(reversed(course)):  # each names only what is above it
         if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name in needed:
