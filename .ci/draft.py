@@ -113,6 +113,8 @@ def seeded_env(env_id: str, seed: int, **options: Any) -> gym.Env:
     torch.manual_seed(seed)
     env = gym.make(env_id, **options)
     env.reset(seed=seed)
+    # A step says `terminated` if the game is really over, and `truncated` if only its time is up.
+    # After such a time-out the next state still has a value, and a target *bootstraps* from it.
     env = gym.wrappers.RecordEpisodeStatistics(env)  # puts the score in info["episode"]["r"]
     return env  # a wrapper of your own goes here: the score stays the game's own
 
@@ -125,12 +127,12 @@ def shows_pictures(env_id: str) -> bool:
     if is_atari(env_id):
         return True
     shape = gym.make(env_id).observation_space.shape or ()
-    return sum(side > 20 for side in shape) >= 2  # it has a height and a width, beyond a board's
+    return sum(side > 20 for side in shape) >= 2  # two long axes: a height and a width
 
 
 def vector_env(env_id: str, seed: int, **options: Any) -> gym.Env:
     if shows_pictures(env_id):
-        sys.exit(f"{env_id} shows pictures, which an MLP cannot read. Extract without --plain.")
+        sys.exit(f"{env_id} shows pictures. Run a script that was extracted without --plain.")
     env = seeded_env(env_id, seed, **options)
     return gym.wrappers.FlattenObservation(env)  # Discrete states go one-hot
 
@@ -240,9 +242,9 @@ def q_learning(
 #
 # The max of noisy guesses is too high on average. Against this *overestimation*, double DQN (van
 # Hasselt et al., 2016) lets the network choose the next action, and the target network value it.
-# To show it, we log each episode's predicted return beside its real one. That works where luck is
-# large and actions differ little, as on FrozenLake8x8-v1. On CartPole it does not: there Q runs
-# far too high, with double DQN as much as without it.
+# To show it, we log each episode's predicted return beside its real one. (Early on, random actions
+# lower the real one too.) Double DQN closes the gap where luck is large and actions differ little,
+# as on FrozenLake8x8-v1. On CartPole it does not: by step 14,000, Q is far too high either way.
 
 
 class ReplayBuffer:
@@ -300,7 +302,7 @@ def plain_dqn(
         if terminated or truncated:
             predicted = network(floats(first_obs, device)).max().item()  # max Q(s[0], ·)
             real = sum(gamma**t * r for t, r in enumerate(episode_rewards))  # G[0]
-            if "episode" in info:  # the whole game is over, and has its score
+            if "episode" in info:  # the whole game is over; those two are of its last life
                 log(step, info["episode"]["r"], predicted, real)
             episode_rewards.clear()
             obs, _ = env.reset()
@@ -318,7 +320,7 @@ def plain_dqn(
                 td_target = rewards + gamma * (1 - terminals) * next_value
             q = network(states).gather(1, actions.long().unsqueeze(1)).squeeze(1)  # Q(s, a)
             td_errors = td_target - q
-            loss = (weights.to(device) * td_errors**2).mean()
+            loss = (weights.to(device) * td_errors**2).mean()  # the paper clips large errors
             optimiser.zero_grad()
             loss.backward()
             optimiser.step()
@@ -340,10 +342,10 @@ def plain_dqn(
 # was large. But that changes the mean which the loss estimates, so an *importance-sampling weight*
 # w[i] shrinks the loss of those that are drawn too often. With N transitions in the buffer:
 #
-#     P(i)  =  |δ[i]|^α / Σ_k |δ[k]|^α          w[i]  =  (N·P(i))^−β
+#     P(i)  =  |δ[i]|^α / Σ_k |δ[k]|^α          w[i]  =  (N·P(i))^−β, over the batch's largest
 #
 # With α = 0 the draws are uniform. With β = 1 the weights undo the bias in full, which matters most
-# near the end, so β rises to 1. A draw here reads all N priorities; a *sum tree* would read log N.
+# near the end, so β rises to 1. A draw here reads all N priorities, which suits a small buffer.
 
 
 class PrioritizedBuffer:
@@ -367,7 +369,7 @@ class PrioritizedBuffer:
         beta = 0.4 + 0.6 * self.added / self.steps  # from 0.4 to 1 over the run
         weights = (len(self.transitions) * probabilities[self.drawn]) ** -beta
         batch = [self.transitions[slot] for slot in self.drawn.tolist()]
-        return batch, weights / weights.max()  # so that a weight only ever shrinks a step
+        return batch, weights / weights.max()  # their ratios undo the bias; none is above 1
 
     def update(self, td_errors: Tensor) -> None:
         priorities = (td_errors.abs().cpu() + 1e-3) ** self.alpha  # none may fall to 0
@@ -387,6 +389,9 @@ class PrioritizedBuffer:
 # stack the last four, and a *convolutional network* looks for the same shapes all over them.
 # Frames stay bytes, a quarter of the size of floats, until they go into the network: a stack of
 # four takes 28 kB.
+#
+# PongNoFrameskip-v4 is that paper's Pong. Ids such as ALE/Pong-v5 add *sticky actions*: in one
+# frame of four, the joystick stays as it was. Any other Atari id needs ale_py: in front of it.
 
 
 class NatureCNN(nn.Module):
@@ -453,10 +458,12 @@ def pixel_env(env_id: str, seed: int, **options: Any) -> gym.Env:
             # Max-and-skip: hold each action for 4 frames, which saves time. Show the max of the
             # last two, since some sprites are drawn only in every other frame.
             frame_skip=4,
-            screen_size=84,  # warp frame: 84×84 and grey is enough, and 14 times smaller
+            screen_size=84,  # 84×84 is enough...
+            grayscale_obs=True,  # ...and so is grey, which makes a frame 14 times smaller in all
         )
-        env = EpisodicLife(env)  # a lost life is terminal, so its cost is felt at once
-        if env.get_wrapper_attr("get_action_meanings")()[1] == "FIRE":
+        env = EpisodicLife(env)  # a lost life is terminal, and so is felt at once (Pong has none)
+        action_names = env.get_wrapper_attr("get_action_meanings")()
+        if action_names[1] == "FIRE":
             env = FireReset(env)  # some games stand still until FIRE is pressed
         env = gym.wrappers.ClipReward(env, -1, 1)  # one learning rate then suits every game
     else:
@@ -547,7 +554,7 @@ def plain_reinforce(
 # A policy gradient from whole episodes comes late and is noisy. So beside the policy π(a|s), the
 # *actor*, learn a *critic* V(s). Play a *rollout* of n steps, and let V stand in for all the rest.
 # That is the *n-step return* G, and V is its baseline too. A small n has less variance, but more
-# bias from the critic's errors. Each later step of the rollout has a smaller n.
+# bias from the critic's errors. All steps of a rollout share its last V, so n counts down to 1.
 #
 #     G[t]  =  r[t] + γ·r[t+1] + ... + γⁿ⁻¹·r[t+n−1] + γⁿ·V(s[t+n])      A[t]  =  G[t] − V(s[t])
 #     loss  =  −log π(a[t]|s[t])·A[t]  +  ½·(G[t] − V(s[t]))²  −  β·H(π(·|s[t]))
@@ -597,6 +604,7 @@ def plain_a3c_worker(
             pi = Categorical(logits=actor(states))
             actor_loss = -pi.log_prob(actions) * advantages.detach()  # it must not train the critic
             critic_loss = 0.5 * advantages**2
+            # A sum, not a mean, so that each step counts the same in a short rollout too.
             loss = (actor_loss + critic_loss - entropy_weight * pi.entropy()).sum()
             gradients = torch.autograd.grad(loss, list(local.parameters()))
             for weights, gradient in zip(shared.parameters(), gradients):
@@ -622,14 +630,14 @@ def plain_a3c(
     make_network: Callable = mlp,
 ) -> nn.Module:
     if __name__ == "__main__" and "ipykernel" in sys.modules:
-        sys.exit("Workers cannot import a cell. Head it with %%writefile a3c.py; !python a3c.py")
+        sys.exit("Workers need a file. Head this cell with %%writefile a3c.py, and run that file.")
     env = make_env(env_id, seed)
     obs, _ = env.reset()
     actor = make_network(len(obs), count_actions(env))
     critic = make_network(len(obs), 1)
     shared = nn.ModuleList([actor, critic]).share_memory()  # one copy, seen by every process
-    # Adam divides a gradient's mean by its size plus eps. Workers that race can read a new mean
-    # with an old size of 0, and the usual eps of 1e-8 would then make a step that wrecks the actor.
+    # Adam's step is exp_avg / (√exp_avg_sq + eps). Workers that race can read a new exp_avg with an
+    # old exp_avg_sq of 0, and the usual eps of 1e-8 would then make a step that wrecks the actor.
     optimiser = torch.optim.Adam(actor.parameters(), lr, eps=1e-3)
     optimiser.add_param_group({"params": critic.parameters(), "lr": critic_lr})
     for weights in shared.parameters():  # left to itself, Adam would make these anew in each worker
@@ -733,7 +741,8 @@ def plain_ppo(
         td_errors = rewards + gamma * (1 - terminals) * next_values - values  # time-outs bootstrap
         advantages = discounted_sums(td_errors, gamma * gae_lambda * (1 - dones))  # GAE
         returns = advantages + values  # the critic's targets
-        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)  # to size 1
+        # With a mean of 0 and a standard deviation of 1, the rewards' unit does not matter.
+        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
 
         optimiser.param_groups[0]["lr"] = lr * (1 - step / steps)  # so that the policy settles
         for _ in range(epochs):
@@ -2759,11 +2768,14 @@ def run_file(path: Path, modified: int) -> dict:
 
 def registered(game: Game) -> Game:
     """Gymnasium's record of an id, which a new process may lack. Any other game stays as it is."""
-    if is_atari(str(game)):
-        with suppress(ImportError):  # then Gymnasium will say what to install
+    if "ale_py" in str(game) or (isinstance(game, str) and game not in gym.registry):
+        try:
             import ale_py  # which registers its ids
 
             ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # or it prints a banner
+        except ImportError:
+            if is_atari(str(game)):
+                raise UserError(f'{game} needs an emulator: pip install ".[atari]"') from None
     return gym.registry.get(game, game) if isinstance(game, str) else game
 
 
@@ -2926,9 +2938,9 @@ def random_steps(env: gym.Env, seed: int) -> Iterator[tuple]:
             chosen = [random.choice(np.flatnonzero(part)) for part in observe.legal]
             action = np.ravel(observe.config.low) + chosen
         obs, reward, _, _, info = env.step(action)
-        yield obs, reward, info
         if "result" in info:
             env.reset()
+        yield obs, reward, info
 
 
 def allows_copies(env: gym.Env, make_env: Callable) -> bool:
@@ -4372,6 +4384,9 @@ def calibrate(path: Path) -> None: ...
 
 import argparse
 import gc
+import string
+
+from torch.multiprocessing.spawn import ProcessException
 
 # == Extracting ===================================================================================
 #
@@ -4379,13 +4394,11 @@ import gc
 # is cut from Part I: the lesson's function, what that names, what those name, and so on. Below them
 # goes a command line. That is a template, and each $name in it is filled with one of the pieces.
 
-import string
-from pathlib import Path
-
 SCRIPT_HEAD = """\
 # From rlgames. Copyright (c) 2026 The rlgames authors. SPDX-License-Identifier: MIT
 # Run one seed:  python {name} --seed 0 --out runs/{algo}/0
-# Draw it beside a variant:  rlgames plot runs/{algo}/* runs/mine/* --out {algo}.png
+# Where rlgames is installed, draw it beside a variant:
+#     rlgames plot runs/{algo}/* runs/mine/* --out {algo}.png
 """
 SCRIPT_IMPORTS = """
 import argparse
@@ -4434,11 +4447,14 @@ def main() -> None:
             parser.add_argument(flag, action=argparse.BooleanOptionalAction, default=default)
         elif not callable(default):
             parser.add_argument(flag, type=type(default), default=default, help=f"({default})")
-    words = [] if "ipykernel" in sys.modules else sys.argv[1:]  # a notebook's flags go in the []
+    words = sys.argv[1:]
+    if "ipykernel" in sys.modules:
+        words = []  # in a notebook, write your flags here, as in ["--seed", "1"]
     parts = {"make_env": $make_env}  # the arguments that are not flags
     $own
     $parts
     args = parser.parse_args(words)
+    $buffer
     if args.out and (args.out / "metrics.csv").exists():
         sys.exit(f"{args.out} holds a run already. Choose another --out.")
     columns = [$columns]
@@ -4449,7 +4465,8 @@ def main() -> None:
         episodes.append(figures)
         print(f"{len(episodes)},{figures[0]}", flush=True)
         means = np.mean(episodes[-20:], axis=0)
-        if not rows or 20 * step // args.steps > 20 * rows[-1][0] // args.steps:  # at every 5%
+        interval = max(1, args.steps // 20)  # a report for every 5% of the run
+        if not rows or step // interval > rows[-1][0] // interval:
             report = [f"{name} {mean:.4g}" for name, mean in zip(columns, means)]
             print(f"step {step:,}:", *report, file=sys.stderr)
         rows.append([step, *means])
@@ -4483,14 +4500,16 @@ PIECES = {  # what a script has, unless its lesson has a piece of that name
 PIXELS = """
     if shows_pictures(parser.parse_args(words).env):
         parts |= {"make_env": pixel_env, "make_network": NatureCNN}
-        parser.set_defaults(steps=1_000_000)  # pictures need more steps, and gentler ones
+        # Pictures need more steps, and gentler ones, than the defaults that --help shows.
+        parser.set_defaults(steps=1_000_000)
         parser.set_defaults(%s)"""
 DQN_PARTS = """
     parser.add_argument("--prioritized", action="store_true", help="prioritized replay")
-    parser.add_argument("--alpha", type=float, default=0.6, help="its exponent (0.6)")
-    if parser.parse_args(words).prioritized:  # the lambda runs later, once args has been read
+    parser.add_argument("--alpha", type=float, default=0.6, help="its exponent (0.6)")"""
+DQN_BUFFER = """
+    if args.prioritized:
         parts["make_buffer"] = lambda size: PrioritizedBuffer(size, args.steps, args.alpha)"""
-LESSONS = {  # --plain leaves out the piece "parts"
+LESSONS = {  # --plain leaves out the pieces "parts" and "buffer"
     "qlearning": {
         "function": "q_learning",
         "make_env": "seeded_env",
@@ -4502,6 +4521,7 @@ LESSONS = {  # --plain leaves out the piece "parts"
     "dqn": {
         "function": "plain_dqn",
         "parts": DQN_PARTS + PIXELS % "lr=1e-4, batch_size=32, train_every=4, target_every=1000",
+        "buffer": DQN_BUFFER,
         "columns": '"score", "predicted_return", "real_return"',
     },
     "reinforce": {"function": "plain_reinforce", "parts": PIXELS % "lr=1e-4, batch_episodes=1"},
@@ -4547,6 +4567,7 @@ def extract(algo: str, plain: bool = False, out: Path | None = None) -> None:
     pieces = {name: piece.strip() for name, piece in (PIECES | LESSONS[algo]).items()}
     if plain:
         pieces.pop("parts", None)
+        pieces.pop("buffer", None)
     ending = string.Template(SCRIPT_MAIN).safe_substitute(pieces, algo=algo)
     ending = re.sub(r" *\$\w+\n", "", ending)  # the line of a piece that this script lacks
     script = SCRIPT_HEAD.format(name=path.name, algo=algo) + with_what_it_needs(ending)
