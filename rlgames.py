@@ -3,29 +3,23 @@
     python rlgames.py train --algo dqn
 
 The file is also a book, and a chapter's code uses only what stands above it. Part I is a whole
-short course: three algorithms, each one function. Nobody has to read further to use them:
+short course: five algorithms, each one function. Nobody has to read further to use them:
 
     python rlgames.py extract dqn --plain
 
 writes one as a script for your homework. To find a chapter, search for its name after "# == ".
 
-    I.   First steps  The problem, Setting up, Q-learning, DQN, REINFORCE
-    II.  Agents       Parallel environments, Returns and networks, Scaling inputs, Action masks,
-                      Continuous actions, Action heads, N-step replay, Double DQN, Schedules,
-                      The DQN loop, Prioritized replay, Value histograms, A critic, PPO, Workers,
-                      A3C, RBI, Sequences
-    III. Games        Episodes, Kinds of game, Making games, Naming games, Shaping, Tidying,
-                      Parts, Packing, Preparing games, Random play, Playing in the background,
-                      Working ahead, Pixels, Atari, Mario
-    IV.  Machinery    Agents, Settings, Files, Fingerprints, Building networks, Policies,
-                      Evaluation, Experiments, Scoring runs, Charts, Recordings, Logs, The learner,
-                      Metrics, Keeping time, Judging, Checkpoints, Telling the user, Signals,
-                      The run's loop, Looking a game over, Starting a run, Several seeds,
-                      Training, Extracting
-    V.   Desktop      Reading a score, Profiles, Screen and keyboard, Windows, Launching, Mishaps,
-                      Keeping the beat, Getting into a game, Desktop games, Calibrating,
-                      The interview
-    VI.  Commands     Flags, Command line
+    I.   The course    The problem, Setting up, Q-learning, DQN, Prioritized replay, Pixels,
+                       REINFORCE, A3C, PPO
+    II.  Agents        Settings, Processes, Parallel environments, Networks, The replay, Double DQN,
+                       Action heads, Actor-critics, PPO on rollouts, RBI, Presets
+    III. Environments  Observations, Scores and shaping, Atari, Mario, Making environments,
+                       Kinds of game, Random play
+    IV.  Running       Files, Policies, Starting a run, Evaluation, Recordings, Charts and tables,
+                       Training, The train command
+    V.   The desktop   Reading a score, Profiles, Screen and keyboard, A program as an environment,
+                       Windows and virtual displays, Desktop games, Calibrating
+    VI.  Commands      Extracting, Command line
 
 A comment such as (batch, actions) gives a tensor's shape.
 """
@@ -43,17 +37,20 @@ __all__ = [
 ]
 
 
-# ###################################### PART I. FIRST STEPS ######################################
+# ###################################### PART I. THE COURSE #######################################
 
 import copy
 import random
+import sys
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.distributions import Categorical
 
 # == The problem ==================================================================================
 #
@@ -90,7 +87,7 @@ from torch import nn
 #
 # The agent does not know the game's rules, so it cannot work these means out. It can only play.
 # That leaves two roads: learn Q* and act greedily (Q-learning, DQN), or improve π itself
-# (REINFORCE).
+# (REINFORCE, A3C, PPO).
 
 
 def run_episode(env: gym.Env, policy: Callable) -> float:
@@ -112,18 +109,62 @@ def run_episode(env: gym.Env, policy: Callable) -> float:
 # == Setting up ===================================================================================
 
 
-def seeded_env(env_id: str, seed: int) -> gym.Env:
+def seeded_env(env_id: str, seed: int, **options: Any) -> gym.Env:
     random.seed(seed)
     torch.manual_seed(seed)
-    env = gym.make(env_id)
+    env = gym.make(env_id, **options)
     env.reset(seed=seed)
+    # A step says `terminated` if the game is really over, and `truncated` if only its time is up.
+    # After such a time-out the next state still has a value, and a target *bootstraps* from it.
     env = gym.wrappers.RecordEpisodeStatistics(env)  # puts the score in info["episode"]["r"]
     return env  # a wrapper of your own goes here: the score stays the game's own
+
+
+def is_atari(env_id: str) -> bool:
+    return any(mark in env_id for mark in ("ALE/", "NoFrameskip", "ale_py:"))
+
+
+def shows_pictures(env_id: str) -> bool:
+    if is_atari(env_id):
+        return True
+    shape = gym.make(env_id).observation_space.shape or ()
+    return sum(side > 20 for side in shape) >= 2  # two long axes: a height and a width
+
+
+def vector_env(env_id: str, seed: int, **options: Any) -> gym.Env:
+    if shows_pictures(env_id):
+        sys.exit(f"{env_id} shows pictures. Run a script that was extracted without --plain.")
+    env = seeded_env(env_id, seed, **options)
+    return gym.wrappers.FlattenObservation(env)  # Discrete states go one-hot
+
+
+def count_actions(env: gym.Env) -> int:
+    if not isinstance(env.action_space, gym.spaces.Discrete):
+        sys.exit(f"This agent needs Discrete actions, and cannot choose from {env.action_space}.")
+    return int(env.action_space.n)
 
 
 def mlp(inputs: int, outputs: int, width: int = 128) -> nn.Module:
     layers = nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()
     return nn.Sequential(*layers, nn.Linear(width, outputs))
+
+
+def floats(values: Any, device: str) -> Tensor:
+    return torch.as_tensor(np.array(values, np.float32), device=device)
+
+
+def as_columns(transitions: list[tuple], device: str) -> list[Tensor]:
+    """Turn rows of (state, action, ...) into a tensor of states, a tensor of actions, and so on."""
+    return [floats(column, device) for column in zip(*transitions)]
+
+
+def discounted_sums(terms: Tensor, discounts: Tensor, tail: Tensor | float = 0.0) -> Tensor:
+    """sums[t] = terms[t] + discounts[t]·sums[t+1], where `tail` stands for all after the last."""
+    sums = torch.zeros_like(terms)
+    for t in reversed(range(len(terms))):
+        tail = terms[t] + discounts[t] * tail
+        sums[t] = tail
+    return sums
 
 
 # == Q-learning ===================================================================================
@@ -154,11 +195,12 @@ def q_learning(
     gamma: float = 0.99,
     first_alpha: float = 0.2,
     first_epsilon: float = 1.0,
+    make_env: Callable = seeded_env,
 ) -> np.ndarray:
-    env = seeded_env(env_id, seed)
+    env = make_env(env_id, seed)
     if not isinstance(env.observation_space, gym.spaces.Discrete):
-        raise SystemExit(f"A table needs Discrete states, which {env_id} lacks. Use DQN.")
-    n_actions = gym.spaces.flatdim(env.action_space)
+        sys.exit(f"A table needs Discrete states, which {env_id} lacks. Use DQN.")
+    n_actions = count_actions(env)
     q = np.zeros((env.observation_space.n, n_actions))
 
     state, _ = env.reset()
@@ -185,7 +227,7 @@ def q_learning(
 
 # Try: python rlgames.py extract qlearning; python qlearning.py
 # reaches the goal in over 70% of its last episodes, near the 74% that is possible on this slippery
-# ice. Set first_epsilon to 0: with no exploration, it stays below 25%.
+# ice. Add --first-epsilon 0: with no exploration, it stays below 25%.
 
 
 # == DQN ==========================================================================================
@@ -201,13 +243,31 @@ def q_learning(
 #
 # The max of noisy guesses is too high on average. Against this *overestimation*, double DQN (van
 # Hasselt et al., 2016) lets the network choose the next action, and the target network value it.
+# To show it, we log each episode's predicted return beside its real one. (Early on, random actions
+# lower the real one too.) Double DQN closes the gap where luck is large and actions differ little,
+# as on FrozenLake8x8-v1. On CartPole it does not: by step 14,000, Q is far too high either way.
+
+
+class ReplayBuffer:
+    def __init__(self, size: int) -> None:
+        self.transitions: deque = deque(maxlen=size)
+
+    def add(self, transition: tuple) -> None:
+        self.transitions.append(transition)
+
+    def sample(self, batch_size: int) -> tuple[list[tuple], Tensor]:
+        """A batch, and the weight of each of its transitions in the loss."""
+        return random.sample(self.transitions, batch_size), torch.ones(batch_size)
+
+    def update(self, td_errors: Tensor) -> None:
+        """Hear how wrong Q was on the last batch. Uniform draws have no use for that."""
 
 
 def plain_dqn(
     env_id: str = "CartPole-v1",
     steps: int = 60_000,
     seed: int = 0,
-    log: Callable = print,  # is told the step and the score of each episode
+    log: Callable = print,  # is told each episode's step, score, predicted return and real return
     device: str = "cpu",
     gamma: float = 0.99,
     lr: float = 5e-4,
@@ -215,32 +275,43 @@ def plain_dqn(
     buffer_size: int = 50_000,
     target_every: int = 50,  # steps between copies to the target network
     double: bool = False,
+    train_every: int = 2,  # steps between gradient steps
+    make_env: Callable = vector_env,
+    make_network: Callable = mlp,
+    make_buffer: Callable = ReplayBuffer,
 ) -> nn.Module:
-    env = gym.wrappers.FlattenObservation(seeded_env(env_id, seed))  # Discrete states go one-hot
-    n_actions = gym.spaces.flatdim(env.action_space)
-    network = mlp(gym.spaces.flatdim(env.observation_space), n_actions).to(device)
+    env = make_env(env_id, seed)
+    obs, _ = env.reset()
+    n_actions = count_actions(env)
+    network = make_network(len(obs), n_actions).to(device)
     target_network = copy.deepcopy(network)
     optimiser = torch.optim.Adam(network.parameters(), lr)
-    replay_buffer: deque = deque(maxlen=buffer_size)
+    replay_buffer = make_buffer(buffer_size)
+    first_obs = obs
+    episode_rewards = []
 
-    obs, _ = env.reset()
     for step in range(1, steps + 1):
         epsilon = max(0.02, 1 - step / (steps / 6))  # ε-greedy; it falls for a sixth of the run
         if random.random() < epsilon:
             action = random.randrange(n_actions)
         else:
-            action = network(torch.tensor(obs).float().to(device)).argmax().item()
+            action = network(floats(obs, device)).argmax().item()
         next_obs, reward, terminated, truncated, info = env.step(action)
-        replay_buffer.append((obs, action, reward, next_obs, terminated))  # a time-out bootstraps
+        replay_buffer.add((obs, action, reward, next_obs, terminated))  # a time-out bootstraps
+        episode_rewards.append(reward)
         obs = next_obs
         if terminated or truncated:
-            log(step, info["episode"]["r"])
+            predicted = network(floats(first_obs, device)).max().item()  # max Q(s[0], ·)
+            real = sum(gamma**t * r for t, r in enumerate(episode_rewards))  # G[0]
+            if "episode" in info:  # the whole game is over; those two are of its last life
+                log(step, info["episode"]["r"], predicted, real)
+            episode_rewards.clear()
             obs, _ = env.reset()
+            first_obs = obs
 
-        if step % 2 == 0 and len(replay_buffer) >= batch_size:  # every other step, to save time
-            batch = zip(*random.sample(replay_buffer, batch_size))  # rows become columns
-            tensors = (torch.tensor(np.array(column, np.float32)).to(device) for column in batch)
-            states, actions, rewards, next_states, terminals = tensors
+        if step % train_every == 0 and step >= batch_size:
+            batch, weights = replay_buffer.sample(batch_size)
+            states, actions, rewards, next_states, terminals = as_columns(batch, device)
             with torch.no_grad():  # the guess moves towards the target, never the other way
                 next_q = target_network(next_states)  # (batch, actions)
                 next_value = next_q.max(dim=1).values  # V(s') under the greedy policy
@@ -249,18 +320,164 @@ def plain_dqn(
                     next_value = next_q.gather(1, best_action).squeeze(1)
                 td_target = rewards + gamma * (1 - terminals) * next_value
             q = network(states).gather(1, actions.long().unsqueeze(1)).squeeze(1)  # Q(s, a)
-            loss = nn.functional.mse_loss(q, td_target)  # the mean of the squared TD errors
+            td_errors = td_target - q
+            loss = (weights.to(device) * td_errors**2).mean()  # the paper clips large errors
             optimiser.zero_grad()
             loss.backward()
             optimiser.step()
+            replay_buffer.update(td_errors.detach())
         if step % target_every == 0:
             target_network.load_state_dict(network.state_dict())
     return network
 
 
-# Try: python rlgames.py extract dqn --plain; python dqn.py
-# gets to scores of 400 within a minute. Set target_every to 5000. Now value can travel back only
-# one step in 5,000, and the score stays below 200.
+# Try: python rlgames.py extract dqn --plain; python dqn.py --env FrozenLake8x8-v1 --steps 12000
+# ends with a predicted_return that is 0.05 to 0.3 above the real_return. Add --double, and on most
+# seeds they end within 0.04 of each other. Truer values need not play better: the score is lower.
+
+
+# == Prioritized replay ===========================================================================
+#
+# Uniform draws spend most of a batch on transitions that the network already gets right.
+# *Prioritized replay* (Schaul et al., 2016) draws transition i more often if its last TD error δ[i]
+# was large. But that changes the mean which the loss estimates, so an *importance-sampling weight*
+# w[i] shrinks the loss of those that are drawn too often. With N transitions in the buffer:
+#
+#     P(i)  =  |δ[i]|^α / Σ_k |δ[k]|^α          w[i]  =  (N·P(i))^−β, over the batch's largest
+#
+# With α = 0 the draws are uniform. With β = 1 the weights undo the bias in full, which matters most
+# near the end, so β rises to 1. A draw here reads all N priorities, which suits a small buffer.
+
+
+class PrioritizedBuffer:
+    def __init__(self, size: int, steps: int, alpha: float = 0.6) -> None:
+        self.transitions: dict[int, tuple] = {}  # by slot
+        self.priorities = torch.zeros(size)  # |δ|^α for each slot; an empty one is never drawn
+        self.highest = 1.0  # the highest priority so far
+        self.added = 0
+        self.steps = steps
+        self.alpha = alpha
+
+    def add(self, transition: tuple) -> None:
+        slot = self.added % len(self.priorities)  # once the buffer is full, that of the oldest
+        self.transitions[slot] = transition
+        self.priorities[slot] = self.highest  # its TD error is unknown, so have it drawn soon
+        self.added += 1
+
+    def sample(self, batch_size: int) -> tuple[list[tuple], Tensor]:
+        probabilities = self.priorities / self.priorities.sum()
+        self.drawn = torch.multinomial(probabilities, batch_size, replacement=True)
+        beta = 0.4 + 0.6 * self.added / self.steps  # from 0.4 to 1 over the run
+        weights = (len(self.transitions) * probabilities[self.drawn]) ** -beta
+        batch = [self.transitions[slot] for slot in self.drawn.tolist()]
+        return batch, weights / weights.max()  # their ratios undo the bias; none is above 1
+
+    def update(self, td_errors: Tensor) -> None:
+        priorities = (td_errors.abs().cpu() + 1e-3) ** self.alpha  # none may fall to 0
+        self.priorities[self.drawn] = priorities
+        self.highest = max(self.highest, priorities.max().item())
+
+
+# Try: python rlgames.py extract dqn; python dqn.py --env FrozenLake8x8-v1 --steps 12000 --double
+# ends by reaching the goal in at most 15% of its episodes. Only the goal pays, and uniform draws
+# seldom replay those few steps. Add --prioritized, and it is 20% to 85%.
+
+
+# == Pixels =======================================================================================
+#
+# A screen has 100,000 numbers, and one frame does not show which way the ball flies. Mnih et al.
+# (2015) mend that around the agent, whose loop stays as it is. *Wrappers* shrink the frames and
+# stack the last four, and a *convolutional network* looks for the same shapes all over them.
+# Frames stay bytes, a quarter of the size of floats, until they go into the network: a stack of
+# four takes 28 kB.
+#
+# PongNoFrameskip-v4 is that paper's Pong. Ids such as ALE/Pong-v5 add *sticky actions*: in one
+# frame of four, the joystick stays as it was. Any other Atari id needs ale_py: in front of it.
+
+
+class NatureCNN(nn.Module):
+    """The network of that paper, which appeared in Nature."""
+
+    def __init__(self, frames: int, outputs: int) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.Conv2d(frames, 32, kernel_size=8, stride=4),  # 84×84 becomes 20×20
+            nn.ReLU(),
+            nn.Conv2d(32, 64, kernel_size=4, stride=2),  # 9×9
+            nn.ReLU(),
+            nn.Conv2d(64, 64, kernel_size=3),  # 7×7
+            nn.ReLU(),
+            nn.Flatten(start_dim=-3),  # the last three axes, of one observation or of a batch
+            nn.Linear(64 * 7 * 7, 512),
+            nn.ReLU(),
+            nn.Linear(512, outputs),
+        )
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.layers(obs / 255)
+
+
+class EpisodicLife(gym.Wrapper):
+    """End the agent's episode at a lost life. Only the end of the whole game has a score."""
+
+    lives = 0
+    mid_game = False
+
+    def step(self, action: int) -> tuple:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        lost_life = info["lives"] < self.lives
+        self.lives = info["lives"]
+        self.mid_game = lost_life and not (terminated or truncated)
+        return obs, reward, terminated or lost_life, truncated, info
+
+    def reset(self, **options: Any) -> tuple:
+        if self.mid_game:  # play on, or the agent would never see a later life
+            obs, _, _, _, info = self.env.step(0)  # action 0 does nothing
+        else:
+            obs, info = self.env.reset(**options)
+        self.lives = info["lives"]
+        return obs, info
+
+
+class FireReset(gym.Wrapper):
+    """Press FIRE at the start of each episode."""
+
+    def reset(self, **options: Any) -> tuple:
+        self.env.reset(**options)
+        obs, _, _, _, info = self.env.step(1)  # action 1 is FIRE
+        return obs, info
+
+
+def pixel_env(env_id: str, seed: int, **options: Any) -> gym.Env:
+    if is_atari(env_id):
+        import ale_py  # noqa: F401 (it registers the games: pip install ale-py)
+
+        env = seeded_env(env_id, seed, frameskip=1, **options)  # a wrapper does the skipping
+        env = gym.wrappers.AtariPreprocessing(
+            env,
+            noop_max=30,  # no-op reset: wait up to 30 frames, so that no opening can be memorised
+            # Max-and-skip: hold each action for 4 frames, which saves time. Show the max of the
+            # last two, since some sprites are drawn only in every other frame.
+            frame_skip=4,
+            screen_size=84,  # 84×84 is enough...
+            grayscale_obs=True,  # ...and so is grey, which makes a frame 14 times smaller in all
+        )
+        env = EpisodicLife(env)  # a lost life is terminal, and so is felt at once (Pong has none)
+        action_names = env.get_wrapper_attr("get_action_meanings")()
+        if action_names[1] == "FIRE":
+            env = FireReset(env)  # some games stand still until FIRE is pressed
+        env = gym.wrappers.ClipReward(env, -1, 1)  # one learning rate then suits every game
+    else:
+        env = seeded_env(env_id, seed, **options)
+        env = gym.wrappers.ResizeObservation(env, (84, 84))
+        if env.observation_space.shape != (84, 84):  # it is in colour
+            env = gym.wrappers.GrayscaleObservation(env)
+    return gym.wrappers.FrameStackObservation(env, 4)  # a stack shows motion: (4, 84, 84)
+
+
+# Try: python rlgames.py extract dqn; python dqn.py --env ALE/MsPacman-v5 --steps 28000
+# takes about ten minutes on one core. Our one run ended at a score of 965, where random play gets
+# 260. Add --record pacman.gif to see it play. The paper trained for 50 million steps.
 
 
 # == REINFORCE ====================================================================================
@@ -294,626 +511,1113 @@ def plain_reinforce(
     lr: float = 1e-3,
     batch_episodes: int = 4,
     baseline: bool = True,
+    make_env: Callable = vector_env,
+    make_network: Callable = mlp,
 ) -> nn.Module:
-    env = gym.wrappers.FlattenObservation(seeded_env(env_id, seed))  # Discrete states go one-hot
-    n_actions = gym.spaces.flatdim(env.action_space)
-    network = mlp(gym.spaces.flatdim(env.observation_space), n_actions).to(device)
+    env = make_env(env_id, seed)
+    obs, _ = env.reset()
+    network = make_network(len(obs), count_actions(env)).to(device)
     optimiser = torch.optim.Adam(network.parameters(), lr)
-    episode = []  # its (state, action, reward) so far
-    batch = []  # (state, action, return) for each step of the finished episodes
+    batch = []
     episodes = 0
 
-    obs, _ = env.reset()
     for step in range(1, steps + 1):
-        with torch.no_grad():
-            probabilities = network(torch.tensor(obs).float().to(device)).softmax(dim=0)
-        action = torch.multinomial(probabilities, 1).item()
+        action = Categorical(logits=network(floats(obs, device))).sample().item()
         next_obs, reward, terminated, truncated, info = env.step(action)
-        episode.append((obs, action, float(reward)))
-        obs = next_obs
-        if not (terminated or truncated):
-            continue
-        log(step, info["episode"]["r"])
-        obs, _ = env.reset()
-        g = 0.0
-        for state, action, reward in reversed(episode):
-            g = reward + gamma * g  # G[t] = r[t] + γ·G[t+1]
-            batch.append((state, action, g))
-        episode.clear()
-        episodes += 1
+        done = terminated or truncated
+        batch.append((obs, action, reward, done))
+        obs = env.reset()[0] if done else next_obs
+        episodes += done
+        if "episode" in info:
+            log(step, info["episode"]["r"])
 
-        if episodes % batch_episodes == 0:
-            tensors = (torch.tensor(np.array(c, np.float32)).to(device) for c in zip(*batch))
-            states, actions, returns = tensors
+        if episodes == batch_episodes:
+            states, actions, rewards, dones = as_columns(batch, device)
+            returns = discounted_sums(rewards, gamma * (1 - dones))  # G[t] = r[t] + γ·G[t+1]
             advantages = returns - returns.mean() if baseline else returns
-            pi = torch.distributions.Categorical(logits=network(states))
+            pi = Categorical(logits=network(states))
             loss = -(pi.log_prob(actions) * advantages).mean()  # minus, since Adam goes downhill
             optimiser.zero_grad()
             loss.backward()
             optimiser.step()
             batch.clear()  # on-policy: these episodes are of no more use
+            episodes = 0
     return network
 
 
 # Try: python rlgames.py extract reinforce --plain; python reinforce.py
-# gets to scores of 400, and may fall back again. Set gamma to 0. CartPole pays 1 whatever we do,
-# so every return is now the same, every advantage is 0, and nothing is learned.
+# gets to scores of 400, and may fall back again. Add --gamma 0. CartPole pays 1 whatever we do, so
+# every return is now the same, every advantage is 0, and nothing is learned.
+
+
+# == A3C ==========================================================================================
+#
+# A policy gradient from whole episodes comes late and is noisy. So beside the policy π(a|s), the
+# *actor*, learn a *critic* V(s). Play a *rollout* of n steps, and let V stand in for all the rest.
+# That is the *n-step return* G, and V is its baseline too. A small n has less variance, but more
+# bias from the critic's errors. All steps of a rollout share its last V, so n counts down to 1.
+#
+#     G[t]  =  r[t] + γ·r[t+1] + ... + γⁿ⁻¹·r[t+n−1] + γⁿ·V(s[t+n])      A[t]  =  G[t] − V(s[t])
+#     loss  =  −log π(a[t]|s[t])·A[t]  +  ½·(G[t] − V(s[t]))²  −  β·H(π(·|s[t]))
+#
+# A is the *advantage*. H = −Σ π·log π is the *entropy*, and its bonus keeps the policy exploring.
+#
+# The steps of one rollout look alike, and an on-policy method may not mix in old ones. So A3C, the
+# asynchronous advantage actor-critic (Mnih et al., 2016), has several *workers*, each a process
+# with its own environment. Each applies its gradients to shared weights, and waits for no other.
+
+
+def plain_a3c_worker(
+    rank: int,  # this worker's number
+    shared: nn.ModuleList,
+    optimiser: torch.optim.Optimizer,
+    scores: Any,  # a queue to the main process
+    make_env: Callable,
+    env_id: str,
+    seed: int,
+    steps: int,
+    device: str,
+    gamma: float,
+    n_steps: int,
+    entropy_weight: float,
+) -> None:
+    torch.set_num_threads(1)  # leave the other cores to the other workers
+    env = make_env(env_id, 1000 * seed + rank)  # no two workers play the same episodes
+    obs, _ = env.reset()
+    local = copy.deepcopy(shared).to(device)  # holds still while others change the shared weights
+    actor, critic = local
+    rollout = []
+
+    for step in range(1, steps + 1):
+        action = Categorical(logits=actor(floats(obs, device))).sample().item()
+        next_obs, reward, terminated, truncated, info = env.step(action)
+        done = terminated or truncated
+        rollout.append((obs, action, reward, terminated))  # a time-out bootstraps
+        obs = env.reset()[0] if done else next_obs
+        if "episode" in info:
+            scores.put((rank, step, info["episode"]["r"]))
+
+        if len(rollout) == n_steps or done:
+            states, actions, rewards, terminals = as_columns(rollout, device)
+            last_value = critic(floats(next_obs, device)).item()  # V(s[t+n]), with no gradient
+            n_step_returns = discounted_sums(rewards, gamma * (1 - terminals), last_value)
+            advantages = n_step_returns - critic(states).squeeze(1)
+            pi = Categorical(logits=actor(states))
+            actor_loss = -pi.log_prob(actions) * advantages.detach()  # it must not train the critic
+            critic_loss = 0.5 * advantages**2
+            # A sum, not a mean, so that each step counts the same in a short rollout too.
+            loss = (actor_loss + critic_loss - entropy_weight * pi.entropy()).sum()
+            gradients = torch.autograd.grad(loss, list(local.parameters()))
+            for weights, gradient in zip(shared.parameters(), gradients):
+                weights.grad = gradient.cpu()  # .grad is not shared: each process has its own
+            optimiser.step()  # changes the shared weights, with no lock ("Hogwild")
+            local.load_state_dict(shared.state_dict())  # catch up with all the workers
+            rollout.clear()
+
+
+def plain_a3c(
+    env_id: str = "CartPole-v1",
+    steps: int = 80_000,  # of all the workers together
+    seed: int = 0,  # the workers race, so no run repeats exactly
+    log: Callable = print,  # is told the step and the score of each episode
+    device: str = "cpu",  # where workers compute; the shared weights stay on the CPU
+    gamma: float = 0.99,
+    lr: float = 3e-4,
+    critic_lr: float = 3e-3,  # higher, since the critic must keep up with the actor
+    n_workers: int = 2,
+    n_steps: int = 64,
+    entropy_weight: float = 0.01,  # β
+    make_env: Callable = vector_env,
+    make_network: Callable = mlp,
+) -> nn.Module:
+    if __name__ == "__main__" and "ipykernel" in sys.modules:
+        sys.exit("Workers need a file. Head this cell with %%writefile a3c.py, and run that file.")
+    env = make_env(env_id, seed)
+    obs, _ = env.reset()
+    actor = make_network(len(obs), count_actions(env))
+    critic = make_network(len(obs), 1)
+    shared = nn.ModuleList([actor, critic]).share_memory()  # one copy, seen by every process
+    # Adam's step is exp_avg / (√exp_avg_sq + eps). Workers that race can read a new exp_avg with an
+    # old exp_avg_sq of 0, and the usual eps of 1e-8 would then make a step that wrecks the actor.
+    optimiser = torch.optim.Adam(actor.parameters(), lr, eps=1e-3)
+    optimiser.add_param_group({"params": critic.parameters(), "lr": critic_lr})
+    for weights in shared.parameters():  # left to itself, Adam would make these anew in each worker
+        optimiser.state[weights] = {
+            "step": torch.zeros(()).share_memory_(),
+            "exp_avg": torch.zeros_like(weights).share_memory_(),  # the gradient's running mean
+            "exp_avg_sq": torch.zeros_like(weights).share_memory_(),  # and that of its square
+        }
+
+    scores = torch.multiprocessing.get_context("spawn").SimpleQueue()
+    settings = make_env, env_id, seed, steps // n_workers, device, gamma, n_steps, entropy_weight
+    workers = torch.multiprocessing.spawn(  # gives each its rank, and then these arguments
+        plain_a3c_worker, (shared, optimiser, scores, *settings), n_workers, join=False, daemon=True
+    )
+    played = [0] * n_workers  # the steps of each
+    finished = False
+    while not finished:
+        finished = workers.join(timeout=0.1)  # this also raises a worker's error
+        while not scores.empty():
+            rank, step, score = scores.get()
+            played[rank] = step
+            log(sum(played), score)
+    return actor
+
+
+# Try: python rlgames.py extract a3c --plain; python a3c.py
+# gets to scores of 400 within a minute. Add --entropy-weight 10. Now it pays better to stay
+# undecided than to balance well, and the score stays below 150.
+
+
+# == PPO ==========================================================================================
+#
+# A policy gradient holds only near the policy that played, so a *rollout* of steps is good for one
+# small update. PPO, proximal policy optimisation (Schulman et al., 2017), takes many. Its *actor* π
+# climbs ρ·A, where A is an action's *advantage* and the *ratio* ρ says how much likelier the action
+# has become. Once ρ has moved by ε in the direction that A asks for, a clip takes the gain away:
+#
+#     ρ  =  π(a|s) / π_old(a|s)          objective  =  min( ρ·A, clip(ρ, 1 − ε, 1 + ε)·A )
+#
+# A comes from the TD errors δ of a *critic* V(s), by *generalised advantage estimation* (GAE;
+# Schulman et al., 2016). λ = 0 trusts the critic, and has its bias. λ = 1 sums the real rewards,
+# and has their variance.
+#
+#     δ[t]  =  r[t] + γ·V(s[t+1]) − V(s[t])          A[t]  =  δ[t] + γ·λ·A[t+1]
+#
+# For *continuous* actions π is a Gaussian. The actor gives its mean, and its spread is learned too.
+
+
+def plain_ppo(
+    env_id: str = "CartPole-v1",
+    steps: int = 100_000,
+    seed: int = 0,
+    log: Callable = print,  # is told the step and the score of each episode
+    device: str = "cpu",
+    gamma: float = 0.98,
+    gae_lambda: float = 0.95,
+    lr: float = 1e-3,
+    rollout_steps: int = 1024,
+    epochs: int = 10,  # passes over each rollout
+    batch_size: int = 128,
+    clip: float = 0.2,  # ε
+    entropy_weight: float = 0.01,  # of a bonus for an undecided policy, which explores
+    make_env: Callable = vector_env,
+    make_network: Callable = mlp,
+) -> nn.Module:
+    env = make_env(env_id, seed)
+    obs, _ = env.reset()
+    continuous = isinstance(env.action_space, gym.spaces.Box)
+    if continuous:
+        env = gym.wrappers.ClipAction(env)  # a Gaussian's draw may be out of bounds
+    n_outputs = gym.spaces.flatdim(env.action_space) if continuous else count_actions(env)
+    actor = make_network(len(obs), n_outputs).to(device)
+    critic = make_network(len(obs), 1).to(device)
+    log_std = torch.zeros(n_outputs, device=device, requires_grad=True)  # of the Gaussian
+    optimiser = torch.optim.Adam([*actor.parameters(), *critic.parameters(), log_std], lr)
+    rollout = []
+
+    def policy(states: Tensor) -> torch.distributions.Distribution:
+        if continuous:
+            gaussian = torch.distributions.Normal(actor(states), log_std.exp())
+            return torch.distributions.Independent(gaussian, 1)  # sums log π over an action's parts
+        return Categorical(logits=actor(states))
+
+    for step in range(1, steps + 1):
+        action = policy(floats(obs, device)).sample().tolist()  # an int, or a list of floats
+        next_obs, reward, terminated, truncated, info = env.step(action)
+        done = terminated or truncated
+        rollout.append((obs, action, reward, next_obs, terminated, done))
+        obs = env.reset()[0] if done else next_obs
+        if "episode" in info:
+            log(step, info["episode"]["r"])
+        if len(rollout) < rollout_steps:
+            continue
+
+        states, actions, rewards, next_states, terminals, dones = as_columns(rollout, device)
+        rollout.clear()
+        with torch.no_grad():
+            old_log_probs = policy(states).log_prob(actions)
+            values = critic(states).squeeze(1)
+            next_values = critic(next_states).squeeze(1)
+        td_errors = rewards + gamma * (1 - terminals) * next_values - values  # time-outs bootstrap
+        advantages = discounted_sums(td_errors, gamma * gae_lambda * (1 - dones))  # GAE
+        returns = advantages + values  # the critic's targets
+        # With a mean of 0 and a standard deviation of 1, the rewards' unit does not matter.
+        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+
+        optimiser.param_groups[0]["lr"] = lr * (1 - step / steps)  # so that the policy settles
+        for _ in range(epochs):
+            for batch in torch.randperm(rollout_steps).split(batch_size):  # shuffled row numbers
+                pi = policy(states[batch])
+                ratio = (pi.log_prob(actions[batch]) - old_log_probs[batch]).exp()
+                clipped = ratio.clamp(1 - clip, 1 + clip)
+                objective = torch.min(ratio * advantages[batch], clipped * advantages[batch])
+                critic_loss = 0.5 * (returns[batch] - critic(states[batch]).squeeze(1)) ** 2
+                loss = (-objective + critic_loss - entropy_weight * pi.entropy()).mean()
+                optimiser.zero_grad()
+                loss.backward()
+                optimiser.step()
+    return actor
+
+
+# Try: python rlgames.py extract ppo --plain; python ppo.py --env Pendulum-v1
+# swings the pendulum up, and scores −250 by step 30,000. Add --clip 1000, which never clips. Ten
+# epochs now carry π far from the policy that played, and by then it still scores below −1,300.
 
 
 # ######################################## PART II. AGENTS ########################################
 #
-# These are the agents that `train` runs. Each chapter says what it adds to a plain one of Part I,
-# and what that buys. The figures, and how they were measured, are in .github/RESULTS.md.
+# These are the agents that `train` runs. Each chapter says what it adds to a plain one of Part I.
+# The figures, and how they were measured, are in .github/RESULTS.md.
 #
-# The flags keep some words of our own: a *game* is an environment, its *copies* are parallel
-# environments, and a *decision* is a time step in one of them.
+# Each agent is a pure loss and one loop. The loop is a generator, which plays a little, learns a
+# little and yields a report. It knows nothing of files or plots: its caller decides what to log and
+# when to stop.
 
-import ctypes
-import faulthandler
-import itertools
+import ast
 import math
 import multiprocessing
 import os
 import signal
-import sys
 import threading
 import time
-import traceback
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing, suppress
+import types
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from multiprocessing.connection import Connection, wait
-from multiprocessing.context import SpawnProcess
-from typing import Annotated, Any, NamedTuple
+from queue import Empty
+from typing import Annotated, Literal, NamedTuple
 
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+import psutil
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import CloudpickleWrapper
-from torch import Tensor
-from torch.distributions import Categorical, Independent, Normal
-from torch.optim import Optimizer
+from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat
+from torch.distributions import Independent, Normal
+from torch.optim.adamw import adamw
 
 Array = np.ndarray
-Action = int | Array
 
-# A setting's type also gives its range.
-Share = Annotated[float, 0, 1]
-Amount = Annotated[float, 0]
-Positive = Annotated[float, 1e-9]
-Natural = Annotated[int, 0]
-Count = Annotated[int, 1]
-Size = Annotated[int, 1, 16_384]
+
+class UserError(ValueError):
+    """Something that the user can put right. The message names the cause and the way out."""
+
+
+class OutOfTime(Exception):
+    """The time that --minutes allows is over."""
+
+
+# == Settings =====================================================================================
+#
+# Where a plain agent has arguments, these agents have one `config`, which never changes in mid-run.
+# This chapter is its index, so skip it now, and come back to look a name up. Each setting is also a
+# flag and a keyword of `train`. Its default may be replaced by one in the chapter Presets.
+
+
+def listed(text: object) -> object:
+    return text.split(",") if isinstance(text, str) else text
+
+
+def points(schedule: object) -> object:
+    """Read "0:1,5000:0.05" as pairs. A lone number holds from step 0."""
+    if isinstance(schedule, list | tuple):
+        return schedule
+    return [f"0:{point}".split(":")[-2:] for point in str(schedule).split(",")]
+
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Amount = Annotated[FiniteFloat, Field(ge=0)]
+Positive = Annotated[Amount, Field(gt=0)]
+Natural = Annotated[int, Field(ge=0), BeforeValidator(float)]  # so that 1e5 is read too
+Count = Annotated[Natural, Field(ge=1)]
+
+
+class Settings(BaseModel, frozen=True, use_attribute_docstrings=True, defer_build=True):
+    # These change nothing that is learned, so a resumed run may change them.
+    steps: Count | None = 1_000_000
+    """the budget, in steps over all parallel environments"""
+    minutes: Positive | None = None
+    """a budget in time, for this command (with --seeds, for each seed)"""
+    stop_at: float | None = None
+    """the goal, if not the game's registered threshold; inf trains on"""
+    device: str = "auto"
+    """cpu, cuda, cuda:N or mps; auto keeps a small dense network on the cpu"""
+    label: str | None = None
+    """what plots and tables call this experiment"""
+    log: Annotated[list[Literal["tensorboard", "wandb", "notebook"]], BeforeValidator(listed)] = []
+    """also log to tensorboard, wandb or notebook"""
+    render: bool = False
+    """play an episode in a window after each evaluation"""
+    eval_every: Count | None = None
+    """steps between evaluations; left out, the wait grows with the run"""
+    snapshot_every: Natural = 0
+    """if not 0, keep the policy every N steps, in RUN/snapshots"""
+
+    seed: Natural = 0
+    """the same seed gives the same scores on a CPU, unless workers race"""
+    preset: Literal["classic"] | None = None
+    """classic: the textbook's settings, with our own aids off"""
+    env_args: dict = {}
+    """KEY=VALUE: a keyword argument of the game; repeatable"""
+
+    # What the agent sees, and how it is paid
+    crop: Annotated[tuple[Natural, Natural, Natural, Natural], BeforeValidator(listed)] = (
+        0,
+        0,
+        0,
+        0,
+    )
+    """pixels to cut from a picture's edges, as top,bottom,left,right"""
+    resize: Natural = 0
+    """if not 0, shrink a picture to at most N by N"""
+    grey: bool = False
+    """take the colour out of a picture"""
+    show_action: bool = False
+    """draw the last action into the top row of each frame"""
+    skip: Count = 1
+    """frames of the game for each step"""
+    stack: Count = 1
+    """the latest frames that make up an observation"""
+    masks: bool | None = None
+    """keep to the game's action mask, which is done if it offers one"""
+    noops: Natural = 0
+    """wait for up to N frames at the start, so that episodes differ"""
+    fire: bool = False
+    """press FIRE at the start of each life"""
+    actions: Literal["right", "simple", "complex", "full"] = "right"
+    """Mario's moves: right (5), simple (7), complex (12) or full (14)"""
+    shaping: Literal["score", "progress"] | None = None
+    """pay Mario for score or for progress"""
+    stuck: Count = 40
+    """end Mario's episode after N steps with no progress"""
+    life_ends: bool = False
+    """for learning, a lost life is terminal (the game must report info["lives"])"""
+    life_reward: FiniteFloat = 0.0
+    """for learning, the reward for a lost life"""
+    clip_rewards: bool = False
+    """for learning, hold each reward between -1 and 1"""
+    reward_scale: Positive | None = None
+    """for learning, multiply each reward by this; left out, their unit is measured"""
+    episode_cap: Count | None = None
+    """cut episodes at N steps, in place of the game's own time limit"""
+    idle_cap: Natural = 0
+    """if not 0, cut an episode after N steps with no reward"""
+    score_cap: FiniteFloat | None = None
+    """cut an episode once it has this score"""
+
+    # Every agent
+    copies: Count = 8
+    """parallel environments: copies of the game, played side by side"""
+    gamma: Share = 0.99
+    """the discount: what a reward is worth one step earlier"""
+    lr: Positive = 2e-3
+    """Adam's learning rate"""
+    lr_decay: Natural = 0
+    """if not 0, lr falls as 1/step after N steps, down to a twentieth"""
+    weight_decay: Amount = 0.0
+    """each update also shrinks the weights, by this share times lr"""
+    encoder: Literal["dense", "light", "fine", "nature", "a3c"] = "dense"
+    """dense; or for pictures light, fine, nature (the DQN paper's) or a3c"""
+    hidden: Count = 64
+    """the width of the network's hidden layers"""
+    lstm: bool = False
+    """add an LSTM, for games whose observation is not the whole state"""
+    shift: Natural = 0
+    """for learning, move pictures by up to N pixels at random"""
+    init_from: str | None = None
+    """start from this run's best weights, in the layers where they fit"""
+    batch_size: Count = 128
+    """transitions in one gradient step"""
+    actors: Count = 1
+    """worker processes, each with its own environments"""
+    rollout: Count = 8
+    """steps that each environment plays with the same weights"""
+
+    # Agents with a replay
+    replay_size: Count = 100_000
+    """observations that the replay buffer keeps"""
+    warmup: Natural = 500
+    """steps before the first update"""
+    update_every: Count = 8
+    """steps for each update"""
+    n_step: Count = 5
+    """real rewards in a TD target before it bootstraps"""
+    n_step_decay: Natural = 0
+    """if not 0, n falls by one every N steps, until it is 3"""
+    tau: Share = 0.05
+    """how far a soft (Polyak) update moves the target network"""
+    target_every: Natural = 0
+    """if not 0, a hard update instead: a full copy every N steps"""
+    target_acts: bool = False
+    """the policy is the target network, which is steadier"""
+    epsilon: Annotated[list[tuple[Natural, Share]], BeforeValidator(points)] = [
+        (0, 1),
+        (8000, 0.05),
+    ]
+    """the chance of a random action, as step:chance,step:chance"""
+    epsilon_decay: Natural = 0
+    """if not 0, epsilon falls from its first chance to its last as exp(-step/N)"""
+    double: bool = True
+    """let the online network choose the next action, and the target network value it"""
+    dueling: bool = True
+    """learn Q as a state's value plus each action's advantage"""
+    gap: Share = 0.0
+    """advantage learning: at 0.5, the best action's lead in Q doubles"""
+    bins: Natural = 0
+    """if above 1, learn each Q as a histogram with N bins"""
+    value_limit: Positive | None = None
+    """the return of the last bin; left out, the most that gamma allows"""
+    prioritized: bool = False
+    """replay more often the transitions with large TD errors"""
+    alpha: Share = 0.6
+    """how much priorities count: 0 draws all transitions alike"""
+    beta: Share = 0.4
+    """how much of the priorities' bias is corrected at first"""
+    beta_steps: Natural = 1_000_000
+    """beta rises to 1 while N rows are stored; 0 holds it"""
+
+    # Policy gradients
+    batch_episodes: Count = 16
+    """whole episodes in one update"""
+    normalise: bool = True
+    """give the batch's returns a mean of 0 and a standard deviation of 1"""
+    entropy: Amount = 0.0
+    """the bonus for the policy's entropy, which pays it to explore"""
+    gae_lambda: Share = 1.0
+    """how far GAE trusts real rewards over the critic"""
+    value_scale: Amount = 10.0
+    """the critic's output is multiplied by this, for large returns"""
+    value_weight: Amount = 0.02
+    """how much the critic's squared error counts in the loss"""
+    separate: bool = False
+    """give the critic an encoder of its own"""
+    max_grad_norm: Positive | None = None
+    """gradient clipping: a longer gradient is shortened to this"""
+    epochs: Count = 8
+    """passes over each rollout"""
+    clip: Positive = 0.2
+    """PPO's epsilon: how far from 1 it pays to move a probability's ratio"""
+
+    # RBI
+    c_min: Share = 0.1
+    """an action keeps at least this multiple of its chance under the behaviour"""
+    c_max: Annotated[FiniteFloat, Field(ge=1)] = 2.0
+    """an action gets at most this multiple of that chance"""
+    greedy: Share = 0.1
+    """the share of the policy that goes to the highest Q with no bound"""
+    smoothing: Share = 0.00164
+    """each action's chance gives the others this share, so that none dies out"""
+    ladder: Share = 0.4
+    """the environments' epsilons fall from this to its eighth power"""
+    publish_every: Count = 64
+    """steps between new weights for the actors"""
+    sequence: Count = 8
+    """with --lstm, the steps in a replayed sequence"""
+    burn_in: Natural = 4
+    """with --lstm, the steps before a sequence that refresh the hidden state"""
+
+
+FLAGS = Settings.model_fields
+
+
+class Config(Settings, frozen=True, extra="forbid", ser_json_inf_nan="strings"):
+    """The settings, and the facts of a run that have no flag."""
+
+    algo: str
+    env: str
+    kinds: list[str] = []  # of game, from the widest to the narrowest
+    shown: list[Count] = []  # the shape of one frame: a vector, or (channels, height, width)
+    numbers: Natural = 0  # how many come beside a picture
+    dtype: Literal["uint8", "float32", "float64"] = "float32"  # of a frame
+    choices: list[Natural] = []  # for each *part* of an action; 0 if it is continuous
+    low: Any = 0  # the lowest action, in the game's own numbers and shape...
+    high: Any = 0  # ...and the highest, if it is continuous
+    soft_clip: bool = True  # tame inputs that go far beyond those of random play
+    split: bool = True  # of a Dict or Tuple, see pictures as such and drop text
+    lift_limit: bool = False  # remove the game's own time limit
+    default_cap: Count = 5000  # the steps of an episode, if nothing else limits them
+    highest_value: float = 30  # the default for value_limit
+    details: list[str] = []  # what to keep of an episode's last `info`
+    eval_pace: Count = 10_000  # the shortest wait between evaluations, in steps
+    slow: bool = False  # a step takes long, so each environment gets a process
+    real_time: bool = False  # the game does not wait for us, so there is no evaluation
+    one_instance: bool = False  # a process can hold only one copy of the game
+    own_network: bool = False  # the encoder is the user's
+    random_score: float | None = None
+    goal: float | None = None  # the game's registered threshold
+    finished: bool = False  # it was solved, or its budget is spent
+    code: str = ""  # a hash of the source that it ran
+    device_used: str = "cpu"
+    versions: dict = {}
+    format: Literal[2] = 2  # of the run's files
+    rules: int = 2  # the format that the run began in: it keeps that one's preparation and network
+
+    def changed(self, **changes: Any) -> "Config":
+        return Config(**dict(self) | changes)
+
+    @property
+    def frame_shape(self) -> list[int]:
+        """The numbers beside a picture and the action mask are *packed* with it, in one vector."""
+        extras = 4 * self.numbers + (sum(self.choices) if self.masks else 0)
+        return [math.prod(self.shown) + extras] if extras else self.shown
+
+    @property
+    def obs_shape(self) -> list[int]:
+        """The latest frames, oldest first, are joined along their first axis."""
+        first, *rest = self.frame_shape
+        return [self.stack * first, *rest]
+
+
+# == Processes ====================================================================================
+#
+# One Python process uses one core. To use more, `workers` runs a generator in each of several
+# processes, and yields what they yield. That is all that the agents need of this chapter, so on a
+# first reading, skip its code.
+
+
+def follow(parent: int) -> None:
+    """Set a new process up. Ctrl-C is its parent's business, and it ends when its parent does."""
+
+    def watch() -> None:
+        with suppress(psutil.Error):
+            psutil.Process(parent).wait()
+        time.sleep(3)  # to save, or to close its game
+        os._exit(1)
+
+    if os.getpid() != parent:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        multiprocessing.set_start_method("spawn", force=True)  # its children do not know joblib's
+        threading.Thread(target=watch, daemon=True).start()
+
+
+@contextmanager
+def script_hidden() -> Iterator[None]:
+    """Or each new process would run the user's script again."""
+    script = sys.modules["__main__"]
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = script
+
+
+def fresh_seed() -> int:
+    return int(torch.randint(2**30, ()))  # from torch, so that one seed fixes everything
+
+
+def work(number: int, parent: int, seed: int, queue: Any, job: Callable, shared: object) -> None:
+    follow(parent)
+    torch.set_num_threads(1)
+    torch.manual_seed(seed + number)
+    try:
+        for result in job()(number, shared):
+            queue.put(result)  # which waits while nobody listens
+    except (UserError, OutOfTime, KeyboardInterrupt) as error:  # these need no traceback
+        queue.put(error)
+
+
+def workers(count: int, job: Callable, shared: object) -> Generator:
+    """Run `job(number, shared)` in processes. Tensors in `shared` are the same memory in all."""
+    queue = multiprocessing.get_context("spawn").Queue(count)
+    # Unlike plain pickling, this wrapper can carry a lambda.
+    copied = CloudpickleWrapper(lambda: job)  # type: ignore[type-var]
+    with script_hidden():
+        arguments = os.getpid(), fresh_seed(), queue, copied, shared
+        team = torch.multiprocessing.spawn(work, arguments, count, join=False)
+    try:
+        while not team.join(0):  # which raises a worker's error
+            with suppress(Empty):
+                if isinstance(result := queue.get(timeout=1), BaseException):
+                    raise result
+                yield result
+    finally:
+        for process in team.processes:
+            process.kill()
+    raise ChildProcessError("the workers' games have called sys.exit")
 
 
 # == Parallel environments ========================================================================
 #
 # A plain agent asks its network about one observation at a time, but a network answers a batch
-# almost as quickly. So from here on an agent plays several environments side by side. With 16,
-# REINFORCE plays five times as many steps a second as with one.
-#
-# Each agent is a frozen config, a pure loss and one loop. The loop is a generator, which plays a
-# little, learns a little and yields a report. So its caller decides what to log and when to stop.
+# almost as quickly. So from here on an agent plays several *parallel environments*, through one of
+# Gymnasium's vector environments. An environment whose episode ends starts the next one at once.
 
 
-def play(game: gym.Env, policy: Callable, seed: int) -> Iterator[tuple[Array, float]]:
-    """One episode, as each step's next observation and reward."""
-    obs, _ = game.reset(seed=seed)
-    ended = False
-    while not ended:
-        obs, reward, terminated, truncated, _ = game.step(policy(obs))
-        ended = terminated or truncated
-        yield obs, float(reward)
-
-
-class CanWait(gym.Wrapper):
-    """While `waiting` is set, it stays at the start of an episode as the others play on."""
-
-    waiting = False
-
-    def reset(self, **how: Any) -> tuple:
-        self.first_obs, info = self.env.reset(**how)
-        return self.first_obs, info
-
-    def step(self, action: Action) -> tuple:
-        return (self.first_obs, 0.0, False, False, {}) if self.waiting else self.env.step(action)
-
-
-def side_by_side(make_game: Callable[[], gym.Env], copies: int) -> VectorEnv:
-    games = [lambda: CanWait(make_game())] * copies
-    return SyncVectorEnv(games, autoreset_mode=AutoresetMode.SAME_STEP)
-
-
-def fresh_seed() -> int:
-    return int(torch.randint(2**31, ()))  # from torch, so one torch.manual_seed fixes everything
+class Episode(NamedTuple):
+    score: float
+    length: int = 0
+    cut: bool = False  # by a cap of ours, which neither the game nor the user has asked for
+    details: dict = {}  # such as whether Mario reached the flag
+    peak: float = 0  # the size of its largest reward
+    seed: int = 0  # in evaluation: the seed that plays it again,
+    value: float = math.nan  # the return that the network predicted at its first step,
+    real_return: float = math.nan  # and the discounted return that came
 
 
 class Step(NamedTuple):
     """What followed one action in each environment."""
 
-    reward: Array  # (copies,), like the others
-    outcome: Array  # next_obs, or s': the observation that the action led to
-    terminated: Array  # no later reward counts: the game is really over
-    ended: Array  # the episode is over, if only because time ran out (it was *truncated*)
-    obs: Array  # what to act on next: s', or a new episode's start where one has ended
-    scores: list[float]  # of the episodes that have ended
+    reward: Array  # (copies,), like the other arrays
+    next_obs: Array  # s': the observation that the action led to
+    terminated: Array  # no later reward counts
+    done: Array  # the episode is over, if only because time ran out (it was *truncated*)
+    obs: Array  # what to act on next: s', or the first observation of a new episode
+    episodes: list[Episode]  # those that are done
 
 
-def take(games: VectorEnv, actions: Tensor) -> Step:
-    """Take one action in each environment. One whose episode ends starts anew at once."""
-    shaped = actions.numpy().reshape(games.action_space.shape or ())
-    obs, reward, terminated, truncated, info = games.step(shaped)
-    ended = terminated | truncated
-    next_obs = obs.copy()
-    scores = []
-    for i in np.flatnonzero(ended):
-        next_obs[i] = info["final_obs"][i]  # Gymnasium keeps the old episode's end here...
-        scores.append(info["final_info"]["episode"]["r"].item(i))  # ...and its score here
-    terminated = terminated | info.get("life_lost", False)  # a wrapper may add lost lives
-    return Step(reward.astype(np.float32), next_obs, terminated, ended, obs, scores)
+class OneEpisode(gym.Wrapper):
+    """Once its episode is over, it waits for a reset with a seed."""
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple:
+        self.waiting = seed is None
+        space: Any = self.observation_space
+        self.obs = 0 * space.low if self.waiting else self.env.reset(seed=seed)[0]
+        return self.obs, {}
+
+    def step(self, action: Any) -> tuple:
+        return (self.obs, 0, False, False, {}) if self.waiting else self.env.step(action)
 
 
-# A report: the scores of the episodes that have ended, and any numbers that are worth a curve.
-Reports = Generator[tuple[list[float], dict], None, None]
-MakeGames = Callable[[int], VectorEnv]
+def centre_and_radius(config: Config) -> tuple[Array, Array]:
+    """They scale a continuous action of ±1 to its bounds. An unbounded part is not scaled."""
+    low, high = np.array([config.low, config.high], float)
+    bounded = high - low < 1e18  # float32's largest number only says that there is no bound
+    radius = np.where(bounded, (high - low) / 2, 1)
+    return np.where(bounded, low + radius, np.clip(0, low, high)), radius
 
 
-def demo_env(game: str) -> gym.Env:
-    env = gym.make(game)
-    env = gym.wrappers.FlattenObservation(env)  # Discrete states go one-hot
-    floats = gym.spaces.Box(-np.inf, np.inf, env.observation_space.shape, np.float32)
-    env = gym.wrappers.TransformObservation(env, np.float32, floats)  # a Mac's GPU has no float64
-    env = gym.wrappers.RecordEpisodeStatistics(env)  # a wrapper that ends episodes goes above this
-    return env  # a wrapper of your own goes here: the score stays the game's own
+def own_actions(config: Config, chosen: Tensor) -> Array:
+    """A batch of a network's actions, in the game's own numbers."""
+    actions = chosen.cpu().numpy()
+    if actions.ndim == 1:  # a Q network numbers every combination of the parts' choices
+        actions = np.stack(np.unravel_index(actions, config.choices), 1)
+    actions = actions.reshape(-1, *np.shape(config.low))
+    if all(config.choices):
+        return actions + config.low
+    centre, radius = centre_and_radius(config)
+    low, high = np.array([config.low, config.high], float)
+    return (centre + radius * actions).clip(low, high).astype(np.float32)
 
 
-class Scores(list[float]):
-    """The score of every training episode, and the network that came of them."""
+class Envs:
+    """Parallel environments. Between `send` and `receive`, those in processes play on their own."""
 
-    network: nn.Module
+    def __init__(
+        self,
+        make_env: Callable,
+        config: Config,
+        deadline: float,  # after this time, a step raises OutOfTime
+        copies: int,
+        processes: bool = False,
+        one_episode: bool = False,
+    ) -> None:
+        parent = os.getpid()
+
+        def make() -> gym.Env:
+            if processes:
+                follow(parent)
+            return OneEpisode(make_env()) if one_episode else make_env()
+
+        self.config = config
+        self.deadline = deadline
+        self.processes = processes
+        vector: Callable = SyncVectorEnv
+        if processes:  # a fork server imports torch once, and then starts each in an instant
+            multiprocessing.set_forkserver_preload(["torch", "gymnasium"])
+            method = "forkserver" if sys.platform == "linux" else "spawn"
+            vector = partial(AsyncVectorEnv, context=method)
+        with script_hidden():  # by default, Gymnasium would pass a reset off as a transition
+            self.vector = vector([make] * copies, autoreset_mode=AutoresetMode.SAME_STEP)
+
+    def reset(self, count: float = math.inf) -> Array:
+        """Start an episode in every environment, or in the first `count`."""
+        self.seed = fresh_seed()
+        self.playing = np.arange(self.vector.num_envs) < count  # until that episode is done
+        seeds = [self.seed + i if plays else None for i, plays in enumerate(self.playing)]
+        return self.vector.reset(seed=seeds)[0]
+
+    def send(self, actions: Tensor) -> None:
+        if time.time() > self.deadline:
+            raise OutOfTime
+        self.actions = own_actions(self.config, actions)
+        if self.processes:
+            self.vector.step_async(self.actions)
+
+    def receive(self) -> Step:
+        results = self.vector.step_wait() if self.processes else self.vector.step(self.actions)
+        obs, reward, terminated, truncated, info = results
+        done = terminated | truncated
+        self.playing = self.playing & ~done
+        next_obs = obs.copy()
+        episodes = []
+        for i in np.flatnonzero(done):  # Gymnasium keeps an episode's end in `info`
+            next_obs[i] = info["final_obs"][i]
+            episodes.append(info["final_info"]["result"][i])
+        terminated = terminated | info.get("life_lost", False)  # see the wrapper Shaping
+        return Step(reward.astype(np.float32), next_obs, terminated, done, obs, episodes)
+
+    def step(self, actions: Tensor) -> Step:
+        self.send(actions)
+        return self.receive()
+
+    def close(self) -> None:
+        with suppress(EOFError, OSError):  # a process may be gone, or its step may hang
+            self.vector.close(timeout=3)
 
 
-def scores_of(
-    agent: Callable,
-    config: object,
-    state: Any,
-    game: Callable,
-    steps: int,
-    log: Callable | None = None,  # is told the step and the score of each episode
-) -> Scores:
-    """Let an agent learn for so many time steps, and return the scores of its episodes."""
-
-    def scored_game() -> gym.Env:
-        env = game()
-        if env.has_wrapper_attr("episode_returns"):
-            return env
-        return gym.wrappers.RecordEpisodeStatistics(env)
-
-    scores = Scores()
-    scores.network = state.network
-    with closing(agent(config, state, partial(side_by_side, scored_game))) as reports:
-        while state.steps < steps:
-            new_scores, _stats = next(reports)  # _stats has the loss, if you want to print it
-            for score in new_scores:
-                scores.append(score)
-                if log:
-                    log(state.steps, score)
-    return scores
+Reports = Generator[tuple[list[Episode], dict], None, None]  # with any numbers worth a curve
 
 
-# Try: python rlgames.py train --algo reinforce --steps 30000 --stop-at inf --copies 1
-# trains five times as long as it does without the last flag.
-
-
-# == Returns and networks =========================================================================
+# == Networks =====================================================================================
 #
-# The return G[t] = r[t] + γ·G[t+1], for a batch. Each step has a discount of its own, which is 0
-# where an episode terminated. That takes the place of γ·(1 − terminated).
-
-
-def discounted_returns(rewards: Tensor, discounts: Tensor, last_value: Tensor) -> Tensor:
-    """G[t] for a batch. It bootstraps from `last_value`, and nothing leaks back across an end."""
-    returns = [last_value]  # (batch,): a guess at the return after the last step
-    for reward, discount in zip(reversed(rewards), reversed(discounts)):  # (time, batch)
-        returns.append(reward + discount * returns[-1])
-    return torch.stack(returns[1:][::-1])  # without the guess, and forwards in time again
-
-
-def small_encoder(shape: Sequence[int], width: int) -> nn.Module:
-    """Turns observations into `width` features. LayerNorm keeps their size from drifting."""
-    first = nn.Linear(math.prod(shape), width), nn.LayerNorm(width), nn.ReLU()
-    second = nn.Linear(width, width), nn.LayerNorm(width), nn.ReLU()
-    return nn.Sequential(nn.Flatten(), *first, *second)
-
-
-def device_of(network: nn.Module) -> torch.device:
-    return next(network.parameters()).device
-
-
-# == Scaling inputs ===============================================================================
+# Every network here is an *encoder*, which turns an observation into features, perhaps an LSTM, and
+# then an agent's own *heads*. The encoder adds three things to those of Part I.
 #
-# A plain agent takes its inputs as they come. But a speed of 0.01 may matter as much as a height of
-# 500, and a new network hardly notices it. Declared bounds are often far too wide to help, so we
-# measure the inputs in random play.
+# Scaling. A speed of 0.01 may matter as much as a height of 500, yet a new network hardly notices
+# it. Declared bounds are often far too wide to help, so we measure the inputs in random play:
 #
 #     input = (observation − mean) / (2·standard deviation)      which is about ±1
 #
-# Good play sees what random play never did, such as a counter that leaps from 0 to 5,000. That one
-# input would drown all others. So we *soft-clip*: beyond ±4, it grows only as a logarithm does.
+# Good play sees what random play never did, such as a counter that leaps to 5,000. So beyond ±4, an
+# input grows only as a logarithm does. The pixels of a channel share one scale. Their mean is the
+# game's backdrop, and with that taken away, what moves stands out.
+#
+# Shifts. A network that has few pictures learns them by heart, unless each is a little different
+# every time. So where it learns, we may shift them (DrQ: Kostrikov et al., 2021).
+#
+# Light layers. On a laptop the time goes into the network's arithmetic. Frames of 42×42 and a few
+# small convolutions are about a tenth of the work of the Nature network at 84×84.
+
+CONVOLUTIONS = {  # each layer's (channels, kernel, stride)
+    "light": [(16, 6, 3), (32, 3, 2)],
+    "fine": [(16, 4, 2), (32, 4, 2), (32, 3, 2)],  # small strides place a ball better
+    "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],  # Mnih et al., 2015
+    "a3c": [(16, 8, 4), (32, 4, 2)],  # Mnih et al., 2016
+}
 
 
 class Rescale(nn.Module):
-    def __init__(self, shape: Sequence[int], soft_clip: bool = False) -> None:
+    """Measures a batch of observations from random play, and scales all later ones alike."""
+
+    def __init__(self, seen: Tensor, soft_clip: bool, pixels: bool = False) -> None:
         super().__init__()
-        self.centre = nn.Buffer(torch.zeros(*shape))
-        self.spread = nn.Buffer(torch.ones(*shape))
+        span = seen.amax(0) - seen.amin(0)
+        spread = torch.maximum(2 * seen.std(0), span / 10)  # a rare event stays within ±10
+        if pixels:
+            spread[:] = span.amax((1, 2), keepdim=True) / 6
+        spread[spread == 0] = spread.max() if pixels and spread.any() else 1
+        self.centre = nn.Buffer(seen.mean(0))
+        self.spread = nn.Buffer(spread)
         self.soft_clip = soft_clip
+        self.shift = 0
 
     def forward(self, obs: Tensor) -> Tensor:
-        inputs = (obs - self.centre).div_(self.spread)
-        if not self.soft_clip:
-            return inputs
-        clipped = inputs.clamp(-4, 4)
-        return clipped + (inputs - clipped).abs().log1p().copysign(inputs)
+        inputs = (obs - self.centre).div_(self.spread).float()
+        if self.soft_clip:
+            clipped = inputs.clamp(-4, 4)
+            inputs = clipped + (inputs - clipped).abs().log1p().copysign(inputs)
+        if self.shift and torch.is_grad_enabled():  # for speed, eight groups each move as one
+            moves = torch.randint(-self.shift, self.shift + 1, (8, 2)).tolist()
+            groups = zip(inputs.chunk(8), moves)
+            inputs = torch.cat([nn.functional.pad(g, (x, -x, y, -y)) for g, (x, y) in groups])
+        return inputs
 
 
-def scale_of(mean: Array, deviation: Array, span: Array) -> dict[str, Tensor]:
-    """The numbers for Rescale. An input that seldom moves stays within ±10."""
-    spread = np.where(span > 0, np.maximum(2 * deviation, span / 10), 1)
-    return {"centre": torch.tensor(mean), "spread": torch.tensor(spread)}
+def dense(inputs: int, width: int) -> nn.Module:
+    """Two layers. LayerNorm keeps the size of their features from drifting."""
+    layers = nn.Sequential(nn.Flatten())
+    for size in inputs, width:
+        layers.extend([nn.Linear(size, width), nn.LayerNorm(width), nn.ReLU()])
+    return layers
 
 
-def scaled_encoder(env: gym.Env, width: int) -> nn.Module:
-    """A small encoder behind a Rescale that suits this environment."""
-    env.action_space.seed(fresh_seed())
-    seen: list[Array] = []
-    while len(seen) < 2000:
-        episode = play(env, lambda _: env.action_space.sample(), fresh_seed())
-        seen += [obs for obs, _ in itertools.islice(episode, 2000)]
-    rescale = Rescale(seen[0].shape, soft_clip=True)
-    rescale.load_state_dict(scale_of(np.mean(seen, 0), np.std(seen, 0), np.ptp(seen, 0)))
-    return nn.Sequential(rescale, small_encoder(seen[0].shape, width))
+def make_encoder(config: Config, seen: Tensor) -> nn.Module:
+    rescale = Rescale(seen, config.soft_clip, "pixels" in config.kinds)
+    if config.encoder == "dense":
+        return nn.Sequential(rescale, dense(seen[0].numel(), config.hidden))
+    if seen.ndim != 4:
+        raise UserError(f"--encoder {config.encoder} needs a picture. Leave it out.")
+    rescale.shift = config.shift
+    layers = nn.Sequential()
+    activation = nn.ELU if config.encoder == "a3c" else nn.ReLU
+    for outputs, kernel, stride in CONVOLUTIONS[config.encoder]:
+        channels, *sides = layers(seen[0]).shape
+        if min(sides) < 2 * kernel:  # a small grid has no detail to spare
+            kernel = min(3, *sides)
+            stride = 1
+        # Without padding, a stride that does not come out even would miss the last rows.
+        needed = [((kernel - side) % stride + 1) // 2 for side in sides]
+        padding: Any = needed if config.rules > 1 else 0
+        layers.append(nn.Conv2d(channels, outputs, kernel, stride, padding))
+        layers.append(activation(inplace=True))
+    features = layers(seen[0]).numel()
+    if config.encoder == "fine":  # the features' size then holds still, however full the picture
+        layers.extend([nn.Flatten(), nn.LayerNorm(features, elementwise_affine=False)])
+    if config.encoder in ("light", "fine"):  # a second dense layer relates far-apart things
+        layers.append(dense(features, config.hidden))
+    else:
+        layers.extend([nn.Flatten(), nn.Linear(features, config.hidden), activation()])
+    return nn.Sequential(rescale, layers)
 
 
-# Try: python rlgames.py extract dqn --out full.py
-# and in its demo_env add 100 to every observation, by gym.wrappers.TransformObservation. It learns
-# as before. Then let Rescale return `obs` as it is, and the score stays near random play's 20.
+def unpack(config: Config, obs: Tensor) -> tuple[Tensor, Tensor]:
+    """From a batch of observations: the stack of what is shown, and the numbers beside it."""
+    frames = obs.reshape(len(obs), config.stack, -1)
+    size = math.prod(config.shown)
+    shown = frames[..., :size].reshape(len(obs), -1, *config.shown[1:])
+    # Each number came as its four bytes, so that a picture could stay in bytes.
+    numbers = frames[..., size : size + 4 * config.numbers].flatten(1).to(torch.uint8, copy=True)
+    return shown, numbers.view(torch.float32) if config.numbers else numbers
 
 
-# == Action masks =================================================================================
-#
-# A plain agent may take any action at any time, but in a board game a square may be taken. Such a
-# game gives an *action mask*, with a 1 for each legal action. We keep it at the observation's end,
-# so a replay has the next state's mask too. The network then gives each illegal action a hugely
-# negative number: no max picks it, and a softmax turns it into a probability of 0.
+class Unpacking(nn.Module):
+    """The encoder for packed observations. A last layer joins a picture's features and numbers."""
 
+    def __init__(self, config: Config, encoder: nn.Module, width: int, numbers: Tensor) -> None:
+        super().__init__()
+        self.config = config
+        self.encoder = encoder
+        if config.numbers:
+            self.rescale = Rescale(numbers, soft_clip=True)
+            self.numbers = dense(numbers.shape[1], 64)
+            self.join = nn.Sequential(nn.Linear(width + 64, width), nn.LayerNorm(width), nn.ReLU())
+
+    def forward(self, obs: Tensor) -> Tensor:
+        shown, numbers = unpack(self.config, obs)
+        features = self.encoder(shown)
+        if not self.config.numbers:
+            return features
+        return self.join(torch.cat([features, self.numbers(self.rescale(numbers))], 1))
+
+
+# In a board game a square may be taken. Such a game gives an *action mask*, with a 1 for each legal
+# choice. It is the end of the observation, so a replay has the next state's mask too. The heads
+# give each illegal action a hugely negative number: no max picks it, and a softmax turns it into 0.
 ILLEGAL = -1e9  # not −∞, since 0·−∞ is NaN
 
 
-class Mask(nn.Module):
-    """It does nothing until `places` says where in an observation each action's flags are."""
+class Torso(nn.Module):
+    """What all networks share. A subclass has `add_heads` and `forward`."""
 
-    places: Tensor | None  # (actions, parts): an action is legal if all of its parts are
-
-    def __init__(self) -> None:
+    def __init__(self, config: Config, encoder: nn.Module, width: int) -> None:
         super().__init__()
-        self.register_buffer("places", None, persistent=False)
+        self.config = config
+        self.axes = len(config.frame_shape)
+        self.encoder = encoder
+        self.add_heads(width)  # type: ignore[operator]
+        self.lstm = nn.LSTMCell(width, width) if config.lstm else None
+        self.hidden_size = 2 * width if config.lstm else 0  # an LSTM's state has two halves
 
-    def forward(self, values: Tensor, obs: Tensor | None) -> Tensor:
-        if self.places is None or obs is None:
-            return values
-        legal = obs[..., self.places].all(-1).bool()
-        return values.masked_fill(~legal, ILLEGAL)
+    def tensor(self, array: object) -> Tensor:
+        return torch.as_tensor(array, device=self.config.device_used)
 
+    def features(self, obs: Tensor, hidden: Any, dones: Any = None) -> tuple[Tensor, Tensor]:
+        """Observations come as (batch, ...), or in sequences as (time, batch, ...). An LSTM carries
+        what it has seen in its *hidden state*, which is returned too."""
+        rows = obs.flatten(0, -1 - self.axes)
+        features = self.encoder(rows.float() if self.config.own_network else rows)
+        if self.lstm:
+            outputs = []
+            for t, now in enumerate(features.split(len(hidden))):  # (batch, width)
+                output, cell = self.lstm(now, hidden.chunk(2, 1))
+                outputs.append(output)
+                hidden = torch.cat([output, cell], 1)
+                if dones is not None:
+                    hidden = hidden * ~dones[t, :, None]  # a new episode has no past
+            features = features + torch.cat(outputs)
+        return features.reshape(*obs.shape[: -self.axes], -1), hidden
 
-# Try: python rlgames.py train --algo dqn --env Taxi-v4 --stop-at 7 --no-masks
-# and again without the last flag. With Taxi's mask, it needs about half as many steps.
-
-
-# == Continuous actions ===========================================================================
-#
-# A plain agent picks one of a few actions, but a motor takes any torque. Such an action is an array
-# of numbers, its *parts*, in a *Box* of bounds. There are too many to value each, so DQN has no max
-# to take. A policy gradient only needs a log π, and a *Gaussian* has one. The network gives each
-# part's mean μ. The standard deviation σ is a learned weight, the same in every state. It is the
-# exploration, and shrinks as the policy grows sure. Evaluation plays μ.
-#
-#     log π(a|s) = Σ over the parts of  −(a − μ)² / 2σ²  −  log σ  −  log √(2π)
-#
-# A draw may be any number, so the game gets it scaled and clipped to the bounds. Think of that as
-# part of the game. We learn from the unclipped draw, since that is what the formula describes.
-
-
-class Gaussian(nn.Module):
-    """Features in, π out, for an action of so many numbers."""
-
-    def __init__(self, width: int, parts: int) -> None:
-        super().__init__()
-        self.layer = nn.Linear(width, parts)
-        self.log_std = nn.Parameter(torch.zeros(parts))  # as a log, no step can make σ negative
-
-    def forward(self, features: Tensor, obs: Tensor | None = None) -> Independent:
-        parts = Normal(self.layer(features), self.log_std.exp(), validate_args=False)
-        return Independent(parts, 1, validate_args=False)  # log π is the sum of the parts' logs
+    def legal_choices(self, obs: Tensor) -> list[Tensor]:
+        """For each part of an action, its mask."""
+        choices = self.config.choices
+        return obs[..., -sum(choices) :].bool().split(choices, -1) if self.config.masks else []
 
 
-def centre_and_radius(box: gym.spaces.Box) -> tuple[Array, Array]:
-    """They scale a draw of ±1 to the bounds. An unbounded part is not scaled."""
-    bounded = box.bounded_below & box.bounded_above
-    start = np.clip(0, box.low, box.high).astype(float)  # 0, or the nearest to it that is allowed
-    low = np.where(bounded, box.low, start - 1)
-    high = np.where(bounded, box.high, start + 1)
-    return (low + high) / 2, (high - low) / 2
+class Adam:
+    """The optimiser, AdamW. Torch's own class would spend two seconds importing a compiler."""
+
+    def __init__(self, network: Torso) -> None:
+        self.config = network.config
+        self.weights = list(network.parameters())
+        # For each weight: the running means of its gradient and of that squared, and their count.
+        self.moments = [[0 * w.data, 0 * w.data, w.new_zeros(())] for w in self.weights]
+
+    def descend(self, loss: Tensor, step: int, source: list | None = None) -> dict:
+        """One gradient step. The loss came from our weights, or from their copies in `source`."""
+        config = self.config
+        source = source or self.weights
+        # Big steps find the rough shape quickly. Only small ones can tell close actions apart.
+        lr = config.lr * min(1, max(0.05, config.lr_decay / step)) if config.lr_decay else config.lr
+        loss.backward()
+        if config.max_grad_norm:
+            nn.utils.clip_grad_norm_(source, config.max_grad_norm)
+        rows = zip(self.weights, source, self.moments)
+        used = [(w.data, own.grad, *moments) for w, own, moments in rows if own.grad is not None]
+        weights, gradients, means, squares, counts = map(list, zip(*used))
+        adamw(
+            weights, gradients, means, squares, [], counts,
+            lr=lr, weight_decay=config.weight_decay, beta1=0.9, beta2=0.999, eps=1e-8,
+            amsgrad=False, maximize=False, fused=True,
+        )  # fmt: skip
+        for weight in source:
+            weight.grad = None
+        return {"loss": loss.item(), "lr": lr}
 
 
-def to_bounds(box: gym.spaces.Box) -> Callable[[Array], Array]:
-    centre, radius = centre_and_radius(box)
-    return lambda draw: (centre + radius * draw).clip(box.low, box.high).astype(box.dtype)
-
-
-def taking_draws(env: gym.Env) -> gym.Env:
-    """The game as a learner plays it. Discrete actions need no change."""
-    if isinstance(env.action_space, gym.spaces.Box):
-        return gym.wrappers.TransformAction(env, to_bounds(env.action_space), None)
-    return env
-
-
-# Try: python rlgames.py train --algo ppo --env Pendulum-v1 --steps 30000 --entropy 1
-# pays for a wide Gaussian. In curves.png the entropy rises: σ grows to 6, where it would have
-# shrunk to 0.7. Yet the evaluation gets to about −150, since it plays μ.
-
-
-# == Action heads =================================================================================
-#
-# Plain REINFORCE chooses among a few actions, and its step size depends on the unit of the rewards.
-# Here an action may have several parts, each with a softmax *head* of its own, and log π is the sum
-# of the parts' logs. The returns are also divided by their spread. With the chapters above, it gets
-# to 400 on CartPole in about 50,000 steps where the plain one needs 65,000, and plays them twice as
-# fast.
-#
-# It stays on-policy: once enough episodes have begun for a batch, the other environments wait for
-# the update. Only a game in real time cannot wait, and there a batch's first steps are a bit stale.
-
-
-@dataclass(frozen=True)
-class ReinforceConfig:
-    gamma: Share = 0.99  # the discount: what a reward is worth one step earlier
-    lr: Positive = 6e-3  # the learning rate of Adam
-    hidden: Size = 64  # the width of the network's hidden layers
-    copies: Size = 16  # parallel environments: copies of the game, played side by side
-    batch_episodes: Annotated[int, 2] = 16  # whole episodes in one update
-    normalise: bool = True  # give the batch's returns a mean of 0 and a standard deviation of 1
-    entropy: Amount = 0.0  # the bonus for entropy, the mean of -log(chance); it pays to explore
-
-
-class Heads(nn.Module):
-    """Features in, π out. An action may have parts: `sizes` [3, 2] is a direction and a jump."""
-
-    def __init__(self, width: int, sizes: list[int]) -> None:
-        super().__init__()
-        self.layer = nn.Linear(width, len(sizes) * max(sizes))  # short parts are padded and masked
-        unused = np.arange(max(sizes)) >= np.array(sizes)[:, None]
-        self.unused = nn.Buffer(torch.from_numpy(unused), persistent=False)
-        self.mask = Mask()
-
-    def forward(self, features: Tensor, obs: Tensor | None = None) -> Independent:
-        logits = self.layer(features).unflatten(-1, self.unused.shape)  # (..., parts, choices)
-        logits = self.mask(logits.masked_fill(self.unused, ILLEGAL), obs)
-        parts = Categorical(logits=logits, validate_args=False)
-        return Independent(parts, 1, validate_args=False)  # log π is the sum of the parts' logs
-
-
-def choices_in(space: Any) -> Array:
-    """How many choices each part of an action has. A 0 marks a continuous part."""
-    if isinstance(space, gym.spaces.Box):
-        return np.zeros(space.shape, int)
-    if isinstance(space, gym.spaces.MultiBinary):
-        return np.full(space.shape, 2)
-    return space.nvec if isinstance(space, gym.spaces.MultiDiscrete) else np.asarray(space.n)
-
-
-def action_head(width: int, sizes: list[int]) -> Heads | Gaussian:
-    return Heads(width, sizes) if all(sizes) else Gaussian(width, len(sizes))
-
-
-def episode_returns(rewards: Tensor, discounts: Tensor) -> Tensor:
-    """G[t] for episodes laid end to end, all at once. Each pass doubles the rewards in each sum."""
-    returns = rewards
-    span = 1
-    while span < len(rewards):
-        returns = returns + discounts * returns.roll(-span)
-        discounts = discounts * discounts.roll(-span)  # 0 past an end, so nothing wraps round
-        span *= 2
-    return returns
-
-
-def reinforce_loss(
-    config: ReinforceConfig, pi: Independent, actions: Tensor, rewards: Tensor, ended: Tensor
-) -> Tensor:
-    """For whole episodes, laid end to end. With no value function, a time-out is an end."""
-    returns = episode_returns(rewards, config.gamma * ~ended)  # (steps,)
-    if config.normalise:  # the batch's mean is the baseline, and its spread the unit
-        returns = (returns - returns.mean()) / (returns.std() + 1e-8)
-    return -(pi.log_prob(actions) * returns + config.entropy * pi.entropy()).mean()
-
-
-@dataclass
-class State:
-    network: nn.Module
-    optimiser: Optimizer
-    steps: int = 0  # time steps so far, over all the environments
-
-
-def reinforce(config: ReinforceConfig, state: State, make_games: MakeGames) -> Reports:
-    """Play whole episodes, take one gradient step on them, forget them, and again."""
-    device = device_of(state.network)
-    playing: list[list] = [[] for _ in range(config.copies)]  # each environment's episode so far
-    finished: list[list] = []
-    waiting = np.zeros(config.copies, bool)
-    with closing(make_games(config.copies)) as games:
-        obs, _ = games.reset(seed=fresh_seed())
-        can_wait = isinstance(games, SyncVectorEnv) and games.envs[0].has_wrapper_attr("waiting")
-        while True:
-            if can_wait:  # begin only as many episodes as the batch lacks
-                at_start = np.array([not episode for episode in playing])
-                lacking = config.batch_episodes - len(finished) - np.sum(~at_start)
-                waiting = at_start & (at_start.cumsum() > lacking)
-                games.set_attr("waiting", list(waiting))  # type: ignore[attr-defined]
-            with torch.no_grad():
-                actions = state.network(torch.tensor(obs, device=device).float()).sample().cpu()
-            step = take(games, actions)
-            transitions = list(zip(obs, actions.numpy(), step.reward, step.ended | step.terminated))
-            for i in np.flatnonzero(~waiting):
-                playing[i].append(transitions[i])
-                state.steps += 1
-                if step.ended[i]:
-                    finished.append(playing[i])
-                    playing[i] = []
-            obs = step.obs
-
-            stats = {}
-            if len(finished) >= config.batch_episodes:
-                columns = zip(*itertools.chain(*finished))
-                tensors = (torch.from_numpy(np.array(column)).to(device) for column in columns)
-                observations, actions, rewards, ended = tensors
-                pi = state.network(observations.float())
-                loss = reinforce_loss(config, pi, actions, rewards, ended)
-                state.optimiser.zero_grad()
-                loss.backward()
-                state.optimiser.step()
-                stats = {"loss": loss.detach(), "entropy": pi.entropy().mean().detach()}
-                finished = []
-            yield step.scores, stats
-
-
-def demo_reinforce(
-    seed: int,
-    game: str = "CartPole-v1",
-    steps: int = 100_000,
-    log: Callable | None = None,
-    device: str = "cpu",
-) -> Scores:
-    """Put the parts together, train, and return the score of every training episode."""
-    torch.manual_seed(seed)
-    config = ReinforceConfig()  # your own settings go here, as in ReinforceConfig(gamma=0.9)
-    env = demo_env(game)
-    sizes = choices_in(env.action_space).ravel().tolist()
-    encoder = scaled_encoder(env, config.hidden)  # or yours, as wide
-    network = nn.Sequential(encoder, action_head(config.hidden, sizes)).to(device)
-    state = State(network, torch.optim.Adam(network.parameters(), config.lr))
-    return scores_of(reinforce, config, state, lambda: taking_draws(demo_env(game)), steps, log)
-
-
-# Try: python rlgames.py train --algo reinforce --steps 60000 --stop-at inf --entropy 2
-# pays too well for keeping the choices open. The policy stays almost random, and scores about 30.
-
-
-# == N-step replay ================================================================================
+# == The replay ===================================================================================
 #
 # Plain DQN's TD target has one real reward, so news of a reward travels back one step at a time. An
-# *n-step* target has n of them before it bootstraps. After 30,000 steps of CartPole, DQN scores
-# about 260 with one reward and 430 with five.
+# *n-step* target has n of them before it bootstraps. And plain DQN stores each frame eight times:
+# in the four stacks that it is part of, as `obs` and again as `next_obs`.
 #
-# So this replay buffer (Lin, 1992) keeps no separate transitions. A row holds one observation, what
-# the agent did there, and a link to the row that came next. Following n links gives n rewards.
+# So this replay buffer (Lin, 1992) keeps no separate transitions. A row holds one frame, what the
+# agent did there, and links to the rows before and after. A walk of n links forwards gives n
+# rewards, and a walk back gives a stack. Each row has a discount of its own, which is 0 where the
+# episode terminated. That takes the place of γ·(1 − terminated).
+
+
+class SumTree:
+    """Draws a row in proportion to its priority, in O(log N). Each node sums the 32 below it."""
+
+    def __init__(self, size: int) -> None:
+        self.levels = [np.zeros((size // 32 + 1, 32))]  # from the leaves up to the root
+        while len(self.levels[-1]) > 1:
+            self.levels.append(np.zeros((len(self.levels[-1]) // 32 + 1, 32)))
+
+    def set(self, rows: Array, priorities: Array | float) -> None:
+        for level in self.levels:
+            level.flat[rows] = priorities
+            rows = rows // 32
+            priorities = level[rows].sum(-1)
+
+    def draw(self, count: int) -> Array:
+        rows = np.zeros(count, int)
+        for level in reversed(self.levels):  # all walk down together, each choosing among 32
+            edges = level[rows].cumsum(1)  # (count, 32)
+            draws = torch.rand(count, 1).numpy() * edges[:, -1:]
+            rows = 32 * rows + (edges <= draws).sum(1)
+        return rows
 
 
 class Batch(NamedTuple):
-    """Stretches of n steps, from `obs` to `later_obs`."""
+    """Stretches of n steps, from `obs` to `next_obs`."""
 
-    rows: Array
     obs: Tensor  # (batch, ...)
-    actions: Tensor  # (batch,)
+    actions: Tensor  # (batch, 1)
     rewards: Tensor  # (n, batch)
     discounts: Tensor  # (n, batch)
-    later_obs: Tensor  # (batch, ...): next_obs, n steps on
-    weights: Tensor  # (batch,): importance-sampling weights, or all 1
+    next_obs: Tensor  # (batch, ...)
+
+
+def walk(rows: Array, links: Array, steps: int) -> Array:
+    """The rows, and those that so many links lead to, as (steps + 1, batch)."""
+    path = [rows]
+    for _ in range(steps):
+        path.append(links[path[-1]])
+    return np.array(path)
 
 
 class Replay:
     """A ring of rows, in which the newest overwrites the oldest."""
 
-    def __init__(self, size: int, space: gym.Space) -> None:
-        self.size = size
-        self.written = 0
-        self.obs = np.zeros((size, *(space.shape or ())), space.dtype)
-        self.action = np.zeros(size, np.int64)
-        self.reward = np.zeros(size, np.float32)
-        self.discount = np.zeros(size, np.float32)
-        self.next = np.zeros(size, np.int64)
+    def __init__(self, config: Config, hidden_size: int) -> None:
+        self.config = config
+        size = config.replay_size
+        self.written = 0  # rows so far
+        self.highest = 1.0  # the highest priority so far
+        self.tree = SumTree(size)
+        self.priority = self.tree.levels[0].ravel()[:size]  # the tree's leaves
+        self.obs = np.zeros((size, *config.frame_shape), config.dtype)  # only the newest frame
+        self.action, self.next, self.previous = np.zeros((3, size), np.int64)
+        self.reward, self.discount = np.zeros((2, size), np.float32)
+        # RBI also keeps the policy that acted, and the state of its LSTM.
+        actions = math.prod(config.choices) if config.algo == "rbi" else 0
+        self.pi = np.zeros((size, actions), np.float32)
+        self.hidden = np.zeros((size, hidden_size), np.float32)
 
-    def begin(self, obs: Array) -> Array:
-        """Give each observation a row, and return the rows' numbers."""
-        rows = np.arange(self.written, self.written + len(obs)) % self.size
-        # Until an action is taken there, a row links to itself, pays nothing and discounts nothing.
-        # So a walk that comes to an episode's last observation simply stays there.
+    def clear(self, rows: Array) -> None:
+        """Until an action is taken there, a row links to itself, pays nothing and discounts
+        nothing. So a walk that comes to an episode's last observation simply stays there."""
         self.next[rows] = rows
         self.reward[rows] = 0
         self.discount[rows] = 1
-        self.obs[rows] = obs
+        self.prioritize(rows, 0)
+
+    def begin(self, obs: Array) -> Array:
+        """Give each observation a row, and return the rows' numbers."""
+        rows = (self.written + np.arange(len(obs))) % len(self.obs)
+        self.clear(rows)
+        self.previous[rows] = rows
+        self.obs[rows] = obs[:, -self.obs.shape[1] :]
         self.written += len(obs)
         return rows
 
-    def add(self, rows: Array, actions: Tensor, step: Step, gamma: float) -> Array:
+    def add(self, rows: Array, actions: Array, step: Step) -> Array:
         """Record the step that was taken from `rows`, and return the rows to act from next."""
-        following = self.begin(step.outcome)
-        self.action[rows] = actions.numpy()
+        following = self.begin(step.next_obs)
+        self.previous[following] = rows
+        self.action[rows] = actions
         self.reward[rows] = step.reward
-        self.discount[rows] = gamma * ~step.terminated  # a time-out still has a future
+        self.discount[rows] = self.config.gamma * ~step.terminated  # a time-out still has a future
         self.next[rows] = following
-        following[step.ended] = self.begin(step.obs[step.ended])
+        self.prioritize(rows, self.highest)  # its TD error is unknown, so have it drawn soon
+        for i, episode in zip(np.flatnonzero(step.done), step.episodes):
+            (following[i],) = self.begin(step.obs[[i]])
+            if count := episode.details.get("false_steps"):  # a desktop game had frozen
+                self.clear(walk(rows[i], self.previous, int(count) - 1))
         return following
 
-    def draw(self, count: int) -> Array:
-        """Up to `count` random rows, among those where an action was taken."""
-        rows = torch.randint(min(self.written, self.size), (count,)).numpy()
-        return rows[self.next[rows] != rows]
+    def stacks(self, rows: Array) -> Array:
+        """The observations at these rows. An episode's first frame stands in for earlier ones."""
+        history = walk(rows.ravel(), self.previous, self.config.stack - 1)[::-1].T  # (rows, stack)
+        return self.obs[history].reshape(*rows.shape, -1, *self.obs.shape[2:])
 
-    def seen(self, rows: Array) -> Array:
-        return self.obs[rows]
-
-    def walk(self, rows: Array, links: Array, steps: int) -> Array:
-        """The rows, and those that so many links lead to, as (steps + 1, batch)."""
-        path = [rows]
-        for _ in range(steps):
-            path.append(links[path[-1]])
-        return np.array(path)
-
-    def sample(self, count: int, n: int, device: torch.device) -> Batch:
-        """Stretches of n steps that start at random rows."""
-        rows = np.empty(0, np.int64)
+    def draw(self, count: int) -> tuple[Array, Array]:
+        """Random rows at which an action was taken, and their importance-sampling weights."""
+        config = self.config
+        rows = np.empty(0, int)
         while len(rows) < count:
-            rows = np.append(rows, self.draw(2 * count))[:count]
-        path = self.walk(rows, self.next, n)
-        tensor = partial(torch.as_tensor, device=device)
+            if config.prioritized:
+                drawn = self.tree.draw(2 * count)
+            else:
+                drawn = torch.randint(min(self.written, len(self.obs)), (2 * count,)).numpy()
+            ages = (self.written - 1 - walk(drawn, self.previous, config.stack - 1)) % len(self.obs)
+            whole = (ages[1:] >= ages[:-1]).all(0)  # or a frame of its stack has been overwritten
+            rows = np.append(rows, drawn[whole & (self.next[drawn] != drawn)])[:count]
+        beta = np.interp(self.written / (config.beta_steps or math.inf), (0, 1), (config.beta, 1))
+        weights = self.priority[rows] ** -beta if config.prioritized else np.ones(count)
+        return rows, (weights / weights.max()).astype(np.float32)
+
+    def batch(self, rows: Array, n: int, tensor: Callable) -> Batch:
+        path = walk(rows, self.next, n)
         return Batch(
-            rows=rows,
-            obs=tensor(self.seen(rows)),
-            actions=tensor(self.action[rows]),
+            obs=tensor(self.stacks(rows)),
+            actions=tensor(self.action[rows, None]),
             rewards=tensor(self.reward[path[:-1]]),
             discounts=tensor(self.discount[path[:-1]]),
-            later_obs=tensor(self.seen(path[-1])),
-            weights=torch.ones(count, device=device),
+            next_obs=tensor(self.stacks(path[-1])),
         )
 
-    def learned(self, rows: Array, errors: Tensor) -> None:
-        """Take note of the rows' TD errors. A subclass can draw the rows by them."""
+    def prioritize(self, rows: Array, priorities: Array | float) -> None:
+        if self.config.prioritized:
+            self.tree.set(rows, priorities)
+            self.highest = float(np.max(priorities, initial=self.highest))
 
-    def columns(self, *more: str) -> dict[str, Array]:
-        """The arrays that have an entry for each row. A subclass adds the names of its own."""
-        names = "obs", "action", "reward", "discount", "next", *more
-        return {name: getattr(self, name) for name in names}
 
-    def state_dict(self) -> dict:
-        """What a checkpoint keeps: views of the rows in use, not copies."""
-        used = {
-            name: torch.as_tensor(a[: self.written]).cpu() for name, a in self.columns().items()
-        }
-        return {"written": self.written, "columns": used}
+def priorities(config: Config, td_errors: Tensor) -> Array:
+    """None may fall to 0, and a NaN would spoil the tree's sums."""
+    return ((td_errors.abs().nan_to_num() + 1e-3) ** config.alpha).cpu().numpy()
 
-    def load_state_dict(self, saved: dict) -> None:
-        self.written = saved["written"]
-        for name, column in self.columns().items():
-            torch.as_tensor(column)[: self.written] = saved["columns"][name]
+
+@dataclass
+class State:
+    """All that an agent changes as it learns."""
+
+    network: Any
+    optimiser: Adam
+    target: Any = None  # the target network and...
+    replay: Any = None  # ...the replay, if it has them
+    steps: int = 0  # so far, over all the environments
 
 
 # Try: python rlgames.py train --algo dqn --steps 30000 --stop-at inf --n-step 1
@@ -922,485 +1626,363 @@ class Replay:
 
 # == Double DQN ===================================================================================
 #
-# To plain DQN this adds n-step targets, the double target (van Hasselt et al., 2016), a *dueling*
-# network and the Huber loss. With the chapters above, it gets to 400 on CartPole in 14,000 steps
-# where the plain one needs 40,000, and it mostly stays there.
-#
-# Q(s, a) is the return from taking a in s and playing well from then on, and its TD target is now
+# To plain DQN this adds n-step targets, the double target, the Huber loss and a *dueling* network
+# (Wang et al., 2016), whose actions share what any of them teaches about the state. The TD target:
 #
 #     r[t] + ... + γⁿ⁻¹·r[t+n−1] + γⁿ·Q_target(s[t+n], argmax Q(s[t+n], ·))
 #
 # The n − 1 later actions came from an older policy, which biases this target. For a small n, the
-# gain outweighs that. On a first reading, pass over the settings that are marked as tuning.
-
-Schedule = tuple[tuple[int, float], ...]
-
-
-@dataclass(frozen=True)
-class DQNConfig:
-    gamma: Share = 0.995  # the discount: what a reward is worth one step earlier
-    lr: Positive = 4e-3  # the learning rate of Adam
-    lr_decay: Natural = 8000  # tuning: if not 0, lr falls as 1/step after N steps, to 1/20
-    hidden: Size = 128  # the width of the network's hidden layers
-    copies: Size = 8  # parallel environments: copies of the game, played side by side
-    batch_size: Size = 128  # replayed transitions in one update
-    replay_size: Count = 100_000  # observations that the replay buffer keeps
-    warmup: Natural = 500  # time steps before the first update
-    update_every: Count = 8  # time steps for each update
-    n_step: Size = 5  # real rewards in a TD target before it bootstraps
-    n_step_decay: Natural = 0  # tuning: if not 0, n falls by one every N steps, until it is 3
-    gap: Annotated[float, 0, 0.99] = 0.0  # tuning: at 0.5, the action gap (Q's lead) doubles
-    double: bool = True  # let one network pick the next action and the other value it
-    dueling: bool = True  # learn Q as a state's value plus each action's advantage
-    tau: Annotated[float, 1e-9, 1] = 0.05  # soft (Polyak) update: how far the target moves
-    target_every: Natural = 0  # if not 0, a hard target instead: a full copy every N steps
-    target_acts: bool = False  # tuning: the policy is the target network, which is steadier
-    epsilon: Schedule = ((0, 1.0), (8000, 0.05))  # the chance of a random action, as step:chance
-    epsilon_decay: Natural = 0  # tuning: if not 0, epsilon falls as exp(-step/N) instead
-
-
-class QNetwork(nn.Module):
-    """Observations in, a Q-value for each action out."""
-
-    def __init__(self, config: DQNConfig, encoder: nn.Module, width: int, actions: int) -> None:
-        super().__init__()
-        self.encoder = encoder
-        self.dueling = config.dueling
-        self.head = nn.Linear(width, 1 + actions if self.dueling else actions)
-        self.mask = Mask()
-
-    def forward(self, obs: Tensor) -> Tensor:
-        q = self.head(self.encoder(obs.float()))
-        if self.dueling:  # (Wang et al., 2016) what any action teaches of the state, all share
-            value = q[:, :1]
-            advantages = q[:, 1:]
-            q = value + advantages - advantages.mean(1, keepdim=True)
-        return self.mask(q, obs)  # (batch, actions)
-
-
-def dqn_loss(
-    network: nn.Module, target: nn.Module, batch: Batch, double: bool, gap: float = 0.0
-) -> tuple[Tensor, Tensor]:
-    """The loss, and each row's TD error."""
-    with torch.no_grad():  # the guess moves towards the target, never the other way
-        next_q = target(batch.later_obs)  # (batch, actions)
-        best_action = (network(batch.later_obs) if double else next_q).argmax(1, keepdim=True)
-        next_value = next_q.gather(1, best_action).squeeze(1)  # (batch,)
-        # With n = 1, this is rewards + γ·(1 − terminated)·next_value.
-        td_target = discounted_returns(batch.rewards, batch.discounts, next_value)[0]
-    if own_loss := getattr(network, "loss", None):  # see the chapter Value histograms
-        return own_loss(batch, td_target, gap)
-    all_q = network(batch.obs)
-    q = all_q.gather(1, batch.actions.unsqueeze(1)).squeeze(1)  # (batch,)
-    if gap:  # tuning: widen the action gap, clear of the noise (advantage learning: Baird, 1999)
-        td_target -= gap * (all_q.amax(1) - q).detach()
-    # The Huber loss is a square near 0 and a line further out, so no one TD error can dominate.
-    losses = nn.functional.huber_loss(q, td_target, reduction="none")
-    return (batch.weights * losses).mean(), td_target - q.detach()
-
-
-# Try: python rlgames.py train --algo dqn --env .ci/noisy.py:Casino --steps 30000 --copies 1 \
-#        --batch-size 64 --update-every 4 --n-step 1 --no-dueling --lr 1e-3 --lr-decay 0 \
-#        --target-every 500
-# learns to walk past slot machines. Now take one aid away. With --no-double it overestimates them,
-# and gambles. With --target-every 1, which is no target network, its values shoot up far beyond
-# what is possible. With --replay-size 64, which is no replay, it never learns the way.
-
-
-# == Schedules ====================================================================================
+# gain outweighs that.
 #
-# When to explore, to update and to move the target network, all counted in time steps. Plain DQN
-# copies its target network now and then, a *hard* update. A *soft* or Polyak update moves it a
-# little at every gradient step. The rest here is tuning, and a first reading can skip it.
-
-
-def exploration(config: DQNConfig, step: int) -> float:
-    """ε. It starts high, since a new network's Q-values are worth nothing."""
-    steps, values = zip(*config.epsilon)
-    if config.epsilon_decay:
-        return values[-1] + (values[0] - values[-1]) * math.exp(-step / config.epsilon_decay)
-    return float(np.interp(step, steps, values))
-
-
-def learning_rate(config: Any, step: int) -> float:
-    """Big steps find the rough shape of Q quickly. Only small ones can tell close actions apart."""
-    return config.lr * (min(1, max(0.05, config.lr_decay / step)) if config.lr_decay else 1)
-
-
-def lookahead(config: DQNConfig, step: int) -> int:
-    """n. Real rewards beat an early guess, but were earned by an older and worse policy."""
-    fallen = step // config.n_step_decay if config.n_step_decay else 0
-    return max(config.n_step - fallen, min(config.n_step, 3))
-
-
-@torch.no_grad()
-def soft_update(target: Iterable[Tensor], source: Iterable[Tensor], share: float) -> None:
-    """Move the target's weights a share of the way to the source's."""
-    for old, new in zip(target, source):
-        old.lerp_(new, share)
-
-
-def update_due(config: Any, step: int) -> bool:
-    return step > config.warmup and step % config.update_every == 0
-
-
-def target_share(config: Any, step: int) -> float:
-    """How far the target network moves now: all the way if it is a hard one, a little if soft."""
-    if config.target_every:
-        return float(step % config.target_every == 0)
-    return config.tau * update_due(config, step)
-
-
-def gradient_step(optimiser: Optimizer, loss: Tensor, lr: float) -> None:
-    optimiser.param_groups[0]["lr"] = lr
-    optimiser.zero_grad()
-    loss.backward()
-    optimiser.step()
-
-
-# == The DQN loop =================================================================================
-#
-# The loop of plain DQN, on parallel environments.
-
-
-@dataclass
-class DQNState:
-    network: QNetwork
-    target: QNetwork
-    optimiser: Optimizer
-    replay: Replay
-    steps: int = 0  # time steps so far, over all the environments
-
-
-def dqn(config: DQNConfig, state: DQNState, make_games: MakeGames) -> Reports:
-    """Choose actions, learn from the replay, take the actions, remember them, and again."""
-    network = state.network
-    target = state.target
-    replay = state.replay
-    weights = list(network.parameters())
-    target_weights = list(target.parameters())
-    device = device_of(network)
-    player = target if config.target_acts else network
-    with closing(make_games(config.copies)) as games:
-        obs, _ = games.reset(seed=fresh_seed())
-        rows = replay.begin(obs)
-        while True:
-            epsilon = exploration(config, state.steps)
-            stats: dict = {"epsilon": epsilon}
-            with torch.no_grad():
-                q = player(torch.as_tensor(obs, device=device)).cpu()  # (copies, actions)
-            legal = q > ILLEGAL
-            random_actions = (legal + torch.rand(q.shape)).argmax(1)  # a lottery among the legal
-            explores = torch.rand(config.copies) < epsilon
-            actions = torch.where(explores, random_actions, q.argmax(1))  # ε-greedy
-            if hasattr(games, "begin_step"):  # some games can move while we learn
-                games.begin_step(actions.numpy())
-
-            # Intervals count steps, however many games play: t runs over the last round.
-            for t in range(max(0, state.steps - config.copies) + 1, state.steps + 1):
-                if update_due(config, t):
-                    batch = replay.sample(config.batch_size, lookahead(config, t), device)
-                    loss, td_errors = dqn_loss(network, target, batch, config.double, config.gap)
-                    gradient_step(state.optimiser, loss, learning_rate(config, t))
-                    replay.learned(batch.rows, td_errors)
-                    stats["loss"] = loss.detach()
-                if share := target_share(config, t):
-                    soft_update(target_weights, weights, share)
-
-            step = take(games, actions)
-            rows = replay.add(rows, actions, step, config.gamma)
-            obs = step.obs
-            state.steps += config.copies
-            yield step.scores, stats
-
-
-def demo_dqn(
-    seed: int,
-    game: str = "CartPole-v1",
-    steps: int = 20_000,
-    log: Callable | None = None,
-    device: str = "cpu",
-) -> Scores:
-    """Put the parts together, train, and return the score of every training episode."""
-    torch.manual_seed(seed)
-    config = DQNConfig()  # your own settings go here, as in DQNConfig(gamma=0.9)
-    env = demo_env(game)
-    n_actions = gym.spaces.flatdim(env.action_space)
-    encoder = scaled_encoder(env, config.hidden)  # or yours, as wide
-    network = QNetwork(config, encoder, config.hidden, n_actions).to(device)
-    optimiser = torch.optim.Adam(network.parameters(), config.lr, fused=True)
-    replay = Replay(config.replay_size, env.observation_space)
-    state = DQNState(network, copy.deepcopy(network), optimiser, replay)
-    return scores_of(dqn, config, state, partial(demo_env, game), steps, log)
-
-
-# Try: python rlgames.py train --algo dqn --copies 1 --batch-size 64 --update-every 4 --n-step 1 \
-#        --no-dueling --no-double --lr 1e-3 --lr-decay 0 --target-every 100
-# is the textbook's DQN. It solves CartPole too, though the defaults do so sooner.
-
-
-# == Prioritized replay ===========================================================================
-#
-# Plain DQN draws all transitions alike, though most teach nothing: the network already predicts
-# them well. So draw each in proportion to its last TD error (Schaul et al., 2016). That makes large
-# errors look commoner than they are, and an *importance-sampling* weight w in the loss takes some
-# or all of that bias out again. On CartPole we can show no clear gain.
-#
-#     P(i) ∝ |TD error(i)|^alpha      w(i) ∝ P(i)^−beta, with the batch's largest w at 1
-
-
-@dataclass(frozen=True)
-class PriorityConfig:
-    prioritized: bool = False  # replay more often the transitions with large TD errors
-    alpha: Share = 0.6  # how much priorities count: 0 draws all steps alike
-    beta: Share = 0.4  # how much of the priorities' bias is corrected at first: 1 is all of it
-    beta_steps: Natural = 1_000_000  # beta rises to 1 while N rows are stored; 0 holds it
-
-
-class SumTree:
-    """Draws a row in proportion to its priority, in O(log N). Each node sums 32 below it."""
-
-    def __init__(self, size: int) -> None:
-        self.levels = [np.zeros((math.ceil(size / 32), 32))]  # from the leaves up to the root
-        while len(self.levels[-1]) > 1:
-            self.levels.append(np.zeros((math.ceil(len(self.levels[-1]) / 32), 32)))
-
-    def set(self, rows: Array, priorities: Array | float) -> None:
-        for level in self.levels:
-            level.ravel()[rows] = priorities
-            rows = rows // 32
-            priorities = level[rows].sum(1)
-
-    def draw(self, count: int) -> Array:
-        rows = np.zeros(count, np.int64)
-        for level in reversed(self.levels):  # all walk down together, each choosing among 32
-            edges = level[rows].cumsum(1)  # (count, 32)
-            draws = torch.rand(count, 1).numpy() * edges[:, -1:]
-            rows = 32 * rows + (edges <= draws).sum(1)
-        return rows
-
-
-class PrioritizedReplay(Replay):
-    """A Replay that goes by the TD errors. An agent's loop cannot tell the two apart."""
-
-    def __init__(self, size: int, space: gym.Space, config: PriorityConfig) -> None:
-        super().__init__(size, space)
-        self.config = config
-        self.tree = SumTree(size)
-        self.highest = 1.0
-        self.priority = self.tree.levels[0].ravel()[:size]  # the tree's leaves, as a column
-
-    def begin(self, obs: Array) -> Array:
-        rows = super().begin(obs)
-        self.tree.set(rows, 0)  # nothing has happened there yet, so they are never drawn
-        return rows
-
-    def add(self, rows: Array, actions: Tensor, step: Step, gamma: float) -> Array:
-        self.tree.set(rows, self.highest)  # so that a new step is soon replayed
-        return super().add(rows, actions, step, gamma)
-
-    def draw(self, count: int) -> Array:
-        return self.tree.draw(count)
-
-    def sample(self, count: int, n: int, device: torch.device) -> Batch:
-        batch = super().sample(count, n, device)
-        progress = self.written / (self.config.beta_steps or math.inf)
-        beta = np.interp(progress, (0, 1), (self.config.beta, 1))
-        weights = torch.tensor(self.priority[batch.rows] ** -beta)
-        return batch._replace(weights=(weights / weights.max()).float().to(device))
-
-    def learned(self, rows: Array, errors: Tensor) -> None:
-        sizes = np.nan_to_num(errors.abs().cpu().numpy())  # one NaN would spoil the tree's sums
-        priorities = (sizes.astype(float) + 1e-3) ** self.config.alpha  # no row's chance is 0
-        self.tree.set(rows, priorities)
-        self.highest = max(self.highest, float(priorities.max()))
-
-    def columns(self, *more: str) -> dict[str, Array]:
-        return super().columns("priority", *more)
-
-    def state_dict(self) -> dict:
-        return super().state_dict() | {"highest": self.highest}
-
-    def load_state_dict(self, saved: dict) -> None:
-        super().load_state_dict(saved)
-        self.highest = saved["highest"]
-        firsts = np.arange(0, self.size, 32)
-        self.tree.set(firsts, self.priority[firsts])  # one leaf under each node renews every sum
-
-
-# Try: python rlgames.py train --algo dqn --steps 30000 --stop-at inf --n-step 1 --prioritized
-# and again without the last flag, each with --seeds 0 1 2 3 4. The means are 330 and 260, but each
-# has a standard error of about 80. So five seeds cannot tell the two apart.
-
-
-# == Value histograms =============================================================================
-#
-# Double DQN regresses on a target that is noisy and keeps moving, and a deep network learns poor
-# features from that. It learns better ones when it classifies (Farebrother et al., 2024). So cut
-# the range of returns into *bins*, and let a softmax give each a probability p. Q is the mean of
-# that histogram. The TD target y stays one number, but a Gaussian smears it over the bins nearby,
-# and the loss is the cross-entropy. That is *HL-Gauss* (Imani and White, 2018):
+# Value histograms, which a first reading can pass over: a deep network learns poor features when it
+# regresses on a noisy, moving target, and better ones when it classifies (Farebrother et al.,
+# 2024). So with --bins we cut the range of returns into bins, and a softmax gives each a
+# probability p. The TD target y is smeared over the bins near it. That is *HL-Gauss*:
 #
 #     Q(s, a) = Σ_i p_i·centre_i      loss = −Σ_i P(y + noise falls in bin i)·log p_i
-#
-# The bins are evenly spaced in sign(y)·log(1 + |y|), so they are finest near 0, where most values
-# lie. No Q can exceed the last bin, which makes this a method for rewards that are clipped.
 
 
-@dataclass(frozen=True)
-class HistogramConfig(DQNConfig):
-    bins: Annotated[int, 0, 1000] = 0  # if above 1, learn each Q as a histogram with N bins
-    value_limit: Positive = 30.0  # the highest return of a bin (default: what gamma allows)
+class Output(NamedTuple):
+    """Of any network, for a batch of observations."""
+
+    hidden: Tensor  # the LSTM's state after them
+    q: Any = None  # (batch, actions)
+    logits: Any = None  # of Q's histograms, (batch, actions, bins)
+    pi: Any = None  # the policy, as a distribution
+    value: Any = None  # V, (batch,)
+    log_beta: Any = None  # see the chapter RBI
+
+
+class QNetwork(Torso):
+    def add_heads(self, width: int) -> None:
+        config = self.config
+        actions = math.prod(config.choices)  # every combination of the parts' choices
+        self.bins = max(config.bins, 1)
+        self.head = nn.Linear(width, (config.dueling + actions) * self.bins)
+        self.behaviour = nn.Linear(width, actions) if config.algo == "rbi" else None
+        # The bins are evenly spaced in sign(y)·log(1 + |y|): finest near 0, where most values lie.
+        limit = config.value_limit or config.highest_value
+        grid = torch.linspace(-1, 1, self.bins) * math.log1p(limit)
+        self.centres = nn.Buffer(grid.sign() * grid.abs().expm1(), persistent=False)
+        if self.bins > 1:  # all bins are alike at first, so every Q is 0
+            nn.init.zeros_(self.head.weight)
+            nn.init.zeros_(self.head.bias)
+
+    def forward(self, obs: Tensor, hidden: Any = None) -> Output:
+        features, hidden = self.features(obs, hidden)
+        logits = self.head(features).view(*features.shape[:-1], -1, self.bins)
+        if self.config.dueling:
+            value, advantages = logits.tensor_split([1], -2)
+            logits = advantages + (value - advantages.mean(-2, keepdim=True))
+        q = logits.softmax(-1) @ self.centres if self.bins > 1 else logits.squeeze(-1)
+        if parts := self.legal_choices(obs):  # a combination is legal if each of its choices is
+            legal = parts[0]
+            for part in parts[1:]:
+                legal = (legal[..., None] & part[..., None, :]).flatten(-2)
+            q = q.masked_fill(~legal, ILLEGAL)
+        log_beta = None
+        if self.behaviour:  # detached, or β's large gradients would drown Q's
+            beta_logits = self.behaviour(features.detach())
+            log_beta = beta_logits.masked_fill(q == ILLEGAL, ILLEGAL).log_softmax(-1)
+        return Output(hidden, q=q, logits=logits, log_beta=log_beta)
 
 
 def smeared(values: Tensor, centres: Tensor) -> Tensor:
     """Each value as a histogram, (batch, bins), whose mean is that very value."""
     bins = torch.arange(len(centres), device=centres.device)
-    bells = (-((bins - bins[:, None]) / 0.75).square() / 2).softmax(1)  # a Gaussian on each bin
-    bells[[0, -1]] = torch.eye(len(bins), device=bins.device)[[0, -1]]  # no room for one there
+    widths = torch.where(bins % bins[-1] == 0, 0.01, 0.75)  # the end bins have no room to spread
+    distances = (bins - bins[:, None]) / widths[:, None]
+    bells = (-distances.square() / 2).softmax(1)  # a Gaussian on each bin
     means = bells @ centres  # not quite the centres, since the bins are uneven
     upper = torch.searchsorted(means, values).clamp(1, len(bins) - 1)
     share = (values - means[upper - 1]) / (means[upper] - means[upper - 1])
     return bells[upper - 1].lerp(bells[upper], share.clamp(0, 1)[:, None])
 
 
-class HistogramNetwork(QNetwork):
-    """Observations in, a Q-value for each action out. Only the loss sees the histograms."""
-
-    def __init__(
-        self, config: HistogramConfig, encoder: nn.Module, width: int, actions: int
-    ) -> None:
-        super().__init__(config, encoder, width, actions)
-        self.head = nn.Linear(width, self.head.out_features * config.bins)
-        for weight in self.head.parameters():
-            nn.init.zeros_(weight)  # all bins are alike at first, so every Q is 0
-        grid = torch.linspace(-1, 1, config.bins) * math.log1p(config.value_limit)
-        self.grid = nn.Buffer(grid, persistent=False)
-        self.centres = nn.Buffer(grid.sign() * grid.abs().expm1(), persistent=False)
-
-    def logits(self, obs: Tensor) -> Tensor:
-        logits = self.head(self.encoder(obs.float())).unflatten(1, (-1, len(self.grid)))
-        if self.dueling:
-            advantages = logits[:, 1:]
-            logits = advantages + (logits[:, :1] - advantages.mean(1, keepdim=True))
-        return logits  # (batch, actions, bins)
-
-    def q_of(self, logits: Tensor, obs: Tensor) -> Tensor:
-        return self.mask(logits.softmax(2) @ self.centres, obs)
-
-    def forward(self, obs: Tensor) -> Tensor:
-        return self.q_of(self.logits(obs), obs)
-
-    def loss(self, batch: Batch, td_target: Tensor, gap: float) -> tuple[Tensor, Tensor]:
-        """The second half of `dqn_loss`, with the cross-entropy in place of the Huber loss."""
-        logits = self.logits(batch.obs)
-        taken = torch.arange(len(logits), device=logits.device), batch.actions
-        all_q = self.q_of(logits.detach(), batch.obs)
-        q = all_q[taken]
-        td_target = td_target - gap * (all_q.amax(1) - q)
-        histograms = smeared(td_target, self.centres)
-        losses = nn.functional.cross_entropy(logits[taken], histograms, reduction="none")
-        return (batch.weights * losses).mean(), td_target - q
+def dqn_loss(config: Config, network: Any, target: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Each row's loss and TD error."""
+    with torch.no_grad():  # the guess moves towards the target, never the other way
+        next_q = target(batch.next_obs).q  # (batch, actions)
+        choosing_q = network(batch.next_obs).q if config.double else next_q
+        best_action = choosing_q.argmax(1, keepdim=True)
+        next_value = next_q.gather(1, best_action).squeeze(1)  # (batch,)
+        # With n = 1, this is rewards + γ·(1 − terminated)·next_value.
+        td_target = discounted_sums(batch.rewards, batch.discounts, next_value)[0]
+    output = network(batch.obs)
+    q = output.q.gather(1, batch.actions).squeeze(1)  # Q(s, a)
+    if config.gap:  # widen the best action's lead, clear of the noise (Baird, 1999)
+        td_target -= config.gap * (output.q.amax(1) - q).detach()
+    if config.bins > 1:
+        logits = output.logits.take_along_dim(batch.actions[..., None], 1).squeeze(1)
+        losses = -(smeared(td_target, network.centres) * logits.log_softmax(1)).sum(1)
+    else:  # the Huber loss is a square near 0 and a line further out, so no one error dominates
+        losses = nn.functional.huber_loss(q, td_target, reduction="none")
+    return losses, td_target - q.detach()
 
 
-# Try: python -c "import rlgames as r; print(r.smeared(r.Tensor([0.3]), r.torch.arange(-3., 4)))"
-# spreads 0.3 over the bins at −3 to 3. Its mean is still 0.3, so Q can be finer than the bins.
+def dqn_update(config: Config, state: State) -> dict:
+    """One gradient step on one batch."""
+    n = config.n_step
+    if config.n_step_decay:  # real rewards beat an early guess, but came from a worse policy
+        n = max(n - state.steps // config.n_step_decay, min(n, 3))
+    tensor = state.network.tensor
+    rows, weights = state.replay.draw(config.batch_size)
+    batch = state.replay.batch(rows, n, tensor)
+    losses, td_errors = dqn_loss(config, state.network, state.target, batch)
+    if config.prioritized:
+        state.replay.prioritize(rows, priorities(config, td_errors))
+    return state.optimiser.descend((tensor(weights) * losses).mean(), state.steps)
 
 
-# == A critic =====================================================================================
+def updates(config: Config, state: State, update: Callable, new_steps: int) -> Iterator[dict]:
+    """Take the gradient steps that the latest steps have earned, and move the target network.
+
+    Plain DQN copies it now and then, a *hard* update. A *soft* one moves it a little every time.
+    """
+    for step in range(max(state.steps - new_steps, config.warmup) + 1, state.steps + 1):
+        if config.target_every and step % config.target_every == 0:
+            state.target.load_state_dict(state.network.state_dict())
+        if step % config.update_every == 0:
+            stats = update(config, state)
+            if not config.target_every:
+                for old, new in zip(state.target.parameters(), state.optimiser.weights):
+                    old.data.lerp_(new.data, config.tau)
+            yield stats
+
+
+def exploration(config: Config, step: int) -> float:
+    """ε. It starts high, since a new network's Q-values are worth nothing."""
+    steps, chances = zip(*sorted(config.epsilon))
+    if config.epsilon_decay:
+        return chances[-1] + (chances[0] - chances[-1]) * math.exp(-step / config.epsilon_decay)
+    return np.interp(step, steps, chances)
+
+
+def dqn(config: Config, state: State, make_envs: Callable) -> Reports:
+    """Choose actions, learn from the replay while the games take them, store the step, repeat."""
+    player = state.target if config.target_acts else state.network
+    with closing(make_envs(config.copies)) as envs:
+        obs = envs.reset()
+        rows = state.replay.begin(obs)
+        while True:
+            epsilon = exploration(config, state.steps)
+            with torch.no_grad():
+                q = player(player.tensor(obs)).q.cpu()  # (copies, actions)
+            legal = (q != ILLEGAL).float()
+            random_actions = torch.multinomial(legal, 1).squeeze(1)
+            explores = torch.rand(config.copies) < epsilon
+            actions = torch.where(explores, random_actions, q.argmax(1))  # ε-greedy
+            envs.send(actions)
+
+            stats: dict = {}
+            for stats in updates(config, state, dqn_update, config.copies):  # noqa: B007
+                if config.real_time and all(pipe.poll() for pipe in envs.vector.parent_pipes):
+                    break  # such a game cannot wait for the other updates
+
+            step = envs.receive()
+            rows = state.replay.add(rows, actions.numpy(), step)
+            obs = step.obs
+            state.steps += config.copies
+            yield step.episodes, stats | {"epsilon": epsilon}
+
+
+# Try: python rlgames.py train --algo dqn --env .ci/noisy.py:Casino --steps 30000 \
+#        --preset classic --double --target-every 500
+# learns to walk past slot machines. Now take one aid away. Without --double it overestimates them,
+# and gambles. With --target-every 1, which is no target network, its values shoot up far beyond
+# what is possible. With --replay-size 64, which is no replay, it never learns the way.
+
+
+# == Action heads =================================================================================
 #
-# REINFORCE waits for whole episodes, and blames each action for all the luck that came after it:
-# its variance is high. So beside the policy, the *actor*, let a *critic* learn the value function
-# V(s). That makes an *actor-critic*. V is a baseline for each state, and an action is judged by its
-# *advantage*: how much better than expected things went. One estimate of that is the TD error,
-# δ[t] = r[t] + γ·V(s') − V(s[t]). Generalised advantage estimation (GAE: Schulman et al., 2016)
-# adds up those that follow:
+# Plain REINFORCE chooses among a few actions. Here an action may have several parts, such as a
+# direction and a jump. Each has a softmax *head* of its own, and log π is the sum of their logs.
 #
-#     A[t] = δ[t] + γ·λ·A[t+1]      λ = 0 trusts the critic (bias); λ = 1 the rewards (variance)
+# A continuous part has a Gaussian instead. The network gives its mean μ. Its standard deviation σ
+# is a learned weight, the same in every state, which shrinks as the policy grows sure. The game
+# gets a draw scaled and clipped to its bounds. We learn from the unclipped draw, since that is what
+# log π describes. Evaluation plays μ.
 #
-# With V it can bootstrap, so a few steps, a *rollout*, are enough to learn from. It is still
-# on-policy. PPO and A3C are both built on this, and the loss here is A3C's, which uses each rollout
-# once. It solves CartPole in about a quarter of REINFORCE's steps.
+# This REINFORCE also divides the returns by their spread, so that a step's size does not depend on
+# the rewards' unit. It stays on-policy: an environment whose episode is over waits for the others.
+
+MOST_INPUTS = 50_000_000  # in a batch of episodes; beyond that, they are learned in pieces
 
 
-@dataclass(frozen=True)
-class A3CConfig:
-    gamma: Share = 0.99  # the discount: what a reward is worth one step earlier
-    lr: Positive = 2e-3  # the learning rate of Adam
-    hidden: Size = 64  # the width of the network's hidden layers
-    copies: Size = 16  # parallel environments: copies of the game, played side by side
-    actors: Annotated[int, 1, 256] = 2  # worker processes, each with its own games
-    rollout: Size = 8  # steps that a worker plays before it fetches new weights
-    gae_lambda: Share = 1.0  # GAE's lambda: how far real rewards are trusted over the critic
-    entropy: Amount = 0.01  # the bonus for entropy, the mean of -log(chance); it pays to explore
-    value_scale: Amount = 10.0  # the critic's output is multiplied by this, for large returns
-    value_weight: Amount = 0.02  # how much the critic's squared error counts in the loss
-    max_grad_norm: Positive = 1.0  # gradient clipping: a longer gradient is shortened to this
-    lstm: bool = False  # add an LSTM, for games whose observation is not the whole state
+class ActorCritic(Torso):
+    """For REINFORCE, it is only the actor."""
+
+    def add_heads(self, width: int) -> None:
+        choices = self.config.choices
+        self.critic_encoder = copy.deepcopy(self.encoder) if self.config.separate else None
+        self.actor: Any = nn.Module()
+        log_std = None if all(choices) else nn.Parameter(torch.zeros(len(choices)))
+        self.actor.register_parameter("log_std", log_std)  # as a log, σ cannot turn negative
+        self.actor.layer = nn.Linear(width, len(choices) * max(*choices, 1))
+        self.actor.layer.weight.data *= 0.01  # so that π starts almost the same in every state
+        self.critic = None if self.config.algo == "reinforce" else nn.Linear(width, 1)
+        padding = torch.arange(max(choices)) >= torch.tensor(choices)[:, None]  # of short parts
+        self.padding = nn.Buffer(padding, persistent=False)  # (parts, choices)
+
+    def forward(self, obs: Tensor, hidden: Any = None, dones: Any = None) -> Output:
+        features, hidden = self.features(obs, hidden, dones)
+        outputs = self.actor.layer(features)
+        parts: Any
+        if self.actor.log_std is None:
+            logits = outputs.unflatten(-1, self.padding.shape).masked_fill(self.padding, ILLEGAL)
+            for part, legal in enumerate(self.legal_choices(obs)):
+                logits[..., part, : legal.shape[-1]].masked_fill_(~legal, ILLEGAL)
+            parts = Categorical(logits=logits, validate_args=False)
+        else:
+            parts = Normal(outputs, self.actor.log_std.exp(), validate_args=False)
+        if self.critic_encoder:
+            features = self.critic_encoder(obs.float() if self.config.own_network else obs)
+        # Without value_scale, large returns would use up the features that the actor needs.
+        value = self.config.value_scale * self.critic(features)[..., 0] if self.critic else None
+        return Output(hidden, pi=Independent(parts, 1), value=value)  # which sums the parts' logs
 
 
-class ActorCritic(nn.Module):
-    """A stretch of observations (time, batch, ...) in; π, V and the hidden state after it out."""
-
-    def __init__(self, config: A3CConfig, encoder: nn.Module, width: int, sizes: list[int]) -> None:
-        super().__init__()
-        self.encoder = encoder
-        self.actor = action_head(width, sizes)
-        self.critic = nn.Linear(width, 1)
-        self.lstm = nn.LSTMCell(width, width) if config.lstm else None  # hidden state: two tensors
-        self.unit = config.value_scale  # else large returns would use up the shared features
-
-    def forward(self, obs: Tensor, memory: tuple, fresh: Tensor) -> tuple:
-        """`memory` is the LSTM's hidden state, and `fresh` marks each episode's start."""
-        features = self.encoder(obs.flatten(0, 1).float()).unflatten(0, obs.shape[:2])
-        if self.lstm:
-            outputs = []
-            for feature, keep in zip(features, ~fresh[..., None]):
-                kept = [part * keep for part in memory]  # a new episode has no past
-                memory = self.lstm(feature, kept or None)
-                outputs.append(memory[0])
-            features = features + torch.stack(outputs)
-        return self.actor(features, obs), self.unit * self.critic(features).squeeze(-1), memory
-
-    def acting_step(self, obs: Tensor, hidden: tuple) -> tuple:
-        """For a trained policy: one step of episodes that go on."""
-        episode_start = obs.new_zeros(1, len(obs), dtype=torch.bool)
-        pi, value, hidden = self(obs[None], hidden, episode_start)
-        return (pi, value), hidden
+def normalised(values: Tensor) -> Tensor:
+    """The batch's mean is the baseline, and its spread is the unit."""
+    return (values - values.mean()) / (values.std(correction=0) + 1e-8)
 
 
-def gae(rewards: Tensor, discounts: Tensor, values: Tensor, later: Tensor, lam: float) -> Tensor:
-    """The advantages, (time, batch). `later` is next_value after the last step, (1, batch)."""
-    td_errors = rewards + discounts * torch.cat([values[1:], later]) - values
-    return discounted_returns(td_errors, lam * discounts, torch.zeros_like(later[0]))
+def reinforce(config: Config, state: State, make_envs: Callable) -> Reports:
+    """Play whole episodes, take one gradient step on them, forget them, repeat."""
+    network = state.network
+    transitions = []
+    episodes = 0
+    with closing(make_envs(min(config.copies, config.batch_episodes), one_episode=True)) as envs:
+        obs = envs.reset()
+        while True:
+            playing = envs.playing
+            action = network(network.tensor(obs)).pi.sample().cpu()
+            step = envs.step(action)
+            ended = step.terminated | step.done  # with no V to bootstrap from, a time-out is an end
+            transitions.append((obs, action.numpy(), step.reward, ended, playing))
+            state.steps += int(playing.sum())
+            episodes += len(step.episodes)
+            all_done = not envs.playing.any()
+
+            stats = {}
+            too_large = len(transitions) * obs.size > MOST_INPUTS
+            if too_large or (all_done and episodes >= config.batch_episodes):
+                columns = (network.tensor(np.array(column)) for column in zip(*transitions))
+                observations, actions, rewards, ends, played = columns  # each (time, copies, ...)
+                returns = discounted_sums(rewards, config.gamma * ~ends)[played]
+                advantages = normalised(returns) if config.normalise else returns
+                pi = network(observations[played]).pi
+                entropy = pi.entropy().mean()
+                policy_loss = -(pi.log_prob(actions[played]) * advantages).mean()
+                loss = policy_loss - config.entropy * entropy
+                stats = state.optimiser.descend(loss, state.steps) | {"entropy": entropy.item()}
+                transitions.clear()
+                episodes = 0
+            obs = envs.reset() if all_done else step.obs
+            yield step.episodes, stats
 
 
-def bootstrap_time_outs(step: Step, gamma: float, value_of: Callable[[Array], Tensor]) -> None:
-    """Where time ran out, the game would have gone on. So add γ·V(s') to that last reward."""
-    truncated = step.ended & ~step.terminated
-    if truncated.any():
-        step.reward[truncated] += gamma * value_of(step.outcome).cpu().numpy()[truncated]
+# Try: python rlgames.py train --algo reinforce --steps 60000 --stop-at inf --entropy 2
+# pays too well for keeping the choices open. The policy stays almost random, and scores about 30.
 
 
-def a3c_loss(
-    config: A3CConfig, pi: Independent, values: Tensor, actions: Tensor, advantages: Tensor
-) -> Tensor:
-    """REINFORCE's loss with advantages for returns, plus the critic's own error."""
-    returns = values.detach() + advantages  # what the critic should have said
-    gain = pi.log_prob(actions) * advantages + config.entropy * pi.entropy()
-    return (config.value_weight * (returns - values) ** 2 - gain).mean()
+# == Actor-critics ================================================================================
+#
+# A3C and PPO both play a *rollout* of a few steps in each environment, and judge each action by its
+# advantage, from generalised advantage estimation (GAE). So they share one generator, `rollouts`.
+#
+#     δ[t] = r[t] + γ·V(s') − V(s[t])      A[t] = δ[t] + γ·λ·A[t+1]
+#
+# With λ = 1, A is plain A3C's n-step return minus V(s). To that A3C this one adds GAE, parallel
+# environments in each worker, an encoder that actor and critic share, and an LSTM.
+
+
+class Rollout(NamedTuple):
+    """Each is (time, copies, ...)."""
+
+    obs: Tensor
+    actions: Tensor
+    old_log_probs: Tensor  # log π(a|s) when the action was taken
+    dones: Tensor
+    advantages: Tensor
+    returns: Tensor  # what the critic should have said
+
+
+@torch.no_grad()
+def rollouts(config: Config, network: Torso, envs: Envs) -> Iterator:
+    """Yields a rollout, the LSTM's state at its start, and the episodes that ended in it."""
+    tensor = network.tensor
+    obs = tensor(envs.reset())
+    hidden = tensor(torch.zeros(config.copies, network.hidden_size))
+    while True:
+        first_hidden = hidden
+        transitions = []
+        episodes = []
+        for _ in range(config.rollout):
+            output = network(obs, hidden)
+            action = output.pi.sample()
+            step = envs.step(action)
+            reward = tensor(step.reward)
+            timed_out = step.done & ~step.terminated
+            if timed_out.any():  # the game would have gone on, so add γ·V(s') to the last reward
+                next_value = network(tensor(step.next_obs), output.hidden).value
+                reward += config.gamma * tensor(timed_out) * next_value
+            discount = config.gamma * tensor(~(step.done | step.terminated))
+            done = tensor(step.done)
+            log_prob = output.pi.log_prob(action)
+            transitions.append((obs, action, log_prob, done, output.value, reward, discount))
+            obs = tensor(step.obs)
+            hidden = output.hidden * ~done[:, None]
+            episodes += step.episodes
+
+        columns = map(torch.stack, zip(*transitions))
+        observations, actions, log_probs, dones, values, rewards, discounts = columns
+        next_values = torch.cat([values[1:], network(obs, hidden).value[None]])
+        td_errors = rewards + discounts * next_values - values
+        advantages = discounted_sums(td_errors, config.gae_lambda * discounts)  # GAE
+        returns = values + advantages
+        rollout = Rollout(observations, actions, log_probs, dones, advantages, returns)
+        yield rollout, first_hidden, episodes
+
+
+def a3c_worker(network: Torso, make_envs: Callable, number: int, optimiser: Adam) -> Reports:
+    """`network` is this worker's own. The optimiser, and the weights in it, are everybody's."""
+    config = network.config
+    own_weights = list(network.parameters())
+    envs = make_envs(config.copies, processes=config.real_time)
+    for rollout, hidden, episodes in rollouts(config, network, envs):
+        output = network(rollout.obs, hidden, rollout.dones)
+        policy_loss = -(output.pi.log_prob(rollout.actions) * rollout.advantages).mean()
+        value_loss = nn.functional.mse_loss(output.value, rollout.returns)
+        entropy = output.pi.entropy().mean()
+        loss = policy_loss + config.value_weight * value_loss - config.entropy * entropy
+        stats = optimiser.descend(loss, 0, own_weights)  # with no lock: updates seldom collide
+        for own, shared in zip(own_weights, optimiser.weights):  # catch up with all the workers
+            own.data.copy_(shared.data)
+        yield episodes, stats | {"entropy": entropy.item()}
+
+
+def a3c(config: Config, state: State, make_envs: Callable) -> Reports:
+    """The workers do all the learning. This process only counts their steps."""
+    # The central idea: all processes write to the same weights, and to Adam's moments beside them.
+    state.network.share_memory()
+    job = partial(a3c_worker, state.network, make_envs)
+    with closing(workers(config.actors, job, shared=state.optimiser)) as reports:
+        for report in reports:
+            state.steps += config.rollout * config.copies
+            yield report
 
 
 # Try: python rlgames.py train --algo a3c --steps 100000 --stop-at inf --value-weight 0
-# never trains the critic. The score, which is 500 without the last flag, stays below 100.
+# never trains the critic. The score, which is 500 without the last flag, stays far lower.
 
 
-# == PPO ==========================================================================================
+# == PPO on rollouts ==============================================================================
 #
-# That actor-critic takes one gradient step on a rollout, and throws it away. Proximal policy
-# optimisation (Schulman et al., 2017) takes many: several *epochs*, each in shuffled minibatches.
-# After the first step, π is no longer the π_old that played. So each action is weighted by an
-# importance-sampling *ratio* ρ. At ρ = 1, the gradient of ρ·A is the policy gradient, ∇log π·A.
+# A3C takes one gradient step on a rollout, and throws it away. PPO takes many: several *epochs*,
+# each in shuffled minibatches. After the first step, π is no longer the π_old that played. So each
+# action is weighted by an importance-sampling *ratio* ρ. At ρ = 1, the gradient of ρ·A is the
+# policy gradient, ∇log π·A.
 #
 #     ρ = π(a|s) / π_old(a|s)      objective = min( ρ·A,  clip(ρ, 1 − ε, 1 + ε)·A )
 #
@@ -1414,391 +1996,42 @@ def a3c_loss(
 # targets, 0 if a constant does as well, and negative if the critic does worse.
 
 
-@dataclass(frozen=True)
-class PPOConfig:
-    gamma: Share = 0.995  # the discount: what a reward is worth one step earlier
-    lr: Positive = 2e-3  # the learning rate of Adam
-    lr_decay: Natural = 100_000  # tuning: if not 0, lr falls as 1/step after N steps, to 1/20
-    hidden: Size = 64  # the width of the network's hidden layers
-    copies: Size = 16  # parallel environments: copies of the game, played side by side
-    rollout: Annotated[int, 2, 16_384] = 64  # steps that each copy plays with the same weights
-    epochs: Size = 8  # passes over each rollout
-    batch_size: Size = 256  # transitions of a rollout in one gradient step
-    clip: Positive = 0.2  # PPO's epsilon: how far from 1 it pays to move a probability's ratio
-    gae_lambda: Share = 0.97  # GAE's lambda: how far real rewards are trusted over the critic
-    entropy: Amount = 0.0  # the bonus for entropy, the mean of -log(chance); it pays to explore
-    value_scale: Amount = 10.0  # the critic's output is multiplied by this, for large returns
-    value_weight: Amount = 0.005  # how much the critic's squared error counts in the loss
-    max_grad_norm: Positive = 0.5  # gradient clipping: a longer gradient is shortened to this
-    separate: bool = True  # give the critic its own encoder, so the two need not share features
-
-
-class PPONetwork(nn.Module):
-    """Observations in; π and V out."""
-
-    def __init__(self, config: PPOConfig, encoder: nn.Module, width: int, sizes: list[int]) -> None:
-        super().__init__()
-        self.encoder = encoder
-        self.critic_encoder = None
-        if config.separate:  # a copy of all but the inputs' scale, which the two share
-            scales = {id(layer): layer for layer in encoder.modules() if isinstance(layer, Rescale)}
-            self.critic_encoder = copy.deepcopy(encoder, memo=scales)
-        self.actor = action_head(width, sizes)
-        self.actor.layer.weight.data *= 0.01  # so that π starts almost the same in every state
-        self.critic = nn.Linear(width, 1)
-        self.unit = config.value_scale
-
-    def forward(self, obs: Tensor) -> tuple[Independent, Tensor]:
-        obs = obs.float()
-        features = self.encoder(obs)
-        pi = self.actor(features, obs)
-        if self.critic_encoder is not None:
-            features = self.critic_encoder(obs)
-        return pi, self.unit * self.critic(features).squeeze(-1)
-
-
-class Rollout(NamedTuple):
-    """A row for each time step, from all the environments."""
-
-    obs: Tensor
-    actions: Tensor
-    old_log_probs: Tensor  # log π_old(a|s)
-    advantages: Tensor
-    returns: Tensor  # what the critic should have said
-
-
-def ppo_loss(
-    config: PPOConfig, pi: Independent, values: Tensor, batch: Rollout
-) -> tuple[Tensor, dict]:
+def ppo_loss(config: Config, output: Output, batch: Rollout) -> tuple[Tensor, dict]:
     """The loss, and the numbers that are worth a curve."""
-    log_ratio = pi.log_prob(batch.actions) - batch.old_log_probs  # (batch,)
-    ratio = log_ratio.exp()
+    ratio = (output.pi.log_prob(batch.actions) - batch.old_log_probs).exp()  # (batch,)
     clipped = ratio.clamp(1 - config.clip, 1 + config.clip)
     policy_loss = -torch.min(ratio * batch.advantages, clipped * batch.advantages).mean()
-    value_loss = nn.functional.mse_loss(values, batch.returns)
-    entropy = pi.entropy().mean()
+    value_loss = nn.functional.mse_loss(output.value, batch.returns)
+    entropy = output.pi.entropy().mean()
     loss = policy_loss + config.value_weight * value_loss - config.entropy * entropy
-    stats = {
-        "loss": loss,
+    return loss, {
         "policy_loss": policy_loss,
         "value_loss": value_loss,
         "entropy": entropy,
-        "kl": (ratio - 1 - log_ratio).mean(),  # an estimate that is never negative
+        "kl": (ratio - 1 - ratio.log()).mean(),  # an estimate that is never negative
         "clipped_share": (clipped != ratio).float().mean(),
     }
-    return loss, {name: number.detach() for name, number in stats.items()}
 
 
-def ppo(config: PPOConfig, state: State, make_games: MakeGames) -> Reports:
-    """Play a rollout, work out its advantages, learn from it for some epochs, and again."""
-    network = state.network
-    weights = list(network.parameters())
-    tensor = partial(torch.tensor, device=device_of(network))
-    transitions = []
-
-    @torch.no_grad()
-    def value_of(obs: Array) -> Tensor:
-        return network(tensor(obs))[1]
-
-    with closing(make_games(config.copies)) as games:
-        obs, _ = games.reset(seed=fresh_seed())
-        while True:
-            seen = tensor(obs)
-            with torch.no_grad():
-                pi, value = network(seen)
-            action = pi.sample()
-            log_prob = pi.log_prob(action)
-            step = take(games, action.cpu())
-            bootstrap_time_outs(step, config.gamma, value_of)
-            ended = tensor(step.ended | step.terminated)
-            transitions.append((seen, action, log_prob, value, tensor(step.reward), ended))
-            obs = step.obs
-            state.steps += config.copies
-
-            stats: dict = {}
-            if len(transitions) == config.rollout:
-                columns = map(torch.stack, zip(*transitions))  # each (time, copies, ...)
-                observations, actions, log_probs, values, rewards, ends = columns
-                discounts = config.gamma * ~ends
-                advantages = gae(rewards, discounts, values, value_of(obs)[None], config.gae_lambda)
-                returns = values + advantages
-                explained = 1 - advantages.var() / (returns.var() + 1e-8)
-                # As in REINFORCE, so that a step's size does not depend on the rewards' unit:
-                advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-                rollout = observations, actions, log_probs, advantages, returns
-
-                state.optimiser.param_groups[0]["lr"] = learning_rate(config, state.steps)
-                for _ in range(config.epochs):
-                    for rows in torch.randperm(rewards.numel()).split(config.batch_size):
-                        batch = Rollout(*(column.flatten(0, 1)[rows] for column in rollout))
-                        pi, values = network(batch.obs)
-                        loss, stats = ppo_loss(config, pi, values, batch)
-                        state.optimiser.zero_grad()
-                        loss.backward()
-                        nn.utils.clip_grad_norm_(weights, config.max_grad_norm)
-                        state.optimiser.step()
-                stats["explained_variance"] = explained
-                transitions.clear()  # on-policy: the next rollout is played by the new π
-            yield step.scores, stats
-
-
-def demo_ppo(
-    seed: int,
-    game: str = "CartPole-v1",
-    steps: int = 50_000,
-    log: Callable | None = None,
-    device: str = "cpu",
-) -> Scores:
-    """Put the parts together, train, and return the score of every training episode."""
-    torch.manual_seed(seed)
-    config = PPOConfig()  # your own settings go here, as in PPOConfig(gamma=0.9)
-    env = demo_env(game)
-    sizes = choices_in(env.action_space).ravel().tolist()
-    encoder = scaled_encoder(env, config.hidden)  # or yours, as wide
-    network = PPONetwork(config, encoder, config.hidden, sizes).to(device)
-    state = State(network, torch.optim.Adam(network.parameters(), config.lr, fused=True))
-    return scores_of(ppo, config, state, lambda: taking_draws(demo_env(game)), steps, log)
+def ppo(config: Config, state: State, make_envs: Callable) -> Reports:
+    """Play a rollout, learn from it for some epochs, repeat."""
+    with closing(make_envs(config.copies)) as envs:
+        for rollout, _, episodes in rollouts(config, state.network, envs):
+            state.steps += config.rollout * config.copies
+            explained = 1 - rollout.advantages.var() / rollout.returns.var()
+            rollout = rollout._replace(advantages=normalised(rollout.advantages))
+            for _ in range(config.epochs):
+                for rows in torch.randperm(rollout.dones.numel()).split(config.batch_size):
+                    batch = Rollout(*(column.flatten(0, 1)[rows] for column in rollout))
+                    loss, terms = ppo_loss(config, state.network(batch.obs), batch)
+                    stats = state.optimiser.descend(loss, state.steps)
+            terms["explained_variance"] = explained
+            yield episodes, stats | {name: term.item() for name, term in terms.items()}
 
 
 # Try: python rlgames.py train --algo ppo --steps 30000 --stop-at inf --clip 1000
 # never clips, so nothing holds π near π_old. The training score, which reaches 500 without the
-# last flag, ends between 100 and 350.
-
-
-# == Workers ======================================================================================
-#
-# One Python process uses one core. To use more, we run a generator in each of several processes and
-# gather what they yield. Tensors in `shared` stay the same memory in all; `copied` is copied. That
-# is all that the agents need of this chapter, so on a first reading, skip its code.
-
-
-def follow_parent() -> None:
-    """End this process soon after its parent, even if the job hangs."""
-
-    def watch() -> None:
-        wait([multiprocessing.parent_process().sentinel])  # type: ignore[union-attr]
-        time.sleep(2)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
-    if sys.platform == "linux":  # a hang inside C code can stop that thread too, so use no Python:
-        libc = ctypes.CDLL(None)
-        libc.prctl(1, signal.SIGQUIT)  # the parent's death sends us signal 3...
-        libc.signal(signal.SIGQUIT, libc.alarm)  # ...which calls alarm(3): we have 3 seconds left
-
-
-class Failure(NamedTuple):
-    report: str  # the traceback
-    error: BaseException | None  # the exception, if it is one of this file's, which can be rebuilt
-
-
-def work(pipe: Connection, job: Callable[..., Generator], shared: tuple) -> None:
-    """The life of a worker. It ends when the pipe closes, as it does if the parent dies."""
-    follow_parent()
-    faulthandler.enable(2)  # a crash in C code prints its traceback
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches all, but is the parent's business
-    torch.set_num_threads(1)
-    try:
-        seed, copied = pipe.recv()
-        torch.manual_seed(seed)
-        with closing(job(*shared, *copied.fn)) as results:  # .fn takes it out of its wrapper
-            for result in results:
-                pipe.send(result)
-                pipe.recv()  # do not run on while nobody listens
-    except BaseException as error:  # noqa: BLE001 (whatever it is, the parent raises it)
-        ours = type(error).__module__ == __name__
-        with suppress(OSError):
-            pipe.send(Failure(traceback.format_exc(), error if ours else None))
-
-
-class Worker(SpawnProcess):
-    """A process that may answer, fail, die or hang. Its methods are for the parent."""
-
-    START = 300  # seconds of silence that we allow while its games start
-    GRACE = 20  # after that: so many seconds, and four times its longest silence so far
-
-    def __init__(self, number: int, job: Callable[..., Generator], shared: tuple) -> None:
-        pipe, far_end = multiprocessing.Pipe()
-        super().__init__(target=work, args=(far_end, job, shared))
-        self.number = number
-        self.start()  # which hands the new process a copy of all that is set above
-        far_end.close()
-        self.pipe = pipe
-        self.answers = 0
-        self.silence = self.longest_silence = 0.0
-
-    def send(self, message: object) -> None:
-        with suppress(ConnectionError):  # it has died, which `receive` will find
-            self.pipe.send(message)
-
-    def receive(self) -> Any:
-        try:
-            result = self.pipe.recv()
-        except (EOFError, ConnectionError):
-            raise self.death() from None
-        if isinstance(result, Failure):
-            failure = ChildProcessError(f"a worker failed:\n{result.report}")
-            if result.error:
-                raise result.error from failure
-            raise failure
-        self.send("go on")
-        self.answers += 1
-        self.longest_silence = max(self.longest_silence, self.silence)
-        self.silence = 0
-        return result
-
-    def check(self, seconds: float) -> None:
-        """It has said nothing for so many seconds more."""
-        if not self.is_alive() and not self.pipe.poll():
-            raise self.death()  # though a child of its own still holds the pipe open
-        self.silence += seconds
-        if self.silence > max(
-            self.GRACE + 4 * self.longest_silence, self.START * (self.answers < 2)
-        ):
-            self.terminate()
-            raise self.hang()
-
-    def hang(self) -> ChildProcessError:
-        return ChildProcessError(
-            f"a worker hung: it gave no answer for {self.silence:.0f} s. Look for a step or a "
-            "reset of the game that never returns."
-        )
-
-    def death(self) -> ChildProcessError:
-        self.join(timeout=3)
-        if self.exitcode and self.exitcode < 0:
-            return ChildProcessError(f"a worker was killed: {signal.strsignal(-self.exitcode)}.")
-        return ChildProcessError(f"a worker exited with code {self.exitcode}.")
-
-
-def workers(count: int, job: Callable[..., Generator], shared: tuple, copied: tuple) -> Generator:
-    """Run `job(*shared, *copied)` in `count` processes, and yield lists of their newest results."""
-    if "__file__" not in globals():
-        raise SystemExit(
-            "Workers cannot start from a notebook's cell: a new process must import this code. Put "
-            "%%writefile agent.py at the top of the cell, and run !python agent.py in the next."
-        )
-    team: list[Worker] = []
-    try:
-        for number in range(count):
-            team.append(Worker(number, job, shared))
-        for worker in team:  # unlike plain pickling, this wrapper can carry a lambda
-            worker.send((fresh_seed(), CloudpickleWrapper(copied)))  # type: ignore[arg-type]
-        clock = time.perf_counter()
-        while True:
-            ready = wait([worker.pipe for worker in team], timeout=0.5)
-            seconds = min(time.perf_counter() - clock, 1)  # any more, and we were the ones held up
-            clock = time.perf_counter()
-            for worker in team:
-                if worker.pipe not in ready:
-                    worker.check(seconds)
-            yield [worker.receive() for worker in team if worker.pipe in ready]
-    finally:
-        for worker in team:
-            worker.pipe.close()
-        for worker in team:
-            worker.join(timeout=3)
-        stuck = [worker for worker in team if worker.is_alive()]
-        for worker in stuck:
-            worker.kill()
-        for worker in stuck:  # the work is over, but part of it may not have been done
-            if worker.answers >= 2 and worker.silence > max(3, worker.longest_silence):
-                raise worker.hang()
-
-
-# == A3C ==========================================================================================
-#
-# A3C is the *asynchronous advantage actor-critic* (Mnih et al., 2016). There is one set of weights,
-# in memory that several processes share. Each worker copies them, plays a rollout, and applies its
-# gradient straight to the shared weights, with no lock and waiting for no other. On two cores, two
-# workers finish 100,000 steps of CartPole in 9 s, and one in 13 s.
-
-
-def a3c_worker(
-    config: A3CConfig, optimiser: Optimizer, network: nn.Module, make_games: MakeGames
-) -> Reports:
-    """`network` is this worker's own. The optimiser, and the weights in it, are everybody's."""
-    pairs = list(zip(network.parameters(), optimiser.param_groups[0]["params"]))
-    hidden: tuple = ()  # the LSTM's hidden state
-    episode_start = np.ones(config.copies, bool)
-
-    @torch.no_grad()
-    def predict(obs: Array, hidden: tuple, episode_start: Array) -> tuple:  # a stretch of one step
-        return network(torch.tensor(obs[None]), hidden, torch.tensor(episode_start[None]))
-
-    def value_of(next_obs: Array) -> Tensor:  # in the episodes that are under way
-        return predict(next_obs, hidden, np.zeros(config.copies, bool))[1][0]
-
-    with closing(make_games(config.copies)) as games:
-        obs, _ = games.reset(seed=fresh_seed())
-        while True:
-            for own, shared in pairs:
-                own.detach().copy_(shared.detach())
-            first_hidden = hidden
-            transitions = []
-            scores = []
-            for _ in range(config.rollout):
-                pi, _, hidden = predict(obs, hidden, episode_start)
-                action = pi.sample()[0]
-                step = take(games, action)
-                bootstrap_time_outs(step, config.gamma, value_of)
-                ended = step.ended | step.terminated
-                transitions.append((obs, episode_start, action, step.reward, ended))
-                obs = step.obs
-                episode_start = step.ended
-                scores += step.scores
-
-            tensors = (torch.tensor(np.stack(column)) for column in zip(*transitions))
-            observations, starts, actions, rewards, ends = tensors
-            pi, values, _ = network(observations, first_hidden, starts)
-            _, next_value, _ = predict(obs, hidden, episode_start)
-            discounts = config.gamma * ~ends
-            advantages = gae(rewards, discounts, values.detach(), next_value, config.gae_lambda)
-            loss = a3c_loss(config, pi, values, actions, advantages)
-            network.zero_grad()
-            loss.backward()
-            nn.utils.clip_grad_norm_(network.parameters(), config.max_grad_norm)
-            for own, shared in pairs:
-                shared.grad = own.grad
-            optimiser.step()  # with no lock: two updates seldom collide, and little is lost if so
-            yield scores, {"loss": loss.item(), "entropy": pi.entropy().mean().item()}
-
-
-def a3c(config: A3CConfig, state: State, make_games: MakeGames) -> Reports:
-    """Each worker gets a copy of the network, and shares the optimiser that holds the original."""
-    state.network.share_memory()  # the central idea: all processes now write to the same weights
-    for weight in state.network.parameters():  # Adam's running means must exist, to be shared too
-        means = {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight)}
-        state.optimiser.state.setdefault(weight, {"step": torch.zeros(()), **means})
-    shared = config, state.optimiser
-    with closing(workers(config.actors, a3c_worker, shared, (state.network, make_games))) as team:
-        for reports in team:
-            state.steps += len(reports) * config.rollout * config.copies
-            yield from reports or [([], {})]  # even with no report, our caller gets its turn
-
-
-def demo_a3c(
-    seed: int,
-    game: str = "CartPole-v1",
-    steps: int = 80_000,
-    log: Callable | None = None,
-    device: str = "cpu",
-) -> Scores:
-    """Put the parts together, train, and return the score of every training episode."""
-    torch.manual_seed(seed)
-    config = A3CConfig()  # your own settings go here, as in A3CConfig(gamma=0.9)
-    env = demo_env(game)
-    sizes = choices_in(env.action_space).ravel().tolist()
-    encoder = scaled_encoder(env, config.hidden)  # or yours, as wide
-    if device != "cpu":
-        print("A3C shares its weights in main memory, so it uses the CPU.", file=sys.stderr)
-    network = ActorCritic(config, encoder, config.hidden, sizes)
-    state = State(network, torch.optim.Adam(network.parameters(), config.lr, fused=True))
-    return scores_of(a3c, config, state, lambda: taking_draws(demo_env(game)), steps, log)
-
-
-# Try: python rlgames.py train --algo a3c --steps 100000 --stop-at inf --actors 1
-# and again with two actors, if you have two cores. Watch the steps/s.
+# last flag, ends far lower.
 
 
 # == RBI ==========================================================================================
@@ -1817,35 +2050,14 @@ def demo_a3c(
 #     h( r[t] + ... + γⁿ⁻¹·r[t+n−1] + γⁿ·h⁻¹(Σ_a π(a)·Q_target(s[t+n], a)) )
 #
 # Workers that only play, the *actors*, feed one learner's prioritized replay. Each environment
-# has its own ε, the chance of straying from π. With `greedy` at 1, π is the greedy policy and
-# the target is double DQN's. What is left is the idea of Ape-X (Horgan et al., 2018).
+# has its own ε, the chance of straying from π. With --greedy 1, π is the greedy policy and the
+# target is double DQN's. What is left is the idea of Ape-X (Horgan et al., 2018).
 #
-# On CartPole the safer step buys nothing: RBI needs more steps than DQN. It pays where rewards are
-# noisy and samples few: on two slot machines, a greedy step loses 0.21 and this one gains 0.13.
-
-
-@dataclass(frozen=True)
-class RBIConfig:
-    gamma: Share = 0.99  # the discount: what a reward is worth one step earlier
-    lr: Positive = 3e-3  # the learning rate of Adam
-    lr_decay: Natural = 10_000  # tuning: if not 0, lr falls as 1/step after N steps, to 1/20
-    hidden: Size = 64  # the width of the network's hidden layers
-    copies: Size = 8  # parallel environments: copies of the game, played side by side
-    actors: Annotated[int, 1, 256] = 2  # worker processes, each with its own games
-    rollout: Size = 8  # steps that a worker plays before it fetches new weights
-    batch_size: Size = 128  # replayed transitions in one update
-    replay_size: Count = 100_000  # observations that the replay buffer keeps
-    warmup: Natural = 500  # time steps before the first update
-    update_every: Count = 16  # time steps for each update
-    n_step: Size = 5  # real rewards in a TD target before it bootstraps
-    tau: Annotated[float, 1e-9, 1] = 0.15  # soft (Polyak) update: how far the target moves
-    target_every: Natural = 0  # if not 0, a hard target instead: a full copy every N steps
-    publish_every: Count = 64  # time steps between new weights for the actors
-    c_min: Share = 0.1  # an action keeps at least this multiple of its chance under the behaviour
-    c_max: Annotated[float, 1] = 2.0  # an action gets at most this multiple of that chance
-    greedy: Share = 0.1  # the share of the policy that goes to the highest Q with no bound
-    smoothing: Share = 0.00164  # each action's chance gives the others this share, so none dies out
-    ladder: Share = 0.4  # the copies' epsilons fall from this to its eighth power
+# With --lstm it replays *sequences*, and needs the hidden state from when one began. R2D2
+# (Kapturowski et al., 2019) stores the actor's. But that came from older weights, so the learner
+# first runs through a few earlier steps to refresh it, with no gradient: the *burn-in*.
+#
+#     time:   | burn-in | the sequence, whose rows are learned | n more steps, for the targets |
 
 
 def max_reroute(beta: Tensor, q: Tensor, c_min: float, c_max: float) -> Tensor:
@@ -1860,17 +2072,18 @@ def max_reroute(beta: Tensor, q: Tensor, c_min: float, c_max: float) -> Tensor:
     return (c_min * beta).scatter_add(-1, order, extra)
 
 
-def smooth(policy: Tensor, epsilon: float | Tensor, legal: Tensor | None = None) -> Tensor:
+def smooth(policy: Tensor, epsilon: float | Tensor, q: Tensor) -> Tensor:
     """Move a share ε of each action's chance to the other legal actions."""
-    legal = torch.ones_like(policy) if legal is None else legal.to(policy)
+    legal = (q != ILLEGAL).float()
     count = legal.sum(-1, keepdim=True)
     share = epsilon * count / (count - 1).clamp(min=1)  # as an even spread gives some of it back
     return policy.lerp(legal / count, share)
 
 
-def improve(config: RBIConfig, q: Tensor, log_beta: Tensor) -> Tensor:
+def improve(config: Config, output: Output) -> Tensor:
     """π: the rerouted behaviour, and a little greed, which lets a rare action recover quickly."""
-    beta = smooth(log_beta.exp(), config.smoothing, q > ILLEGAL)
+    q = output.q
+    beta = smooth(output.log_beta.exp(), config.smoothing, q)
     safe = max_reroute(beta, q, config.c_min, config.c_max)
     return safe.lerp(nn.functional.one_hot(q.argmax(-1), q.shape[-1]).to(q), config.greedy)
 
@@ -1886,1970 +2099,548 @@ def unscale_value(y: Tensor) -> Tensor:
     return u * (u.abs() + 2)
 
 
-class RBINetwork(nn.Module):
-    """Observations in; the rescaled Q and log β out, each (batch, actions)."""
-
-    def __init__(self, encoder: nn.Module, width: int, actions: int) -> None:
-        super().__init__()
-        self.encoder = encoder
-        self.actions = actions
-        self.memory_size = 0
-        self.head = nn.Linear(width, 1 + actions)
-        self.behaviour = nn.Linear(width, actions)
-        self.mask = Mask()
-
-    def heads(self, features: Tensor, obs: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Q is the state's value plus each action's advantage: dueling (Wang et al., 2016)."""
-        value, advantages = self.head(features).split([1, self.actions], -1)
-        logits = self.behaviour(features.detach())  # else β's large gradients would drown Q's
-        q = value + advantages - advantages.mean(-1, keepdim=True)
-        return self.mask(q, obs), self.mask(logits, obs).log_softmax(-1)
-
-    def forward(self, obs: Any) -> tuple[Tensor, Tensor]:
-        return self.heads(self.encoder(obs.float()), obs)
-
-    def step(self, obs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For playing. An LSTM would renew `memory`, its hidden state. This network has none."""
-        return *self.forward(obs), memory
-
-    def acting_step(self, obs: Tensor, hidden: tuple) -> tuple:
-        """For a trained policy, which is greedy: Q in the rewards' own unit."""
-        before = hidden[0] if hidden else obs.new_zeros(len(obs), self.memory_size)
-        q, _, after = self.step(obs, before)
-        return unscale_value(q), (after,)
+def unroll(network: Torso, replay: Replay, starts: Array) -> Iterator[Output]:
+    """Run the LSTM along sequences. Yields its outputs at their rows, and then those n steps on."""
+    config = network.config
+    tensor = network.tensor
+    hidden = tensor(replay.hidden[starts])
+    if config.burn_in:
+        past = walk(starts, replay.previous, config.burn_in)[::-1]  # (time, sequences)
+        has_past = (replay.next[past[:-1]] == past[1:]).all(0)  # not so at an episode's start
+        burnt_in = network(tensor(replay.stacks(past[:-1])), tensor(replay.hidden[past[0]]))
+        hidden = torch.where(tensor(has_past[:, None]), burnt_in.hidden.detach(), hidden)
+    path = walk(starts, replay.next, config.sequence + config.n_step - 1)
+    output = network(tensor(replay.stacks(path)), hidden)  # (time, sequences, actions)
+    last_time = (replay.next[path] != path).sum(0)  # a walk waits at an end, but an LSTM does not
+    for ahead in 0, config.n_step:
+        times = np.minimum(ahead + np.arange(config.sequence)[:, None], last_time)
+        rows = times.ravel(), np.resize(np.arange(len(starts)), times.size)  # (time, sequence)
+        yield Output(hidden, q=output.q[rows], log_beta=output.log_beta[rows])
 
 
-def rbi_loss(
-    config: RBIConfig, network: nn.Module, target: nn.Module, batch: Batch, played: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The loss, and each row's TD error. `played` is the π that the actor had at each row."""
-    with torch.no_grad():
-        pi = improve(config, *network(batch.later_obs))  # today's, not the actor's of long ago
-        next_value = unscale_value((pi * target(batch.later_obs)[0]).sum(1))  # (batch,)
-        td_target = rescale_value(discounted_returns(batch.rewards, batch.discounts, next_value)[0])
-    all_q, log_beta = network(batch.obs)
-    q = all_q.gather(1, batch.actions.unsqueeze(1)).squeeze(1)  # (batch,)
-    losses = nn.functional.huber_loss(q, td_target, reduction="none")
-    losses = losses - (played * log_beta).sum(1)  # the cross-entropy, least where β is `played`
-    # The errors are relative: 1 matters more where the value is 2 than where it is 200.
-    errors = ((td_target - q).abs() + 0.01) / ((played * all_q).sum(1).abs() + 0.01)
-    return (batch.weights * losses).mean(), errors.detach()
-
-
-class Decision(NamedTuple):
-    """What an actor tells of one step. These are arrays, since tensors travel by shared memory."""
-
-    actions: Array  # (copies,)
-    pi: Array  # (copies, actions)
-    memory: Array  # (copies, memory_size): the hidden state, from before the step
-    step: Step
-
-
-class RBIReplay(PrioritizedReplay):
-    """Also keeps the policy with which each row was played."""
-
-    def __init__(self, size: int, space: gym.Space, config: PriorityConfig, actions: int) -> None:
-        super().__init__(size, space, config)
-        self.pi = np.zeros((size, actions), np.float32)
-
-    def record(self, rows: Array, decision: Decision, gamma: float) -> Array:
-        self.pi[rows] = decision.pi
-        return self.add(rows, torch.as_tensor(decision.actions), decision.step, gamma)
-
-    def columns(self, *more: str) -> dict[str, Array]:
-        return super().columns("pi", *more)
-
-
-def ladder(config: RBIConfig) -> Tensor:
-    """ε for each (actor, copy). Bold copies find new things, and careful ones get far."""
-    count = config.actors * config.copies
-    rungs = torch.linspace(0, 1, count) if count > 1 else torch.tensor([0.5])
-    return (config.ladder ** (1 + 7 * rungs)).reshape(config.copies, config.actors).T
-
-
-def rbi_actor(
-    config: RBIConfig, number: int, network: RBINetwork, fetch: Callable, make_games: MakeGames
-) -> Generator:
-    """Fetch weights, play and yield experience. That is all, so it could run on any computer."""
-    epsilon = ladder(config)[number, :, None]
-    hidden = torch.zeros(config.copies, network.memory_size)
-    with closing(make_games(config.copies)) as games:
-        obs, _ = games.reset(seed=fresh_seed())
-        while True:
-            if weights := fetch():
-                network.load_state_dict(weights)
-            first = obs
-            decisions = []
-            for _ in range(config.rollout):
-                with torch.no_grad():
-                    q, log_beta, next_hidden = network.step(torch.as_tensor(obs), hidden)
-                legal = q > ILLEGAL
-                pi = improve(config, q, log_beta) if weights else legal / legal.sum(1, keepdim=True)
-                actions = torch.multinomial(smooth(pi, epsilon, legal), 1).squeeze(1)
-                step = take(games, actions)
-                decisions.append(Decision(actions.numpy(), pi.numpy(), hidden.numpy(), step))
-                obs = step.obs
-                hidden = next_hidden * torch.tensor(~step.ended)[:, None]
-            yield number, first, decisions
-
-
-def rbi_worker(
-    board: dict, ready: Tensor, config: RBIConfig, network: RBINetwork, games: MakeGames
-) -> Generator:
-    """An actor on this computer. `board` is the learner's latest weights, in shared memory."""
-    number = multiprocessing.current_process().number  # type: ignore[attr-defined]
-    return rbi_actor(config, number, network, lambda: board if ready else None, games)
-
-
-@dataclass
-class RBIState:
-    network: RBINetwork
-    target: RBINetwork
-    optimiser: Optimizer
-    replay: RBIReplay
-    steps: int = 0  # time steps so far, over all the environments
-
-
-def rbi(config: RBIConfig, state: RBIState, make_games: MakeGames) -> Reports:
-    """The learner: store what an actor has played, learn from the replay, publish, and again.
-
-    An actor waits until its last rollout is taken, and each rollout earns a fixed number of
-    updates. So no queue grows, and neither side runs ahead, whichever is the slower.
-    """
+def rbi_update(config: Config, state: State) -> dict:
+    """One gradient step. Without an LSTM, a sequence is one row."""
     network = state.network
     replay = state.replay
-    weights = list(network.parameters())
-    target_weights = list(state.target.parameters())
-    device = device_of(network)
-    player = copy.deepcopy(network).cpu().eval()
-    ready = torch.tensor(state.steps > config.warmup)
-    shared = player.state_dict(), ready  # the player's own tensors, so what it loads is published
-    rows = {}  # where each actor's games are in the replay...
-    written = [-math.inf] * config.actors  # ...and how many rows had been written by then
-    with closing(workers(config.actors, rbi_worker, shared, (config, player, make_games))) as team:
-        for rollouts in team:
-            before = state.steps
-            scores = []
-            for number, first, decisions in rollouts:
-                if (
-                    replay.written - written[number] > replay.size / 2
-                ):  # it is new or long silent...
-                    rows[number] = replay.begin(first)  # ...and its old rows may be overwritten
-                for decision in decisions:
-                    rows[number] = replay.record(rows[number], decision, config.gamma)
-                    scores += decision.step.scores
-                written[number] = replay.written
-                state.steps += config.rollout * config.copies
+    tensor = network.tensor
+    length = config.sequence if config.lstm else 1
+    starts, weights = replay.draw(max(1, config.batch_size // length))
+    rows = walk(starts, replay.next, length - 1)  # (length, sequences)
+    batch = replay.batch(rows.ravel(), config.n_step, tensor)
+    if config.lstm:
+        now, later = unroll(network, replay, starts)
+    else:
+        now = network(batch.obs)
+    with torch.no_grad():
+        if config.lstm:
+            _, target = unroll(state.target, replay, starts)
+        else:
+            later = network(batch.next_obs)
+            target = state.target(batch.next_obs)
+        pi = improve(config, later)  # today's, not the actor's of long ago
+        next_value = unscale_value((pi * target.q).sum(1))  # (batch,)
+        td_target = rescale_value(discounted_sums(batch.rewards, batch.discounts, next_value)[0])
+    q = now.q.gather(1, batch.actions).squeeze(1)
+    played = tensor(replay.pi[rows.ravel()])  # the π that the actor had at each row
+    q_losses = nn.functional.huber_loss(q, td_target, reduction="none")
+    beta_losses = -(played * now.log_beta).sum(1)  # the cross-entropy, least where β is `played`
+    acted = replay.next[rows] != rows  # rows past an episode's end weigh nothing
+    loss = (tensor(weights * acted).ravel() * (q_losses + beta_losses)).mean()
 
-            stats = {}
-            for t in range(max(before, config.warmup) + 1, state.steps + 1):
-                if update_due(config, t):
-                    batch = replay.sample(config.batch_size, config.n_step, device)
-                    played = torch.as_tensor(replay.pi[batch.rows], device=device)
-                    loss, errors = rbi_loss(config, network, state.target, batch, played)
-                    gradient_step(state.optimiser, loss, learning_rate(config, t))
-                    replay.learned(batch.rows, errors)
-                    stats = {"loss": loss.detach(), "entropy": -played.xlogy(played).sum(1).mean()}
-                if share := target_share(config, t):
-                    soft_update(target_weights, weights, share)
-                if t % config.publish_every == 0:  # no lock: a mix of two versions plays as well
-                    player.load_state_dict(network.state_dict())
-                    ready.fill_(True)
-            yield scores, stats
+    # The errors are relative: 1 matters more where the value is 2 than where it is 200.
+    errors = ((td_target - q).abs() + 0.01) / ((played * now.q).sum(1).abs() + 0.01)
+    errors = errors.detach().view(rows.shape) * tensor(acted)
+    # A sequence ranks mostly by its worst row, or a long one would drown its one error.
+    mixed = 0.9 * errors.amax(0) + 0.1 * errors.sum(0) / tensor(acted).sum(0)
+    replay.prioritize(rows, priorities(config, mixed) * acted)
+    entropy = -played.xlogy(played).sum(1).mean()
+    return state.optimiser.descend(loss, state.steps) | {"entropy": entropy.item()}
 
 
-def demo_rbi(
-    seed: int,
-    game: str = "CartPole-v1",
-    steps: int = 100_000,
-    log: Callable | None = None,
-    device: str = "cpu",
-) -> Scores:
-    """Put the parts together, train, and return the score of every training episode."""
-    torch.manual_seed(seed)
-    config = RBIConfig()  # your own settings go here, as in RBIConfig(gamma=0.9)
-    env = demo_env(game)
-    n_actions = gym.spaces.flatdim(env.action_space)
-    encoder = scaled_encoder(env, config.hidden)  # or yours, as wide
-    network = RBINetwork(encoder, config.hidden, n_actions).to(device)
-    optimiser = torch.optim.Adam(network.parameters(), config.lr, fused=True)
-    priorities = PriorityConfig(prioritized=True, beta=1)
-    replay = RBIReplay(config.replay_size, env.observation_space, priorities, n_actions)
-    state = RBIState(network, copy.deepcopy(network), optimiser, replay)
-    return scores_of(rbi, config, state, partial(demo_env, game), steps, log)
+@torch.no_grad()
+def rbi_actor(network: Torso, make_envs: Callable, number: int, shared: tuple) -> Generator:
+    """Fetch the learner's weights, play a rollout, and yield it as arrays."""
+    config = network.config
+    weights, published = shared
+    # Bold environments find new things, and careful ones get far. A lone one is careful.
+    powers = torch.linspace(8, 1, config.actors * config.copies)[number :: config.actors, None]
+    hidden = torch.zeros(config.copies, network.hidden_size)
+    envs = make_envs(config.copies, processes=config.real_time)
+    obs = envs.reset()
+    while True:
+        network.load_state_dict(weights)
+        transitions = []
+        for _ in range(config.rollout):
+            output = network(torch.as_tensor(obs), hidden)
+            legal = output.q != ILLEGAL
+            uniform = legal / legal.sum(1, keepdim=True)  # what the first updates see
+            pi = improve(config, output) if published else uniform
+            actions = torch.multinomial(smooth(pi, config.ladder**powers, output.q), 1).squeeze(1)
+            step = envs.step(actions)
+            transitions.append((obs, actions.numpy(), pi.numpy(), hidden.numpy(), step))
+            obs = step.obs
+            hidden = output.hidden * torch.as_tensor(~step.done[:, None])
+        yield number, transitions
 
 
-def bandit(chance: float, pulls: int = 10, trials: int = 200_000) -> dict[str, float]:
-    """A slot machine has two arms, and the behaviour pulls the better one with this chance.
+def rbi(config: Config, state: State, make_envs: Callable) -> Reports:
+    """The learner: store what an actor has played, learn from the replay, publish, repeat.
 
-    From so many pulls we guess Q. What does one step of each kind then gain, on average?
+    An actor waits until its rollouts are taken, and each rollout earns a fixed number of updates.
+    So no queue grows, and neither side runs ahead, whichever is the slower.
     """
-    means, spreads, beta = torch.tensor([[-1, 1], [1, 10], [1 - chance, chance]])
-    pulled = nn.functional.one_hot((torch.rand(trials, pulls) < chance).long(), 2)
-    rewards = pulled * (means + spreads * torch.randn(trials, pulls, 2))
-    q = rewards.sum(1) / pulled.sum(1).clamp(min=1)  # (trials, arms); an untried arm is worth 0
-    steps = {"greedy": torch.eye(2)[q.argmax(1)]}
-    steps["rerouted"] = max_reroute(beta.expand_as(q), q, 0.1, 2)
-    return {name: float(((pi - beta) @ means).mean()) for name, pi in steps.items()}
-
-
-# Try: python -c "import rlgames; print(rlgames.bandit(0.8), rlgames.bandit(0.5))"
-# The better arm is also the noisier. When the behaviour is good already, a greedy step loses value.
-
-
-# == Sequences ====================================================================================
-#
-# So far an observation was the whole state. Where it is not, an LSTM can carry what it has seen in
-# its *hidden state*, `memory` in the fields below. On CartPole with both velocities hidden, that
-# lifts RBI from about 40 to 480.
-#
-# An LSTM learns from stretches of play, and needs the hidden state that it had when one began. R2D2
-# (Kapturowski et al., 2019) stores the actor's in the replay. But that came from older weights, so
-# the learner first runs through a few earlier steps to refresh it, with no gradient: the *burn-in*.
-# RBI's loss and loop stay, and --greedy 1 --lstm is R2D2's idea.
-#
-#     time:   | burn-in | the sequence, whose rows are learned | n more steps, for the targets |
-
-
-@dataclass(frozen=True)
-class SequenceConfig(RBIConfig):
-    lstm: bool = False  # add an LSTM, for games whose observation is not the whole state
-    sequence: Annotated[int, 1, 1000] = 8  # the steps in a sequence; sequences overlap by half
-    burn_in: Annotated[int, 0, 1000] = 4  # steps before a sequence that refresh the hidden state
-
-
-class Stretch(NamedTuple):
-    """What stands for a batch of observations, for a network with an LSTM."""
-
-    obs: Tensor  # (time, sequences, ...)
-    wanted: Tensor  # (length, sequences): the times for which outputs are wanted
-    memory: Tensor  # (sequences, memory_size): the actor's hidden state at time 0
-    past: Tensor  # (burn_in, sequences, ...): what was seen before time 0...
-    past_memory: Tensor  # ...and the hidden state before that
-    has_past: Tensor  # (sequences, 1): not so at an episode's start
-
-
-class RecurrentNetwork(RBINetwork):
-    def __init__(self, encoder: nn.Module, width: int, actions: int) -> None:
-        super().__init__(encoder, width, actions)
-        self.lstm = nn.LSTM(width, width)
-        self.memory_size = 2 * width
-
-    def unroll(self, obs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
-        """The features of (time, batch, ...) observations, and the hidden state after them."""
-        features = self.encoder(obs.flatten(0, 1).float()).unflatten(0, obs.shape[:2])
-        outputs, parts = self.lstm(features, [m.contiguous() for m in memory[None].chunk(2, -1)])
-        return features + outputs, torch.cat(parts, -1)[0]
-
-    def step(self, obs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        features, memory = self.unroll(obs[None], memory)
-        return *self.heads(features[0], obs), memory
-
-    def forward(self, stretch: Stretch) -> tuple[Tensor, Tensor]:
-        memory = stretch.memory
-        if len(stretch.past):
-            with torch.no_grad():
-                _, refreshed = self.unroll(stretch.past, stretch.past_memory)
-            memory = torch.where(stretch.has_past, refreshed, memory)
-        features, _ = self.unroll(stretch.obs, memory)
-        q, log_beta = (
-            output.take_along_dim(stretch.wanted[..., None], 0).flatten(0, 1)
-            for output in self.heads(features, stretch.obs)
-        )
-        return q, log_beta
-
-
-class TwoWayReplay(Replay):
-    """A row also links to the one before. An episode's first links to itself, so a walk stays."""
-
-    def __init__(self, size: int, space: gym.Space, **options: object) -> None:
-        super().__init__(size, space, **options)
-        self.previous = np.zeros(size, np.int64)
-
-    def begin(self, obs: Array) -> Array:
-        rows = super().begin(obs)
-        self.previous[rows] = rows
-        return rows
-
-    def add(self, rows: Array, actions: Tensor, step: Step, gamma: float) -> Array:
-        following = super().add(rows, actions, step, gamma)
-        self.previous[self.next[rows]] = rows
-        return following
-
-    def columns(self, *more: str) -> dict[str, Array]:
-        return super().columns("previous", *more)
-
-
-class SequenceReplay(RBIReplay, TwoWayReplay):
-    """Draws sequences. Each has its priority at its first row, and the other rows have none."""
-
-    def __init__(self, *args: Any, shape: SequenceConfig, memory_size: int, **more: Any) -> None:
-        super().__init__(*args, **more)
-        self.length = shape.sequence
-        self.burn_in = shape.burn_in
-        self.memory = np.zeros((self.size, memory_size), np.float32)
-        self.time = np.zeros(self.size, np.int64)  # the row's step in its episode
-        self.newest_start = 0  # the count of rows written when a sequence last began
-
-    def columns(self, *more: str) -> dict[str, Array]:
-        return super().columns("memory", "time", *more)
-
-    def begin(self, obs: Array) -> Array:
-        rows = super().begin(obs)
-        self.time[rows] = 0
-        return rows
-
-    def record(self, rows: Array, decision: Decision, gamma: float) -> Array:
-        following = super().record(rows, decision, gamma)
-        self.memory[rows] = decision.memory
-        self.time[self.next[rows]] = self.time[rows] + 1
-        starts_one = self.time[rows] % max(1, self.length // 2) == 0
-        if self.written - self.newest_start > self.size // 4:  # a small replay must not run out
-            starts_one[:] = True
-        if starts_one.any():
-            self.newest_start = self.written
-        self.tree.set(rows[~starts_one], 0)
-        return following
-
-    def around(self, starts: Array, n: int) -> Array:
-        """The rows of the burn-in, the sequence and n more steps, as (time, sequences)."""
-        back = self.walk(starts, self.previous, self.burn_in)
-        return np.vstack([back[:0:-1], self.walk(starts, self.next, self.length + n - 1)])
-
-    def sample(self, count: int, n: int, device: torch.device) -> Batch:
-        """About `count` rows, from whole sequences. Those past an episode's end weigh nothing."""
-        tensor = partial(torch.as_tensor, device=device)
-        starts = super().sample(max(1, count // self.length), 1, device)
-        walk = self.around(starts.rows, n)
-        path = walk[self.burn_in :]
-        linked = self.next[walk[: self.burn_in]] == walk[1 : self.burn_in + 1]
-        acted = self.next[path] != path
-        observations = tensor(self.seen(walk.ravel())).unflatten(0, walk.shape)
-
-        def stretch(ahead: int) -> Any:  # a walk waits at an episode's end, but an LSTM would not
-            times = ahead + np.arange(self.length)[:, None]
-            return Stretch(
-                obs=observations[self.burn_in :][: ahead + self.length],
-                wanted=tensor(np.minimum(times, acted.sum(0))).long(),
-                memory=tensor(self.memory[path[0]]),
-                past=observations[: self.burn_in],
-                past_memory=tensor(self.memory[walk[0]]),
-                has_past=tensor(linked.all(0)[:, None]),
-            )
-
-        steps = np.array([path[k : k + self.length].ravel() for k in range(n)])  # (n, rows)
-        return Batch(
-            rows=steps[0],
-            obs=stretch(0),
-            actions=tensor(self.action[steps[0]]),
-            rewards=tensor(self.reward[steps]),
-            discounts=tensor(self.discount[steps]),
-            later_obs=stretch(n),
-            weights=(starts.weights * tensor(acted[: self.length])).ravel(),
-        )
-
-    def learned(self, rows: Array, errors: Tensor) -> None:
-        """Mostly the worst row counts, or a long sequence would drown its one error."""
-        acted = torch.as_tensor(self.next[rows] != rows).reshape(self.length, -1)
-        errors = errors.cpu().reshape(acted.shape) * acted
-        mixed = 0.9 * errors.amax(0) + 0.1 * errors.sum(0) / acted.sum(0)
-        super().learned(rows[: len(mixed)], mixed)
+    replay = state.replay
+    player = copy.deepcopy(state.network).cpu().eval().share_memory()
+    published = torch.tensor(False).share_memory_()
+    job = partial(rbi_actor, player, make_envs)
+    new_steps = config.rollout * config.copies
+    rows = {}  # where each actor's environments are in the replay...
+    written = [-math.inf] * config.actors  # ...and how many rows had been written by then
+    with closing(workers(config.actors, job, shared=(player.state_dict(), published))) as team:
+        for number, transitions in team:
+            episodes = []
+            for obs, actions, pi, hidden, step in transitions:
+                if replay.written - written[number] > config.replay_size / 2:  # they may be gone
+                    rows[number] = replay.begin(obs)
+                replay.pi[rows[number]] = pi
+                replay.hidden[rows[number]] = hidden
+                rows[number] = replay.add(rows[number], actions, step)
+                written[number] = replay.written
+                episodes += step.episodes
+            state.steps += new_steps
+            stats = list(updates(config, state, rbi_update, new_steps))
+            if state.steps > config.warmup and state.steps % config.publish_every < new_steps:
+                player.load_state_dict(state.network.state_dict())  # into the shared memory
+                published.fill_(True)
+            yield episodes, stats[-1] if stats else {}
 
 
 # Try: python rlgames.py train --algo rbi --env .ci/blind.py:blind_cartpole --steps 100000 --lstm
-# and again without the last flag. Then try --stack 2, which shows the agent one step of the past.
+# and again without the last flag. That CartPole hides its speeds, so one observation is too little.
 
 
-# ######################################## PART III. GAMES ########################################
+# == Presets ======================================================================================
 #
-# The agents do not change from here on. What changes is the game that they are shown.
+# An agent is a row of AGENTS: its loop, its network, and the settings that are for it but not for
+# all. Its defaults are rows of PRESETS. A row applies if the run has every word of its name. A
+# run's words are its agent, the kinds of its game, its --preset and each flag that was given, and a
+# later word wins. So defaults depend on the kind of game, and never on a game's name.
 
-import dataclasses
-import importlib.util
+
+class Agent(NamedTuple):
+    loop: Callable
+    network: type[Torso]  # a QNetwork also gets a target network and a replay
+    settings: str
+
+
+REPLAYING = "lr_decay batch_size replay_size warmup update_every n_step tau target_every "
+REPLAYING += "prioritized alpha beta beta_steps "
+CRITIC = "rollout entropy gae_lambda value_scale value_weight max_grad_norm "
+VALUING = "n_step_decay target_acts epsilon epsilon_decay double dueling gap bins value_limit"
+REROUTING = "actors rollout lstm c_min c_max greedy smoothing ladder publish_every sequence burn_in"
+AGENTS = {
+    "reinforce": Agent(reinforce, ActorCritic, "batch_episodes normalise entropy"),
+    "dqn": Agent(dqn, QNetwork, REPLAYING + VALUING),
+    "a3c": Agent(a3c, ActorCritic, CRITIC + "actors lstm"),
+    "ppo": Agent(ppo, ActorCritic, CRITIC + "lr_decay batch_size epochs clip separate"),
+    "rbi": Agent(rbi, QNetwork, REPLAYING + REROUTING),
+}
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "reinforce": dict(lr=6e-3, copies=16),
+    "dqn": dict(steps=200_000, eval_pace=1000, gamma=0.995, lr=4e-3, lr_decay=8000, hidden=128),
+    "a3c": dict(eval_pace=15_000, copies=16, actors=2, entropy=0.01, max_grad_norm=1),
+    "ppo": dict(eval_pace=8192, gamma=0.995, lr_decay=100_000, copies=16, rollout=64,
+        batch_size=256, gae_lambda=0.97, value_weight=0.005, max_grad_norm=0.5, separate=True),
+    # RBI's relative priorities dwell on the steps before a failure, so beta undoes their bias.
+    "rbi": dict(steps=400_000, eval_pace=4000, lr=3e-3, lr_decay=10_000, actors=2, update_every=16,
+        tau=0.15, prioritized=True, beta=1),
+
+    # A Gaussian's gradient is noisier, and such games pay at every step, so returns are large.
+    "ppo continuous": dict(copies=32, value_scale=30, value_weight=0.001),
+
+    # What is learned about one symbol, such as a square's number, says nothing about the next. So
+    # DQN explores for longer, and then n-step targets would blame an action for later random ones.
+    "dqn symbols": dict(epsilon="0:1,80000:0.1", n_step=1, gamma=0.97),
+    "rbi symbols": dict(n_step=1, gamma=0.97, beta=0.4),
+
+    # With pictures, a short horizon (a low gamma) is learned sooner, and returns are near 1. Long
+    # targets carry a rare reward back quickly, but blur fine control, so DQN's n falls.
+    "pixels": dict(encoder="light", hidden=256, lr=1e-3, resize=42, stack=2, soft_clip=False,
+        copies=8, batch_episodes=8, gae_lambda=0.9, value_scale=1),
+    "dqn pixels": dict(gamma=0.97, batch_size=64, tau=0.04, warmup=1000, epsilon="0:1,20000:0.01",
+        lr_decay=100_000, n_step_decay=100_000, gap=0.5, target_acts=True),
+    "a3c pixels": dict(lstm=True, lr=3e-4, value_weight=0.25),
+    "ppo pixels": dict(separate=False, gamma=0.97, lr=4e-4, lr_decay=300_000, copies=16, epochs=4,
+        entropy=0.01, value_weight=0.5),
+    "rbi pixels": dict(gamma=0.97, batch_size=64, update_every=8, warmup=1000, actors=1,
+        lr_decay=100_000, tau=0.05, beta=0.4),
+
+    # On Atari, shifts and weight decay wear away what was learned by heart, such as one wall of
+    # bricks. RBI rescales its values in place of clipping its rewards.
+    "ale": dict(default_cap=108_000),  # the emulator has a time limit of its own
+    "atari": dict(steps=400_000, eval_pace=30_000, grey=True, skip=4, stack=4, noops=30, fire=True,
+        life_ends=True, clip_rewards=True, reward_scale=1, episode_cap=27_000, idle_cap=2500,
+        batch_episodes=4, replay_size=200_000, slow=True),
+    "dqn atari": dict(encoder="fine", shift=1, weight_decay=0.1, bins=51, prioritized=True,
+        alpha=0.5, beta=0.5, tau=0.05),
+    "rbi atari": dict(encoder="fine", shift=1, weight_decay=0.1, clip_rewards=False),
+
+    # Mario's step lasts twice as long, and is paid at once, so the horizon is shorter still. It
+    # takes far longer to play, so each is replayed more often. 100 pixels pay 1.
+    "mario": dict(steps=150_000, eval_pace=5000, crop=(32, 8, 0, 0), skip=8, show_action=True,
+        noops=30, shaping="score", reward_scale=0.1, episode_cap=27_000, gamma=0.93, copies=4,
+        batch_episodes=4, update_every=2, details=["completed", "game_score"], slow=True),
+    "mario shaping=progress": dict(reward_scale=0.02, stuck=300),
+    "dqn mario": dict(gamma=0.95, epsilon="0:1,5000:0.02", warmup=500, n_step=3, lr_decay=30_000),
+    "ppo mario": dict(copies=8),
+    "rbi mario": dict(gamma=0.95, copies=2, actors=2),
+
+    # The papers' settings. On Atari, their DQN needs 7 GB, and over a day on two cores.
+    "classic": dict(gamma=0.99, lr_decay=0, weight_decay=0, shift=0, alpha=0.6, beta=0.4),
+    "classic pixels": dict(encoder="nature", hidden=512, resize=84, grey=True, stack=4),
+    "classic dqn": dict(copies=1, batch_size=64, update_every=4, n_step=1, dueling=False,
+        double=False, lr=1e-3, target_every=100, target_acts=False, gap=0, bins=0,
+        prioritized=False),
+    "classic dqn pixels": dict(copies=8, double=True, batch_size=32, target_every=1000),
+    "classic dqn atari": dict(steps=10_000_000, replay_size=1_000_000, warmup=50_000, lr=4e-4,
+        epsilon="0:1,1000000:0.1", target_every=10_000),
+    "classic dqn mario": dict(prioritized=True, replay_size=20_000, warmup=10_000, lr=1e-4,
+        epsilon="0:1,1:0.01", epsilon_decay=100_000),
+    "classic a3c": dict(actors=4, copies=1, rollout=30, gae_lambda=1, lr=1e-4, value_scale=1,
+        value_weight=0.25, max_grad_norm=40),
+    "classic a3c pixels": dict(encoder="a3c", hidden=256),
+    "classic ppo": dict(copies=1, rollout=2048, epochs=10, batch_size=64, gae_lambda=0.95, lr=3e-4),
+    "classic rbi": dict(n_step=3, update_every=16, target_every=40_000, publish_every=1600),
+    "classic rbi lstm=True": dict(n_step=5, gamma=0.997, sequence=80, burn_in=40, batch_size=1280),
+
+    # A default must not undo what a flag asks for.
+    "minutes": dict(steps=None),
+    "episode_cap": dict(lift_limit=True),
+    "n_step": dict(n_step_decay=0),
+    "target_every": dict(target_acts=False),
+    "clip_rewards=False": dict(bins=0, reward_scale=None),  # returns might pass the last bin
+    "lstm=True": dict(shift=0),  # the pictures of a sequence would jitter, which looks like motion
+}  # fmt: skip
+
+
+def preset(algo: str, kinds: list[str], given: dict) -> dict:
+    """The defaults for a run."""
+    words = [algo, *kinds, given.get("preset"), *given, *map("{}={}".format, given, given.values())]
+    names = [name for name in PRESETS if set(name.split()) <= set(words)]
+    names.sort(key=lambda name: max(map(words.index, name.split())))
+    return {setting: value for name in names for setting, value in PRESETS[name].items()}
+
+
+# ##################################### PART III. ENVIRONMENTS ####################################
+#
+# The agents do not change from here on. They assume a tidy environment: an observation is one
+# array, rewards are about 1, and every episode ends. Wrappers make any game look like that.
+
+import importlib
 import inspect
 import io
-import operator
 import re
-import sysconfig
-import types
-import uuid
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, redirect_stderr
+import runpy
+import traceback
+import warnings
+from contextlib import ExitStack, redirect_stderr
 from functools import cache, reduce
+from itertools import islice
+from operator import getitem
 from pathlib import Path
-from typing import SupportsFloat, TypeVar, cast
 
-from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium import spaces, wrappers
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
-from tqdm import tqdm
 
-Config = dict[str, Any]  # settings by name, as config.json holds them
-Maker = Callable[..., gym.Env]
-StepResult = tuple[Any, SupportsFloat, bool, bool, dict]
-ResetResult = tuple[Any, dict]
-T = TypeVar("T")
-
-
-class UserError(ValueError):
-    """Something that the user can put right. The message names the cause and the way out."""
-
-
-def one_line(error: BaseException) -> str:
-    return " ".join(str(error).split()).rstrip(".") or type(error).__name__
-
-
-def say(text: str) -> None:
-    """Print. Output that goes to a file on Windows has a code page, which lacks most letters."""
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
-
-
-def warn(text: str) -> None:
-    tqdm.write(text, file=sys.stderr)  # clear of the progress bar
-
-
-@cache  # which each command clears
-def warn_once(text: str) -> None:
-    if not isinstance(multiprocessing.current_process(), Worker):
-        warn(text)
-
-
-def flag(name: str) -> str:
-    return "--env-arg" if name == "env_args" else "--" + name.replace("_", "-")
-
-
-def part_of(config: Config, part: type[T]) -> T:
-    """Those of the settings that belong to one dataclass."""
-    return part(**{name: config[name] for name in vars(part()) if name in config})
-
-
-def without_none(settings: Config) -> Config:
-    return {name: value for name, value in settings.items() if value is not None}
-
-
-# == Episodes =====================================================================================
+# == Observations =================================================================================
 #
-# An episode has a score, and in some games *details*, such as whether Mario reached the flag. The
-# mean of n scores is off by about a *standard error*: their standard deviation / √n.
-
-Numbers = dict[str, float]
-
-
-class Score(float):
-    """A training episode's score. An agent takes it for a number, and passes its details on."""
-
-    details: Numbers
-    peak: float  # the size of the largest reward that its copy of the game has paid the learner
-    false_steps: int  # so many of its last steps were played by a game that had crashed or frozen
-
-
-@dataclass
-class Episode:
-    """One that was played to judge a policy."""
-
-    seed: int  # with which it can be played again
-    score: float = 0.0
-    length: int = 0
-    real_return: float = 0.0  # the discounted return from the first step, as a learner is paid...
-    value: float = math.nan  # ...and what the network expected it to be
-    details: Numbers = dataclasses.field(default_factory=dict)
-
-
-def mean_score(episodes: list[Episode], errors: float = 0) -> float:
-    """The mean, moved by so many standard errors: -3 gives a score that we can be sure of."""
-    scores = [episode.score for episode in episodes]
-    return float(np.mean(scores) + errors * np.std(scores) / math.sqrt(len(scores)))
-
-
-def means_of(rows: list[Numbers]) -> Numbers:
-    return {name: float(np.mean([row[name] for row in rows if name in row])) for name in rows[-1]}
-
-
-def result_of(episodes: list[Episode]) -> Numbers:
-    """What a policy is ranked by: its mean score, each detail's mean, and the count of episodes."""
-    details = means_of([episode.details for episode in episodes])
-    return {"score": mean_score(episodes), **details, "episodes": len(episodes)}
-
-
-# == Kinds of game ================================================================================
-#
-# Numbers, pictures and emulators each need their own wrappers, defaults and pace. All of that is in
-# one record for each *kind* of game. The code that prepares and trains asks the record, and never
-# which game it has.
-
-
-Moves = Annotated[str, "right", "simple", "complex", "full"]
-
-
-@dataclass(frozen=True)
-class GameConfig:
-    crop: tuple[int, ...] = ()  # pixels to cut from a picture's edges, as top,bottom,left,right
-    resize: Natural = 0  # if not 0, shrink a picture to at most N by N
-    grey: bool = False  # take the colour out of a picture
-    skip: Annotated[int, 1, 1000] = 1  # frames of the game for each decision
-    stack: Annotated[int, 1, 64] = 1  # the latest frames that make up an observation
-    show_action: bool = False  # draw the last action into the top row of each frame
-    noops: Annotated[int, 0, 1000] = 0  # Atari and Mario: wait up to N frames, so episodes differ
-    fire: bool = False  # Atari: press FIRE at the start of each life
-    actions: Moves | None = None  # Mario: the moves: right (5), simple (7), complex (12), full (14)
-    shaping: Annotated[str, "progress", "score"] | None = None  # Mario: pay for score or progress
-    stuck: Count | None = None  # Mario: end after N decisions with no progress (default: 40 or 300)
-    life_ends: bool = False  # for learning, a lost life is an end (the game must report its lives)
-    life_reward: Annotated[float, -1e9, 1e9] = 0.0  # for learning, the reward for a lost life
-    clip_rewards: bool = False  # for learning, hold each reward between -1 and 1
-    reward_scale: Positive = 1.0  # for learning, multiply each reward by this (default: measured)
-    episode_cap: Count | None = None  # cut episodes at N decisions (default: the game's, or 5000)
-    idle_cap: Natural = 0  # if not 0, cut an episode after N decisions with no reward
-    score_cap: float | None = None  # cut an episode once it has this score
-    lift_limit: bool = False  # remove the game's own time limit (--episode-cap switches this on)
-    masks: bool = False  # keep to the game's action mask (default: if it offers one)
-    split: bool = False  # of a Dict or Tuple, see pictures as such and drop text (default: True)
-    env_args: dict | None = None  # a keyword argument of the game, such as size=8; repeatable
-
-
-class Source(NamedTuple):
-    """Makes new copies of the game that a user named, also in a worker."""
-
-    name: str
-    make: Any  # a function that returns the game, or Gymnasium's record of an id
-    registered: bool = False  # the name is a public id, so it is safe to take from a stranger's run
-    options: Callable[[Config], Config] = lambda settings: {}  # the keywords for `make`
-    indirect: bool = False  # `make` only imports one of those, and returns it
-
-    def factory(self) -> Any:
-        return self.make() if self.indirect else self.make
-
-
-class Kind:
-    """The record of a kind of game. This one, for a vector of numbers, suits any game.
-
-    A new kind is a subclass that changes what differs, and a call of `add_kind`. It needs a `name`
-    and `matches`. In the methods, a raw game is as its author made it, and a prepared one has all
-    of our wrappers.
-    """
-
-    name = "vector"  # for config.json, and for an agent's row to give it defaults
-    title = ""  # what a message calls such games, if not by that name
-    like = ""  # the kind whose defaults it also gets from an agent's row
-    defaults: Config = {"soft_clip": True}  # for the game's settings, and for those of any agent
-    config: type[GameConfig] = GameConfig  # a subclass adds settings, and each becomes a flag
-    settings: tuple[str, ...] = ()  # those that only a kind that names them here accepts
-    details: dict[str, str] = {}  # keys of an episode's last `info`, each with its curve's title
-    score_title = "score"
-
-    steps = 0  # the default budget and...
-    eval_every = 0  # ...the shortest wait between evaluations, or 0 for the agent's own
-    quick_look = 5, 1000  # the least episodes and decisions of an evaluation...
-    long_test = 40, 15_000  # ...and of one that may find the game solved
-    random_steps = 2000, math.inf  # the least decisions of random play, and the most needed
-    side_by_side = 25  # the copies on which `eval` plays
-
-    skips_frames = False  # `emulate` takes care of --skip
-    shares_scale = False  # all inputs have one unit, as pixels do
-    slow = False  # playing takes as long as learning, so the two are best done at once
-    threaded = False  # a step lets go of Python's lock, so copies can play in threads
-    real_time = False  # it does not wait for us, so there is no evaluation and no seed repeats
-
-    def measures(self) -> dict[str, str]:
-        """What an episode reports, and the title of each curve."""
-        return {"score": self.score_title} | self.details
-
-    def find(self, name: str) -> Source | None:
-        """The game of this name, if only this kind knows it. Runs none of the user's code."""
-        return None
-
-    def matches(self, raw: gym.Env) -> bool:
-        return True
-
-    def implied(self, game: gym.Env, given: Config) -> Config:
-        """The defaults that follow from this very game, or from the settings that were given."""
-        return {"lift_limit": "episode_cap" in given}
-
-    def emulate(self, raw: gym.Env, config: GameConfig) -> gym.Env:
-        """The wrappers that need the raw game."""
-        return raw
-
-    def observe(self, game: gym.Env, config: GameConfig) -> gym.Env:
-        """The wrappers that change an observation, once it is one array."""
-        return game
-
-    def join_training(self, prepared: gym.Env) -> None:
-        """This copy is about to be played beside others, by an agent that learns."""
-
-    def idle_settings(self, prepared: gym.Env) -> dict[str, str]:
-        """The settings that can have no effect in this game, each with the reason."""
-        return {}
-
-    def why_single(self, prepared: gym.Env) -> str:
-        """If the game has only this copy, which the user sees: why, and the way out."""
-        return ""
-
-    def head_start(self, prepared: gym.Env) -> float:
-        """The score that the episode began with. Its rewards add up to the rest."""
-        return 0
-
-    def rank(self, result: Numbers) -> tuple[float, ...]:
-        """Of two policies, the one whose `result_of` ranks higher is the better.
-
-        It also picks the best episode to record, from a result with that episode's own numbers.
-        """
-        return (result["score"],)
-
-    def second_look(self, quick: list[Episode], best: Numbers, play: Callable) -> list[Episode]:
-        """The episodes that count. A narrow lead may be luck, so it earns a test on fresh ones."""
-        if mean_score(quick, -1) <= best["score"] <= mean_score(quick):
-            return play(10, 3000)
-        return quick
-
-    def remark(self, means: Numbers) -> str:
-        """The details' means, in words that follow a score."""
-        return "".join(f", {self.details[k]} {means[k]:.3g}" for k in self.details if k in means)
-
-    def summary(self, episodes: list[Episode]) -> tuple[Config, str]:
-        """What `eval` tells of the details: as data, and in words."""
-        means = means_of([episode.details for episode in episodes])
-        return means, "".join(f" Mean {self.details[k]} {means[k]:.3g}." for k in means)
-
-
-def leaves(space: gym.Space, path: tuple = ()) -> dict[tuple, gym.Space]:
-    """The parts of a Dict or Tuple, however nested, each under the keys that lead to it."""
-    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-        parts = space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space)
-        return {k: v for key, part in parts for k, v in leaves(part, (*path, key)).items()}
-    return {path: space}
-
-
-def has_fixed_size(space: gym.Space) -> bool:
-    try:
-        return space.is_np_flattenable
-    except NotImplementedError:  # a space of the game's own making
-        return False
-
-
-class SymbolKind(Kind):
-    """An observation is one or more choices, such as the number of a square."""
-
-    name = "symbols"
-
-    def implied(self, game: gym.Env, given: Config) -> Config:
-        counts = any(
-            isinstance(part, Box) for part in leaves(game.unwrapped.observation_space).values()
-        )
-        return super().implied(game, given) | {"soft_clip": counts}  # a one-hot needs none
-
-    def matches(self, raw: gym.Env) -> bool:
-        space = raw.observation_space
-        if isinstance(space, Box) or not has_fixed_size(space):
-            return False
-        return np.issubdtype(gym.spaces.flatten_space(space).dtype, np.integer)
-
-
-KINDS: dict[str, Kind] = {}
-
-
-def add_kind(kind: Kind) -> None:
-    """The kinds are asked from the last to the first, so a narrower one is added later."""
-    KINDS[kind.name] = kind
-
-
-add_kind(Kind())
-add_kind(SymbolKind())
-
-
-# == Making games =================================================================================
-#
-# A game is somebody else's code. A slip in the user's own file needs its traceback, and anything
-# else that stops us from making the game needs one clear line.
-
-NAMES = "A game is a Gymnasium id, package:Id, file.py:Factory or package.module:Factory."
-
-
-def in_users_code(error: Exception) -> bool:
-    ours = __file__, "<frozen", sysconfig.get_path("stdlib")
-    files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
-    own = any(not file.startswith(ours) and "-packages" not in file for file in files)
-    return own or isinstance(error, SyntaxError)
-
-
-@contextmanager
-def making(name: str, has_arguments: bool = False) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if in_users_code(error) and not isinstance(error, gym.error.Error | UserError):
-            raise
-        way_out = NAMES
-        if isinstance(error, gym.error.DependencyNotInstalled):
-            way_out = "Install that, and try again."
-        elif (
-            isinstance(error, TypeError) or has_arguments and not isinstance(error, gym.error.Error)
-        ):
-            way_out = "Give the arguments that it takes, each as --env-arg KEY=VALUE."
-        raise UserError(f"cannot make {name}: {one_line(error)}. {way_out}") from error
-
-
-def can_draw(factory: Any) -> bool:
-    """Whether it is worth asking for pictures. A function has no metadata to tell us."""
-    if isinstance(metadata := getattr(factory, "metadata", None), dict):
-        return "rgb_array" in metadata.get("render_modes", ())
-    return "render_mode" in inspect.signature(factory).parameters
-
-
-def create(factory: Any, arguments: Config, draws: bool) -> gym.Env:
-    """Pictures are asked for as the game is made, since that is when many load their sprites."""
-    make = factory
-    if isinstance(factory, EnvSpec):
-        make = partial(gym.make, factory, disable_env_checker=True)
-    with suppress(Exception):  # a game that cannot draw can still be learned
-        if draws and can_draw(getattr(factory, "entry_point", factory)):
-            return make(**{"render_mode": "rgb_array"} | arguments)
-    return make(**arguments)
-
-
-def raw_game(source: Source, settings: Config) -> gym.Env:
-    """The game as its author made it. A copy that can draw may be far slower, so few of them do."""
-    arguments = settings.get("env_args") or {}
-    draws = settings.get("draws", True)
-    with making(source.name, bool(arguments)):
-        game = create(source.factory(), source.options(settings) | arguments, draws)
-    if any(kin.__module__ == "gym.core" for kin in type(game).__mro__):
-        raise UserError(
-            f"{source.name} is made with the old gym package. Port it to gymnasium, or wrap it "
-            "with the shimmy package."
-        )
-    has_spaces = hasattr(game, "observation_space") and hasattr(game, "action_space")
-    if not (isinstance(game, gym.Env) and has_spaces):
-        raise UserError(
-            f"{source.name} is not a game. Make it a gymnasium.Env with an observation_space "
-            "and an action_space."
-        )
-    if draws and not game.render_mode and can_draw(game):
-        game.unwrapped.render_mode = "rgb_array"  # its factory takes no such argument
-    return game
-
-
-# == Naming games =================================================================================
-#
-# A user names a game by its Gymnasium id, by a file or a module, by a function, or in a way that
-# one kind of game knows. We play many copies, some in other processes, so each name becomes a
-# Source. Only making the game runs any of the code that it names.
-
-Game = str | Callable[[], gym.Env] | Source
-
-
-def module_name(path: Path) -> str:
-    """The file's own name, if that leads to it, since new processes can find that one too."""
-    root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
-    sys.path += [str(path.parent), str(root)]
-    name = ".".join(path.relative_to(root).with_suffix("").parts)
-    needs_package = root == path.parent and re.search(rb"(?m)^\s*from \.", path.read_bytes())
-    top = importlib.util.find_spec(name.partition(".")[0])
-    if top and Path(top.origin or "").is_relative_to(root) and not needs_package:
-        spec = importlib.util.find_spec(name)
-        if spec and spec.origin == str(path):
-            return name
-    package = types.ModuleType(f"rlgames_game_{uuid.uuid4().hex}")  # its folder, under a new name
-    package.__path__ = [str(path.parent)]
-    sys.modules[package.__name__] = package
-    return f"{package.__name__}.game"
-
-
-@cache
-def run_file(path: Path, version: int) -> types.ModuleType:
-    """Import a user's file, once for each version of it. It may import the files beside it."""
-    spec: Any = importlib.util.spec_from_file_location(module_name(path), path)
-    module = sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec))
-    spec.loader.exec_module(module)
-    return module
-
-
-def from_file(path: Path, version: int, factory: str) -> Callable:
-    return getattr(run_file(path, version), factory)
-
-
-def factory_of(game_id: str) -> Callable | EnvSpec:
-    if game_id not in gym.registry:  # then Gymnasium finds its version, or suggests a near one
-        return partial(gym.make, game_id, disable_env_checker=True)
-    spec: Any = copy.copy(gym.registry[game_id])  # workers lack the user's own ids
-    if isinstance(spec.entry_point, str):
-        spec.entry_point = load_env_creator(spec.entry_point)
-    return spec
-
-
-def from_module(module: str, name: str) -> Callable | EnvSpec:
-    """`name` is a factory in the module, or an id that importing the module registers."""
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    factory = getattr(importlib.import_module(module), name, None)
-    return factory if callable(factory) else factory_of(name)
-
-
-def by_id(name: str) -> Source:
-    with making(name):
-        return Source(name, factory_of(name), name in gym.registry)
-
-
-def source_of(env: Game) -> Source:
-    """It makes the game as it is now, even after its file is edited."""
-    if isinstance(env, Source):
-        return env
-    if isinstance(env, gym.Env):
-        raise UserError("env is one game, and we play many copies. Pass a function that makes it.")
-    if callable(env):
-        return Source(getattr(env, "__name__", "game").strip("<>"), env)
-    name = str(env)
-    if name.endswith(".py"):
-        raise UserError(f"{name} needs the name of the game in it. Use {name}:YourClass.")
-    for kind in reversed(KINDS.values()):
-        if source := kind.find(name):
-            return source
-    place, _, factory = name.rpartition(":")
-    if not place or name in gym.registry:
-        return by_id(name)
-    if not place.endswith(".py"):
-        return Source(name, partial(from_module, place, factory), indirect=True)
-    with making(name):
-        path = Path(place).expanduser().resolve()
-        version = path.stat().st_mtime_ns
-    return Source(name, partial(from_file, path, version, factory), indirect=True)
-
-
-# == Shaping ======================================================================================
-#
-# The rewards that teach best need not be the game's own. Clipped to ±1, they suit one learning rate
-# in every game. And a lost life, taken as an end, is felt at once and not when the last one goes.
-# But an agent is judged by the real score, so we shape only what the learner gets.
-
-
-class Shaping(gym.Wrapper):
-    """Tells in `info` what a learner should make of each step. In training, it also pays that."""
-
-    def __init__(self, game: gym.Env, config: GameConfig, training: bool) -> None:
-        super().__init__(game)
-        self.config = config
-        self.training = training
-
-    def reset(self, **how: Any) -> ResetResult:
-        obs, info = self.env.reset(**how)
-        self.lives = info.get("lives", 0)
-        return obs, info
-
-    def step(self, action: Action) -> StepResult:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        lost = info.get("lives", self.lives) < self.lives
-        self.lives = info.get("lives", self.lives)
-        shaped = float(info["shaped_reward"] if self.config.shaping else reward)
-        if self.config.clip_rewards:
-            shaped = max(-1, min(shaped, 1))
-        shaped = self.config.reward_scale * (shaped + self.config.life_reward * lost)
-        info = info | {"shaped_reward": float(shaped), "life_lost": lost and self.config.life_ends}
-        if self.training:  # the game goes on after a lost life, so that later lives are seen too
-            reward = shaped
-            terminated = terminated or (truncated and info["life_lost"])
-        return obs, reward, terminated, truncated, info
-
-
-class Caps(gym.Wrapper):
-    """Cuts an episode that has stalled or has scored enough. Like a time-out, it is no true end."""
-
-    def __init__(self, game: gym.Env, config: GameConfig) -> None:
-        super().__init__(game)
-        self.idle_cap = config.idle_cap or math.inf
-        self.score_cap = math.inf if config.score_cap is None else config.score_cap
-
-    def reset(self, **how: Any) -> ResetResult:
-        self.idle = 0
-        self.score = 0.0
-        return self.env.reset(**how)
-
-    def step(self, action: Action) -> StepResult:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        self.idle = 0 if reward else self.idle + 1
-        self.score += float(reward)
-        capped = self.idle >= self.idle_cap or self.score >= self.score_cap
-        return obs, reward, terminated, truncated or capped, info
-
-
-# == Tidying ======================================================================================
-#
-# The lessons assume a tidy game: an observation is one array, and actions count from 0. A number
-# that does not fit its declared space would be spoiled on the way there, so we check.
-
-MOST_INPUTS = 4_000_000  # numbers in an observation, as the network gets it
-
-
-def check_inputs(count: int) -> None:
-    if count > MOST_INPUTS:
-        raise UserError(
-            f"an observation has {count:,} inputs, and the limit is {MOST_INPUTS:,}. Shrink a "
-            "picture with --resize, or split a large Discrete into a MultiDiscrete."
-        )
-
-
-def box_of(game: gym.Env) -> Box:
-    return cast(Box, game.observation_space)
-
-
-def part_at(obs: object, path: tuple) -> Array:
-    return np.asarray(reduce(operator.getitem, path, obs))  # type: ignore[arg-type]
-
-
-def check_fit(space: gym.Space, value: Array) -> None:
-    """Refuse what a one-hot form, or a cast to the declared whole numbers, would change."""
-    if isinstance(space, Discrete | MultiDiscrete):
-        choice = value - space.start
-        if ((choice < 0) | (choice >= choices_in(space))).any():
-            raise ValueError(f"{value} is not in {space}")
-    elif value.dtype != space.dtype and np.issubdtype(space.dtype, np.integer):
-        with np.errstate(invalid="ignore"):
-            lost = np.abs(value - value.astype(space.dtype).astype(float))
-        if lost.any() and not (lost.max() < 1 < np.abs(value).max()):
-            raise ValueError(f"{space.dtype} cannot hold {value.flat[lost.argmax()]:.4g}")
-        if lost.any():
-            warn_once(f"The observations are declared as {space.dtype}, so fractions are cut off.")
-
-
-@contextmanager
-def fitting(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (LookupError, TypeError, ValueError) as error:
-        raise UserError(
-            f"{name} gave an observation that does not fit: {one_line(error)}. "
-            "Correct its observation_space."
-        ) from error
-
-
-def counted_from(first: Array, action: Action) -> Action:
-    """A discrete action, in the game's own numbers and shape."""
-    if not first.shape:
-        return int(first) + int(action)
-    return first + np.reshape(action, first.shape).astype(first.dtype)
-
-
-def tidy_actions(own: Any) -> tuple[gym.Space, Callable]:
-    """The actions as we take them, and how to turn one into the game's own."""
-    if isinstance(own, Box):
-        # A bound such as float32's largest number only says that there is none.
-        low = np.where(own.bounded_below & (own.low.astype(float) > -1e18), own.low, -np.inf)
-        high = np.where(own.bounded_above & (own.high.astype(float) < 1e18), own.high, np.inf)
-        if not np.issubdtype(own.low.dtype, np.floating):
-            return Box(low, high, dtype=np.float64), lambda a: np.rint(a).astype(own.dtype)
-        return Box(low, high, dtype=own.low.dtype.type), partial(np.array, dtype=own.dtype)
-    sizes = choices_in(own)
-    first = getattr(own, "start", np.zeros(sizes.shape, own.dtype))
-    flat = MultiDiscrete(sizes.ravel()) if sizes.shape else Discrete(int(sizes))
-    return flat, partial(counted_from, first)
-
-
-class Tidy(gym.Wrapper):
-    """Fresh float32 (or uint8) observations, plain numbers, actions from 0, and never a NaN."""
-
-    kind: Kind  # `prepare` leaves these here, where no attribute of the game can hide them
-    layout: Any = None
-
-    def __init__(self, game: gym.Env, name: str, keep_info: bool) -> None:
-        super().__init__(game)
-        self.name = name
-        self.keep_info = keep_info
-        actions = game.action_space
-        if not isinstance(actions, Discrete | MultiDiscrete | MultiBinary | Box):
-            raise UserError(
-                f"{name} has {actions} actions. Make them Discrete, MultiDiscrete or a Box."
-            )
-        self.action_space, self.own_action = tidy_actions(actions)
-
-        self.raw_space = box = box_of(game)
-        if not isinstance(box, Box):
-            if not has_fixed_size(box):
-                raise UserError(f"{name} has observations with no fixed size. Make them a Box.")
-            box = gym.spaces.flatten_space(box)  # choices go one-hot
-        self.dtype: type = np.uint8 if box.dtype == np.uint8 else np.float32
-        is_cast = box is not self.raw_space or self.dtype is np.uint8
-        self.checked = leaves(self.raw_space) if is_cast else {}
-        with np.errstate(over="ignore"):  # float64's largest number is float32's infinity
-            low, high = (np.array(bound, self.dtype, ndmin=1) for bound in (box.low, box.high))
-        self.observation_space = Box(low, high, dtype=self.dtype)  # type: ignore[arg-type]
-        self.shape = low.shape
-
-    def brief(self, info: dict | None) -> dict:
-        """Games put anything in `info`, and a vector of games chokes on much of it."""
-        self.info = info or {}
-        return {k: v for k, v in self.info.items() if self.keep_info or k == "lives"}
-
-    def tidy(self, obs: Array, reward: float = 0.0) -> Array:
-        with fitting(self.name):
-            for path, space in self.checked.items():
-                check_fit(space, part_at(obs, path))
-            if not isinstance(self.raw_space, Box):
-                obs = gym.spaces.flatten(self.raw_space, obs)
-            obs = np.array(obs, self.dtype).reshape(self.shape)  # a copy: games reuse their arrays
-        total = 0 if self.dtype is np.uint8 else float(obs.sum())  # bytes are always finite
-        if not math.isfinite(reward + total):
-            part = "an observation" if math.isfinite(reward) else "a reward"
-            raise UserError(f"{self.name} gave {part} that is NaN or infinite. Mend the game.")
-        return obs
-
-    def reset(self, *, seed: int | None = None, options: dict | None = None) -> ResetResult:
-        obs, info = self.env.reset(seed=seed, **without_none({"options": options or None}))
-        return self.tidy(obs), self.brief(info)
-
-    def step(self, action: Action) -> StepResult:
-        obs, reward, terminated, truncated, info = self.env.step(self.own_action(action))
-        reward = float(np.asarray(reward).item())
-        return self.tidy(obs, reward), reward, bool(terminated), bool(truncated), self.brief(info)
-
-    def close(self) -> None:
-        """All copies in a process share one pygame, so none may end it. It ends itself at exit."""
-        with ExitStack() as stack:
-            for module in filter(None, map(sys.modules.get, ("pygame", "pygame.display"))):
-                stack.callback(vars(module).update, quit=module.quit)
-                vars(module).update(quit=lambda: None)
-            self.env.close()
-
-
-# == Parts ========================================================================================
-#
-# An observation that is a Dict or Tuple is flattened into one vector. But that would be the ruin of
-# a picture in it, and a network has no use for text. So first we sort its parts.
+# An observation may be a vector, a choice, a picture, or a Dict or Tuple of those. A choice goes
+# one-hot. A picture is cropped and shrunk, and gets its channels first, as torch wants them. Text
+# is left out. A value that does not fit its declared space would be spoiled on the way, so we
+# check.
+
+
+def parts_of(space: Any, path: tuple = ()) -> Iterator[tuple]:
+    """The parts of a Dict or Tuple, however nested, each after the keys that lead to it."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from parts_of(part, (*path, key))
+    else:
+        yield path, space
 
 
 def channels_last(picture: Array) -> Array:
     """As (height, width, channels). The channels are the odd axis out, or else the shorter one."""
+    if picture.ndim == 4:  # a stack of pictures
+        return np.dstack([*map(channels_last, picture)])
     a, b, c = np.atleast_3d(picture).shape
     channels_first = a != b and (b == c > 1 or a < c)
     return picture.transpose(1, 2, 0) if channels_first else np.atleast_3d(picture)
 
 
-def is_picture(space: gym.Space) -> bool:
-    """Not a table of numbers, and large enough to be worth a convolution."""
-    if not isinstance(space, Box) or len(space.shape) not in (2, 3):
+def is_picture(space: gym.Space, rules: int = 2) -> bool:
+    """Large enough to be worth a convolution, and no table, whose columns have their own units."""
+    if not isinstance(space, Box) or not 2 <= len(space.shape) <= 2 + rules:
         return False
-    table = len(space.shape) == 2 and not (space.is_bounded() and space.low.min() >= 0)
-    return not table and min(channels_last(space.low).shape[:2]) > 16
+    shades = space.is_bounded() and space.low.min() >= 0
+    if rules > 1:
+        shades = np.abs([space.low, space.high]).max() <= 255 or min(space.shape) >= 64
+    return min(channels_last(space.low).shape[:2]) > 16 and (len(space.shape) > 2 or shades)
 
 
-def joined(pictures: list[Array]) -> Array:
-    """As the channels of one picture, with the first one's size. Among floats, bytes go to 0..1."""
-    if len(pictures) == 1:
-        return pictures[0]
+def frame_of(config: Config, pictures: list[Array]) -> Array:
+    """As (channels, height, width). Several become the channels of one, at the first's size."""
     import cv2
 
-    if any(picture.dtype != np.uint8 for picture in pictures):
-        pictures = [(p / 255 if p.dtype == np.uint8 else p).astype(np.float32) for p in pictures]
-    size = channels_last(pictures[0]).shape[1::-1]
-    nearest = cv2.INTER_NEAREST  # a mix of infinite bounds would be NaN
-    return np.dstack([cv2.resize(channels_last(p), size, interpolation=nearest) for p in pictures])
+    if any(picture.dtype != np.uint8 for picture in pictures):  # then bytes go from 0 to 1
+        pictures = [(p / 255 if p.dtype == np.uint8 else p).astype(config.dtype) for p in pictures]
+    frame, *others = map(channels_last, pictures)
+    height, width, _ = frame.shape
+    for other in others:
+        resized = cv2.resize(other, (width, height), interpolation=cv2.INTER_NEAREST)
+        frame = np.dstack([frame, resized])
+    top, bottom, left, right = config.crop
+    frame = frame[top : -bottom or None, left : -right or None]
+    if not frame.size:
+        raise UserError(f"--crop leaves nothing of a picture {height} high and {width} wide.")
+    if config.grey and frame.shape[2] == 3:
+        frame = cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY)[..., None]
+    size = [min(side, config.resize or side) for side in frame.shape[1::-1]]
+    planes = frame.transpose(2, 0, 1)
+    # Averaging over areas keeps a ball that is smaller than one of the new pixels, as a shade.
+    return np.array([cv2.resize(plane, size, interpolation=cv2.INTER_AREA) for plane in planes])
 
 
-class Parts(gym.Wrapper):
-    """Shows the pictures, and keeps the rest in `numbers`. With no picture, it shows the rest."""
-
-    def __init__(self, game: gym.Env, name: str, split: bool) -> None:
-        super().__init__(game)
-        self.name = name
-        self.pictures: dict[tuple, Box] = {}
-        self.rest = {}
-        for path, space in leaves(game.observation_space).items():
-            if not has_fixed_size(space) or (split and isinstance(space, gym.spaces.Text)):
-                title = ".".join(map(str, path))
-                warn_once(
-                    f"The observation's part {title} is text, or has no fixed size. It is left out."
-                )
-            elif split and is_picture(space):
-                self.pictures[path] = cast(Box, space)
-            else:
-                self.rest[path] = space
-        if not (self.pictures or self.rest):
-            raise UserError(f"{name} has observations with no numbers in them. Add a Box.")
-        self.observation_space = self.rest_space = gym.spaces.Tuple(self.rest.values())
-        if boxes := self.pictures.values():
-            low = joined([box.low for box in boxes])
-            high = joined([box.high for box in boxes])
-            self.observation_space = Box(low, high, dtype=low.dtype.type)
-
-    def sort(self, obs: object) -> tuple | Array:
-        with fitting(self.name):
-            rest = tuple(reduce(operator.getitem, path, obs) for path in self.rest)  # type: ignore
-            if not self.pictures:
-                return rest
-            for path, space in (self.pictures | self.rest).items():
-                check_fit(space, part_at(obs, path))
-            flat = gym.spaces.flatten(self.rest_space, rest) if rest else ()
-            self.numbers = np.array(flat, np.float32)
-            if not np.isfinite(self.numbers).all():
-                raise ValueError("it has a number that is NaN or infinite")
-            return joined([part_at(obs, k).astype(box.dtype) for k, box in self.pictures.items()])
-
-    def with_mask(self, obs: object, info: dict | None) -> dict | None:
-        if isinstance(obs, dict) and "action_mask" in obs:
-            return {"action_mask": obs["action_mask"]} | (info or {})
-        return info
-
-    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple:
-        obs, info = self.env.reset(seed=seed, **without_none({"options": options or None}))
-        return self.sort(obs), self.with_mask(obs, info)
-
-    def step(self, action: Action) -> tuple:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        return self.sort(obs), reward, terminated, truncated, self.with_mask(obs, info)
+def fitted(obs: Any, path: tuple, space: Any) -> Any:
+    """One part of an observation, as an array."""
+    try:
+        part = reduce(getitem, path, obs)
+        if not isinstance(space, Box):
+            if part not in space:
+                raise ValueError(f"{part} is not in {space}")
+            return spaces.flatten(space, part)
+        array = np.asarray(part).reshape(space.shape)
+        if array.dtype == space.dtype or space.dtype != np.uint8:
+            return array
+        if abs(array - array.astype(np.uint8)).max() > min(1, array.max() / 2):
+            raise ValueError(f"bytes cannot hold {array.max():g}")
+        return array.astype(np.uint8)
+    except (LookupError, TypeError, ValueError) as error:
+        raise UserError(f"an observation does not fit its observation_space: {error}") from error
 
 
-# == Packing ======================================================================================
-#
-# An agent stores and batches one array for each step. So the numbers beside a picture, and the
-# action mask, are *packed* with it into one flat array, which the network takes apart again.
+def action_facts(space: Any) -> dict:
+    if isinstance(space, Box):
+        return dict(choices=[0] * space.low.size, low=space.low.tolist(), high=space.high.tolist())
+    if isinstance(space, MultiBinary):
+        space = MultiDiscrete(np.full(space.shape, 2))
+    if not isinstance(space, Discrete | MultiDiscrete):
+        raise UserError(f"the game has {space} actions. Make them MultiDiscrete or a Box.")
+    choices = space.n if isinstance(space, Discrete) else space.nvec
+    return dict(choices=np.ravel(choices).tolist(), low=space.start.tolist())
 
 
-class Layout(NamedTuple):
-    """What a packed frame holds, in this order."""
+class Observe(gym.Wrapper):
+    """Makes one fresh array of each observation. Its `config` describes the game's spaces."""
 
-    shape: Sequence[int]  # the picture, or whatever else the game shows
-    numbers: int  # each as its four bytes, so that a picture of bytes can stay one
-    mask: int  # a flag for each choice of each part of an action
+    def __init__(self, env: Any, config: Config) -> None:
+        super().__init__(env)
+        self.pictures = []
+        self.others = []
+        whole = env.observation_space
+        is_grid = isinstance(whole, Box) and len(whole.shape) in (2, 3)
+        for path, space in parts_of(whole):
+            if is_grid or (is_picture(space, config.rules) and (config.split or not path)):
+                self.pictures.append((path, space))
+            elif space.shape is not None or (isinstance(space, spaces.Text) and not config.split):
+                self.others.append((path, space))
+        count = sum(spaces.flatdim(space) for _, space in self.others)
+        facts: dict = dict(shown=whole.shape if isinstance(whole, Box) and whole.shape else [count])
+        if self.pictures:
+            frame = frame_of(config, [space.low for _, space in self.pictures])
+            facts = dict(shown=frame.shape, dtype=frame.dtype.name, numbers=count)
+        elif not count:
+            raise UserError(f"{config.env} has observations with no numbers in them. Add a Box.")
+        self.config = config = config.changed(**facts, **action_facts(env.action_space))
+        low, high = (0, 255) if config.dtype == "uint8" else (-1e30, 1e30)
+        self.shape = config.frame_shape
+        self.observation_space = Box(low, high, self.shape, np.dtype(config.dtype).type)
+        self.action_space = env.action_space
+        self.legal: list[Array] = []  # for each part of an action, its mask, if one was given
 
-    def sizes(self) -> list[int]:
-        return [math.prod(self.shape), 4 * self.numbers, self.mask]
-
-    def stacked(self, stack: int) -> tuple[int, ...]:
-        return stack * self.shape[0], *self.shape[1:]
-
-    def unpack(self, obs: Tensor) -> tuple[Tensor, Tensor]:
-        """From a batch of stacks: what is shown, as if never packed, and the numbers."""
-        frames = obs.unflatten(1, (-1, sum(self.sizes())))  # (batch, stack, entries)
-        shown, numbers, _ = frames.split(self.sizes(), -1)
-        numbers = numbers.flatten(1)
-        if self.numbers:
-            numbers = numbers.to(torch.uint8, copy=True).view(torch.float32)
-        return shown.reshape(len(obs), -1, *self.shape[1:]), numbers
-
-
-def mask_of(tidy: Tidy) -> Array | None:
-    """The latest mask, if the game gives one. It may come as one array for each part."""
-    mask = tidy.info.get("action_mask")
-    if mask is None and tidy.has_wrapper_attr("action_masks"):
-        mask = tidy.get_wrapper_attr("action_masks")
-        mask = mask() if callable(mask) else mask
-    if mask is None or isinstance(tidy.action_space, Box):
-        return None
-    flags = np.concatenate(mask, axis=None) if isinstance(mask, list | tuple) else np.ravel(mask)
-    if len(flags) == (wanted := choices_in(tidy.action_space).sum()):
-        return flags != 0
-    warn_once(f"The game's action mask has {len(flags)} flags and not {wanted}, so it is ignored.")
-    return None
-
-
-def offers_mask(tidy: Tidy) -> bool:
-    with suppress(Exception):  # whoever plays the game will meet the same trouble
-        tidy.reset()
-        return mask_of(tidy) is not None
-    return False
-
-
-class Packed(gym.Wrapper):
-    def __init__(self, game: gym.Env, tidy: Tidy, parts: Parts | None, masks: bool) -> None:
-        super().__init__(game)
-        self.source = tidy
-        self.parts = parts
-        self.choices = choices_in(game.action_space).ravel()
-        self.starts = self.choices.cumsum() - self.choices
-        box = box_of(game)
-        numbers = gym.spaces.flatdim(parts.rest_space) if parts else 0
-        self.layout = Layout(list(box.shape), numbers, int(self.choices.sum()) * masks)
-        low, high = (0, 255) if box.dtype == np.uint8 else (-np.inf, np.inf)
-        self.observation_space = Box(low, high, (sum(self.layout.sizes()),), box.low.dtype.type)
-
-    def legal(self, terminated: bool) -> Array:
-        """Where no choice is legal, as at a game's end, all count as legal: a max needs one."""
-        mask = None if terminated else mask_of(self.source)
+    def mask(self, obs: Any, info: dict) -> Array:
+        choices = self.config.choices
+        mask = (obs | info if isinstance(obs, dict) else info).get("action_mask")
+        if mask is None and self.has_wrapper_attr("action_masks"):
+            mask = self.get_wrapper_attr("action_masks")
+            mask = mask() if callable(mask) else mask
+        self.legal = []
         if mask is None:
-            return np.ones(self.layout.mask, bool)
-        return mask | ~np.logical_or.reduceat(mask, self.starts).repeat(self.choices)
+            return np.ones(sum(choices), bool)
+        flags = np.concatenate(list(mask), axis=None) != 0  # it may be one array for each part
+        if len(flags) != sum(choices):
+            raise UserError(f"a mask has {len(flags)} flags, not {sum(choices)}. Try --no-masks.")
+        # Where no choice is legal, as at a game's end, all count as legal: a max needs one.
+        self.legal = [part | ~part.any() for part in np.split(flags, np.cumsum(choices)[:-1])]
+        return np.concatenate(self.legal)
 
-    def pack(self, obs: Array, terminated: bool = False) -> Array:
-        entries = [obs.ravel()]
-        if self.parts:
-            entries.append(self.parts.numbers.view(np.uint8))
-        if self.layout.mask:
-            entries.append(self.legal(terminated))
-        return np.concatenate(entries)
+    def see(self, obs: Any, info: dict, action: Any = None) -> Array:
+        config = self.config
+        packed = [fitted(obs, *part) for part in self.others]
+        total = sum([part.sum() for part in packed])
+        if self.pictures:
+            frame = frame_of(config, [fitted(obs, *part) for part in self.pictures])
+            total += frame.sum()
+            if config.show_action and action is not None:
+                # No picture shows which buttons are down, yet Mario's A jumps only if it was not.
+                lamps = np.array(spaces.flatten(self.action_space, action))  # one-hot
+                width = frame.shape[2]
+                white = np.nan_to_num(self.pictures[0][1].high.max(), posinf=1)
+                frame[:, 0] = white * lamps[np.arange(width) * len(lamps) // width]
+            packed = [frame, *(part.astype(np.float32).ravel().view(np.uint8) for part in packed)]
+        if not math.isfinite(total):
+            raise UserError(f"{config.env} gave an observation that is NaN or infinite.")
+        if config.masks:
+            packed.append(self.mask(obs, info))
+        return np.concatenate(packed, axis=None, dtype=config.dtype).reshape(self.shape)
 
-    def reset(self, **how: Any) -> ResetResult:
-        obs, info = self.env.reset(**how)
-        return self.pack(obs), info
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple:
+        obs, info = self.env.reset(seed=seed, **{"options": options} if options else {})
+        info = info or {}
+        return self.see(obs, info), info
 
-    def step(self, action: Action) -> StepResult:
+    def step(self, action: Any) -> tuple:
+        own: Any = self.action_space
+        if self.config.rules == 1 and not isinstance(own, Box):  # such a policy counts from 0
+            action = np.reshape(action, own.shape) + self.config.low
+        if isinstance(own, Discrete):
+            action = int(action)
+        else:  # in the game's own shape and type
+            action = np.rint(action) if own.dtype.kind != "f" else action
+            action = np.array(action, own.dtype).reshape(own.shape)
+        if isinstance(own, Box):
+            action.clip(own.low, own.high, out=action)
         obs, reward, terminated, truncated, info = self.env.step(action)
-        return self.pack(obs, terminated), reward, terminated, truncated, info
-
-
-def layout_of(prepared: gym.Env) -> Layout | None:
-    return prepared.get_wrapper_attr("layout")
-
-
-def random_action(prepared: gym.Env, obs: Array) -> Action:
-    """A legal one, if the game says which those are."""
-    actions = prepared.action_space
-    if not ((layout := layout_of(prepared)) and layout.mask):
-        return actions.sample()
-    flags = np.split(obs[-layout.mask :].astype(np.int8), choices_in(actions).cumsum()[:-1])
-    return actions.sample(tuple(flags) if actions.shape else flags[0])
-
-
-# == Preparing games ==============================================================================
-#
-# `prepare` puts the wrappers together, as suits the game's kind, and gives every episode an end.
-
-EPISODE_CAP = 5000  # for games that declare no time limit
-
-
-def stacked(game: gym.Env, stack: int) -> gym.Env:
-    """The latest frames, oldest first, joined along their first axis. A new episode repeats one."""
-    first, *rest = box_of(game).shape
-    game = gym.wrappers.FrameStackObservation(game, stack)
-    return gym.wrappers.ReshapeObservation(game, (stack * first, *rest))
-
-
-def layers_of(game: gym.Env) -> list[gym.Env]:
-    return [game, *layers_of(game.env)] if isinstance(game, gym.Wrapper) else [game]
-
-
-class DefaultCap(gym.wrappers.TimeLimit):
-    """A limit that neither the game nor the user has set, so we say when it cuts an episode."""
-
-    def step(self, action: Action) -> StepResult:
-        obs, reward, terminated, truncated, info = super().step(action)
-        if self._elapsed_steps == EPISODE_CAP and not terminated:
-            warn_once(
-                f"An episode was cut at our cap of {EPISODE_CAP:,} decisions, as the game declares "
-                "no time limit. For longer ones, train with --episode-cap."
-            )
-        return obs, reward, terminated, truncated, info
-
-
-def limits_of(game: gym.Env) -> list[gym.wrappers.TimeLimit]:
-    return [layer for layer in layers_of(game) if isinstance(layer, gym.wrappers.TimeLimit)]
-
-
-def longest_episode(prepared: gym.Env) -> int:
-    return min(limit._max_episode_steps for limit in limits_of(prepared))
-
-
-def limited(game: gym.Env, config: GameConfig) -> gym.Env:
-    """The game, with an end to every episode."""
-    limits = limits_of(game)
-    if config.lift_limit:
-        for limit in limits:
-            limit._max_episode_steps = sys.maxsize
-    if config.episode_cap:
-        game = gym.wrappers.TimeLimit(game, config.episode_cap)
-    elif config.lift_limit or not limits:
-        game = DefaultCap(game, EPISODE_CAP)
-    if config.idle_cap or config.score_cap is not None:
-        game = Caps(game, config)
-    return game
-
-
-def find_kind(raw: gym.Env, name: str, given: Config) -> Kind:
-    """The kind of a game. Refuses a setting that is for other kinds."""
-    space = raw.observation_space
-    if has_fixed_size(space) and not isinstance(space, Box):
-        check_inputs(gym.spaces.flatdim(space))  # before its one-hot form takes any memory
-    kind = next(kind for kind in reversed(KINDS.values()) if kind.matches(raw))
-    for setting in given.keys() - kind.settings:
-        owners = [other for other in KINDS.values() if setting in other.settings]
-        if owners and given[setting] != getattr(owners[0].config, setting):
-            games = ", ".join(dict.fromkeys(owner.title or owner.name for owner in owners))
-            raise UserError(f"{flag(setting)} is for {games}, not {name}. Leave it out.")
-    return kind
-
-
-def prepare(
-    env: Game, training: bool = False, kind: Kind | None = None, **settings: Any
-) -> gym.Env:
-    """Wrap a game as the defaults for its kind say, or as the fields of GameConfig given here."""
-    source = source_of(env)
-    given = without_none(settings)
-    game = raw_game(source, given)
-    if isinstance(game.observation_space, gym.spaces.Dict | gym.spaces.Tuple):
-        game = Parts(game, source.name, given.get("split", True))
-    beside = game if isinstance(game, Parts) and game.pictures and game.rest else None
-    kind = kind or find_kind(game, source.name, given)
-    config = part_of(kind.defaults | kind.implied(game, given) | given, kind.config)
-
-    game = kind.emulate(game, config)
-    game = tidy = Tidy(game, source.name, keep_info=bool(kind.details) or not training)
-    tidy.kind = kind
-    if config.skip > 1 and not kind.skips_frames:
-        game = gym.wrappers.RepeatAction(game, config.skip)
-    game = kind.observe(game, config)
-    masks = config.masks if "masks" in given or kind.slow else offers_mask(tidy)
-    if masks or beside:
-        game = Packed(game, tidy, beside, masks)
-    if config.stack > 1:
-        game = stacked(game, config.stack)
-    game = limited(game, config)
-    # A wrapper of your own goes here. It changes the game for evaluation and the scores too.
-    if training:
-        game = gym.wrappers.RecordEpisodeStatistics(game)  # inside the shaping: the real score
-    shapes = config.shaping, config.clip_rewards, config.life_ends, config.life_reward
-    if any(shapes) or config.reward_scale != 1:
-        game = Shaping(game, config, training)
-    if training and (unit := given.get("reward_unit")):  # which `train` measures in random play
-        game = gym.wrappers.TransformReward(game, lambda reward: reward / unit)
-    return game  # one that changes only what is learned goes above this line, under `if training:`
-
-
-def kind_of(prepared: gym.Env) -> Kind:
-    return prepared.get_wrapper_attr("kind")
-
-
-def head_start(prepared: gym.Env) -> float:
-    return kind_of(prepared).head_start(prepared)
-
-
-def details_of(prepared: gym.Env, info: dict) -> Numbers:
-    return {name: float(info[name]) for name in kind_of(prepared).details}
-
-
-def spaces_of(prepared: Any) -> Config:
-    """The shape of an observation, and the count of actions (a list, if they have parts)."""
-    actions = prepared.action_space
-    sizes = choices_in(actions)
-    spaces = {"observation": list(prepared.observation_space.shape), "action": sizes.tolist()}
-    if isinstance(actions, Box):  # as text, since JSON has no inf
-        spaces["bounds"] = np.array([actions.low, actions.high]).astype(str).tolist()
-        spaces["dtype"] = actions.low.dtype.name
-    if layout := layout_of(prepared):
-        spaces["packed"] = layout._asdict()
-    return spaces
-
-
-def stored_box(spaces: Config) -> Box | None:
-    """The actions of which `spaces_of` told, if they are continuous."""
-    if "bounds" not in spaces:
-        return None
-    low, high = (np.array(bound, spaces["dtype"]) for bound in spaces["bounds"])
-    return Box(low, high, dtype=low.dtype.type)
-
-
-class Reporting(gym.Wrapper):
-    """Makes a Score of the plain sum that RecordEpisodeStatistics leaves at an episode's end."""
-
-    peak = 0.0
-
-    def step(self, action: Action) -> StepResult:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        self.peak = max(self.peak, abs(float(reward)))
-        if terminated or truncated:
-            score = Score(head_start(self) + info["episode"]["r"])
-            score.details = details_of(self, info)
-            score.peak = self.peak
-            score.false_steps = min(info.get("false_steps", 0), info["episode"]["l"] - 1)
-            info["episode"]["r"] = score
-        return obs, reward, terminated, truncated, info
-
-
-def training_game(make: Maker, has_heads: bool) -> gym.Env:
-    """For an agent with no heads, we number every combination of a MultiDiscrete action."""
-    game = taking_draws(Reporting(make(training=True)))
-    kind_of(game).join_training(game)
-    if has_heads or not isinstance(game.action_space, MultiDiscrete):
-        return game
-    sizes = game.action_space.nvec.tolist()
-    space = Discrete(math.prod(sizes))
-    return gym.wrappers.TransformAction(game, lambda a: np.unravel_index(a, sizes), space)
-
-
-# == Random play ==================================================================================
-#
-# Before training, we play at random. That gives the score to beat, and the scale of the inputs. The
-# mean of a game's pictures is its backdrop. With that taken away, what moves stands out.
-#
-# It also gives the *unit* of the rewards, their mean size where they are not 0. A learner gets
-# them in that unit, so it is all the same whether a game pays in cents or in millions.
-
-
-class Statistics:
-    """Of each entry of many arrays, which may be too large to keep."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self.mean: Any = 0
-        self.squares: Any = 0  # the sum of the squared deviations, by Welford's method
-        self.low: Any = np.inf
-        self.high: Any = -np.inf
-
-    def add(self, array: Array) -> None:
-        array = array.astype(float)
-        self.count += 1
-        deviation = array - self.mean
-        self.mean += deviation / self.count
-        self.squares += deviation**2 * (1 - 1 / self.count)
-        self.low = np.minimum(self.low, array)
-        self.high = np.maximum(self.high, array)
-
-    def scale(self, shared: bool = False) -> dict[str, Tensor]:
-        scale = scale_of(self.mean, np.sqrt(self.squares / self.count), self.high - self.low)
-        if shared:
-            scale["spread"].fill_((self.high.max() - self.low.min()) / 6 or 1)
-        return scale
-
-
-class RandomPlay(NamedTuple):
-    score: float | None  # of an episode, on average, if there was time for one
-    length: float
-    seconds: float
-    rewards: list[float]  # all of them
-    scale: dict[str, Tensor]  # the numbers for Rescale...
-    numbers_scale: dict[str, Tensor]  # ...and for that of the numbers beside a picture
-
-    def reward_unit(self) -> float:
-        """0, if it has not been paid."""
-        return math.fsum(map(abs, self.rewards)) / (int(np.count_nonzero(self.rewards)) or 1)
-
-
-def random_play(game: gym.Env, seconds: float = math.inf) -> RandomPlay:
-    game.action_space.seed(fresh_seed())
-    kind = kind_of(game)
-    layout = layout_of(game)
-    least, most = kind.random_steps
-    shown = Statistics()
-    numbers = Statistics()
-    rewards: list[float] = []
-    scores: list[float] = []
-    counted = 0  # the steps of the finished episodes
-    began = time.perf_counter()
-    spent = 0.0
-    while (counted < least or (len(scores) < 3 and counted < most)) and spent <= seconds:
-        for obs, reward in play(game, partial(random_action, game), fresh_seed()):
-            if kind.real_time or spent > 1:
-                warn_once("First a little random play, to see what the game is like.")
-            if layout:
-                obs, beside = (part[0].numpy() for part in layout.unpack(torch.tensor(obs[None])))
-                numbers.add(beside)
-            shown.add(obs)
-            rewards.append(reward)
-            if (spent := time.perf_counter() - began) > seconds:
-                break
-        else:
-            scores.append(head_start(game) + sum(rewards[counted:]))
-            counted = len(rewards)
-    length = counted / len(scores) if scores else longest_episode(game)
-    return RandomPlay(
-        score=sum(scores) / len(scores) if scores else None,
-        length=length,
-        seconds=length * spent / len(rewards),
-        rewards=rewards,
-        scale=shown.scale(kind.shares_scale),
-        numbers_scale=numbers.scale() if layout else {},
-    )
-
-
-# == Playing in the background ====================================================================
-#
-# An emulator needs about as long to play a round as a light network needs to learn from a batch.
-# Neither can make good use of a second core, but they can have one each. The copies of a slower
-# game also get a thread each. Python runs one thread at a time, but lets the others go on while
-# that one waits, or is inside an emulator's C++.
-
-
-@cache
-def thread_pool(size: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(size)
-
-
-class Ahead(gym.Wrapper):
-    """After `begin_step`, `step` only collects the result."""
-
-    def __init__(self, game: gym.Env) -> None:
-        super().__init__(game)
-        self.thread = ThreadPoolExecutor(1)
-
-    def begin_step(self, action: Action) -> None:
-        self.result = self.thread.submit(self.env.step, action).result
-
-    def step(self, action: Action) -> StepResult:
-        return self.result()
-
-
-class Threaded(SyncVectorEnv):
-    """As `side_by_side`, but all copies take their step at once."""
-
-    def __init__(self, make_game: Maker, copies: int) -> None:
-        def threaded_game() -> gym.Env:
-            game = make_game()
-            return Ahead(game if kind_of(game).real_time else CanWait(game))
-
-        super().__init__([threaded_game] * copies, autoreset_mode=AutoresetMode.SAME_STEP)
-        self.busy = False
-
-    def begin_step(self, actions: Array) -> None:
-        for game, action in zip(self.envs, actions):
-            game.get_wrapper_attr("begin_step")(action)
-        self.busy = True
-
-    def step(self, actions: Array) -> tuple:
-        if not self.busy:
-            self.begin_step(actions)
-        self.busy = False
-        return super().step(actions)
-
-
-def serve(orders: Connection, make_games: MakeGames, copies: int) -> Generator:
-    with closing(make_games(copies)) as games:
-        yield games.action_space
-        while True:
-            method, arguments = orders.recv()
-            yield getattr(games, method)(**arguments)
-
-
-class Background(VectorEnv):
-    """`make_games(copies)` in a worker. After `begin_step`, `step` only collects the result."""
-
-    def __init__(self, make_games: MakeGames, copies: int) -> None:
-        self.orders, self.far_end = multiprocessing.Pipe()
-        self.results = workers(1, serve, (self.far_end,), (make_games, copies))
-        self.busy = False
-        self.action_space = self.answer()
-
-    def answer(self) -> Any:
-        return next(filter(None, self.results))[0]
-
-    def reset(self, **how: Any) -> ResetResult:
-        self.orders.send(("reset", how))
-        return self.answer()
-
-    def begin_step(self, actions: Array) -> None:
-        self.orders.send(("step", {"actions": actions}))
-        self.busy = True
-
-    def step(self, actions: Array) -> tuple:
-        if not self.busy:
-            self.begin_step(actions)
-        self.busy = False
-        return self.answer()
-
-    def close_extras(self, **_: object) -> None:
-        self.orders.close()
-        self.results.close()
-
-
-# == Working ahead ================================================================================
-#
-# An emulator leaves much of its core idle, and the learner has work to spare: over a third of an
-# update goes into valuing the batch's `later_obs`, which needs no gradient. So we draw each batch
-# one update early, and a thread values it while the batch before is learned. Its TD targets are
-# then one update old, which is nothing beside the lag of a target network. The thread is done
-# before any weight changes, so a seed still repeats. An agent's loop notices none of this.
-
-
-def interleaved(pictures: Tensor) -> Tensor:
-    """The same numbers, with a pixel's channels side by side in memory, as a CPU's convolutions
-    want them. OpenCV puts them so several times as quickly as torch."""
-    if pictures.ndim != 4 or pictures.shape[1] > 128:  # the most that OpenCV takes
-        return pictures
-    import cv2
-
-    count, channels, height, width = pictures.shape
-    merged = cv2.merge([plane.reshape(count, -1) for plane in pictures.numpy().swapaxes(0, 1)])
-    return torch.from_numpy(merged).view(count, height, width, channels).permute(0, 3, 1, 2)
-
-
-@torch.no_grad()
-def outputs_of(networks: list[nn.Module], obs: Tensor) -> dict[nn.Module, Any]:
-    inputs = interleaved(obs).float()
-    return {network: type(network).forward(network, inputs) for network in networks}
-
-
-def recall(network: nn.Module, obs: Tensor) -> Any:
-    """Stands in for a network's `forward`, and takes the thread's answer if there is one."""
-    job = getattr(obs, "foreseen", None)
-    if job and not torch.is_grad_enabled() and network in job.result():
-        return job.result()[network]
-    return type(network).forward(network, obs)
-
-
-class EarlyBatch(NamedTuple):
-    request: tuple  # the arguments of `sample`
-    written: int  # the replay's count of rows at that time
-    batch: Batch
-    job: Future
-
-
-class Foresight:
-    """Until it is closed, the replay and the networks answer from work that was done ahead."""
-
-    def __init__(self, replay: Replay, networks: list[nn.Module], optimiser: Optimizer) -> None:
-        self.replay = replay
-        self.networks = networks
-        self.draw = replay.sample
-        self.move_weights = optimiser.step
-        self.thread = ThreadPoolExecutor(1)
-        self.early: EarlyBatch | None = None
-        self.stand_ins: list[tuple] = [
-            (replay, "sample", self.sample),
-            (optimiser, "step", self.step),
-            *((network, "forward", partial(recall, network)) for network in networks),
-        ]
-        for owner, name, stand_in in self.stand_ins:
-            setattr(owner, name, stand_in)
-
-    def begin(self, request: tuple) -> EarlyBatch:
-        batch = self.draw(*request)
-        job = self.thread.submit(outputs_of, self.networks, batch.later_obs)
-        batch.later_obs.foreseen = job  # type: ignore[attr-defined]
-        return EarlyBatch(request, self.replay.written, batch, job)
-
-    def is_usable(self, early: EarlyBatch, request: tuple) -> bool:
-        """It is what was asked for, and the ring has not come round to any of its rows since."""
-        places = (early.batch.rows - early.written) % self.replay.size
-        return early.request == request and places.min() >= self.replay.written - early.written
-
-    def sample(self, count: int, n: int, device: torch.device) -> Batch:
-        request = count, n, device
-        ready = self.early
-        if not (ready and self.is_usable(ready, request)):
-            ready = self.begin(request)
-        self.early = self.begin(request)
-        return ready.batch._replace(obs=interleaved(ready.batch.obs))
-
-    def step(self) -> None:
-        if self.early:
-            self.early.job.result()
-        self.move_weights()
+        paid = np.asarray(reward, float)
+        if paid.size != 1 or not math.isfinite(reward := paid.item()):
+            raise UserError(f"a reward must be one finite number, and the game gave {reward}.")
+        info = info or {}
+        return self.see(obs, info, action), reward, bool(terminated), bool(truncated), info
 
     def close(self) -> None:
-        self.thread.shutdown()
-        for owner, name, _ in self.stand_ins:
-            delattr(owner, name)
+        """All copies in a process share one pygame, so none may end it. It ends itself at exit."""
+        with ExitStack() as stack:
+            for module in filter(None, map(sys.modules.get, ["pygame", "pygame.display"])):
+                stack.callback(vars(module).update, quit=module.quit)
+                vars(module).update(quit=lambda: None)
+            self.env.close()
 
 
-# == Pixels =======================================================================================
+# == Scores and shaping ===========================================================================
 #
-# A picture has thousands of numbers, and what matters in it may be anywhere. A convolution looks
-# for the same small pattern in every place, so it needs few weights. One picture shows no motion,
-# so an observation is a *stack* of the latest frames (Mnih et al., 2015).
-#
-# On a laptop the time goes into the network's arithmetic. So by default we shrink frames to 42×42
-# and use a few light layers, which is about a tenth of the work of the papers' network at 84×84.
-
-# Each layer's (channels, kernel, stride), and the activation.
-CONVOLUTIONS = {
-    "light": ([(16, 6, 3), (32, 3, 2)], nn.ReLU),
-    "nature": ([(32, 8, 4), (64, 4, 2), (64, 3, 1)], nn.ReLU),  # Mnih et al., 2015
-    "a3c": ([(16, 8, 4), (32, 4, 2)], nn.ELU),  # Mnih et al., 2016, with the ELU of Mario agents
-    "fine": ([(16, 4, 2), (32, 4, 2), (32, 3, 2)], nn.ReLU),  # small strides place a ball better
-}
+# An agent is judged by the game's own score. But the rewards that teach best may be others. Clipped
+# to ±1, they suit one learning rate in every game. And a lost life, taken as terminal, is felt at
+# once and not when the last one goes. That is *reward shaping*, and only the learner gets it.
 
 
-def pixel_encoder(shape: Sequence[int], width: int, name: str = "light") -> nn.Module:
-    """Turns observations of (channels, height, width) into `width` features."""
-    convolutions, activation = CONVOLUTIONS[name]
-    channels, *sides = shape
-    encoder = nn.Sequential()
-    for outputs, kernel, stride in convolutions:
-        if min(sides) < 2 * kernel:  # a small grid has no detail to spare
-            kernel = min(3, *sides)
-            stride = 1
-        encoder.extend([nn.Conv2d(channels, outputs, kernel, stride), activation(inplace=True)])
-        channels = outputs
-        sides = [(side - kernel) // stride + 1 for side in sides]
-    features = channels * math.prod(sides)
-    if name == "fine":  # the features' size then holds still, however much is in the picture
-        encoder.extend([nn.Flatten(), nn.LayerNorm(features, elementwise_affine=False)])
-    if name in ("light", "fine"):  # a second dense layer is cheap, and relates far-apart things
-        encoder.append(small_encoder((channels, *sides), width))
-    else:
-        encoder.extend([nn.Flatten(), nn.Linear(features, width), activation()])
-    # The same numbers, in an order that is faster on a CPU.
-    return encoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+class Referee(gym.Wrapper):
+    """Keeps the score, shapes the rewards, and ends an episode at a cap, as a time-out does."""
 
+    def __init__(self, env: gym.Env, config: Config, cap: float, training: bool) -> None:
+        super().__init__(env)
+        self.config = config
+        self.cap = cap
+        self.training = training  # then it pays shaped rewards, and `info` has only what Envs reads
 
-def shifted(pictures: Tensor, reach: int) -> Tensor:
-    """Move the pictures by up to `reach` pixels each way, at random. For speed, in eight groups."""
-    moves = torch.randint(-reach, reach + 1, (8, 2)).tolist()
-    groups = zip(pictures.chunk(8), moves)
-    return torch.cat([nn.functional.pad(group, (x, -x, y, -y)) for group, (x, y) in groups])
+    def reset(self, **options: Any) -> tuple:
+        seed = fresh_seed() if self.training else None
+        obs, info = self.env.reset(**options)
+        if seed:  # a game may have seeded torch with a constant
+            torch.default_generator.manual_seed(seed)
+        self.score = 0.0
+        self.peak = 0.0
+        self.length = 0
+        self.idle = 0  # steps since the last reward
+        self.lives = info.get("lives", 0)
+        return obs, {} if self.training else info
 
+    def step(self, action: Any) -> tuple:
+        config = self.config
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self.score += float(reward)
+        self.length += 1
+        self.idle = 0 if reward else self.idle + 1
+        shaped = float(info["shaped_reward"] if config.shaping else reward)
+        if config.clip_rewards:
+            shaped = max(-1, min(shaped, 1))
+        news: dict = {}
+        if (config.life_ends or config.life_reward) and "lives" in info:
+            if info["lives"] < self.lives:
+                shaped += config.life_reward
+                news["life_lost"] = config.life_ends  # the game goes on, to show its later lives
+            self.lives = info["lives"]
+        shaped *= config.reward_scale or 1
+        self.peak = max(self.peak, abs(shaped))
 
-class PictureInput(Rescale):
-    """A network that has few pictures learns them by heart, unless each is a little different
-    every time. So where it learns, we *shift* them (DrQ: Kostrikov et al., 2021). Their backdrop
-    has been taken away by then, so the zeros that slide in at the edge look like more of it."""
-
-    def __init__(self, shape: Sequence[int], soft_clip: bool, shift: int) -> None:
-        super().__init__(shape, soft_clip)
-        self.shift = min(shift, min(shape[1:]) - 1)
-        for buffer in self.buffers():
-            buffer.data = buffer[None].contiguous(memory_format=torch.channels_last)[0]
-
-    def forward(self, obs: Tensor) -> Tensor:
-        if obs.is_cpu:  # the order of pixel_encoder's weights
-            obs = obs.contiguous(memory_format=torch.channels_last)
-        inputs = super().forward(obs)
-        learning = self.training and torch.is_grad_enabled()
-        return shifted(inputs, self.shift) if self.shift and learning else inputs
-
-
-class Frames(gym.ObservationWrapper):
-    """Crops, greys and shrinks a picture, and puts its channels first, as torch wants them."""
-
-    def __init__(self, game: gym.Env, config: GameConfig) -> None:
-        super().__init__(game)
-        space = box_of(game)
-        height, width, self.colours = channels_last(space.low).shape
-        top, bottom, left, right = config.crop or (0, 0, 0, 0)
-        if top + bottom >= height or left + right >= width:
-            raise UserError(f"--crop leaves nothing of a picture {height} high and {width} wide.")
-        if config.grey and self.colours not in (1, 3):
-            raise UserError(f"--grey needs 3 colours, not {self.colours}. Leave it out.")
-        self.window = np.s_[top : height - bottom, left : width - right]
-        self.grey = config.grey and self.colours == 3
-        sides = width - left - right, height - top - bottom
-        self.size = [min(side, config.resize or side) for side in sides]
-        shape = 1 if self.grey else self.colours, *reversed(self.size)
-        self.observation_space = Box(space.low.min(), space.high.max(), shape, space.low.dtype.type)
-
-    def observation(self, obs: Array) -> Array:
-        import cv2
-
-        frame = channels_last(obs)[self.window]
-        if self.grey:
-            frame = cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY)[..., None]
-        planes = frame.transpose(2, 0, 1)
-        # Averaging over areas keeps a ball that is smaller than one of the new pixels, as a shade.
-        return np.array([cv2.resize(p, self.size, interpolation=cv2.INTER_AREA) for p in planes])
-
-
-class ShowAction(gym.Wrapper):
-    """No picture shows which buttons are down, yet Mario's A jumps only if it was not already."""
-
-    def step(self, action: Action) -> StepResult:
-        frame, reward, terminated, truncated, info = self.env.step(action)
-        lamps = np.array(gym.spaces.flatten(self.action_space, action))  # one-hot
-        white = box_of(self).high.max()
-        if not 0 < white < 1e30:  # the frame has no upper bound to speak of
-            white = 1
-        width = frame.shape[2]
-        frame[:, 0] = lamps[np.arange(width) * len(lamps) // width] * white
-        return frame, reward, terminated, truncated, info
-
-
-class FrameReplay(TwoWayReplay):
-    """Stacks overlap, so a row keeps only its newest frame, and a stack is a walk back from it."""
-
-    def __init__(self, size: int, space: Box, stack: int, **options: Any) -> None:
-        self.stack = stack
-        self.channels = space.shape[0] // stack
-        frame = Box(
-            space.low[: self.channels], space.high[: self.channels], dtype=space.low.dtype.type
-        )
-        super().__init__(size, frame, **options)
-
-    def keep_frames_on(self, device: torch.device) -> None:
-        """Call it while the replay is empty. Then no batch of pictures has to travel to a GPU."""
-        self.obs = torch.empty_like(torch.as_tensor(self.obs), device=device)  # type: ignore
-
-    def begin(self, obs: Array) -> Array:
-        frames: Any = obs[:, -self.channels :]
-        if isinstance(self.obs, Tensor):
-            frames = torch.as_tensor(frames, device=self.obs.device)
-        return super().begin(frames)
-
-    def add(self, rows: Array, actions: Tensor, step: Step, gamma: float) -> Array:
-        following = super().add(rows, actions, step, gamma)
-        for row, score in zip(rows[step.ended], step.scores):
-            if count := getattr(score, "false_steps", 0):  # as if no action had been taken there
-                false = self.walk(row, self.previous, count - 1)
-                self.next[false] = false
-                self.reward[false] = 0
-                self.discount[false] = 1
-        return following
-
-    def history(self, rows: Array) -> Array:
-        return self.walk(rows, self.previous, self.stack - 1)[::-1].T  # (batch, stack)
-
-    def draw(self, count: int) -> Array:
-        rows = super().draw(count)
-        ages = (self.written - 1 - self.history(rows)) % self.size
-        whole = (np.diff(ages) <= 0).all(1)  # or an earlier frame has been overwritten
-        return rows[whole & (self.next[rows] != rows)]
-
-    def seen(self, rows: Array) -> Array:
-        history = self.history(rows).copy()  # torch takes no reversed view as an index
-        return self.obs[history].reshape(len(rows), -1, *self.obs.shape[2:])
-
-
-# The extensions know nothing of each other, so they combine.
-class PrioritizedFrameReplay(FrameReplay, PrioritizedReplay): ...
-
-
-class RBIFrameReplay(FrameReplay, RBIReplay): ...
-
-
-class SequenceFrameReplay(FrameReplay, SequenceReplay): ...
-
-
-class GridKind(Kind):
-    """A table of numbers, or a picture too small to shrink."""
-
-    name = "grid"
-    title = "pictures"
-    settings: tuple[str, ...] = "crop", "resize", "grey", "show_action"
-
-    def matches(self, raw: gym.Env) -> bool:
-        space = raw.observation_space
-        return isinstance(space, Box) and len(space.shape) in (2, 3)
-
-    def observe(self, game: gym.Env, config: GameConfig) -> gym.Env:
-        if config.show_action and isinstance(game.action_space, Box):
-            raise UserError("--show-action draws discrete actions only. Leave it out.")
-        game = Frames(game, config)
-        return ShowAction(game) if config.show_action else game
-
-    def idle_settings(self, prepared: gym.Env) -> dict[str, str]:
-        if prepared.get_wrapper_attr("colours") == 1:
-            return {"grey": "on a picture with no colours"}
-        return {}
-
-
-SEEING: Config = {"encoder": "light", "hidden": 256, "lr": 1e-3}  # for any agent
-
-
-class PixelKind(GridKind):
-    name = like = "pixels"
-    defaults = SEEING | {"resize": 42, "stack": 2}
-    shares_scale = True
-
-    def matches(self, raw: gym.Env) -> bool:
-        return is_picture(raw.observation_space)
-
-
-add_kind(GridKind())
-add_kind(PixelKind())
+        truncated |= config.score_cap is not None and self.score >= config.score_cap
+        cut = self.length >= self.cap or 0 < config.idle_cap <= self.idle
+        if terminated or truncated or cut:
+            self.result = news["result"] = Episode(
+                score=info["score"] if config.real_time else self.score,
+                length=self.length,
+                cut=not (terminated or truncated),
+                details={name: float(info[name]) for name in config.details},
+                peak=self.peak,
+            )
+        if self.training:
+            return obs, shaped, terminated, truncated or cut, news
+        return obs, reward, terminated, truncated or cut, info | news
 
 
 # == Atari ========================================================================================
 #
-# The Atari 2600's games are the field's common yardstick (Bellemare et al., 2013). Some objects are
-# drawn only in every other frame, so a decision sees the brighter of its last two. And a game with
-# no randomness could be learned by heart, so it starts after a random wait. Ids such as ALE/Pong-v5
-# add *sticky actions*: in one frame of four, the joystick stays as it was (Machado et al., 2018).
-# The ids that end in NoFrameskip-v4 do not.
-
-
-def atari_options(settings: Config) -> Config:
-    """For gym.make. We skip frames ourselves, and a grey one is six times as quick to fetch."""
-    import ale_py
-
-    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # or each process prints a banner
-    return {"frameskip": 1, "obs_type": "grayscale" if settings.get("grey", True) else "rgb"}
-
-
-def buttons_of(game: gym.Env) -> list[str]:
-    return game.get_wrapper_attr("get_action_meanings")()
+# The Atari 2600's games are the field's common yardstick (Bellemare et al., 2013). They get the
+# wrappers of the chapter Pixels, but from the config. Ids such as ALE/Pong-v5 add *sticky actions*:
+# in one frame of four, the joystick stays as it was (Machado et al., 2018), so that no game can be
+# learned by heart. The ids that end in NoFrameskip-v4 do not.
 
 
 class Fire(gym.Wrapper):
     """Some games wait for FIRE before each life. Without it, nothing would ever happen."""
 
-    def reset(self, **how: Any) -> ResetResult:
-        self.env.reset(**how)
-        self.button = buttons_of(self).index("FIRE")
-        obs, *_, info = self.env.step(self.button)
+    def reset(self, **options: Any) -> tuple:
+        self.env.reset(**options)
+        obs, *_, info = self.env.step(1)  # action 1 is FIRE
         self.lives = info["lives"]
         return obs, info
 
-    def step(self, action: Action) -> StepResult:
+    def step(self, action: int) -> tuple:
         obs, reward, terminated, truncated, info = self.env.step(action)
         if info["lives"] < self.lives and not (terminated or truncated):
-            obs, more, terminated, truncated, info = self.env.step(self.button)
-            reward = float(reward) + float(more)
+            obs, more, terminated, truncated, info = self.env.step(1)
+            reward += more  # type: ignore[operator]
         self.lives = info["lives"]
         return obs, reward, terminated, truncated, info
 
 
-def atari(game: Any, config: GameConfig) -> gym.Env:
-    """Random starts, skipped frames and FIRE. The screen keeps its size: Frames shrinks it."""
-    console = game.unwrapped
-    own_skip = console.spec.kwargs.get("frameskip", 4) if console.spec else 4
-    if own_skip != 1 and config.skip not in (4, own_skip):
-        raise UserError("this game skips frames by itself. For --skip, make it with frameskip=1.")
+def atari(env: Any, config: Config) -> gym.Env:
+    """Random starts, skipped frames and FIRE. The screen keeps its size: Observe shrinks it."""
+    console = env.unwrapped
     if config.lift_limit:
         console.ale.setInt("max_num_frames_per_episode", 0)
         console.load_game()
-    height, width, *colours = game.observation_space.shape
-    game = gym.wrappers.AtariPreprocessing(
-        game,
-        noop_max=config.noops if "NOOP" in buttons_of(game) else 0,
-        frame_skip=config.skip if own_skip == 1 else 1,  # never skip twice
+    buttons = console.get_action_meanings()
+    height, width, *colours = env.observation_space.shape
+    env = wrappers.AtariPreprocessing(
+        env,
+        noop_max=config.noops if "NOOP" in buttons else 0,
+        frame_skip=config.skip if console._frameskip == 1 else 1,  # never skip twice
         screen_size=(width, height),
         grayscale_obs=config.grey or not colours,
     )
-    game.metadata = game.metadata | {"render_fps": max(1, 60 // config.skip)}
-    return Fire(game) if config.fire and "FIRE" in buttons_of(game) else game
-
-
-class AtariKind(PixelKind):
-    name = "atari"
-    title = "Atari"
-    defaults = {
-        "resize": 42,
-        "grey": True,
-        "skip": 4,
-        "stack": 4,
-        "noops": 30,
-        "fire": True,
-        "life_ends": True,
-        "clip_rewards": True,
-        "episode_cap": 27_000,
-        "idle_cap": 2500,
-        **SEEING,
-    }
-    settings = *PixelKind.settings, "noops", "fire"
-    steps = 400_000
-    eval_every = 30_000
-    quick_look = 3, 4000
-    long_test = 20, 15_000
-    skips_frames = slow = True
-
-    def find(self, name: str) -> Source | None:
-        if name not in gym.registry and ":" not in name:
-            if importlib.util.find_spec("ale_py"):
-                importlib.import_module("ale_py")  # which registers its ids
-            elif re.search("^ALE/|NoFrameskip", name):
-                raise UserError(
-                    f'{name} needs an emulator. In the clone, run: pip install ".[atari]"'
-                )
-        spec = gym.registry.get(name)
-        if (
-            spec
-            and str(spec.entry_point).startswith("ale_py.")
-            and spec.kwargs.get("obs_type") != "ram"
-        ):
-            return by_id(name)._replace(options=atari_options)
-        return None
-
-    def matches(self, raw: gym.Env) -> bool:
-        altered = any(isinstance(layer, gym.ObservationWrapper) for layer in layers_of(raw))
-        own_screen = raw.observation_space is raw.unwrapped.observation_space and not altered
-        return hasattr(raw.unwrapped, "ale") and own_screen and super().matches(raw)
-
-    def emulate(self, raw: gym.Env, config: GameConfig) -> gym.Env:
-        return atari(raw, config)
-
-    def idle_settings(self, prepared: gym.Env) -> dict[str, str]:
-        needs = {"fire": "FIRE", "noops": "NOOP"}
-        return {
-            k: f"in a game with no {v}" for k, v in needs.items() if v not in buttons_of(prepared)
-        }
-
-    def second_look(self, quick: list[Episode], best: Numbers, play: Callable) -> list[Episode]:
-        return quick  # more would take minutes
-
-
-add_kind(AtariKind())
+    return Fire(env) if config.fire and buttons[1] == "FIRE" else env
 
 
 # == Mario ========================================================================================
@@ -3859,42 +2650,31 @@ add_kind(AtariKind())
 # pixel of the way instead. An episode is one life on one level, and its score is the distance: a
 # leap through a pipe adds nothing to it, and going round a castle's maze again does.
 
-A, B, _, _, UP, DOWN, LEFT, RIGHT = (2**bit for bit in range(8))  # the buttons: A jumps, and B runs
-RIGHTWARDS, LEFTWARDS = ([way, way + A, way + B, way + A + B] for way in (RIGHT, LEFT))
-MARIO_ACTIONS = {
-    "right": [0, *RIGHTWARDS],
-    "simple": [0, *RIGHTWARDS, A, LEFT],
-    "complex": [0, *RIGHTWARDS, A, *LEFTWARDS, DOWN, UP],
-    "full": [0, UP, DOWN, *LEFTWARDS, *RIGHTWARDS, A, B, A + B],
+BUTTONS = "A B select start up down left right".split()  # from the lowest bit; A jumps, and B runs
+MOVES = {
+    "right": "none right right+A right+B right+A+B",
+    "simple": "none right right+A right+B right+A+B A left",
+    "complex": "none right right+A right+B right+A+B A left left+A left+B left+A+B down up",
+    "full": "none up down left left+A left+B left+A+B right right+A right+B right+A+B A B A+B",
 }
 
 
-def progress_reward(moved: int, points: int, seconds: int, won: bool, lost: bool) -> float:
-    return moved / 2 + min(0.5, points / 1000) - seconds / 100 - lost
-
-
-def score_reward(moved: int, points: int, seconds: int, won: bool, lost: bool) -> float:
+def mario_reward(
+    shaping: Any, moved: int, points: int, seconds: int, won: bool, lost: bool
+) -> float:
+    """The two classic shapings."""
+    if shaping == "progress":
+        return moved / 2 + min(0.5, points / 1000) - seconds / 100 - lost
     return (moved + points / 40 - seconds + 350 * won - 50 * lost) / 10
 
 
-class MarioShaping(NamedTuple):
-    reward: Callable[..., float]
-    stuck: int  # its default for that setting
-    reward_scale: float  # the one that pays 1 for 100 pixels
-
-
-SHAPINGS = {
-    "progress": MarioShaping(progress_reward, stuck=300, reward_scale=0.02),
-    "score": MarioShaping(score_reward, stuck=40, reward_scale=0.1),
-}
-
-
-class Console(gym.Env):
-    """One level on the emulator, a frame at a time, alike under old and new packages."""
+class Mario(gym.Env):
+    """One level, with random starts, a few moves and skipped frames. The rewards add up to the
+    distance reached. What a learner is paid is in `info`."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 60}
 
-    def __init__(self, world: int, stage: int) -> None:
+    def __init__(self, config: Config) -> None:
         with redirect_stderr(io.StringIO()):  # the old gym prints a notice that it is old
             from gym_super_mario_bros import SuperMarioBrosEnv
             from nes_py._rom import ROM
@@ -3905,20 +2685,49 @@ class Console(gym.Env):
                 return memoryview(super()._ram_buffer())
 
         ROM.header = property(lambda rom: rom.raw_data[:16].astype(int))
-        self.nes = Level(target=(world, stage))
+        self.nes = Level(target=tuple(map(int, config.env.split("-")[1:3])))
+        self.config = config
         self.observation_space = Box(0, 255, self.nes.screen.shape, np.uint8)
-        self.action_space = Discrete(256)
+        self.action_space = Discrete(len(self.get_action_meanings()))
 
-    def reset(self, *, seed: int | None = None, options: dict | None = None) -> ResetResult:
+    def get_action_meanings(self) -> list[str]:
+        return MOVES[self.config.actions].split()
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple:
         super().reset(seed=seed)
         self.nes.reset()
-        obs, *_, info = self.step(0)
-        return obs, info
+        for _ in range(1 + self.np_random.integers(self.config.noops + 1)):
+            *_, self.info = self.nes.step(0)
+        self.place = self.info["x_pos"]
+        self.furthest = 0
+        self.stuck = 0  # steps since the last progress
+        return self.nes.screen, {"lives": 1}
 
-    def step(self, buttons: int) -> StepResult:
-        info = self.nes.step(buttons)[-1]  # the packages' rewards differ, so we make our own
-        facts = {k: info[k] for k in ("x_pos", "score", "time", "world", "stage", "flag_get")}
-        return self.nes.screen, 0, self.nes.done, False, facts
+    def step(self, action: int) -> tuple:
+        pressed = self.get_action_meanings()[action].split("+")
+        buttons = sum(2**bit for bit, name in enumerate(BUTTONS) if name in pressed)
+        before = self.info
+        moved = 0
+        for _ in range(self.config.skip):
+            *_, info = self.nes.step(buttons)  # the packages' rewards differ, so we make our own
+            leap = info["x_pos"] - self.info["x_pos"]
+            self.info = info
+            if abs(leap) <= 8:  # nobody runs faster: it would be a pipe or a glitch
+                moved += leap
+            if self.nes.done:
+                break
+        self.place += moved
+        progress = max(0, self.place - self.furthest)
+        self.furthest += progress
+        self.stuck = 0 if progress else self.stuck + 1
+        over = self.nes.done or self.stuck >= self.config.stuck
+        won = info["flag_get"]  # the emulator calls this an end, just as it does a death
+        lost = over and not won
+        points = info["score"] - before["score"]
+        seconds = max(0, before["time"] - info["time"])
+        shaped = mario_reward(self.config.shaping, moved, points, seconds, won, lost)
+        facts = dict(shaped_reward=shaped, completed=won, game_score=info["score"], lives=1 - lost)
+        return self.nes.screen, progress, over, False, info | facts
 
     def render(self) -> Any:
         return self.nes.screen.copy()
@@ -3928,755 +2737,324 @@ class Console(gym.Env):
             self.nes.close()
 
 
-class Mario(gym.Wrapper):
-    """Random starts, a few moves and skipped frames. The rewards add up to the distance reached."""
-
-    def __init__(self, game: gym.Env, config: GameConfig) -> None:
-        super().__init__(game)
-        self.config = config
-        self.moves = MARIO_ACTIONS[str(config.actions)]
-        self.shaping = SHAPINGS[str(config.shaping)]
-        self.action_space = Discrete(len(self.moves))
-        self.metadata = game.metadata | {"render_fps": max(1, 60 // config.skip)}
-
-    def get_action_meanings(self) -> list[str]:
-        buttons = {UP: "up", DOWN: "down", LEFT: "left", RIGHT: "right", A: "A", B: "B"}
-        return ["+".join(buttons[b] for b in buttons if move & b) or "none" for move in self.moves]
-
-    def reset(self, **how: Any) -> ResetResult:
-        obs, self.info = self.env.reset(**how)
-        for _ in range(self.np_random.integers(self.config.noops + 1)):
-            obs, *_, self.info = self.env.step(0)
-        self.place = self.info["x_pos"]
-        self.furthest = self.stuck = 0
-        return obs, self.info | {"lives": 1}
-
-    def step(self, action: int) -> StepResult:
-        before = self.info
-        moved = 0
-        for _ in range(self.config.skip):
-            obs, _, over, _, info = self.env.step(self.moves[action])
-            leap = info["x_pos"] - self.info["x_pos"]
-            self.info = info
-            if abs(leap) <= 8:  # nobody runs faster: it would be a pipe or a glitch
-                moved += leap
-            if over:
-                break
-        self.place += moved
-        gain = max(0, self.place - self.furthest)
-        self.furthest += gain
-        self.stuck = 0 if gain else self.stuck + 1
-        over = over or self.stuck >= (self.config.stuck or self.shaping.stuck)
-        won = bool(info["flag_get"])  # the emulator calls this an end, just as it does a death
-        lost = over and not won
-        points = info["score"] - before["score"]
-        seconds = max(0, before["time"] - info["time"])
-        facts = {
-            "shaped_reward": float(self.shaping.reward(moved, points, seconds, won, lost)),
-            "completed": won,
-            "game_score": info["score"],
-            "lives": int(not lost),
-        }
-        return obs, gain, over, False, info | facts
-
-
-class MarioKind(PixelKind):
-    name = "mario"
-    title = "Mario"
-    defaults = PixelKind.defaults | {
-        "crop": (32, 8, 0, 0),
-        "skip": 8,
-        "show_action": True,
-        "noops": 30,
-        "actions": "right",
-        "shaping": "score",
-        "episode_cap": 27_000,
-    }
-    settings = *PixelKind.settings, "noops", "actions", "shaping", "stuck"
-    details = {"completed": "share at the flag", "game_score": "game score"}
-    score_title = "distance"
-    steps = 150_000
-    eval_every = 5000
-    quick_look = 3, 0
-    long_test = 20, 0
-    random_steps = 400, math.inf
-    skips_frames = slow = threaded = True
-
-    def find(self, name: str) -> Source | None:
-        if not name.startswith("SuperMarioBros") or ":" in name:
-            return None
-        if not (level := re.fullmatch(r"SuperMarioBros-([1-8])-([1-4])-v0", name)):
-            raise UserError(f"{name} is no level. Use SuperMarioBros-1-1-v0, or any up to 8-4-v0.")
-        if not importlib.util.find_spec("gym_super_mario_bros"):
-            raise UserError(f'{name} needs an emulator. In the clone, run: pip install ".[mario]"')
-        return Source(name, partial(Console, int(level[1]), int(level[2])), registered=True)
-
-    def matches(self, raw: gym.Env) -> bool:
-        return isinstance(raw.unwrapped, Console)
-
-    def implied(self, game: gym.Env, given: Config) -> Config:
-        shaping = SHAPINGS[(self.defaults | given)["shaping"]]
-        return super().implied(game, given) | {"reward_scale": shaping.reward_scale}
-
-    def emulate(self, raw: gym.Env, config: GameConfig) -> gym.Env:
-        return Mario(raw, config)
-
-    def idle_settings(self, prepared: gym.Env) -> dict[str, str]:
-        return {"life_ends": "in a game whose episode is one life"}
-
-    def rank(self, result: Numbers) -> tuple[float, ...]:
-        """The share at the flag counts first, but not from a quick look alone."""
-        tested = result["episodes"] > self.quick_look[0]
-        return result["completed"] * tested, result["score"]
-
-    def second_look(self, quick: list[Episode], best: Numbers, play: Callable) -> list[Episode]:
-        share = result_of(quick)["completed"]
-        record = best.get("completed", 0)
-        if share > 0 and record <= share and record < 1:
-            return quick + play(9, 0)  # with the quick ones, so that no flag is forgotten
-        return quick
-
-    def remark(self, means: Numbers) -> str:
-        return f", {means['completed']:.0%} at the flag"
-
-    def summary(self, episodes: list[Episode]) -> tuple[Config, str]:
-        flags = sum(episode.details["completed"] == 1 for episode in episodes)
-        points = [episode.details["game_score"] for episode in episodes]
-        text = f" {flags} reached the flag. Mean game score {np.mean(points):.0f}."
-        return {"completed": flags, "game_scores": points}, text
-
-
-add_kind(MarioKind())
-
-
-# ####################################### PART IV. MACHINERY ######################################
+# == Making environments ==========================================================================
 #
-# The learning is all above. What follows makes it a tool: one harness that evaluates, saves and
-# draws for any agent and any game. It asks an agent's record and a kind's record for what differs.
-#
-#     to add                   write
-#     a flag                   a field, with a comment, in the config that uses it (see Settings);
-#                              in RunConfig, if a resumed run may change it
-#     an agent                 its loop, and a row of AGENTS
-#     a kind of game           a subclass of Kind, and a call of add_kind
-#     a way to rank policies   `rank` in the kind's record, which Judge calls; a number that it
-#                              needs and that is no mean goes into `result_of`
-#     a log                    a function, and a row of LOGS (see Logs)
-#     a curve                  a number in the reports that the agent's loop yields
-
-import ast
-import base64
-import csv
-import dis
-import glob
-import hashlib
-import json
-import shlex
-import subprocess
-import symtable
-import textwrap
-import zipfile
-from collections import Counter
-from contextlib import AbstractContextManager, nullcontext, redirect_stdout
-from multiprocessing import resource_tracker
-from typing import IO, NoReturn, get_args, get_origin, get_type_hints
-
-import filelock
-import psutil
-from PIL import Image, ImageDraw, ImageFont
-from torch.optim.adamw import adamw
-
-# == Agents =======================================================================================
-#
-# Each demo builds its own parts. To run any agent on any game, the harness needs that in a record:
-# how to build an agent's parts, which loop to run, and its defaults for each kind of game.
-
-
-class Adam(torch.optim.Optimizer):
-    """AdamW. Torch's own spends seconds importing a compiler, and so does Optimizer.__init__."""
-
-    def __init__(self, weights: Iterable[Tensor], lr: float, weight_decay: float = 0.0) -> None:
-        self.defaults = {"lr": lr, "betas": (0.9, 0.999), "weight_decay": weight_decay}
-        self.group: Config = {"params": list(weights), **self.defaults}
-        self.param_groups = [self.group]
-        self.state = {  # the mean gradient, the mean of its square, and the count of steps
-            w: [torch.zeros_like(w), torch.zeros_like(w), w.new_zeros(())]  # type: ignore[assignment]
-            for w in self.group["params"]
-        }
-
-    def __setstate__(self, state: Config) -> None:  # as a worker receives it
-        self.__dict__.update(state, group=state["param_groups"][0])
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        for weight in self.state:
-            weight.grad = None
-
-    @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        used = [(w, w.grad, *moments) for w, moments in self.state.items() if w.grad is not None]
-        weights, grads, means, squares, counts = map(list, zip(*used))
-        beta1, beta2 = self.group["betas"]
-        adamw(
-            weights, grads, means, squares, [], counts,
-            lr=self.group["lr"], weight_decay=self.group["weight_decay"], beta1=beta1, beta2=beta2,
-            eps=1e-8, amsgrad=False, maximize=False, fused=True,
-        )  # fmt: skip
-
-    def state_dict(self) -> Config:
-        # Copies, since workers may change the moments while they are being written.
-        saved: Config = {"moments": [[m.clone() for m in own] for own in self.state.values()]}
-        if "initial_lr" in self.group:  # one of torch's schedulers sets it
-            saved["lr"] = self.group["lr"]
-        return saved
-
-    def load_state_dict(self, saved: Config) -> None:
-        self.group["lr"] = saved.get("lr", self.group["lr"])
-        for own, loaded in zip(self.state.values(), saved["moments"], strict=True):
-            for moment, value in zip(own, loaded, strict=True):
-                moment.copy_(value)
-
-
-class Agent(NamedTuple):
-    """An agent's record. With its row in AGENTS, it gets flags, evaluation, resume and pictures.
-
-    config   A frozen dataclass, whose fields become flags. It needs gamma, lr, hidden and copies.
-             If it has warmup, batch_size or rollout, they are checked against budget and memory.
-    network  (config, encoder, its width, the actions) -> a module. For a batch of observations that
-             returns Q-values, π or (π, value). One that needs more, such as a hidden state, has a
-             method acting_step(obs, hidden) -> (one of those, hidden), and hidden starts as ().
-             To keep to the legal actions, it hands `obs` to its Mask or its Heads.
-    state    (settings, network, optimiser, observation space) -> an object with `network` and
-             `steps`. Each attribute is a plain number, or has state_dict and load_state_dict. If
-             the setting target_acts is on, its `target` is the policy.
-    loop     (config, state, make_games) -> Reports. It plays, learns, adds to state.steps, and
-             yields often, with the scores that `take` gave it.
-    """
-
-    config: type
-    loop: Callable[..., Reports]
-    network: Callable[..., nn.Module]
-    steps: int  # the default budget
-    eval_every: int  # the shortest default wait between evaluations
-    state: Callable = lambda settings, network, optimiser, space: State(network, optimiser)
-    has_heads: bool = True  # its actions are a list of the parts' sizes; if not, one count of all
-    extras: tuple[type, ...] = ()  # more configs, for the parts that its state is built from
-    defaults: dict[str, Config] = {}  # by the name of a kind, on top of that kind's own
-    continuous: Config = {}  # its defaults for Box actions, where a kind's do not differ
-    overruled: dict[str, str] = {}  # such a default is dropped if the user gives one of these
-    workers: Callable[[Config], int] = lambda settings: settings.get("actors", 0)  # that it starts
-    shares_weights: bool = False  # between workers, so it stays on the CPU
-    learns_meanwhile: bool = False  # it calls begin_step, and learns while the games move
-    bootstraps_from: Callable = lambda settings: []  # its state's networks that value `later_obs`
-    whole_episodes: bool = False  # a batch is `batch_episodes` episodes, however long
-
-    def defaults_for(self, kind: Kind) -> Config:
-        return self.defaults.get(kind.like, {}) | self.defaults.get(kind.name, {})
-
-
-AGENTS: dict[str, Agent] = {}
-Network = TypeVar("Network", bound=nn.Module)
-
-
-def total_copies(config: Config) -> int:
-    return config["copies"] * max(1, AGENTS[config["algo"]].workers(config))
-
-
-def copy_of(network: Network) -> Network:
-    twin = copy.deepcopy(network)
-    for layer in twin.modules():
-        if isinstance(layer, nn.RNNBase):
-            layer.flatten_parameters()  # a copy's weights are scattered, and CUDA wants one block
-    return twin
-
-
-def make_replay(
-    config: Config, space: Box, network: nn.Module, plain: type, framed: type, options: Config
-) -> Any:
-    """A replay of whole observations or of frames, as suits the game, if it fits in memory."""
-    size = config["replay_size"]
-    rounds = 2 + 2 * config["stack"] + 2 * config.get("rollout", 0)
-    if size < (least := rounds * total_copies(config)):  # or a row is overwritten while in use
-        raise UserError(
-            f"--replay-size {size} is too small for {total_copies(config)} copies of the game. "
-            f"Make it {least} or more, or lower --copies."
-        )
-    of_frames = config["stack"] > 1 or len(space.shape) == 3
-    build = partial(framed, stack=config["stack"]) if of_frames else plain
-    row = sum(column.nbytes for column in build(1, space, **options).columns().values())
-    if size * row > (memory := psutil.virtual_memory().total):
-        raise UserError(
-            f"--replay-size {size} needs {size * row / 1e9:,.1f} GB, and this computer has "
-            f"{memory / 1e9:.1f}. Try {memory // row // 2} or less."
-        )
-    replay = build(size, space, **options)
-    device = device_of(network)
-    if (
-        of_frames
-        and device.type == "cuda"
-        and size * row + 2e9 < torch.cuda.mem_get_info(device)[0]
-    ):
-        replay.keep_frames_on(device)  # 2 GB stay free for learning; a save copies them back
-    return replay
-
-
-class PolicyNetwork(nn.Module):
-    def __init__(self, _: object, encoder: nn.Module, width: int, sizes: list[int]) -> None:
-        super().__init__()
-        self.encoder = encoder
-        self.actor = action_head(width, sizes)  # A3C's names, so that --init-from fits
-
-    def forward(self, obs: Tensor) -> Independent:
-        return self.actor(self.encoder(obs), obs)
-
-
-AGENTS["reinforce"] = Agent(
-    ReinforceConfig,
-    reinforce,
-    PolicyNetwork,
-    steps=1_000_000,
-    eval_every=10_000,
-    whole_episodes=True,
-    defaults={
-        "pixels": {"copies": 8, "batch_episodes": 8},
-        "atari": {"copies": 4, "batch_episodes": 4},
-        "mario": {"copies": 4, "batch_episodes": 4, "gamma": 0.93},
-    },
-)
-
-# Mario: a decision lasts twice as long as on Atari and is paid at once, so the horizon is shorter
-# (gamma is lower) for every agent. It takes far longer to play, so each is replayed more often.
-#
-# Pictures: returns are near 1, so A3C's critic needs a small unit and small steps, or each update
-# would shake it too much.
-AGENTS["a3c"] = Agent(
-    A3CConfig,
-    a3c,
-    ActorCritic,
-    steps=1_000_000,
-    eval_every=15_000,
-    shares_weights=True,
-    defaults={
-        "pixels": {
-            "lstm": True,
-            "copies": 8,
-            "lr": 3e-4,
-            "gae_lambda": 0.9,
-            "value_scale": 1.0,
-            "value_weight": 0.25,
-        },
-        "mario": {"copies": 4, "gamma": 0.93},
-    },
-)
-
-
-# Box actions: a Gaussian's gradient is noisier, so PPO takes more copies. Such games mostly pay at
-# every step, so their returns are large, and the critic gets a larger unit.
-# Pictures: the same lr moves π much further than on vectors, so it is lower.
-#
-# The classic settings for MuJoCo:
-#
-#     python rlgames.py train --algo ppo --env Hopper-v5 --copies 1 --rollout 2048 --epochs 10 \
-#       --batch-size 64 --gamma 0.99 --gae-lambda 0.95 --lr 3e-4 --lr-decay 0
-AGENTS["ppo"] = Agent(
-    PPOConfig,
-    ppo,
-    PPONetwork,
-    steps=1_000_000,
-    eval_every=8192,
-    continuous={"copies": 32, "value_scale": 30.0, "value_weight": 0.001},
-    defaults={
-        "pixels": {
-            "separate": False,
-            "gamma": 0.97,
-            "lr": 4e-4,
-            "lr_decay": 300_000,
-            "copies": 16,
-            "epochs": 4,
-            "entropy": 0.01,
-            "gae_lambda": 0.9,
-            "value_scale": 1.0,
-            "value_weight": 0.5,
-        },
-        "mario": {"copies": 8, "gamma": 0.93},
-    },
-)
-
-
-def dqn_network(config: DQNConfig, encoder: nn.Module, width: int, actions: int) -> QNetwork:
-    if isinstance(config, HistogramConfig) and config.bins > 1:
-        return HistogramNetwork(config, encoder, width, actions)
-    return QNetwork(config, encoder, width, actions)
-
-
-def dqn_state(config: Config, network: QNetwork, optimiser: Optimizer, space: Box) -> DQNState:
-    if config["prioritized"]:
-        options = {"config": part_of(config, PriorityConfig)}
-        replay = make_replay(
-            config, space, network, PrioritizedReplay, PrioritizedFrameReplay, options
-        )
-    else:
-        replay = make_replay(config, space, network, Replay, FrameReplay, {})
-    return DQNState(network, copy_of(network), optimiser, replay)
-
-
-# Symbols: what DQN learns about one, such as a square's number, says nothing about the next, so it
-# must explore for longer. And then n-step targets would blame each action for random ones after it.
-#
-# Pictures: a short horizon (a low gamma) is learned sooner. Long targets carry a rare reward back
-# quickly, which Pong needs, but blur the fine control that Breakout needs. So n falls, and
-# `lr_decay`, `gap` and `target_acts` keep noise from swapping close actions. With a gap, only the
-# highest Q is a predicted return.
-#
-# Atari: to get more from each decision, it has a finer encoder, replays by priority and learns
-# histograms. Shifts and weight decay wear away what the network has learned by heart, such as one
-# wall of bricks. That is all for speed. The papers' double DQN needs 7 GB, and over a day on two
-# cores:
-#
-#     python rlgames.py train --algo dqn --env PongNoFrameskip-v4 --steps 10000000 \
-#       --encoder nature --hidden 512 --resize 84 --replay-size 1000000 --warmup 50000 \
-#       --batch-size 32 --update-every 4 --lr 4e-4 --lr-decay 0 --gamma 0.99 \
-#       --epsilon 0:1,1000000:0.1 --target-every 10000 --n-step 1 --gap 0 --no-dueling \
-#       --weight-decay 0 --bins 0 --shift 0 --no-prioritized
-AGENTS["dqn"] = Agent(
-    HistogramConfig,
-    dqn,
-    dqn_network,
-    steps=200_000,
-    eval_every=1000,
-    state=dqn_state,
-    has_heads=False,
-    extras=(PriorityConfig,),
-    learns_meanwhile=True,
-    bootstraps_from=lambda settings: ["target", "network"] if settings["double"] else ["target"],
-    overruled={
-        "n_step_decay": "n_step",
-        "target_acts": "target_every",
-        "bins": "clip_rewards reward_scale life_reward",  # returns might lie beyond the last bin
-    },
-    defaults={
-        "symbols": {"epsilon": "0:1,80000:0.1", "n_step": 1, "gamma": 0.97},
-        "pixels": {
-            "gamma": 0.97,
-            "batch_size": 64,
-            "tau": 0.04,
-            "warmup": 1000,
-            "epsilon": "0:1,20000:0.01",
-            "lr_decay": 100_000,
-            "n_step_decay": 100_000,
-            "gap": 0.5,
-            "target_acts": True,
-        },
-        "atari": {
-            "encoder": "fine",
-            "shift": 1,
-            "bins": 51,
-            "prioritized": True,
-            "alpha": 0.5,
-            "beta": 0.5,
-            "tau": 0.05,
-            "replay_size": 200_000,
-            "weight_decay": 0.1,
-        },
-        "mario": {
-            "gamma": 0.95,
-            "update_every": 2,
-            "copies": 4,
-            "epsilon": "0:1,5000:0.02",
-            "warmup": 500,
-            "n_step": 3,
-            "n_step_decay": 0,
-            "lr_decay": 30_000,
-        },
-    },
-)
-
-
-@dataclass(frozen=True)
-class RBIPriorityConfig(PriorityConfig):
-    prioritized: bool = True
-
-
-def rbi_network(config: SequenceConfig, encoder: nn.Module, width: int, actions: int) -> RBINetwork:
-    return (RecurrentNetwork if config.lstm else RBINetwork)(encoder, width, actions)
-
-
-def rbi_state(config: Config, network: RBINetwork, optimiser: Optimizer, space: Box) -> RBIState:
-    alpha = config["alpha"] * config["prioritized"]  # at 0, all rows are drawn alike
-    options = {
-        "config": part_of(config | {"alpha": alpha}, PriorityConfig),
-        "actions": network.actions,
-    }
-    if config["lstm"]:
-        options |= {"shape": part_of(config, SequenceConfig), "memory_size": network.memory_size}
-        replay = make_replay(config, space, network, SequenceReplay, SequenceFrameReplay, options)
-    else:
-        replay = make_replay(config, space, network, RBIReplay, RBIFrameReplay, options)
-    return RBIState(network, copy_of(network), optimiser, replay)
-
-
-# Vectors: RBI's relative priorities dwell on the steps before a failure, so that bias is undone.
-# On Atari it sees as DQN does, and rescales its values in place of clipping rewards.
-AGENTS["rbi"] = Agent(
-    SequenceConfig,
-    rbi,
-    rbi_network,
-    steps=400_000,
-    eval_every=4000,
-    state=rbi_state,
-    has_heads=False,
-    extras=(RBIPriorityConfig,),
-    bootstraps_from=lambda settings: [] if settings["lstm"] else ["target", "network"],
-    overruled={"shift": "lstm"},  # the pictures of a sequence would jitter, which looks like motion
-    defaults={
-        "vector": {"beta": 1.0},
-        "symbols": {"n_step": 1, "gamma": 0.97},
-        "pixels": {
-            "gamma": 0.97,
-            "batch_size": 64,
-            "update_every": 8,
-            "warmup": 1000,
-            "actors": 1,
-            "lr_decay": 100_000,
-            "tau": 0.05,
-        },
-        "atari": {
-            "encoder": "fine",
-            "shift": 1,
-            "replay_size": 200_000,
-            "weight_decay": 0.1,
-            "clip_rewards": False,
-            "reward_scale": 1.0,
-        },
-        "mario": {"gamma": 0.95, "update_every": 2, "copies": 2, "actors": 2},
-    },
-)
-
-
-# == Settings =====================================================================================
-#
-# A setting is a field of a config, and has no other home. Its type gives the range or the choices,
-# as in Annotated[int, 1, 64], and the comment beside it is its help. From that come the flag, the
-# keyword of `train` and the entry in config.json, and all three pass through the same checks.
-#
-# A stored run that lacks a setting gets the field's default, which must therefore act as the
-# program did before the field was there. A better value goes into a kind's defaults.
-
-LogNames = tuple[str, ...]
-Seed = Annotated[int, 0, 2**32 - 1]
-LOGS: dict[str, Callable] = {}  # the chapter Logs fills it
-
-
-@dataclass(frozen=True)
-class RunConfig:
-    """But for the seed, these change nothing that is learned, so a resumed run may change them."""
-
-    steps: Count | None = None  # budget in decisions, over all copies of the game
-    minutes: Positive | None = None  # budget in time for this command (with --seeds, for each seed)
-    stop_at: float | None = None  # goal score (default: the game's own threshold); inf trains on
-    seed: Seed = 0  # the same seed gives the same scores on a CPU, unless there are actors
-    device: str = "auto"  # cpu, cuda, cuda:N or mps; auto keeps a small dense network on the cpu
-    label: str | None = None  # what plots and tables call this experiment
-    log: LogNames = ()  # also log to tensorboard, wandb or notebook
-    render: bool = False  # play an episode in a window after each evaluation
-    eval_every: Count | None = None  # decisions between evaluations (default: grows with the run)
-    snapshot_every: Natural = 0  # if not 0, keep the policy every N decisions, in RUN/snapshots
-
-
-EncoderName = Annotated[str, "dense", *CONVOLUTIONS]
-
-
-@dataclass(frozen=True)
-class NetworkConfig:
-    encoder: EncoderName = "dense"  # dense; for pictures light, fine, nature (the paper's) or a3c
-    shift: Annotated[int, 0, 16] = 0  # for learning, move pictures by up to N pixels at random
-    weight_decay: Amount = 0.0  # each update also shrinks the weights, by a share of this times lr
-    init_from: str | None = None  # start from this run's best weights, in the layers where they fit
-    soft_clip: bool = False  # tame the inputs that go far beyond those of random play
-
-
-def read_number(
-    name: str, value: Any, kind: type, low: float = -math.inf, high: float = math.inf
-) -> Any:
-    try:
-        number = float(value)
-    except (TypeError, ValueError):
-        number = math.nan
-    endless = math.isinf(number) and low > -math.inf
-    if low <= number <= high and not endless and (kind is float or number.is_integer()):
-        return kind(number)
-    wanted = "a number" if kind is float else "a whole number"
-    if high < math.inf:
-        wanted += f" from {low} to {high}"
-    elif low > -math.inf:
-        wanted += f" of at least {low}"
-    raise UserError(f"{name} must be {wanted}, not {value}.")
-
-
-def read_choice(name: str, value: object, choices: Sequence) -> Any:
-    if value not in choices:
-        raise UserError(f"{name} takes {', '.join(choices)}, not {value}.")
-    return value
-
-
-def as_list(value: object, separator: str) -> Sequence:
-    return value if isinstance(value, list | tuple) else re.split(separator, str(value).strip())
-
-
-def read_schedule(name: str, value: object) -> Schedule:
-    """From "0:1,5000:0.05", a list of such pairs, or a lone number that holds throughout."""
-    try:
-        points = [as_list(point, ":") for point in as_list(value, r"[,\s]+")]
-        pairs = [[0, *point] if len(point) == 1 else point for point in points]
-        schedule = tuple((read_number(name, t, int, 0), float(chance)) for t, chance in pairs)
-    except (TypeError, ValueError):
-        schedule = ()
-    rising = all(a[0] < b[0] for a, b in itertools.pairwise(schedule))
-    if not (schedule and rising and all(0 <= chance <= 1 for _, chance in schedule)):
-        raise UserError(
-            f"{name} must be points such as 0:1,5000:0.05, with rising steps and values from "
-            f"0 to 1, not {value}."
-        )
-    return schedule
-
-
-def read_crop(name: str, value: object) -> tuple[int, ...]:
-    edges = as_list(value, ",")
-    if len(edges) not in (0, 4):
-        raise UserError(f"{name} takes top,bottom,left,right, such as 34,16,0,0, not {value}.")
-    return tuple(read_number(name, edge, int, 0) for edge in edges)
-
-
-def read_logs(name: str, value: object) -> LogNames:
-    return tuple(dict.fromkeys(read_choice(name, log, [*LOGS]) for log in as_list(value, ",")))
-
-
-def read_switch(name: str, value: object) -> bool:
-    if value not in (True, False):
-        raise UserError(f"{name} must be True or False, not {value}.")
-    return bool(value)
-
-
-def read_argument(text: str) -> tuple[str, object]:
-    """From KEY=VALUE. What is no value in Python or in JSON is a word."""
-    key, equals, value = text.partition("=")
-    if not (equals and key.isidentifier()):
-        raise UserError(f"--env-arg takes KEY=VALUE, such as size=8, not {text}.")
-    for parse in (ast.literal_eval, json.loads):
-        with suppress(SyntaxError, TypeError, ValueError):
-            return key, parse(value)
-    return key, value
-
-
-def read_arguments(name: str, value: Any) -> dict | None:
-    try:
-        arguments = dict(map(read_argument, value) if isinstance(value, list) else value)
-        json.dumps(arguments)
-        return ast.literal_eval(repr(arguments)) or None
-    except UserError:
-        raise
-    except (AttributeError, SyntaxError, TypeError, ValueError):
-        raise UserError(
-            f"a game's arguments are kept as plain data, which {value!r:.80} is not. Give "
-            "numbers, words and lists, or make the game in a function of your own."
-        ) from None
-
-
-READERS: dict[object, Callable] = {
-    Schedule: read_schedule,
-    tuple[int, ...]: read_crop,
-    LogNames: read_logs,
-    bool: read_switch,
-    dict: read_arguments,
-}
-
-
-class Setting(NamedTuple):
-    name: str
-    default: Any
-    kind: type
-    limits: list  # the lowest and the highest number, or the words to choose from
-
-    def read(self, value: object) -> Any:
-        """The value, converted to the setting's type and checked against its limits."""
-        if value is None:
-            return self.default
-        if self.kind in READERS:
-            return READERS[self.kind](flag(self.name), value)
-        if self.kind is not str:
-            return read_number(flag(self.name), value, self.kind, *self.limits)
-        return read_choice(flag(self.name), value, self.limits) if self.limits else str(value)
-
-
-def settings_of(*configs: type) -> dict[str, Setting]:
-    settings = {}
-    for config in configs:
-        hints = get_type_hints(config, include_extras=True)
-        for name, default in vars(config()).items():
-            hint = hints[name]
-            if types.NoneType in get_args(hint):
-                hint = get_args(hint)[0]
-            kind, *limits = get_args(hint) if get_origin(hint) is Annotated else [hint]
-            settings[name] = Setting(name, default, kind, limits)
-    return settings
-
-
-def game_configs() -> list[type]:
-    return list(dict.fromkeys(kind.config for kind in KINDS.values()))
-
-
-def read_settings(algo: str | None, given: Config) -> Config:
-    """Every setting of a run with this agent: the given ones, checked, or else the defaults."""
-    if algo not in AGENTS:
-        raise UserError(f"choose an agent with --algo: {', '.join(AGENTS)}.")
-    agent = AGENTS[algo]
-    settings = settings_of(RunConfig, *game_configs(), NetworkConfig, agent.config, *agent.extras)
-    return {name: setting.read(given.get(name)) for name, setting in settings.items()}
+# A user names a game by its Gymnasium id, by a file or a module, or gives a function. We play many
+# copies, some in other processes, so each process finds the game by itself. A slip in the user's
+# own file gets its traceback, and a name that leads nowhere gets one line.
+
+Game = Any  # a name, a function, or Gymnasium's record of an id
+MARIO_IDS = r"SuperMarioBros-[1-8]-[1-4]-v0"
+NAMED: dict[str, Callable] = {MARIO_IDS: Mario}  # for a name of this pattern: config in, game out
+
+
+@contextmanager
+def seeded(*numbers: int) -> Iterator[None]:
+    """Seed the generators that an agent or a game may use, and afterwards put them back."""
+    seed = hash(numbers) % 2**32
+    with torch.random.fork_rng([]), ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        for set_seed in random.seed, np.random.seed, torch.default_generator.manual_seed:
+            set_seed(seed)
+        yield
 
 
 @cache
-def meanings(config: type) -> dict[str, str]:
-    """The comment beside each field, in the class that declares it."""
-    found: dict[str, str] = {}
-    for owner in reversed(config.__mro__):
-        with suppress(OSError, TypeError):  # it has no file, as in a notebook
-            source = inspect.getsource(sys.modules[owner.__module__])
-            for body in re.findall(rf"class {owner.__name__}\b.*:\n((?:\n? +.*\n)*)", source)[:1]:
-                found |= dict(re.findall(r"(?m)^ +(\w+): .*  # (.*)", body))
-    return found
+def run_file(path: Path, modified: int) -> dict:
+    """The names in a user's file, once for each version. It may import the files beside it."""
+    sys.path += map(str, path.parents[:2])
+    return runpy.run_path(str(path), run_name=f"{path.parent.name}.{path.stem}")
 
 
-def idle_settings(config: Config) -> dict[str, str]:
-    """The settings that others leave with no effect, each with the reason."""
-    get = config.get
-    spare_copies = (
-        config["copies"] > get("batch_episodes", math.inf) and not KINDS[config["kind"]].real_time
-    )
-    rollout = config["copies"] * get("rollout", 1) if "epochs" in config else math.inf
-    rules = [
-        ("shift", config["encoder"] == "dense", "with the dense encoder"),
-        ("encoder hidden shift", get("own_network"), "with your own network"),
-        ("bins", get("bins") == 1, "unless it is above 1"),
-        ("value_limit", get("bins", 2) < 2, "without --bins"),
-        ("snapshot_every", config["snapshot_every"] > (get("steps") or math.inf), "beyond --steps"),
-        ("reward_scale", get("normalise"), "on normalised returns"),
-        ("copies", spare_copies, "beyond --batch-episodes"),
-        ("gae_lambda", get("rollout") == 1, "with --rollout 1"),
-        ("batch_size", get("batch_size", 0) > rollout, "beyond --copies times --rollout"),
-        ("clip", get("epochs") == 1 and get("batch_size", 0) >= rollout, "on one step a rollout"),
-        ("target_acts double", get("tau") == 1 and not get("target_every"), "with --tau 1"),
-        ("tau", get("target_every"), "with --target-every"),
-        ("n_step_decay", get("n_step", math.inf) <= 3, "unless --n-step is above 3"),
-        ("epsilon_decay", np.shape(get("epsilon", ())) == (1, 2), "on a constant --epsilon"),
-        ("alpha beta beta_steps", get("prioritized") is False, "without --prioritized"),
-        ("beta beta_steps", get("prioritized") and get("alpha") == 0, "with --alpha 0"),
-        ("beta_steps", get("beta") == 1, "with --beta 1"),
-        ("c_min c_max smoothing", get("greedy") == 1, "with --greedy 1"),
-        ("c_min", get("c_max") == 1, "with --c-max 1"),
-        ("c_max", get("c_min") == 1, "with --c-min 1"),
-        ("sequence burn_in", get("lstm") is False, "without --lstm"),
-    ]
-    return {name: reason for names, holds, reason in rules if holds for name in names.split()}
+def registered(game: Game) -> Game:
+    """Gymnasium's record of an id, which a new process may lack. Any other game stays as it is."""
+    if "ale_py" in str(game) or (isinstance(game, str) and game not in gym.registry):
+        try:
+            import ale_py  # which registers its ids
 
+            ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # or it prints a banner
+        except ImportError:
+            if is_atari(str(game)):
+                raise UserError(f'{game} needs an emulator: pip install ".[atari]"') from None
+    return gym.registry.get(game, game) if isinstance(game, str) else game
+
+
+def factory_of(game: Game, config: Config) -> Callable:
+    """A function that takes the game's arguments."""
+    game = registered(game)
+    if callable(game):
+        return game
+    make = partial(gym.make, disable_env_checker=True)
+    if isinstance(game, EnvSpec):
+        in_ram = (game.kwargs | config.env_args).get("obs_type") == "ram"
+        if "ale_py" not in str(game.entry_point) or in_ram:
+            return partial(make, game)
+        # We skip Atari's frames ourselves, and a grey one is six times as quick to fetch.
+        return partial(make, game, frameskip=1, obs_type="grayscale" if config.grey else "rgb")
+    for pattern, make_named in NAMED.items():
+        if re.fullmatch(pattern, game):
+            return partial(make_named, config)
+    place, _, name = game.rpartition(":")
+    names = {}
+    if place.endswith(".py"):
+        path = Path(place).expanduser().resolve()
+        names = run_file(path, path.stat().st_mtime_ns)
+    elif place:
+        sys.path.append(os.getcwd())
+        names = vars(importlib.import_module(place))
+    return names.get(name) or partial(make, name)  # or it is an id that the import has registered
+
+
+def without_normalisers(env: Any) -> gym.Env:
+    """Their running means differ in each copy and are never saved, and we scale by ourselves.
+    The clip that usually lies right above one goes with it."""
+    if not isinstance(env, gym.Wrapper):
+        return env
+    inner = without_normalisers(env.env)
+    clips = wrappers.TransformObservation, wrappers.TransformReward
+    normalisers = wrappers.NormalizeObservation, wrappers.NormalizeReward
+    if isinstance(env, normalisers) or (inner is not env.env and type(env) in clips):
+        return inner
+    env.env = inner
+    return env
+
+
+def raw_env(game: Game, config: Config, draws: bool = False) -> gym.Env:
+    """The game as its author made it. Every copy of a run draws the same level as it is made."""
+    env = None
+    try:
+        with seeded(config.seed):
+            factory = factory_of(game, config)
+            if draws:  # many games load their sprites only if they are asked for pictures now
+                with suppress(Exception), warnings.catch_warnings(action="ignore"):
+                    env = factory(**{"render_mode": "rgb_array"} | config.env_args)
+            env = env or factory(**config.env_args)
+    except (gym.error.Error, ImportError, OSError, TypeError) as error:
+        files = [Path(frame.filename).name for frame in traceback.extract_tb(error.__traceback__)]
+        if callable(game) or any(file in config.env for file in files):  # it is the user's own
+            raise
+        message = f"cannot make {config.env}: {error}. See --env and --env-arg in train --help."
+        raise UserError(message) from error
+    if not (isinstance(env, gym.Env) and hasattr(env, "observation_space")):
+        raise UserError(f"{config.env} gives a {type(env)}, not one gymnasium.Env with spaces.")
+    if draws and not env.render_mode and "rgb_array" in env.metadata.get("render_modes", ()):
+        env.unwrapped.render_mode = "rgb_array"  # its factory takes no such argument
+    return without_normalisers(env) if config.rules > 1 else env
+
+
+# == Kinds of game ================================================================================
+#
+# A *kind* of game is a row of KINDS: how to recognise it, the wrappers that it needs first, and the
+# settings that are for it alone. Its defaults are a row of PRESETS with the same name. A game has
+# every kind that matches, and gets the wrappers of the last. `prepare` puts all wrappers together.
+
+
+def skipping(env: gym.Env, config: Config) -> gym.Env:
+    return wrappers.RepeatAction(env, config.skip) if config.skip > 1 else env
+
+
+class Kind(NamedTuple):
+    matches: Callable  # is given the game as its author made it
+    settings: str = ""
+    wrap: Callable = skipping
+
+
+def layers_of(env: gym.Env) -> list[gym.Env]:
+    return [env, *layers_of(env.env)] if isinstance(env, gym.Wrapper) else [env]
+
+
+def has_picture(env: gym.Env) -> bool:
+    return any(is_picture(part) for _, part in parts_of(env.observation_space))
+
+
+def has_symbols(env: gym.Env) -> bool:
+    """An observation is one or more choices, such as the number of a square."""
+    space = env.observation_space
+    parts = [part for _, part in parts_of(space) if part.shape is not None]
+    whole_numbers = all(part.dtype.kind in "iu" for part in parts)
+    return whole_numbers and not (isinstance(space, Box) or has_picture(env))
+
+
+def shows_atari(env: gym.Env) -> bool:
+    """The emulator's own screen, which no wrapper has changed."""
+    screen = env.unwrapped.observation_space
+    return hasattr(env.unwrapped, "ale") and env.observation_space is screen and is_picture(screen)
+
+
+PICTURES = "crop resize grey show_action"
+KINDS = {
+    "vector": Kind(lambda env: True),
+    "continuous": Kind(lambda env: isinstance(env.action_space, Box)),
+    "symbols": Kind(has_symbols),
+    "grid": Kind(lambda env: len(env.observation_space.shape or ()) in (2, 3), PICTURES),
+    "pixels": Kind(has_picture, PICTURES),
+    "ale": Kind(lambda env: hasattr(env.unwrapped, "ale")),
+    "atari": Kind(shows_atari, "noops fire", atari),
+    "mario": Kind(
+        lambda env: isinstance(env, Mario), "noops actions shaping stuck", lambda env, _: env
+    ),
+}
+
+
+def observer(prepared: gym.Env) -> Observe:
+    return next(layer for layer in layers_of(prepared) if isinstance(layer, Observe))
+
+
+def prepare(game: Game, config: Config, training: bool = False, draws: bool = False) -> gym.Env:
+    env = raw_env(game, config, draws)
+    cap: float = math.inf if config.episode_cap else config.default_cap
+    for layer in layers_of(env):
+        if isinstance(layer, wrappers.TimeLimit):
+            cap = math.inf
+            if config.lift_limit:
+                layer._max_episode_steps = sys.maxsize
+    env = Observe(KINDS[config.kinds[-1]].wrap(env, config), config)
+    if config.stack > 1:
+        shape = tuple(observer(env).config.obs_shape)
+        env = wrappers.ReshapeObservation(wrappers.FrameStackObservation(env, config.stack), shape)
+    if config.episode_cap:
+        env = wrappers.TimeLimit(env, config.episode_cap)
+    # A wrapper of your own goes here. It changes the game for evaluation and the scores too.
+    return Referee(env, config, cap, training)
+
+
+# == Random play ==================================================================================
+#
+# Before training, we play at random. That gives the score to beat and the scale of the inputs. It
+# gives the *unit* of the rewards too, their mean size where they are not 0. A learner is paid in
+# that unit, so it is all the same whether a game pays in cents or in millions. And it shows whether
+# the game has a mask, how long its episodes are, and whether its copies leave each other alone.
+
+
+def random_steps(env: gym.Env, seed: int) -> Iterator[tuple]:
+    """Legal moves, for ever. Yields each step's observation, reward and `info`."""
+    observe = observer(env)
+    actions = copy.deepcopy(env.action_space)  # which all copies of a game may share
+    actions.seed(seed)
+    env.reset(seed=seed)
+    while True:
+        action = actions.sample()
+        if observe.legal:
+            chosen = [random.choice(np.flatnonzero(part)) for part in observe.legal]
+            action = np.ravel(observe.config.low) + chosen
+        obs, reward, _, _, info = env.step(action)
+        if "result" in info:
+            env.reset()
+        yield obs, reward, info
+
+
+def allows_copies(env: gym.Env, make_env: Callable) -> bool:
+    """Play one seed's actions alone, and again while a second copy plays."""
+
+    def trace(twin_steps: Iterator) -> list:
+        seen = []
+        with seeded():
+            for obs, reward, _ in islice(random_steps(env, 0), 20):
+                seen.append((hash(obs.tobytes()), reward))
+                with seeded(len(seen)):  # to share a generator does no harm
+                    next(twin_steps, None)
+        return seen
+
+    alone = trace(iter([]))
+    with suppress(Exception), make_env() as twin:
+        unspoiled = trace(random_steps(twin, 1)) == alone
+        return unspoiled or trace(iter([])) != alone  # a game may never repeat anyway
+    return False
+
+
+def registered_goal(raw: gym.Env) -> float | None:
+    """The game's threshold, unless a wrapper may have changed its rewards."""
+    for layer in layers_of(raw)[:-1]:
+        if isinstance(layer, gym.RewardWrapper) or "gymnasium" not in type(layer).step.__module__:
+            return None
+    return getattr(raw.unwrapped.spec, "reward_threshold", None)
+
+
+def random_play(env: Any, config: Config) -> tuple[dict, float, Array]:
+    """Returns the facts that were found, the rewards' unit, and a batch of observations."""
+    seen: list[Array] = []
+    sizes: list[float] = []  # of the rewards
+    episodes = []
+    masks = False
+    least = 400 if config.slow else 2000  # steps; and up to 50 times as many, for three episodes
+    began = time.time()
+    seconds = min(25 if config.slow else 5, 6 * (config.minutes or math.inf))
+    for obs, reward, info in random_steps(env, fresh_seed()):
+        if len(seen) * obs.size < 10_000_000:
+            seen.append(obs)
+        sizes.append(abs(reward))
+        if "result" in info:
+            episodes.append(info["result"])
+        masks |= bool(observer(env).legal)
+        if len(sizes) >= (least if len(episodes) > 2 else 50 * least):
+            break
+        if time.time() > began + seconds:
+            break
+    unit = sum(sizes) / max(1, int(np.count_nonzero(sizes)))
+    if config.reward_scale or config.clip_rewards:
+        unit = 1
+    facts: dict = {"masks": masks}
+    # No return can be higher than that of the largest reward at every step.
+    facts["highest_value"] = max(1, max(sizes) / (unit or 1)) / max(1 - config.gamma, 1 / 5000)
+    longest = max([episode.length for episode in episodes], default=0)
+    facts["default_cap"] = max(config.default_cap, 4 * longest)
+    if time.time() - began > 0.002 * len(sizes) and not config.slow:  # evaluation is costly too
+        facts["eval_pace"] = max(config.eval_pace, 15 * (longest or config.default_cap))
+    if episodes:
+        facts["random_score"] = np.mean([episode.score for episode in episodes])
+        if facts["random_score"] >= (config.goal or 0):  # then it says nothing of this game
+            facts["goal"] = None
+    return facts, unit, np.array(seen)
+
+
+def try_out(game: Game, config: Config) -> tuple[Config, float, tuple]:
+    """Returns the config with what was found, the rewards' unit, and observations, unpacked."""
+    # The trial has no cap of ours, looks for a mask, and keeps every digit.
+    may_mask = config.masks is not False and all(config.choices)
+    dtype = config.dtype if "pixels" in config.kinds or config.dtype == "uint8" else "float64"
+    trial = config.changed(default_cap=1e15, masks=may_mask, dtype=dtype)
+    make_env = partial(prepare, game, trial, training=True)
+    with make_env() as env:
+        takes_seed = inspect.signature(env.unwrapped.reset).parameters
+        if not (config.slow or (takes_seed and isinstance(env.unwrapped.reset(), tuple))):
+            raise UserError("the game is for the old gym. reset(seed=...) must return (obs, info).")
+        facts, reward_unit, seen = random_play(env, config)
+        if not (config.slow or allows_copies(env, make_env)):
+            facts |= dict(one_instance=True, copies=1)
+    shown, numbers = unpack(trial, torch.as_tensor(seen))
+    if shown.abs().max() > 1e5:  # a float32's seven digits are too few for a timestamp
+        facts["dtype"] = dtype
+    return config.changed(**facts), reward_unit, (shown, numbers)
+
+
+# ######################################## PART IV. RUNNING #######################################
+#
+# The learning is all above. What follows makes it a tool: one loop that evaluates, saves and draws
+# for any agent and any game.
+#
+#     to add            write
+#     a flag            a field of Settings, with its help below it
+#     an agent          its loop, and a row of AGENTS
+#     a kind of game    a row of KINDS
+#     other defaults    a row of PRESETS
+#     a curve           a number in the reports that the agent's loop yields
+
+import csv
+import glob
+import hashlib
+import itertools
+import json
+import shlex
+import subprocess
+import uuid
+import zipfile
+from concurrent import futures
+
+import filelock
+from PIL import Image, ImageDraw, ImageOps
+from pydantic import ValidationError
+from tqdm import tqdm
 
 # == Files ========================================================================================
 #
@@ -4684,417 +3062,115 @@ def idle_settings(config: Config) -> dict[str, str]:
 # then renamed. And it may have come from a stranger, so it is read as data and never as code, and
 # none of its links is written through.
 
-FORMAT = 1  # the version of a run's files
-RUN_FILES = (
-    "config.json",
-    "metrics.csv",
-    "best.pt",
-    "last.pt",
-    "curves.png",
-    "best.gif",
-    "best_episode.npz",
-)
+
+def warn(text: str) -> None:
+    tqdm.write(text, file=sys.stderr)  # clear of the progress bar
 
 
-def as_path(name: str | Path) -> Path:
-    return Path(os.path.expanduser(name))
+def flag(name: object) -> str:
+    return f"--{name}".replace("_", "-").replace("-args", "-arg")
 
 
-def replace_when_free(draft: Path, path: Path) -> None:
-    """Windows refuses while a virus scanner is reading either file, so we try for five seconds."""
-    for attempt in range(9):
-        with suppress(PermissionError):
-            return os.replace(draft, path)
-        time.sleep(0.01 * 2**attempt)
-    os.replace(draft, path)
+def checked(values: dict) -> Config:
+    try:
+        return Config(**values)
+    except ValidationError as error:
+        slip = error.errors()[0]
+        raise UserError(f"{flag(slip['loc'][0])} {slip['input']!s:.80}: {slip['msg']}.") from None
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A reader finds the old file or the new one, never half of it."""
+def write(path: Path, data: Any) -> None:
+    """`data` is bytes, or a function that writes to a file."""
     draft = path.with_name(f".{path.name}.part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         draft.unlink(missing_ok=True)  # it may be a link
-        try:
-            with open(draft, "xb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            replace_when_free(draft, path)
-        finally:
-            draft.unlink(missing_ok=True)
-    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError
-        reason = error if isinstance(error, OSError) else error.__context__ or error
-        raise UserError(
-            f"cannot write {path}: {one_line(reason)}. What was saved before is intact. Check the "
-            "path and the free space."
-        ) from error
+        with open(draft, "xb") as file:
+            data(file) if callable(data) else file.write(data)
+            file.flush()
+            os.fsync(file)
+        draft.replace(path)
+    except (OSError, RuntimeError) as error:  # torch.save calls a full disk a RuntimeError
+        raise UserError(f"cannot write {path}: {error.__context__ or error}") from error
+
+
+def write_config(folder: Path, config: Config) -> None:
+    write(folder / "config.json", config.model_dump_json(indent=2).encode())
 
 
 @contextmanager
-def unless_open() -> Iterator[None]:
-    """Windows will not replace a file that is open in a spreadsheet. That must not end a run."""
+def reading(path: object) -> Iterator[None]:
+    """Whatever goes wrong in making sense of this, pass its own words on in one line."""
     try:
         yield
-    except UserError as error:
-        if not isinstance(error.__cause__, PermissionError):
-            raise
-        warn(f"rlgames: {error} Training goes on.")
-
-
-def write(path: Path, data: bytes) -> None:
-    with replacing(path) as file:
-        file.write(data)
-
-
-@contextmanager
-def reading(path: Path, way_out: str = "Restore it from a copy, or train again.") -> Iterator[None]:
-    """Whatever goes wrong in making sense of this file, say so in one line."""
-    if not path.is_file():
-        raise UserError(f"{path} does not exist. Name the folder of a run that has started.")
-    try:
-        yield
-    except UserError:
-        raise
     except Exception as error:
-        raise UserError(f"{path} is damaged, or is not from this run. {way_out}") from error
+        reason = f"it has no {error}" if isinstance(error, KeyError) else str(error)
+        raise UserError(f"cannot use {path}: {' '.join(reason.split()):.300}") from error
 
 
-def check_config(config: Config, path: Path) -> Config:
-    if config["format"] > FORMAT or config["algo"] not in AGENTS:
-        raise UserError(f"{path} comes from a newer rlgames. Upgrade to open it.")
-    if not config.keys() >= {"id", "env", "registered", "own_network", "random_score"}:
-        raise ValueError("entries are missing")
-    box = stored_box(config["spaces"])
-    if box and choices_in(box).tolist() != config["spaces"]["action"]:
-        raise ValueError("the bounds do not fit")
-    sizes = np.append(config["spaces"]["observation"], 1 if box else config["spaces"]["action"])
-    if sizes.dtype != int or sizes.min() < 1:
-        raise ValueError("the spaces make no sense")
-    packed = config["spaces"].get("packed")
-    if packed and config["spaces"]["observation"] != [
-        config["stack"] * sum(Layout(**packed).sizes())
-    ]:
-        raise ValueError("the layout does not fit")
-    if "code" in config and {type(config["code"][part]) for part in ("agent", "game")} != {str}:
-        raise ValueError("the fingerprints are no text")
-    return {"kind": "vector"} | config | read_settings(config["algo"], config)
+def migrate(saved: dict) -> dict:
+    """Turn a checkpoint of any release, or just its {"config": ...}, into one of today's."""
+    old = saved["config"]
+    if old["format"] > 2 or old["algo"] not in AGENTS:
+        raise ValueError(f"this rlgames lacks its agent, {old['algo']}, or its format. Upgrade.")
+    if old["format"] == 2:
+        return saved | {"config": checked(old)}
+    kinds = [old["kind"]]
+    if old["kind"] in ("atari", "mario", "desktop"):
+        kinds.insert(0, "pixels")
+    defaults = preset(old["algo"], kinds, {"shaping": old["shaping"]})
+    config = {name: defaults[name] for name in defaults if name in old or name not in FLAGS}
+    config |= dict(masks=False, split=False, soft_clip=False)  # the first release had none
+    config |= {k: v for k, v in old.items() if k in Config.model_fields and v not in (None, [], ())}
+    config |= dict(format=2, rules=1, kinds=kinds, code=str(old.get("code")))
+    if old["minutes"]:
+        config["steps"] = old["steps"]
+    if "reward_unit" in old:  # which was measured
+        config["reward_scale"] = None
+    if config.get("env_args", {}).get("obs_type") == "ram":  # which had no frame skip
+        config["env_args"].setdefault("frameskip", 1)
+    first, *rest = old["spaces"]["observation"]
+    frame = old["spaces"].get("packed", {"shape": [first // old["stack"], *rest], "numbers": 0})
+    choices = np.array(old["spaces"]["action"])
+    low, high = np.array(old["spaces"].get("bounds", [0 * choices] * 2), old["spaces"].get("dtype"))
+    config |= dict(shown=frame["shape"], numbers=frame["numbers"], choices=choices.ravel().tolist())
+    config |= dict(low=low.tolist(), high=high.tolist())
+
+    def renamed(tree: Any) -> Any:  # RBI had another class of LSTM, and another word for its state
+        if not isinstance(tree, dict):
+            return tree
+        names = (re.sub(r"^(lstm.*)_l0", r"\1", re.sub("^memory$", "hidden", k)) for k in tree)
+        return dict(zip(names, map(renamed, tree.values())))
+
+    return renamed(saved) | {"config": checked(config), "reward_unit": old.get("reward_unit", 1)}
 
 
-def read_config(run: Path) -> Config:
-    path = run / "config.json"
-    with reading(path):
-        return check_config(json.loads(path.read_bytes()), path)
+def read_config(folder: Path) -> Config:
+    with reading(path := folder / "config.json"):
+        return migrate({"config": json.loads(path.read_bytes())})["config"]
 
 
-def write_config(run: Path, config: Config) -> None:
-    plain = {k: str(v) if v in (math.inf, -math.inf) else v for k, v in config.items()}
-    write(run / "config.json", json.dumps(plain, indent=2).encode() + b"\n")  # JSON has no inf
-
-
-def read_checkpoint(path: Path, run_id: str | None = None) -> Config:
-    with zipfile.ZipFile(path) as archive:
+def read_checkpoint(run: str | Path) -> dict:
+    """A run's folder stands for its best.pt."""
+    path = Path(run).expanduser()
+    if path.is_dir():
+        path /= "best.pt"
+    with reading(path), zipfile.ZipFile(path) as archive:
         if archive.testzip():  # torch stores checksums, but does not look at them
-            raise ValueError("wrong checksum")
-    # Mapped, not read, so that memory need not hold a replay twice.
-    saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    if run_id not in (None, saved["config"]["id"]):
-        raise ValueError("another run's checkpoint")
-    return saved | {"config": check_config(saved["config"], path)}
+            raise ValueError("its checksum is wrong")
+        # Mapped, not read, so that memory need not hold a replay twice.
+        return migrate(torch.load(path, "cpu", weights_only=True, mmap=True))
 
 
-def write_checkpoint(path: Path, saved: Config) -> None:
-    with replacing(path) as file:
-        torch.save(saved, file)
-
-
-def read_metrics(run: Path) -> list[Numbers]:
-    """Also as a spreadsheet saves it: with other separators, decimal commas or empty rows."""
-    path = run / "metrics.csv"
-    with reading(path):
-        text = path.read_text("utf-8-sig", errors="replace")
-        if not (header := re.search(r"(?mi)^(?=.*\bstep\b).*?([,;\t|])", text)):
-            raise UserError(f"{path} has no column step. Save it as CSV in UTF-8, with its header.")
-        table = io.StringIO(text[header.start() :])
-        names, *lines = csv.reader(table, delimiter=header[1], skipinitialspace=True)
-    names = ["_".join(name.lower().split()) for name in names]
-    cells = [{k: v.strip() for k, v in zip(names, line) if k and v.strip()} for line in lines]
-    numeric = {k for row in cells for k, v in row.items() if re.match(r"-?\d", v)}  # not remarks
-    cells = [{k: v for k, v in row.items() if k in numeric} for row in cells]
-    has_points = any("." in value for row in cells for value in row.values())
-
-    def number(name: str, value: str) -> float:
-        grouped = name == "step" and re.search(r"[.,]\d{3}$", value)  # 1.000 may be a thousand
-        with suppress(ValueError):
-            if not grouped:
-                return float(value if has_points else value.replace(",", "."))
-        raise UserError(
-            f"{path} has {value or 'nothing'} in the column {name}. Save plain numbers, with one "
-            "sort of decimal mark and no separator of thousands."
-        )
-
-    rows = [{k: number(k, v) for k, v in ({"step": ""} | row).items()} for row in cells if row]
-    return sorted(rows, key=lambda row: row["step"])
-
-
-def write_metrics(run: Path, rows: list[Numbers]) -> None:
-    names = dict.fromkeys(itertools.chain(("step", "seconds", "score", "eval_score"), *rows))
-    text = io.StringIO()
-    writer = csv.DictWriter(text, names, lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(rows)
-    with unless_open():
-        write(run / "metrics.csv", text.getvalue().encode())
-
-
-def disarm_links(folder: Path) -> None:
-    """A run's files are replaced, never written through. The lock and the subfolders need care."""
-    lock = folder / ".lock"
-    if lock.is_symlink() or (lock.is_file() and lock.stat().st_nlink > 1):
-        lock.unlink()
-    for name in ("snapshots", ".wandb", *LOGS):
-        for path in (folder / name, *(folder / name).glob("*")):
-            if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder)):
-                raise UserError(f"{path} is a link that leads out of the run. Remove it.")
-
-
-def claim(folder: Path, stack: ExitStack) -> None:
+def claim(folder: Path) -> Any:
     """Be the only process that writes here. The system lifts the lock if we are killed."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        disarm_links(folder)
-        stack.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
-    except filelock.Timeout:
-        raise UserError(f"another process is training in {folder}. Stop it, or wait.") from None
-    except OSError as error:
-        raise UserError(f"cannot write in {folder}: {error.strerror}. Try another --out.") from None
-
-
-def new_folder(config: Config) -> Path:
-    """A folder under runs/ that is ours alone, even if other runs start at the same moment."""
-    name = config["env"].rpartition(":")[2]
-    game = re.sub(r"[^\w-]+", "-", Path(name).stem if as_path(name).is_file() else name)
-    for number in itertools.count(1):
-        folder = Path("runs", f"{game}-{config['algo']}-{number}")
-        try:
-            folder.mkdir(parents=True)
-            break
-        except OSError as error:
-            if not folder.exists():
-                raise UserError(f"cannot make {folder}: {error.strerror}. Use --out.") from None
-    return folder
-
-
-# == Fingerprints =================================================================================
-#
-# Two runs with the same settings are not the same experiment if the loss was edited between them,
-# or if each was handed another lambda. So a run records a hash of the code that it really ran. That
-# is read from the compiled functions, which have no comments.
-
-
-def is_library(thing: object) -> bool:
-    module = getattr(thing, "__module__", None) or ""
-    installed = "-packages" in (getattr(sys.modules.get(module), "__file__", None) or "")
-    return module != __name__ and (installed or module.split(".")[0] in sys.stdlib_module_names)
-
-
-def pieces_of_code(code: types.CodeType, names: dict) -> Iterator:
-    for step in dis.get_instructions(code):
-        if isinstance(step.argval, types.CodeType):
-            yield from pieces_of_code(step.argval, names)
-        elif step.opname != "NOP":
-            yield step.opname
-            yield step.argval
-        if step.opname == "LOAD_GLOBAL":
-            value = names.get(step.argval)
-            if not (isinstance(value, dict) and names["__name__"] == __name__):  # as AGENTS is
-                yield value
-
-
-def pieces_of(thing: Any) -> Iterable:
-    """What a function, a class or some data is made of."""
-    if isinstance(thing, partial):
-        return thing.func, thing.args, thing.keywords
-    if isinstance(thing, dict | list | tuple):
-        return thing.items() if isinstance(thing, dict) else thing
-    if isinstance(thing, set | frozenset | np.ndarray):
-        return [thing.tobytes()] if isinstance(thing, np.ndarray) else sorted(map(str, thing))
-    if not callable(thing):
-        return [type(thing).__name__]
-    thing = inspect.unwrap(getattr(thing, "__func__", thing))
-    if is_library(thing) or not isinstance(thing, type | types.FunctionType):
-        return [getattr(thing, "__qualname__", type(thing).__name__)]
-    if isinstance(thing, type):
-        own = [v for k, v in vars(thing).items() if inspect.isfunction(v) or k[0] != "_"]
-        return *thing.__bases__, *own
-    closed_over = [cell.cell_contents for cell in thing.__closure__ or ()]
-    return *pieces_of_code(thing.__code__, thing.__globals__), thing.__defaults__, *closed_over
-
-
-def fingerprint(*things: object) -> str:
-    """Of these things, and of all that they name outside the libraries."""
-    found = list(things)
-    seen = set()
-    digest = hashlib.sha256()
-    for thing in found:
-        if isinstance(thing, str | bytes | int | float | np.generic | None):
-            digest.update(repr(thing).encode())
-        elif id(thing) not in seen:
-            seen.add(id(thing))
-            with suppress(ValueError):  # a variable that is not yet set
-                found += pieces_of(thing)
-    return digest.hexdigest()[:8]
-
-
-def game_code(source: Source) -> str:
-    with making(source.name):
-        factory = source.factory()
-    return "" if source.registered else fingerprint(getattr(factory, "entry_point", factory))
-
-
-# == Building networks ============================================================================
-#
-# A run's settings say how to build its network, for the first time or again.
-
-Encoder = Callable[[tuple[int, ...]], nn.Module]
-MOST_ACTIONS = 1_000_000
-MOST_Q_VALUES = 10_000
-MOST_WEIGHTS = 200_000_000
-LIGHT = 500_000  # with fewer weights, threads spend longer sharing out the work than doing it
-
-
-class Unpacking(nn.Module):
-    """An encoder for packed observations. A last layer joins a picture's features and numbers."""
-
-    def __init__(self, layout: Layout, stack: int, encoder: nn.Module, width: int) -> None:
-        super().__init__()
-        self.layout = layout
-        self.encoder = encoder
-        if layout.numbers:
-            self.rescale = Rescale([stack * layout.numbers], soft_clip=True)
-            self.numbers = small_encoder([stack * layout.numbers], 64)
-            self.join = nn.Sequential(nn.Linear(width + 64, width), nn.LayerNorm(width), nn.ReLU())
-
-    def forward(self, obs: Tensor) -> Tensor:
-        shown, numbers = self.layout.unpack(obs)
-        features = self.encoder(shown)
-        if not self.layout.numbers:
-            return features
-        return self.join(torch.cat([features, self.numbers(self.rescale(numbers))], 1))
-
-
-def mask_places(sizes: list[int], has_heads: bool) -> Tensor:
-    """For Mask. The flags are an observation's last entries, so these count back from its end."""
-    starts = np.cumsum(sizes) - sizes - sum(sizes)
-    if has_heads:  # (parts, choices, 1); Heads rules out a short part's padding by itself
-        return torch.tensor(starts[:, None] + np.arange(max(sizes))).clamp(max=-1)[..., None]
-    return torch.tensor(starts + np.indices(sizes).reshape(len(sizes), -1).T)
-
-
-def make_encoder(config: Config, shape: tuple, own: Encoder | None) -> tuple[nn.Module, int]:
-    """The encoder, and its width."""
-    name = config["encoder"]
-    width = config["hidden"]
-    if own:
-        encoder = own(shape)
-        features = tuple(encoder.eval()(torch.zeros(1, *shape)).shape)
-        if len(features) != 2:
-            raise UserError(f"network= must give (batch, features), not {features}. Flatten it.")
-        return encoder, features[1]
-    if name == "dense":
-        rescale = Rescale(shape, config["soft_clip"])
-        return nn.Sequential(rescale, small_encoder(shape, width)), width
-    if len(shape) == 3:
-        rescale = PictureInput(shape, config["soft_clip"], config["shift"])
-        return nn.Sequential(rescale, pixel_encoder(shape, width, name)), width
-    raise UserError(f"--encoder {name} needs a game that shows a picture. Leave it out.")
-
-
-def assemble(config: Config, own: Encoder | None = None) -> nn.Module:
-    spaces = config["spaces"]
-    if "packed" in spaces:
-        layout = Layout(**spaces["packed"])
-        encoder, width = make_encoder(config, layout.stacked(config["stack"]), own)
-        encoder = Unpacking(layout, config["stack"], encoder, width)
-    else:
-        encoder, width = make_encoder(config, tuple(spaces["observation"]), own)
-    agent = AGENTS[config["algo"]]
-    sizes = np.ravel(spaces["action"]).tolist()
-    actions = sizes if agent.has_heads else math.prod(sizes)
-    network = agent.network(part_of(config, agent.config), encoder, width, actions)
-    for layer in network.modules():
-        if isinstance(layer, Mask) and config["masks"]:
-            layer.places = mask_places(sizes, agent.has_heads)
-    return network
-
-
-def agent_code(algo: str, own: Encoder | None) -> str:
-    agent = AGENTS[algo]
-    return fingerprint(agent.loop, agent.network, agent.state, own or make_encoder)
-
-
-def count_weights(network: nn.Module) -> int:
-    return sum(weight.numel() for weight in network.parameters())
-
-
-def check_size(config: Config) -> int:
-    """Refuse a network that is too large before it takes any memory. Returns its weights' count."""
-    check_inputs(math.prod(config["spaces"]["observation"]))
-    sizes = np.ravel(config["spaces"]["action"]).tolist()
-    if not (AGENTS[config["algo"]].has_heads or all(sizes)):
-        raise UserError(
-            f"{config['env']} has continuous actions, and {config['algo']} can only choose among "
-            "discrete ones. Use --algo ppo."
-        )
-    if (count := len(sizes) * max(sizes)) > MOST_ACTIONS:
-        raise UserError(
-            f"the game has {count:,} actions, and the limit is {MOST_ACTIONS:,}. Split them into "
-            "the parts of a MultiDiscrete."
-        )
-    if not AGENTS[config["algo"]].has_heads and (count := math.prod(sizes)) > MOST_Q_VALUES:
-        raise UserError(f"the game has {count:,} actions, too many to value each. Use --algo ppo.")
-    if config["own_network"]:
-        return 0
-    with torch.device("meta"), torch.random.fork_rng([]):  # tensors with shapes but no numbers
-        count = count_weights(assemble(config))
-    if count > MOST_WEIGHTS:
-        raise UserError(
-            f"the network would have {count:,} weights, and the limit is {MOST_WEIGHTS:,}. "
-            "Lower --hidden, or give it a smaller observation."
-        )
-    return count
-
-
-def build_network(config: Config, own: Encoder | None) -> nn.Module:
-    if own and not config["own_network"]:
-        raise UserError("this run was trained with the built-in network. Leave network= out.")
-    if config["own_network"] and not own:
-        raise UserError("this run was trained with your own network. From Python, pass network=.")
-    check_size(config)
-    return assemble(config, own)
-
-
-def inherit(network: nn.Module, weights: dict[str, Tensor], origin: str) -> None:
-    """Take over each of another run's layers that fits, and say which did not."""
-    kept = 0
-    fresh = []
-    for name, layer in network.named_modules():
-        own = {k: v for k, v in layer.state_dict().items() if "." not in k}
-        theirs = {k: weights.get(f"{name}.{k}", torch.empty(0)) for k in own}
-        fits = all(own[k].shape == theirs[k].shape for k in own)
-        if isinstance(layer, Rescale):  # it suits this game only if the two look alike
-            if fits and ((theirs["centre"] - layer.centre).abs() < layer.spread).all():
-                layer.load_state_dict(theirs)
-        elif own and fits:
-            layer.load_state_dict(theirs, strict=False)
-            kept += 1
-        elif own:
-            fresh.append(f"{name} ({type(layer).__name__})")
-    if not kept:
-        raise UserError(f"no layer of {origin} fits this network. Leave --init-from out.")
-    rest = f"These did not fit, and start afresh: {', '.join(fresh)}." if fresh else "All fit."
-    warn(f"Layers taken from {origin}: {kept}. {rest}")
+    for path in *folder.glob("*"), *folder.glob("*/*"):
+        hard_link = path.name == ".lock" and path.lstat().st_nlink > 1
+        if hard_link or not path.resolve().is_relative_to(folder.resolve()):
+            raise UserError(f"{path} is a link that may lead out of the run. Remove it.")
+    with reading(folder), suppress(filelock.Timeout):
+        return filelock.FileLock(folder / ".lock", timeout=0).acquire()
+    raise UserError(f"another process is training in {folder}. Stop it, or wait.")
 
 
 # == Policies =====================================================================================
@@ -5103,2398 +3179,1153 @@ def inherit(network: nn.Module, weights: dict[str, Tensor], origin: str) -> None
 # game as it was prepared in training.
 
 
+def build_network(config: Config, own: Callable | None, seen: tuple = ()) -> Torso:
+    """`seen` is from random play, unpacked. A network whose weights will be loaded needs none."""
+    if bool(own) != config.own_network:
+        raise UserError("a run needs the same network= that it began with, or none if it had none.")
+    shown, numbers = seen or unpack(config, torch.zeros(2, *config.obs_shape))
+    shown = shown.double() if config.dtype == "float64" else shown.float()
+    encoder = own(tuple(shown.shape[1:])) if own else make_encoder(config, shown)
+    features = encoder.eval()(shown[:1].float())
+    if features.ndim != 2:
+        raise UserError(f"network= must give (batch, features), not {features.shape}. Flatten it.")
+    if config.frame_shape != config.shown:
+        encoder = Unpacking(config, encoder, features.shape[1], numbers)
+    return AGENTS[config.algo].network(config, encoder, features.shape[1])
+
+
 class Policy:
-    """Call it with an observation of the prepared game, and it gives the action.
+    """Call it with an observation of the prepared game, and it gives the game's own action.
 
     From Q-values it takes the highest, from a softmax it draws, and from a Gaussian the mean.
+    `outputs` then has a batch of one: of q_values, of probabilities, or of means and spreads.
     """
 
-    def __init__(self, network: nn.Module, config: Config) -> None:
+    def __init__(self, network: Any, reward_unit: float) -> None:
         self.network = network.eval()
-        self.config = config
-        self.device = device_of(network)
-        self.sizes = config["spaces"]["action"]
-        self.box = stored_box(config["spaces"])  # if its actions are continuous
-        self.to_bounds = to_bounds(self.box) if self.box else None
-        self.draws = False  # known after the first action
+        self.config = network.config
+        self.reward_unit = reward_unit  # 0, until a reward has been seen
+        self.outputs: dict = {}
         self.reset()
 
-    def reset(self, *seeds: int) -> None:
-        """Forget the episode so far. Call it before each new one. A seed fixes what is drawn."""
-        self.generators = [np.random.default_rng(seed) for seed in seeds or [fresh_seed()]]
-        self.hidden = ()
-        self.chosen = np.empty(0)  # the last actions, as (batch, heads)...
-        # ...and their Q-values or log π, as (batch, heads, choices), or else μ and σ,
-        # as (batch, parts, 2)
-        self.basis: Array = np.empty(0)
-        self.value: Tensor | None = None  # the return that it expected, if it has a view on that
+    def reset(self, copies: int = 1) -> None:
+        """Forget the episode so far. Call it before each new one."""
+        self.hidden = self.network.tensor(torch.zeros(copies, self.network.hidden_size))
 
     @torch.inference_mode()
-    def act(self, batch: Array) -> list[Action]:
-        """The actions for a batch of observations, one for each seed of `reset`."""
-        obs = torch.as_tensor(batch, dtype=torch.float32, device=self.device)
-        if step := getattr(self.network, "acting_step", None):
-            output, self.hidden = step(obs, self.hidden)
-        else:
-            output = self.network(obs)
-        output, self.value = output if isinstance(output, tuple) else (output, None)
-        unit = self.config.get("reward_unit") or 1  # values are shown in the game's own unit
-        if self.value is not None:
-            self.value = self.value * unit
-        if self.box and self.to_bounds:
-            self.basis = torch.stack([output.mean, output.stddev], -1).cpu().numpy()
-            self.basis = self.basis.reshape(len(obs), -1, 2)
-            return list(self.to_bounds(self.basis[..., 0].reshape(-1, *self.box.shape)))
-        self.draws = not isinstance(output, Tensor)
-        if self.draws:  # the largest logit after Gumbel noise is a draw from π
-            logits = getattr(output, "base_dist", output).logits
-            self.basis = logits.reshape(len(obs), -1, logits.shape[-1]).cpu().numpy()
-            noise = [generator.gumbel(size=self.basis.shape[1:]) for generator in self.generators]
-            self.chosen = parts = (self.basis + noise).argmax(-1)
-        else:
-            self.value = output.amax(1) * unit
-            q = output[:, None].cpu().numpy()
-            self.chosen = q.argmax(-1)
-            self.basis = np.where(q > ILLEGAL, q, -np.inf) * unit
-            parts = np.transpose(np.unravel_index(self.chosen[:, 0], self.sizes))
-        return parts[:, 0].tolist() if isinstance(self.sizes, int) else list(parts)
+    def act(self, obs: Array) -> tuple[Tensor, Array]:
+        """For a batch: the actions, and the returns that the network expects, or else NaN."""
+        output = self.network(self.network.tensor(obs), self.hidden)
+        self.hidden = output.hidden
+        unit = self.reward_unit or 1
+        if output.q is not None:
+            q = unit * (output.q if output.log_beta is None else unscale_value(output.q))
+            if self.config.masks:
+                q[output.q == ILLEGAL] = -math.inf
+            self.outputs = {"q_values": q}
+            values, actions = q.max(1)
+            return actions, values.cpu().numpy()
+        values = np.full(len(obs), np.nan) if output.value is None else output.value.cpu().numpy()
+        parts = output.pi.base_dist
+        if all(self.config.choices):
+            self.outputs = {"probabilities": parts.probs[:, ~self.network.padding]}
+            return parts.sample(), unit * values
+        centre, radius = torch.tensor(np.reshape(centre_and_radius(self.config), (2, -1)))
+        means = centre + radius * parts.mean.cpu()
+        self.outputs = {"means": means, "spreads": radius * parts.stddev.cpu()}
+        return parts.mean, unit * values
 
-    def bars(self) -> list[tuple[float, bool]]:
-        """The Q-value or probability of each choice in the last action, and if it was taken."""
-        if not len(self.chosen):
-            return []
-        heads = self.basis[0]
-        if self.draws:
-            heads = [np.exp(head[:size]) for head, size in zip(heads, np.ravel(self.sizes))]
-        pairs = zip(heads, self.chosen[0].tolist())
-        return [(bar, i == taken) for head, taken in pairs for i, bar in enumerate(head.tolist())]
+    def __call__(self, obs: Any) -> Any:
+        shape = self.config.obs_shape
+        if np.size(obs) != math.prod(shape):
+            raise UserError(f"the policy needs observations of {shape}. Use make_env(run=...).")
+        floats = np.promote_types(self.config.dtype, "float32")
+        chosen, _ = self.act(np.array(obs, floats).reshape(1, *shape))
+        action = own_actions(self.config, chosen)[0]
+        return int(action) if isinstance(action, np.integer) else np.asarray(action)
 
-    def gaussian(self) -> tuple[Array, Array]:
-        """μ and σ for each part of the last action, in the game's unit and before any clip."""
-        centre, radius = centre_and_radius(cast(Box, self.box))
-        means, spreads = self.basis[0].T
-        return centre.ravel() + radius.ravel() * means, radius.ravel() * spreads
-
-    def __call__(self, obs: Array) -> Action:
-        shape = self.config["spaces"]["observation"]
-        if [n for n in np.shape(obs) if n > 1] != [n for n in shape if n > 1]:
-            raise UserError(
-                f"the policy needs one observation of shape {shape}. Use make_env(run=...), which "
-                "prepares the game as it was in training."
-            )
-        return self.act(np.array(obs, np.float32).reshape(1, *shape))[0]
+    def save(self, path: Path, **saved: object) -> None:
+        saved |= dict(config=self.config.model_dump(), reward_unit=self.reward_unit)
+        write(path, partial(torch.save, saved | {"weights": self.network.state_dict()}))
 
 
-def read_policy(run: str | Path, run_id: str | None = None) -> Config:
-    path = as_path(run)
-    if not path.is_file():
-        path /= "best.pt"
-    way_out = "Delete it, and resume again." if run_id else "Name a run, or one of its snapshots."
-    with reading(path, way_out):
-        saved = read_checkpoint(path, run_id)
-        return saved | {"weights": {k: v.clone() for k, v in saved["weights"].items()}}
-
-
-def stored_policy(run: str | Path, network: Encoder | None = None) -> Policy:
-    saved = read_policy(run)
-    built = build_network(saved["config"], network)
-    try:
-        built.load_state_dict(saved["weights"])
-    except RuntimeError as error:
-        way_out = "Pass the network= that it had." if network else "Undo any edit to the network."
-        raise UserError(f"the weights in {run} do not fit. {way_out}") from error
-    return Policy(built, saved["config"])
-
-
-def maker(source: Source, kind: Kind, config: Config) -> Maker:
-    """It takes the kind's record along, since a worker may not have heard of a user's own."""
-    settings: Config = vars(part_of(config, kind.config)) | {
-        "reward_unit": config.get("reward_unit")
-    }
-    return partial(prepare, source, kind=kind, draws=False, **settings)
-
-
-def is_harmless(value: object) -> bool:
-    """A number, a boolean or a plain word. Anything else may be a path."""
-    if isinstance(value, str):
-        return bool(re.fullmatch(r"[\w-]+", value))
-    return isinstance(value, int | float | None)
-
-
-def is_trusted(config: Config) -> bool:
-    """Whether its game can be made with no --env."""
-    return config["registered"] and all(map(is_harmless, (config["env_args"] or {}).values()))
-
-
-def game_of(config: Config, env: Game | None, env_args: dict | None = None) -> Maker:
-    """Makes a run's game. Only a registered id is taken on trust: any other name can run code."""
-    if env is None and not (config["registered"] and source_of(config["env"]).registered):
-        raise UserError(
-            f"this run played {config['env']!r}, and a run may not make us execute code. "
-            "If you trust that game, name it again with --env."
-        )
-    kept = {k: v for k, v in (config["env_args"] or {}).items() if k not in (env_args or {})}
-    if env is None and (risky := {k: v for k, v in kept.items() if not is_harmless(v)}):
-        raise UserError(
-            f"this run gives its game {risky!r:.200}, and a run may not hand over a path. If you "
-            f"trust that, name the game again with --env {config['env']}."
-        )
-    config = config | {"env_args": kept | (env_args or {})}
-    source = source_of(env or config["env"])
-    stored = {name: config[name] for name in settings_of(*game_configs())}
-    with closing(prepare(source, draws=False, **stored)) as game:
-        if spaces_of(game) != config["spaces"]:
-            raise UserError(
-                f"this run needs a game with {config['spaces']}, not {spaces_of(game)}. "
-                f"Use --env {config['env']}, with the arguments that it was trained with."
-            )
-    return maker(source, kind_of(game), config)
-
-
-def make_env(
-    env: Game | None = None,
-    *,
-    run: str | Path | None = None,
-    training: bool = False,
-    **settings: object,
-) -> gym.Env:
-    """The prepared game that a policy from `load` plays: its own rewards, and whole episodes.
-
-    With `run`, it is prepared as in that run, and `env` is needed unless it was a registered id.
-    Without, `env` is anything that `train` takes (CartPole-v1 by default), and `settings` are the
-    game's, such as resize=84. `training` gives the game as a learner gets it, with shaped rewards.
-    """
-    known = settings_of(*game_configs())
-    if unknown := settings.keys() - known.keys():
-        raise UserError(f"make_env has no setting {min(unknown)}. It takes {', '.join(known)}.")
-    checked = {name: known[name].read(value) for name, value in without_none(settings).items()}
-    if not run:
-        return prepare(env or "CartPole-v1", training, **checked)
-    make = game_of(read_policy(run)["config"], env, checked.pop("env_args", None))
-    return make(training=training, draws=True, **checked)
-
-
-def load(run: str | Path, *, network: Encoder | None = None) -> Policy:
-    """The best policy of a run, or the one in a snapshot's file. Nothing in the run is executed.
+def load(run: str | Path, *, network: Callable | None = None) -> Policy:
+    """The best policy of a run, or the one in a .pt file. Nothing in the run is executed.
 
     `network` is the factory that `train` was given, if any.
     """
-    return stored_policy(run, network)
+    saved = read_checkpoint(run)
+    with seeded():
+        built = build_network(saved["config"].changed(device_used="cpu"), network)
+    with reading(run):
+        built.load_state_dict(saved["weights"])
+    return Policy(built, saved["reward_unit"])
+
+
+def name_of(env: Game) -> str:
+    return getattr(env, "__name__", "game").strip("<>") if callable(env) else str(env)
+
+
+def is_trusted(config: Config) -> bool:
+    """Any name but a registered id can run code, and any argument but a plain one may be a path."""
+    known = re.fullmatch(MARIO_IDS, config.env) or isinstance(registered(config.env), EnvSpec)
+    texts = [str(value) for value in config.env_args.values() if not isinstance(value, float)]
+    return bool(known and re.fullmatch(r"[\w-]*", "".join(texts)))
+
+
+def game_of(config: Config, env: Game, env_args: dict | None = None) -> tuple[Game, Config]:
+    """The game for a stored run, and the config with which to play it."""
+    if not (env or is_trusted(config)):
+        raise UserError(
+            f"this run played {config.env!r} with {config.env_args}, and a run may not make us "
+            "execute code. If you trust that game, name it again with --env."
+        )
+    env = env or config.env
+    config = config.changed(env=name_of(env), env_args=config.env_args | (env_args or {}))
+    with prepare(env, config) as prepared:
+        found = observer(prepared).config
+    wanted, seen = (c.model_dump(include={"shown", "numbers", "choices"}) for c in (config, found))
+    if wanted != seen:
+        raise UserError(f"this run needs a game with {wanted}, not {seen}. See --env.")
+    alone = getattr(prepared.unwrapped, "one_instance", config.one_instance)
+    return registered(env), config.changed(dtype=found.dtype, one_instance=alone)
+
+
+def make_env(env: Game = None, *, run: str | Path, env_args: dict | None = None) -> gym.Env:
+    """The game as a run prepared it, for a policy from `load`: with its own rewards, and whole
+    episodes. `env` is needed unless the run played a registered id."""
+    return prepare(*game_of(read_checkpoint(run)["config"], env, env_args), draws=True)
+
+
+# == Starting a run ===============================================================================
+#
+# A new run's config comes from the presets, the user's flags and what playing the game shows. All
+# that can be checked is checked before anything is written.
+
+SOURCE = Path(__file__).read_bytes()  # as it was when it was imported
+
+
+def code_hash(env: Game, config: Config) -> str:
+    """Of this file and the game's, comments aside. Runs that differ in it are never averaged."""
+    if callable(env) or config.own_network:  # we cannot see all that a function depends on
+        return uuid.uuid4().hex[:8]
+    place = config.env.rpartition(":")[0] or config.env
+    path = Path(getattr(sys.modules.get(place), "__file__", place)).expanduser()
+    game = path.read_bytes() if path.is_file() else b""
+    if path.suffix == ".py":
+        game = ast.dump(ast.parse(game)).encode()
+    return hashlib.sha256(re.sub(rb"\s*#.*", b"", SOURCE) + game).hexdigest()[:8]
+
+
+def settings_for(config: Config) -> list[str]:
+    """All but those of other agents and other kinds of game."""
+    rows: dict = {**AGENTS, **KINDS}
+    special = " ".join(row.settings for row in rows.values()).split()
+    own = " ".join(rows[name].settings for name in (config.algo, *config.kinds)).split()
+    return [name for name in FLAGS if name in own or name not in special]
+
+
+def configure(algo: Any, env: Game, given: dict, own_network: bool = False) -> Config:
+    """The config of a new run, but for what random play will show."""
+    if algo not in AGENTS:
+        raise UserError(f"choose an agent with --algo: {', '.join(AGENTS)}.")
+    with reading("--env-arg, which takes only numbers, words and lists"):
+        ast.literal_eval(repr(given.get("env_args")))
+    facts: dict = dict(algo=algo, env=name_of(env), own_network=own_network, split=not own_network)
+    with raw_env(env, checked(given | facts)) as raw:
+        facts["kinds"] = [name for name, kind in KINDS.items() if kind.matches(raw)]
+        facts["goal"] = registered_goal(raw)
+    config = checked(preset(algo, facts["kinds"], given) | given | facts)
+    if foreign := given.keys() - settings_for(config):
+        raise UserError(f"{algo} on {config.env} has no setting {flag(min(foreign))}.")
+    with prepare(env, config.changed(masks=False)) as prepared:
+        return observer(prepared).config.changed(masks=config.masks)
+
+
+def check_request(config: Config) -> None:
+    """Refuse what cannot work, or cannot fit into this computer."""
+    inputs = math.prod(config.obs_shape)
+    outputs = sum(config.choices)
+    copies = config.copies * config.actors
+    needed = 0  # bytes
+    if AGENTS[config.algo].network is QNetwork:
+        if not all(config.choices):
+            raise UserError(f"{config.algo} cannot choose continuous actions. Use --algo ppo.")
+        if config.warmup >= (config.steps or math.inf):
+            raise UserError(f"--warmup {config.warmup} leaves none of the --steps for learning.")
+        if config.replay_size < (least := 2 * copies * (config.stack + config.rollout)):
+            raise UserError(f"--replay-size must be {least} or more, with so many --copies.")
+        outputs = math.prod(config.choices) * max(config.bins, 1)
+        frame_bytes = inputs // config.stack * np.dtype(config.dtype).itemsize
+        needed = config.replay_size * (frame_bytes + 50)
+    batch = max(config.batch_size, copies * config.rollout)
+    needed += (inputs + config.hidden + outputs) * (32 * config.hidden + 16 * batch)
+    if needed > psutil.virtual_memory().total:
+        raise UserError(
+            f"with {inputs:,} inputs and {outputs:,} outputs, this needs {needed / 1e9:,.0f} GB of "
+            "memory. Lower --replay-size, --hidden, --copies or --resize, split a large Discrete "
+            "into a MultiDiscrete, or use --algo ppo."
+        )
+    if config.real_time and (config.render or (config.one_instance and copies > 1)):
+        raise UserError("a desktop game cannot wait for --render, and one window is one copy.")
+
+
+def is_small(config: Config) -> bool:
+    """Handing its work to a GPU, or to several threads, would take longer than doing it."""
+    return config.encoder == "dense" and (math.prod(config.shown) < 4000 or config.real_time)
+
+
+def pick_device(config: Config) -> str:
+    if config.algo == "a3c" or (config.device == "auto" and is_small(config)):
+        return "cpu"  # A3C shares its weights in main memory
+    found = ["cpu", "mps"] if torch.backends.mps.is_available() else ["cpu"]
+    oldest = min(map(int, re.findall(r"sm_(\d+)", str(torch.cuda.get_arch_list()))), default=0)
+    for i in reversed(range(torch.cuda.device_count())):  # torch's builds drop the old cards
+        if torch.cuda.get_device_capability(i) >= divmod(oldest, 10):
+            found.append(f"cuda:{i}")
+    if config.device in ("auto", found[-1].partition(":")[0]):
+        return found[-1]
+    if config.device not in found:
+        raise UserError(f"torch cannot use {config.device} here. Use --device {' or '.join(found)}")
+    return config.device
+
+
+def first_policy(game: Game, config: Config, own: Callable | None) -> Policy:
+    """An agent's before its first step. Its config has the facts that random play has shown."""
+    with seeded(config.seed):
+        config, reward_unit, seen = try_out(game, config)
+        network = build_network(config, own, seen)
+    if config.init_from:
+        shapes = {name: weight.shape for name, weight in network.named_parameters()}
+        weights = read_checkpoint(config.init_from)["weights"]
+        fitting = {name: w for name, w in weights.items() if shapes.get(name) == w.shape}
+        network.load_state_dict(fitting, strict=False)
+        warn(f"{len(fitting)} of {len(shapes)} tensors of weights come from {config.init_from}.")
+    if not np.isfinite(np.append(config.low, config.high)).all():
+        warn("An action with no bound is explored in units of 1. For another size, bound it.")
+    return Policy(network, reward_unit)
+
+
+def new_state(network: Any) -> State:
+    config = network.config
+    if config.algo == "a3c" and "running_mean" in str(list(network.state_dict())):
+        raise UserError("A3C's workers cannot share BatchNorm's means. Use LayerNorm.")
+    # On a CPU, convolutions are faster with the same numbers in another order.
+    order = torch.channels_last if config.device_used == "cpu" else torch.contiguous_format
+    network.train().to(config.device_used, memory_format=order)
+    state = State(network, Adam(network))
+    if isinstance(network, QNetwork):
+        state.target = copy.deepcopy(network)
+        state.replay = Replay(config, network.hidden_size)
+    return state
+
+
+def state_dict(state: State) -> dict:
+    """What last.pt keeps of an agent. The tensors are views of its own numbers, and not copies."""
+    saved: dict = dict(steps=state.steps, network=state.network.state_dict())
+    saved["optimiser"] = {"moments": state.optimiser.moments}
+    if replay := state.replay:
+        arrays = {name: a for name, a in vars(replay).items() if isinstance(a, Array)}
+        columns = {name: torch.from_numpy(a[: replay.written]) for name, a in arrays.items()}
+        saved["replay"] = dict(written=replay.written, highest=replay.highest, columns=columns)
+        saved["target"] = state.target.state_dict()
+    return saved
+
+
+def fill(own: Any, saved: Any) -> None:
+    """Copy saved tensors into ours, through any dicts and lists."""
+    if isinstance(own, Tensor):
+        own.copy_(saved)
+    elif isinstance(own, dict | list):
+        for key in own.keys() & saved.keys() if isinstance(own, dict) else range(len(own)):
+            fill(own[key], saved[key])
+
+
+def restore(state: State, saved: dict) -> None:
+    state.steps = saved["steps"]
+    if replay := state.replay:
+        replay.written = saved["replay"]["written"]
+        replay.highest = saved["replay"].get("highest") or 1.0
+    fill(state_dict(state), saved)
+    if replay:  # to set one leaf under each node renews all the tree's sums
+        replay.prioritize(np.arange(0, len(replay.obs), 32), replay.priority[::32])
 
 
 # == Evaluation ===================================================================================
 #
 # Training scores mix old policies with new ones, and with exploration. A fair score comes from one
-# policy on fresh episodes.
-
-
-def reseed(seed: int) -> None:
-    """All the generators that an agent or a game may use."""
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
+# policy on fresh episodes. The mean of n scores is off by about a *standard error*: their standard
+# deviation / √n.
+#
+# Now and then in training we take a quick look at the policy, which becomes best.pt if it ranks no
+# lower. But of many looks, some are bound to be lucky. So if the lead is not clear, whichever is
+# ahead has to play again. And a look that reaches the goal only earns a long test. To solve
+# the game, that test must clear the goal by three standard errors.
 
 
 @contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed the generators, and afterwards put them back."""
-    with torch.random.fork_rng([]), ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        reseed(seed)
-        yield
+def evaluating(game: Game, config: Config, deadline: float) -> Iterator[Envs]:
+    """The environments for evaluation. Meanwhile, a small network has only one thread."""
+    copies = 1 if config.one_instance else 4 if config.slow else 20
+    make = partial(prepare, game, config, training=True)
+    processes = config.slow or config.one_instance
+    with ExitStack() as stack:
+        if is_small(config):
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+        envs = Envs(make, config, deadline, copies, processes, one_episode=True)
+        yield stack.enter_context(closing(envs))
 
 
-def mixed(seed: int | str) -> int:
-    """A seed whose episodes have nothing to do with those of the one that it is made from."""
-    return random.Random(seed).getrandbits(32)
+def play_round(policy: Policy, envs: Envs, count: int) -> Iterator[Episode]:
+    """One episode in each environment. To take the first few to end would favour short ones."""
+    obs = envs.reset(count)
+    policy.reset(len(obs))
+    actions, predicted = policy.act(obs)
+    obtained = np.zeros(len(obs))
+    discounts = np.ones(len(obs))
+    while envs.playing.any():
+        step = envs.step(actions)
+        actions, values = policy.act(step.next_obs)
+        obtained += discounts * step.reward
+        discounts *= envs.config.gamma * ~step.terminated
+        for i, episode in zip(np.flatnonzero(step.done).tolist(), step.episodes):
+            # A value does not stop at a time-out, so the return beside it may not either.
+            real_return = obtained[i] + discounts[i] * np.nan_to_num(values[i])
+            yield episode._replace(seed=envs.seed + i, value=predicted[i], real_return=real_return)
 
 
-class OutOfTime(Exception): ...
-
-
-class Playing:
-    """An episode that is under way."""
-
-    def __init__(self, policy: Policy, game: gym.Env, seed: int) -> None:
-        self.policy = policy
-        self.game = game
-        self.episode = Episode(seed)
-        self.rewards: list[float] = []
-        self.discount = 1.0
-        self.over = False
-
-    def start(self) -> None:
-        self.obs, _ = self.game.reset(seed=self.episode.seed)
-
-    def step(self, action: Action) -> None:
-        self.obs, reward, terminated, truncated, info = self.game.step(action)
-        self.over = terminated or truncated
-        self.rewards.append(float(reward))
-        self.episode.real_return += self.discount * info.get("shaped_reward", reward)
-        self.discount *= self.policy.config["gamma"] * (not (terminated or info.get("life_lost")))
-        if self.over:
-            self.episode.score = head_start(self.game) + math.fsum(self.rewards)
-            self.episode.length = len(self.rewards)
-            self.episode.details = details_of(self.game, info)
-
-
-def play_together(policy: Policy, games: list[gym.Env], tick: Callable = bool) -> list[Episode]:
-    """One whole episode in each game. Taking the first few to end would favour the short ones."""
-    plays = [Playing(policy, game, fresh_seed()) for game in games]
-    each: Callable = map
-    if kind_of(games[0]).threaded and len(games) > 1:
-        each = thread_pool(len(games)).map
-    list(each(Playing.start, plays))
-    policy.reset(*(play.episode.seed for play in plays))
-    going = list(range(len(plays)))
-    while going:
-        tick(len(going))
-        actions = policy.act(np.array([play.obs for play in plays]))
-        values = [] if policy.value is None else policy.value.ravel().tolist()
-        for i in going if values else ():
-            if not plays[i].rewards:
-                plays[i].episode.value = values[i]
-            if plays[i].over:  # a value does not stop at a time-out, so its return may not either
-                plays[i].episode.real_return += plays[i].discount * values[i]
-        going = [i for i in going if not plays[i].over]
-        list(each(Playing.step, [plays[i] for i in going], [actions[i] for i in going]))
-    return [play.episode for play in plays]
-
-
-def evaluate(
-    policy: Policy,
-    games: list[gym.Env],
-    count: int,
-    steps: int = 0,
-    tick: Callable = bool,  # is told the steps about to be played, and may raise OutOfTime
-    until: float = math.inf,  # after this moment, `count` episodes are enough
-) -> list[Episode]:
-    """At least `count` episodes. Short ones are noisy but cheap, so go on to `steps` decisions."""
+def evaluate(policy: Policy, envs: Envs, count: int) -> list[Episode]:
+    """So many episodes. If time runs out, those of the whole rounds."""
     episodes: list[Episode] = []
     with suppress(OutOfTime):
         while len(episodes) < count:
-            episodes += play_together(policy, games[: count - len(episodes)], tick)
-        while sum(e.length for e in episodes) < steps and len(episodes) < 50 * count:
-            if time.perf_counter() > until:
-                break
-            episodes += play_together(policy, games[:count], tick)
+            episodes += list(play_round(policy, envs, count - len(episodes)))
     return episodes
 
 
-# == Experiments ==================================================================================
+def means_of(episodes: Any) -> dict[str, float]:
+    """Of the score, and of each detail."""
+    rows = [{"score": episode.score} | episode.details for episode in episodes]
+    return {name: float(np.mean([row[name] for row in rows])) for name in rows[0]} if rows else {}
+
+
+def standard_error(episodes: list[Episode]) -> float:
+    scores = [episode.score for episode in episodes]
+    return np.std(scores, ddof=1).item() / len(scores) ** 0.5 if len(scores) > 1 else math.nan
+
+
+def rank(episodes: list[Episode]) -> tuple[float, float]:
+    """A higher rank is better. In Mario, the share of episodes that reach the flag counts first."""
+    means = means_of(episodes)
+    return means.get("completed", 0), means.get("score", -math.inf)
+
+
+def in_words(episodes: list[Episode], which: str = "fresh") -> str:
+    means = means_of(episodes)
+    text = f"scored {means.pop('score'):.5g} ± {standard_error(episodes):.3g} (standard error) "
+    text += f"over {len(episodes)} {which} episodes"
+    text += "".join(f", {name} {mean:.3g}" for name, mean in means.items())
+    if cut := sum(episode.cut for episode in episodes):
+        text += f"; our cap cut {cut} of them short (see --episode-cap and --idle-cap)"
+    return text
+
+
+class Judge:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.envs: Any = None
+        self.best: Any = None  # the best policy so far...
+        self.record: list[Episode] = []  # ...and its episodes, in the game as it is today
+        self.solved = False
+        self.cost = 0  # the steps that the latest look has played
+
+    def clears(self, episodes: list[Episode], errors: float) -> bool:
+        """Whether their mean is at the goal, by so many standard errors, with none of them cut."""
+        goal = self.config.goal if self.config.stop_at is None else self.config.stop_at
+        sure = rank(episodes)[1] - errors * standard_error(episodes)
+        return goal is not None and sure >= goal and not any(e.cut for e in episodes)
+
+    def play(self, policy: Policy, count: int) -> list[Episode]:
+        episodes = evaluate(policy, self.envs, count)
+        self.cost += sum(episode.length for episode in episodes)
+        return episodes
+
+    def test(self, policy: Policy) -> list[Episode]:
+        """The episodes that count for this policy."""
+        self.cost = 0
+        quick, long = (4, 20) if self.config.slow else (5, 40)
+        episodes = self.play(policy, quick)
+        if self.clears(episodes, 0):
+            episodes = self.play(policy, 20) or episodes
+            for more in [] if self.config.slow else [20, 120]:  # while they may solve it
+                if self.clears(episodes, 1) and (more < long or not self.clears(episodes, 3)):
+                    episodes += self.play(policy, more)
+            self.solved = len(episodes) >= long and self.clears(episodes, 3)
+        if self.best and not self.record:  # the run was resumed, and its game may have changed
+            self.record = self.play(self.best, quick)
+        lead = rank(episodes)[1] - rank(self.record)[1]
+        if abs(lead) < 3 * math.hypot(standard_error(episodes), standard_error(self.record)):
+            if rank(episodes) < rank(self.record):
+                self.record += self.play(self.best, quick)
+            elif len(episodes) < len(self.record):
+                episodes += self.play(policy, 2 * quick)
+        return episodes
+
+    def look(self, policy: Policy, latest: deque, folder: Path) -> dict:
+        """Judge a policy, and keep it if it is the best. Returns its columns of metrics.csv."""
+        if self.config.real_time:  # there is no time to evaluate, so training episodes stand in
+            episodes = list(latest)
+            self.solved = len(latest) == latest.maxlen and self.clears(episodes, 0)
+            wins = (len(episodes), rank(episodes)) >= (len(self.record), rank(self.record))
+        else:
+            episodes = self.test(policy)
+            no_time = self.best and not self.record  # to judge the best of a resumed run again
+            wins = rank(episodes) >= rank(self.record) and not no_time
+        if not episodes:
+            return {}
+        if wins:
+            policy.save(folder / "best.pt", best=means_of(episodes) | {"episodes": len(episodes)})
+            self.best = policy
+            self.record = episodes
+        value, real_return = np.mean([(e.value, e.real_return) for e in episodes], 0)
+        means = {f"eval_{name}": mean for name, mean in means_of(episodes).items()}
+        return means | dict(value=value, real_return=real_return)
+
+
+# == Recordings ===================================================================================
 #
-# An *experiment* is several runs that differ in nothing but the seed. Only those may be averaged.
-
-Runs = str | Path | Sequence[str | Path]
-
-
-def is_run(path: Path) -> bool:
-    marks = "config.json", "metrics.csv", "best.pt"
-    return any((path / mark).is_file() for mark in marks) or (
-        path.suffix == ".pt" and path.is_file()
-    )
+# Watching an agent play, with its Q-value or probability for each action in view, shows what no
+# curve does. We draw with Pillow, since on macOS OpenCV and pygame each bring their own SDL, and
+# the two clash.
 
 
-def runs_in(path: Path) -> list[Path]:
-    if is_run(path):
-        return [path]
-    folders = [child for child in path.glob("*") if child.is_dir() and not child.is_symlink()]
-    return [run for folder in sorted(folders) for run in runs_in(folder)]
+class WithBars(gym.Wrapper):
+    """Draws a bar for each of the policy's outputs under the game's picture."""
+
+    def __init__(self, game: Game, config: Config, policy: Policy) -> None:
+        if sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys():
+            os.environ.setdefault("SDL_VIDEODRIVER", "offscreen")  # or pygame complains
+        super().__init__(prepare(game, config, draws=True))
+        self.config = config
+        self.policy = policy
+        self.span = 0.0, 1e-6  # of the bars so far
+        fps = self.env.metadata.get("render_fps") or 30
+        self.metadata = {"render_modes": ["rgb_array"], "render_fps": fps / config.skip}
+        self.names = {}
+        if not self.action_space.shape and self.has_wrapper_attr("get_action_meanings"):
+            self.names = dict(enumerate(self.get_wrapper_attr("get_action_meanings")()))
+
+    def render(self) -> Any:
+        if not self.render_mode:
+            raise UserError("this game draws no picture. Give it the render mode rgb_array.")
+        frame = channels_last(np.asarray(self.env.render())).squeeze()
+        if frame.dtype.kind == "f" and frame.max() <= 1:
+            frame = 255 * frame
+        picture = Image.fromarray(frame.astype(np.uint8)).convert("RGB")
+        picture = ImageOps.contain(picture, (360, 360), Image.Resampling.BOX)
+        top = picture.height
+        picture = picture.crop((0, 0, picture.width, top + 90))  # which adds a black strip
+        pen = ImageDraw.Draw(picture)
+        for (bars,) in islice(self.policy.outputs.values(), 1):
+            legal = {i: bar for i, bar in enumerate(bars.tolist()) if math.isfinite(bar)}
+            self.span = min(*self.span, *legal.values()), max(*self.span, *legal.values())
+            room = picture.width / len(bars)
+            for i, bar in legal.items():
+                upper, lower = sorted(np.interp([0, bar], self.span, (top + 86, top + 30)))
+                colour = "orange" if bar == bars.max() else "slategrey"
+                pen.rectangle((room * i, upper, room * (i + 0.8), lower), colour)
+                if room > 50:
+                    pen.text((room * i, top), f"{self.names.get(i, '')}\n{bar:.3g}")
+        return np.asarray(picture)
 
 
-def find_runs(names: Runs) -> list[Path]:
-    """A folder stands for the runs in it, and so does a pattern, which some shells leave to us."""
-    paths = [as_path(name) for name in ([names] if isinstance(names, str | Path) else names)]
-    runs: dict[Path, Path] = {}
-    for path in paths:
-        matches = [path] if path.exists() else [*map(Path, sorted(glob.glob(str(path))))]
-        if not matches:
-            raise UserError(f"{path} does not exist. Name the folder of a run that has started.")
-        for run in itertools.chain(*map(runs_in, matches)):
-            if run.is_file() or any((run / name).exists() for name in ("best.pt", "metrics.csv")):
-                runs.setdefault(run.resolve(), run)
-            else:
-                warn(f"{run} has not started, so it is left out.")
-    if not runs:
-        where = ", ".join(map(str, paths))
-        raise UserError(f"there is no run in {where}. Name the folder of a run that has started.")
-    return list(runs.values())
+def play(policy: Policy, env: gym.Env, seed: int) -> Iterator[dict]:
+    """One episode: for each step, what was seen, thought, done and paid. Then it closes `env`."""
+    with seeded(seed), env:
+        obs, info = env.reset(seed=seed)
+        policy.reset()
+        while "result" not in info:
+            action = policy(obs)
+            thoughts = {name: output[0].cpu().numpy() for name, output in policy.outputs.items()}
+            next_obs, reward, _, _, info = env.step(action)
+            yield dict(observations=obs, **thoughts, actions=action, rewards=reward)
+            obs = next_obs
 
 
-def as_typed(value: object) -> str:
-    if not isinstance(value, tuple):
-        return str(value)
-    return ",".join(f"{x[0]}:{x[1]:g}" if isinstance(x, tuple) else str(x) for x in value)
+def film(env: WithBars, steps: Iterator, path: Path, frames: int, length: int = 0) -> None:
+    """Keep about so many evenly spaced pictures of an episode that should last `length` steps."""
+    skip = length // frames + 1
+    pictures = []
+    for step, _ in enumerate(steps):
+        if step % skip == 0:
+            picture = Image.fromarray(env.render())
+            pictures.append(picture.quantize(method=Image.Quantize.FASTOCTREE))
+        if len(pictures) > 2 * frames:  # a longer episode than we thought
+            del pictures[1::2]
+            skip *= 2
+    first, *rest = pictures
+    pause = int(np.clip(1000 * skip / env.metadata["render_fps"], 20, 250))
+    options = dict(save_all=True, append_images=rest, duration=pause, loop=0)
+    write(path, lambda file: first.save(file, path.suffix[1:], **options))
 
 
-def traits_of(run: Path, config: Config | None) -> dict[str, str]:
-    """All that sets an experiment apart. An extracted script's seeds have one parent folder."""
-    if not config or run.is_file():
-        return {"name": run.as_posix() if config else f"{run.parent.as_posix()}/*", "env": ""}
-    settings = read_settings(config["algo"], config)
-    traits = {
-        "name": config["label"] or config["algo"],
-        "env": config["env"],
-        "algo": config["algo"],
-    }
-    traits |= {name: value for name, value in settings.items() if not hasattr(RunConfig, name)}
-    code = config.get("code") or {}
-    traits |= {"own_network": config["own_network"], "spaces": config["spaces"]}
-    traits |= {"game": code.get("game"), "code": code.get("agent")}
-    return {name: as_typed(value) for name, value in traits.items()}
+def keep_episode(folder: Path, env: WithBars, episode: Episode, deadline: float) -> None:
+    """Play an episode again from its seed, into best.gif and best_episode.npz."""
+    columns: dict = {}
+
+    def noted() -> Iterator:
+        size = 0
+        for row in play(env.policy, env, episode.seed):
+            size += sum(np.asarray(value).nbytes for value in row.values())
+            for name in row if size < 400e6 else ("actions", "rewards"):
+                columns.setdefault(name, []).append(row[name])
+            yield
+            if time.time() > deadline:
+                break
+
+    steps = noted()
+    frames = 64 if is_small(env.config) else 800
+    try:
+        if env.render_mode:
+            film(env, steps, folder / "best.gif", frames, episode.length)
+    except Exception as error:  # a game that cannot draw has still been learned
+        warn(f"No recording: {error}")
+    list(steps)  # any that are left
+    write(folder / "best_episode.npz", partial(np.savez_compressed, **columns))
 
 
-def label_of(traits: dict[str, str], everyone: list[dict[str, str]]) -> str:
-    """Its name, and what tells it from the others of that name."""
-    words = [traits["name"]]
-    rivals = [other for other in everyone if other["name"] == traits["name"]]
-    for name in ("env", "algo"):  # many defaults follow from these
-        if any(other.get(name) != traits.get(name) for other in rivals):
-            words.append(traits[name])
-        rivals = [other for other in rivals if other.get(name) == traits.get(name)]
-    counts = {name: Counter(other.get(name) for other in rivals) for name in traits}
-    varied = [name for name in traits if len(counts[name]) > 1]
-    if len(varied) > 1 and "spaces" in varied:
-        varied.remove("spaces")
-    if len(varied) > 2:  # then leave out the values that most of them have
-        varied = [name for name in varied if counts[name][traits[name]] <= len(rivals) / 2]
-    return " ".join(words + [f"{name}={traits[name]}" for name in varied])
+def show(env: WithBars, seed: int) -> None:
+    """Play an episode in a window. Closing it is like Ctrl-C."""
+    import pygame
+
+    if os.getenv("SDL_VIDEODRIVER") == "offscreen":
+        raise UserError("there is no screen for a window. Use watch RUN --record FILE.gif.")
+    in_sight = env.config.real_time and env.config.one_instance  # a window would take its focus
+    for _ in play(env.policy, env if in_sight else wrappers.HumanRendering(env), seed):
+        if not in_sight and pygame.event.get(pygame.QUIT):
+            raise KeyboardInterrupt
 
 
-class Experiment(NamedTuple):
-    label: str
-    runs: dict[Path, Config]  # by seed; a script's folder has an empty config
+def show_in_notebook(path: Path) -> None:
+    if "ipykernel" in sys.modules and path.suffix in (".png", ".gif", ".webp"):
+        from IPython import display
+
+        display.display(display.Image(path))
 
 
-def config_of(run: Path) -> Config:
-    if run.is_file() or not ((run / "config.json").exists() or (run / "metrics.csv").exists()):
-        return read_policy(run)["config"]
-    return read_config(run) if (run / "config.json").exists() else {}
-
-
-def experiments_of(names: Runs) -> list[Experiment]:
-    groups: dict[tuple, dict[Path, Config]] = {}
-    for run in find_runs(names):
-        config = config_of(run)
-        groups.setdefault(tuple(traits_of(run, config).items()), {})[run] = config
-    everyone = [dict(traits) for traits in groups]
-    experiments: list[Experiment] = []
-    for traits, runs in zip(everyone, groups.values()):
-        label = label_of(traits, everyone)
-        if any(other.label == label for other in experiments):
-            label += f" #{len(experiments) + 1}"
-        if re.search(r" (game|code|spaces)=", label):
-            warn(f"{min(runs)} differs from its namesakes in its game or its code: {label}.")
-        seeds = Counter(config["seed"] for config in runs.values() if config)
-        if twice := [seed for seed, count in seeds.items() if count > 1]:
-            warn(f"Runs of {label} share the seed {twice[0]}, so they are not independent.")
-        by_seed = sorted(runs.items(), key=lambda pair: pair[1].get("seed", 0))
-        experiments.append(Experiment(label, dict(by_seed)))
-    return experiments
-
-
-def standard_error(values: Array | list) -> Any:
-    """Of the mean over the first axis."""
-    return np.std(values, axis=0, ddof=1) / math.sqrt(len(values))
-
-
-# == Scoring runs =================================================================================
-#
-# The best policy of a run was picked from many, and may hide a collapse. So a report needs the last
-# one too.
-
-
-@contextmanager
-def opened(
-    run: str | Path, env: Game | None, env_args: object, network: Encoder | None, seed: object
-) -> Iterator[tuple[Policy, Maker]]:
-    """A stored policy and the maker of its game, while the generators are seeded."""
-    number = settings_of(RunConfig)["seed"].read(seed)
-    with seeded(0), ExitStack() as stack:
-        policy = stored_policy(run, network)
-        make = game_of(policy.config, env, settings_of(GameConfig)["env_args"].read(env_args))
-        if count_weights(policy.network) < LIGHT:
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(1)
-        with seeded(mixed(number)):  # training may have started from the same seed
-            yield policy, make
-
-
-def score_policy(run: Path, episodes: object, **how: Any) -> tuple[Config, str]:
-    """Fresh episodes of one stored policy: as data, and in words."""
-    with opened(run, **how) as (policy, make), ExitStack() as stack:
-        games = [stack.enter_context(make())]
-        kind = kind_of(games[0])
-        count = 20 if kind.slow else 100
-        if episodes is not None:
-            count = read_number("--episodes", episodes, int, 1)
-        layout = f"Playing {count} episodes: {{n:,}} steps in {{elapsed}}"
-        bar = stack.enter_context(tqdm(bar_format=layout, delay=1.5, mininterval=1, leave=False))
-        alone = kind.why_single(games[0]) or policy.config.get("one_instance")
-        while len(games) < min(count, kind.side_by_side) and not alone:
-            games.append(stack.enter_context(make()))
-            bar.update(0)
-        played = evaluate(policy, games, count, tick=bar.update)
-    scores = [episode.score for episode in played]
-    result: Config = {"mean": float(np.mean(scores)), "std": float(np.std(scores))}
-    result |= {"returns": scores, "lengths": [episode.length for episode in played]}
-    details, remark = kind.summary(played)
-    text = (
-        f"{kind.score_title.title()} {result['mean']:.5g} ± {result['std']:.3g} (standard "
-        f"deviation) over {count} episodes, from {min(scores):.5g} to {max(scores):.5g}.{remark}"
-    )
-    return result | details, text
-
-
-def last_policy(run: Path) -> Path | None:
-    """Where it is: in `run` itself if it is also the best, and nowhere if last.pt was left out."""
-    if not (run / "last.pt").exists():
-        return run if run.is_file() else None
-    best, last = (read_policy(path)["weights"] for path in (run, run / "last.pt"))
-    return run if all(map(torch.equal, best.values(), last.values())) else run / "last.pt"
-
-
-def goal_of(config: Config) -> float:
-    """Also where --stop-at inf has let the run go on."""
-    if config["stop_at"] not in (None, math.inf):
-        return config["stop_at"]
-    spec = gym.registry.get(config["env"]) if config["registered"] else None
-    goal = config.get("goal", getattr(spec, "reward_threshold", None))
-    return goal if isinstance(goal, int | float) else math.inf
-
-
-def score_experiment(experiment: Experiment, **how: Any) -> Config:
-    """Each list has an entry for each seed."""
-    goal = min(map(goal_of, experiment.runs.values()))
-    group: Config = {"label": experiment.label, "goal": goal if goal < math.inf else None}
-    group |= {name: [] for name in ("runs", "seeds", "last", "best", "steps_to_goal")}
-    for run, config in experiment.runs.items():
-        best = last = score_policy(run, **how)[0]["mean"]
-        if (path := last_policy(run)) != run:
-            last = path and score_policy(path, **how)[0]["mean"]
-        rows = read_metrics(run) if (run / "metrics.csv").exists() else []
-        reached = (int(row["step"]) for row in rows if row.get("eval_score", -math.inf) >= goal)
-        group["runs"].append(run.as_posix())
-        group["seeds"].append(config["seed"])
-        group["last"].append(last)
-        group["best"].append(best)
-        group["steps_to_goal"].append(next(reached, None))
-    return group
-
-
-def measured(values: list) -> list:
-    return [value for value in values if value is not None]
-
-
-def evaluate_run(
-    run: Runs,
+def record(
+    run: str | Path,
+    path: str | Path | None = None,
     *,
-    episodes: int | None = None,
-    env: Game | None = None,
-    network: Encoder | None = None,
+    env: Game = None,
+    network: Callable | None = None,
     seed: int = 0,
     env_args: dict | None = None,
-) -> Config:
-    """Score a run's best policy on fresh episodes, and return what `eval --json` prints.
+) -> float:
+    """Film an episode of a run's best policy into a .gif or .webp, and return its score.
 
-    For a list, a folder of runs or a pattern, that is {"groups": [...]}: the last and the best
-    policies of each experiment, with the highest first. `env` and `network` are those of `train`.
+    With no path, the episode is shown in a window.
     """
-    how: Config = {"env": env, "env_args": env_args, "network": network, "seed": seed}
-    if isinstance(run, str | Path) and is_run(as_path(run)):
-        return score_policy(as_path(run), episodes, **how)[0]
-    experiments = experiments_of(run)
-    for experiment in experiments:
-        for path, config in experiment.runs.items():
-            if not config:
-                raise UserError(f"{path} has no config.json. A script's folder is only for plot.")
-    groups = [score_experiment(experiment, episodes=episodes, **how) for experiment in experiments]
-    groups.sort(key=lambda g: (-np.mean(measured(g["last"]) or g["best"]), -np.mean(g["best"])))
-    return {"groups": groups}
+    policy = load(run, network=network)
+    filmed = WithBars(*game_of(policy.config, env, env_args), policy)
+    if not path:
+        show(filmed, abs(seed))
+    elif (path := Path(path).expanduser()).suffix in (".gif", ".webp"):
+        film(filmed, play(policy, filmed, abs(seed)), path, frames=500)
+        show_in_notebook(path)
+    else:
+        raise UserError(f"cannot record into {path}. End its name in .gif or .webp.")
+    return filmed.get_wrapper_attr("result").score
 
 
-def summed_up(values: list, form: str) -> str:
-    """The mean ± its standard error, of the seeds that have a value."""
-    if not (found := measured(values)):
-        return "-"
-    text = f"{np.mean(found):{form}}"
-    if len(found) > 1:
-        text += f" ± {standard_error(found):{form}}"
-    return text if len(found) == len(values) else f"{text} ({len(found)} of {len(values)})"
-
-
-def table_of(groups: list[Config]) -> str:
-    """In Markdown, with columns that also line up as plain text."""
-    largest = max(abs(score) for group in groups for score in group["best"]) or 1
-    form = f".{max(0, 3 - math.floor(math.log10(largest)))}f"  # four digits of the largest
-    goals = ", ".join(dict.fromkeys(f"{g['goal']:g}" for g in groups if g["goal"] is not None))
-    rows = [["experiment", "seeds", "last policy", "best policy", "steps to the goal"]]
-    for group in groups:
-        steps = summed_up(group["steps_to_goal"], ",.0f")
-        if steps == "-" and group["goal"] is not None:
-            steps = "not reached"
-        scores = summed_up(group["last"], form), summed_up(group["best"], form)
-        rows.append([group["label"].replace("|", "/"), str(len(group["seeds"])), *scores, steps])
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    rows.insert(1, ["-" * width for width in widths])
-    lines = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows]
-    caption = "Episode return on fresh episodes: mean ± standard error over the seeds."
-    if goals:
-        caption += f"\nSteps are time steps until an evaluation in training first reached {goals}."
-    return "\n".join([*lines, "", caption])
-
-
-# == Charts =======================================================================================
+# == Charts and tables ============================================================================
 #
-# A score does not say why an agent fails. Its curves often do. Matplotlib is slow to import, so
-# that waits until the first chart.
+# A score does not say why an agent fails. Its curves often do. And one run says little, so reports
+# are about *experiments*: several runs that differ in nothing but the seed. Only those may be
+# averaged. Matplotlib and pandas are slow to import, so that waits until they are needed.
 
 
-def curve(rows: list[Numbers], name: str) -> Array:
-    """The steps at which a column has a value, and those values, as (2, points)."""
-    return np.array([(row["step"], row[name]) for row in rows if name in row]).T
-
-
-def show_in_notebook(picture: bytes, filetype: str) -> None:
-    if "ipykernel" in sys.modules:
-        from IPython.display import display
-
-        display({f"image/{filetype}": base64.b64encode(picture).decode()}, raw=True)
-
-
-def import_matplotlib() -> None:
-    """A notebook names its backend in MPLBACKEND. In a Python that lacks it, the import fails."""
-    if "matplotlib" not in sys.modules and (backend := os.environ.pop("MPLBACKEND", None)):
-        import matplotlib
-
-        os.environ["MPLBACKEND"] = backend
-        with suppress(ValueError):  # we need no backend, but the user's own charts may
-            matplotlib.rcParams["backend"] = backend
+def title_of(column: str) -> str:
+    if column in ("value", "real_return"):
+        return "discounted return: predicted (value) and real"
+    return re.sub("^score", "episode return", column.removeprefix("eval_")).replace("_", " ")
 
 
 @contextmanager
-def chart(path: Path, title: str, shape: tuple[int, int], layout: str | None = None) -> Iterator:
-    """Panels to draw on, which are then labelled and saved."""
-    import_matplotlib()
+def chart(path: Path, title: str, count: int, across: int) -> Iterator:
+    """So many panels to draw on, which are then saved."""
     from matplotlib.figure import Figure
 
-    size = max(6.5, 4 + 3 * shape[1]), 1.5 + 2.5 * shape[0]
-    figure = Figure(figsize=size, layout=layout)  # type: ignore[arg-type]
-    filetype = path.suffix[1:].lower()
-    if filetype not in figure.canvas.get_supported_filetypes():
+    down = math.ceil(count / across)
+    figure = Figure((2 + 4 * across, 1.5 + 3 * down))
+    if path.suffix[1:] not in figure.canvas.get_supported_filetypes():
         raise UserError(f"cannot draw into {path}. End its name in .png, .svg or .pdf.")
-    margins = {"left": 0.07, "right": 0.98, "top": 0.88, "bottom": 0.13 - 0.025 * shape[0]}
-    grid = figure.subplots(
-        *shape, sharex=True, squeeze=False, gridspec_kw={} if layout else margins
-    )
-    yield grid.ravel()
     figure.suptitle(title, parse_math=False)
-    for panel in grid.ravel():
-        panel.locator_params(nbins=5)
-        panel.ticklabel_format(axis="y", scilimits=(-3, 6))  # so that the labels stay short
-        panel.grid(alpha=0.3)
-        panel.set_visible(bool(panel.get_title()))
-        if panel.get_legend_handles_labels()[0] and not figure.legends:
-            panel.legend(fontsize="small")
-    for panel in [panel for panel in grid.ravel() if panel.get_visible()][-shape[1] :]:
-        panel.set_xlabel("time steps", visible=True)
-        panel.tick_params(labelbottom=True)
-    with replacing(path) as file:
-        figure.savefig(file, format=filetype, dpi=200 if layout else 100)
+    figure.subplots_adjust(left=0.06, right=0.98, hspace=0.4)
+    yield [figure.add_subplot(down, across, i + 1, xlabel="steps") for i in range(count)]
+    write(path, partial(figure.savefig, format=path.suffix[1:]))
 
 
-TITLES = {  # of the columns of metrics.csv
-    "value": "predicted discounted return",
-    "real_return": "obtained discounted return",
-    "lr": "learning rate",
-    "kl": "approximate KL divergence",
-}
+def columns_of(rows: list[dict]) -> list[str]:
+    return list(dict.fromkeys(itertools.chain(["step", "seconds", "score", "eval_score"], *rows)))
 
 
-def draw_curves(path: Path, config: Config, rows: list[Numbers]) -> None:
-    """One run. Each panel has a title, and a label for each column that it shows."""
-    kind = KINDS[config["kind"]]
-    judged = "over ten episodes of each copy" if kind.real_time else "evaluation"
-    lines = {
-        title: {name: "training", f"eval_{name}": judged} for name, title in kind.measures().items()
-    }
-    lines["loss"] = {"loss": ""}
-    lines["exploration"] = {"epsilon": "ε", "entropy": "entropy"}
-    if not kind.real_time:
-        title = f"discounted return from the first step (γ = {config['gamma']:g})"
-        lines[title] = {"value": "predicted", "real_return": "obtained"}
-    shown = {"step", "seconds"}.union(*lines.values())
-    if all(math.isclose(row["lr"], config["lr"], rel_tol=1e-6) for row in rows if "lr" in row):
-        shown.add("lr")  # which is worth a panel only if it changes
-    for name in dict.fromkeys(itertools.chain(*rows)):
-        if name not in shown:
-            lines[TITLES.get(name, name.replace("_", " "))] = {name: ""}
-    heading = f"{config['label'] or config['algo']} on {config['env']}, seed {config['seed']}"
-    with unless_open(), chart(path, heading, (2, math.ceil(len(lines) / 2))) as panels:
-        for panel, (title, labels) in zip(panels, lines.items()):
-            panel.set_title(title, y=1, fontsize="medium")
-            for name, label in labels.items():
-                if (points := curve(rows, name)).size:
-                    panel.plot(*points, ".-" if len(points[0]) < 30 else "-", label=label)
-        if config["random_score"] is not None:
-            panels[0].axhline(config["random_score"], color="grey", ls=":", label="random play")
+def draw_curves(path: Path, config: Config, rows: list[dict]) -> None:
+    """One run. Columns with the same title share a panel."""
+    columns = columns_of(rows)[2:]
+    titles = list(dict.fromkeys(map(title_of, columns)))
+    heading = f"{config.label or config.algo} on {config.env}, seed {config.seed}"
+    with chart(path, heading, len(titles), math.ceil(len(titles) / 2)) as panels:
+        if config.random_score is not None:
+            panels[0].axhline(config.random_score, color="grey", ls=":", label="random play")
+        for name in columns:
+            points = [(row["step"], row[name]) for row in rows if name in row]
+            panel = panels[titles.index(title_of(name))]
+            panel.plot(*zip(*points), marker="." if len(points) < 30 else "", label=name)
+            panel.set_title(title_of(name), y=1)
+            if len(panel.lines) > 1:
+                panel.legend()
 
 
-def score_titles(configs: list[Config]) -> dict[str, tuple[str, str]]:
-    """The columns that tell how well these runs' games are played, with a title and a unit."""
-    names = {config["kind"] for config in configs}
-    kind = KINDS.get(min(names, default=""), Kind())
-    if len(names) > 1 or kind.real_time:
-        kind = Kind()
-    titles = {}
-    for name, measure in kind.measures().items():
-        measure = "episode return" if measure == Kind.score_title else measure
-        titles[name] = "training (mean of the last 20 episodes)", measure
-        titles[f"eval_{name}"] = "evaluation", measure
-    return titles
+def read_metrics(run: Path) -> Any:
+    import pandas as pd
+
+    with reading(path := run / "metrics.csv"):
+        table = pd.read_csv(path, sep=None, engine="python", encoding="utf-8-sig", dtype=float)
+        return table.groupby("step").last()
 
 
-def smoothed(points: Array, window: int) -> Array:
-    """Each value becomes the mean of itself and of those before it in the window."""
-    steps, values = points
-    means = [values[max(0, i + 1 - window) : i + 1].mean() for i in range(len(values))]
-    return np.array([steps, means])
+def find_runs(names: Any) -> Iterator[Path]:
+    """A folder stands for the runs in it, and so does a pattern, which some shells leave to us."""
+    for name in map(os.path.expanduser, [names] if isinstance(names, str | Path) else names):
+        paths = [Path(path) for path in glob.glob(glob.escape(name)) or glob.glob(name)]
+        runs = {path for path in paths if path.suffix == ".pt"}
+        for path, mark in itertools.product(paths, ["metrics.csv", "best.pt"]):
+            runs |= {file.parent for file in path.rglob(mark)}
+        if not (runs or any(map(Path.is_file, paths))):
+            raise UserError(f"there is no run in {name}. Name the folder of one that has started.")
+        yield from sorted(runs)
 
 
-def draw_seeds(panel: Any, curves: list[Array], style: Config) -> None:
-    """A mean and its band, only where every seed was measured. Elsewhere each goes on alone."""
-    start = max(steps[0] for steps, _ in curves)
-    end = min(steps[-1] for steps, _ in curves)
-    shared = np.unique(np.hstack(curves)[0])
-    shared = shared[(start <= shared) & (shared <= end)]
-    values = np.array([np.interp(shared, *points) for points in curves])  # (seeds, steps)
-    mean = values.mean(0)
-    panel.plot(shared, mean, **style)
-    if len(curves) > 1:
-        error = standard_error(values)
-        panel.fill_between(shared, mean - error, mean + error, fc=style["color"], alpha=0.2)
-    thin = {"color": style["color"], "linewidth": 0.7, "alpha": 0.7}
-    for points in curves:
-        steps = points[0]
-        if steps[0] < start:
-            panel.plot(*points[:, : np.searchsorted(steps, start) + 1], **thin)
-        if steps[-1] > end:
-            panel.plot(*points[:, max(0, np.searchsorted(steps, end, "right") - 1) :], **thin)
-        panel.scatter(*points[:, -1], s=12, color=style["color"], zorder=3)
+def traits_of(run: Path) -> dict:
+    """The seed, and all that sets an experiment apart."""
+    if not (run / "metrics.csv").exists():  # a snapshot, or somebody's best.pt
+        return {"name": run.as_posix(), "env": read_checkpoint(run)["config"].env}
+    with reading(path := run / "config.json"):
+        stored = json.loads(path.read_bytes()) if path.exists() else {}
+    if "format" not in stored:  # a script's seeds have one parent folder
+        return {"name": f"{run.parent.as_posix()}/*", "env": ""} | stored
+    config = read_config(run)
+    traits = {"name": config.label or config.algo, "env": config.env, "algo": config.algo}
+    names = {*FLAGS, "code"} - {"device", "log", "render", "snapshot_every"}
+    return traits | config.model_dump(include=names)
 
 
-def add_legend(figure: Any, styles: list[Config], caption: str) -> None:
-    """Below the panels. The figure grows by what the legend needs."""
-    from matplotlib.lines import Line2D
+def experiments_of(names: Any) -> Iterator[tuple[str, str, list[Path]]]:
+    """Each one's label, game and runs."""
+    groups: dict[str, tuple[dict, dict]] = {}
+    for run in find_runs(names):
+        traits = traits_of(run)
+        seed = traits.pop("seed", run)
+        _, seeds = groups.setdefault(str(traits), (traits, {}))
+        if seeds.setdefault(seed, run) != run:
+            warn(f"{run} repeats the seed of {seeds[seed]}, so it is left out.")
+    for traits, seeds in groups.values():
+        label = traits["name"]  # and then what tells it from the others of that name
+        rivals = [other for other, _ in groups.values() if other["name"] == label]
+        for key, value in traits.items():
+            alike = [other for other in rivals if other.get(key) == value]
+            if alike != rivals:
+                label += f" {key}={value}"
+            rivals = alike
+        yield label, traits["env"], list(seeds.values())
 
-    room = 13 * figure.get_figwidth() // (max(len(style["label"]) for style in styles) + 8)
-    across = int(np.clip(room, 1, len(styles)))
-    handles = [Line2D([], [], **style) for style in styles]
-    labels = [style["label"].replace("$", r"\$") for style in styles]
-    options = {"loc": "outside lower center", "fontsize": "small", "title_fontsize": "small"}
-    figure.legend(handles, labels, ncols=across, title=caption, frameon=False, **options)
-    figure.set_figheight(figure.get_figheight() + 0.4 + 0.19 * math.ceil(len(styles) / across))
 
-
-def plot(runs: Runs, path: str | Path, columns: Sequence[str] = (), smooth: int = 1) -> None:
+def plot(runs: Any, path: str | Path = "plot.png", columns: Any = (), smooth: int = 1) -> None:
     """Draw runs on one chart, with the seeds of each experiment as a mean and its standard error.
 
     `runs` are folders of runs, or patterns. `columns` are those of metrics.csv (by default, the
     scores), and `smooth` averages each seed's curve over so many points.
     """
-    window = read_number("--smooth", smooth, int, 1)
-    experiments = experiments_of(runs)
-    metrics = [[read_metrics(run) for run in experiment.runs] for experiment in experiments]
-    kept = {name for seeds in metrics for rows in seeds for row in rows for name in row}
-    columns = [columns] if isinstance(columns, str) else columns
-    if unknown := set(columns) - kept:
-        raise UserError(f"no run has {min(unknown)}. Choose among {', '.join(sorted(kept))}.")
-    configs = [config for e in experiments for config in e.runs.values() if config]
-    titles = score_titles(configs)
-    if not configs:
-        columns = columns or ["score"]  # a script does not evaluate
-    shape = (1, len(columns)) if columns else (len(titles) // 2, 2)
-    styles = []
-    for i, (label, members) in enumerate(experiments):
-        label = textwrap.shorten(label, 70, placeholder=f"... #{i + 1}")
-        label += f" ({len(members)} seeds)" * (len(members) > 1)
-        dashes = ["-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1))][i // 10 % 5]
-        styles.append({"label": label, "color": f"C{i % 10}", "linestyle": dashes})
-    caption = "A dot marks where a seed ends."
-    if any(len(seeds) > 1 for seeds in metrics):
-        caption = f"Mean ± 1 standard error (band) while all seeds run, then each alone.\n{caption}"
-    if window > 1:
-        caption += f" Each is smoothed over its last {window} points."
-    games = textwrap.shorten(", ".join(dict.fromkeys(config["env"] for config in configs)), 200)
-    with chart(as_path(path), textwrap.fill(games, 70), shape, layout="constrained") as panels:
-        for panel, name in zip(panels, columns or titles):
-            title, measure = titles.get(name, (name, TITLES.get(name, name.replace("_", " "))))
-            panel.set(title=title, ylabel=measure)
-            for seeds, style in zip(metrics, styles):
-                curves = [points for rows in seeds if (points := curve(rows, name)).size]
-                if curves:
-                    draw_seeds(panel, [smoothed(points, window) for points in curves], style)
-        figure = panels[0].figure
-        add_legend(figure, styles, caption)
-    if "ipykernel" in sys.modules:
-        figure.savefig(picture := io.BytesIO(), format="png")
-        show_in_notebook(picture.getvalue(), "png")
+    import pandas as pd
+
+    experiments = list(experiments_of(runs))
+    metrics = {label: [read_metrics(run) for run in seeds] for label, _, seeds in experiments}
+    kept = {name for seeds in metrics.values() for table in seeds for name in table}
+    columns = np.ravel(columns).tolist() or sorted(kept & {"score", "eval_score"})
+    if smooth < 1 or not (columns and kept.issuperset(columns)):
+        raise UserError(f"--smooth is 1 or more, and --columns are among {', '.join(sorted(kept))}")
+    games = ", ".join(dict.fromkeys(env for _, env, _ in experiments))
+    with chart(path := Path(path).expanduser(), games, len(columns), len(columns)) as panels:
+        lines = {}
+        for panel, name in zip(panels, columns):
+            panel.set(title=name, ylabel=title_of(name))
+            for i, (label, seeds) in enumerate(metrics.items()):
+                curves = [table.reindex(columns=[name]).dropna() for table in seeds]
+                table = pd.concat([curve.rolling(smooth, 1).mean() for curve in curves], axis=1)
+                table = table.sort_index().interpolate("index", limit_area="inside").dropna()
+                mean = table.mean(axis=1)
+                error = table.sem(axis=1)
+                label = f"{label} (n = {len(seeds)})".replace("$", r"\$")
+                (lines[label],) = panel.plot(mean, f"C{i}", marker="." if len(mean) < 30 else "")
+                panel.fill_between(mean.index, mean - error, mean + error, fc=f"C{i}", alpha=0.2)
+        caption = "Mean ± standard error, for as long as all n seeds ran"
+        panel.figure.set(layout_engine="constrained", dpi=150, figheight=4.5 + len(lines) / 4)
+        panel.figure.legend(lines.values(), lines, loc="outside lower center", title=caption)
+    show_in_notebook(path)
 
 
-# == Recordings ===================================================================================
-#
-# Watching an agent play, with its Q-value or probability of each action in view, shows what no
-# curve does. Of a continuous action, we show each part's mean and spread. We draw with Pillow,
-# since on macOS OpenCV and pygame each bring their own SDL, and the two clash.
-
-TRANSCRIPT_BYTES = 400_000_000
-ORANGE = 255, 170, 40
-GREY = 110, 120, 140
-DARK = 30, 30, 30
-
-
-def has_screen() -> bool:
-    return sys.platform != "linux" or any(map(os.getenv, ("DISPLAY", "WAYLAND_DISPLAY")))
-
-
-def draw_offscreen() -> None:
-    """With no screen, pygame complains on stderr. With its dummy driver some games are black."""
-    driver = os.getenv("SDL_VIDEODRIVER", "" if has_screen() else "dummy")
-    if driver == "dummy" and sys.platform == "linux":
-        os.environ["SDL_VIDEODRIVER"] = "offscreen"  # which Windows lacks
-
-
-def check_pictures(game: gym.Env, in_window: bool) -> None:
-    if in_window and not has_screen() and not os.getenv("SDL_VIDEODRIVER"):
-        raise UserError("there is no screen for a window. Use watch RUN --record FILE.gif.")
-    if game.render_mode != "rgb_array":
-        raise UserError("this game draws no picture. Give it the render mode rgb_array.")
-    if hasattr(game.unwrapped, "mujoco_renderer") and not (has_screen() or os.getenv("MUJOCO_GL")):
-        raise UserError("MuJoCo finds no screen to draw on. Set MUJOCO_GL to egl or osmesa.")
-
-
-def action_names(game: gym.Env, has_heads: bool) -> list[str]:
-    """One for each bar, if the game names its actions: by a method, an enum or a dict."""
-    names: Any = getattr(getattr(game.unwrapped, "action_type", game.unwrapped), "actions", None)
-    if game.has_wrapper_attr("get_action_meanings"):
-        names = buttons_of(game)
-    with suppress(TypeError):  # its `actions` are something else
-        names = names.values() if isinstance(names, dict) else names
-        parts = names if game.action_space.shape else [names]
-        parts = [[getattr(name, "name", name) + "" for name in part] for part in parts]
-        if [len(part) for part in parts] == choices_in(game.action_space).ravel().tolist():
-            names = (
-                itertools.chain(*parts) if has_heads else map(" ".join, itertools.product(*parts))
-            )
-            return found if len(found := list(itertools.islice(names, 41))) <= 40 else []
-    return []
-
-
-@cache
-def font() -> Any:
-    return ImageFont.load_default(12)
-
-
-def name_strip(names: list[str], width: int) -> Image.Image:
-    """Each name under its bar: across if there is room, and else upwards."""
-    room = width // len(names)
-    length = int(max(map(font().getlength, names))) + 4
-    upright = length > 0.9 * room
-    strip = Image.new("RGB", (length, width) if upright else (width, 16), DARK)
-    pen = ImageDraw.Draw(strip)
-    for i, name in enumerate(names):
-        left = width * i // len(names)
-        place = (2, left + room // 2 - 7) if upright else (left + room // 10, 0)
-        pen.text(place, name, font=font())
-    return strip.rotate(90, expand=True) if upright else strip
-
-
-def draw_bar(
-    strip: Image.Image, i: int, count: int, ends: tuple, colour: tuple, text: str = ""
-) -> None:
-    """The i-th of so many bars, with its text above it if there is room."""
-    room = strip.width / count
-    left = int(room * (i + 0.1))
-    right = int(room * (i + 0.9))
-    pen = ImageDraw.Draw(strip)
-    pen.rectangle((left, int(min(ends)), right, int(max(ends))), colour)
-    if text and room > max(48, 7 * len(text)):
-        pen.text((left, 4), text, font=font())
-
-
-class WithBars(gym.Wrapper):
-    """Draws a bar for each action under the game's picture, and lights the one that was taken."""
-
-    def __init__(self, game: gym.Env, policy: Policy, side: int) -> None:
-        draw_offscreen()
-        super().__init__(game)
-        self.policy = policy
-        self.side = side
-        self.span = 0.0, 1e-6  # of the bars so far
-        self.names = action_names(game, AGENTS[policy.config["algo"]].has_heads)
-        self.legend = cache(partial(name_strip, self.names))  # for a width
-        fps = game.metadata.get("render_fps") or 30
-        self.metadata = {"render_modes": ["rgb_array"], "render_fps": fps}
-
-    def render(self) -> Any:
-        frame = np.asarray(self.env.render())
-        if frame.ndim not in (2, 3):
-            raise UserError("this game's render() gave no picture. Make it return an RGB array.")
-        if frame.dtype.kind in "fb" and frame.max() <= 1:
-            frame = 255 * frame
-        frame = channels_last(frame).astype(np.uint8, copy=False)[..., :3]
-        height, width = (max(1, n * self.side // max(frame.shape[:2])) for n in frame.shape[:2])
-        whole = Image.fromarray(frame if frame.shape[2] == 3 else frame[..., 0])
-        strip = Image.new("RGB", (width, 70), DARK)
-        if self.policy.basis.size:
-            (self.draw_gaussian if self.policy.box else self.draw_choices)(strip)
-        parts = [whole.resize((width, height), Image.Resampling.BOX).convert("RGB"), strip]
-        if self.names:
-            parts.append(self.legend(width))
-        return np.vstack([np.asarray(part) for part in parts])
-
-    def draw_choices(self, strip: Image.Image) -> None:
-        bars, taken = zip(*self.policy.bars())
-        legal = np.isfinite(bars)
-        bars = tuple(np.where(legal, bars, 0))
-        self.span = min(*self.span, *bars), max(*self.span, *bars)
-        zero, *tops = np.interp([0, *bars], self.span, (66, 22))
-        for i in np.flatnonzero(legal).tolist():
-            colour = ORANGE if taken[i] else GREY
-            draw_bar(strip, i, len(bars), (zero, tops[i]), colour, f"{bars[i]:.4g}")
-
-    def draw_gaussian(self, strip: Image.Image) -> None:
-        """For each part, a line at μ on a bar of μ ± σ, within a frame from bound to bound."""
-        means, spreads = self.policy.gaussian()
-        for i, (mean, spread) in enumerate(self.policy.basis[0]):
-            bottom, middle, top = np.interp([mean - spread, mean, mean + spread], (-1, 1), (66, 22))
-            bar = partial(draw_bar, strip, i, len(means))
-            bar((66, 22), (55, 55, 62), f"{means[i]:.2f} sd {spreads[i]:.2f}")
-            bar((bottom, top), GREY)
-            bar((middle + 1, middle - 1), ORANGE)
-
-
-class Film(WithBars):
-    """Keeps about `frames` pictures of an episode that should last about `length` steps."""
-
-    def __init__(self, game: gym.Env, policy: Policy, frames: int, length: int = 1) -> None:
-        check_pictures(game, in_window=False)
-        super().__init__(game, policy, side=360)
-        self.frames = frames
-        self.skip = math.ceil(length / frames)
-        self.steps = 0
-        self.pictures: list = []
-
-    def step(self, action: Action) -> StepResult:
-        result = self.env.step(action)
-        if self.steps % self.skip == 0:
-            picture = Image.fromarray(self.render())
-            self.pictures.append(picture.quantize(method=Image.Quantize.FASTOCTREE))
-        if len(self.pictures) > 2 * self.frames:  # a longer episode than we thought
-            del self.pictures[1::2]
-            self.skip *= 2
-        self.steps += 1
-        return result
-
-    def save(self, path: Path) -> None:
-        first, *rest = self.pictures
-        pause = round(np.clip(1000 * self.skip / self.metadata["render_fps"], 20, 250))
-        with replacing(path) as file:
-            first.save(
-                file, path.suffix[1:], save_all=True, append_images=rest, duration=pause, loop=0
-            )
-
-
-def transcript(
-    policy: Policy, game: gym.Env, seed: int, until: float = math.inf
-) -> dict[str, list]:
-    """Play an episode. For each decision: what was seen, thought, done and then paid."""
-    observations: list[Array] = []
-    thoughts: list = []
-    actions = []
-
-    def decide(obs: Array) -> Action:
-        actions.append(policy(obs))
-        if len(observations) * (obs.nbytes + policy.basis.nbytes) < TRANSCRIPT_BYTES:
-            observations.append(obs)
-            thought = policy.gaussian() if policy.box else [bar for bar, _ in policy.bars()]
-            thoughts.append(np.array(thought, np.float32))
-        return actions[-1]
-
-    policy.reset(seed)
-    rewards = []
-    for _, reward in play(game, decide, seed):
-        rewards.append(reward)
-        if time.perf_counter() > until:
-            break
-    basis = {"probabilities" if policy.draws else "q_values": thoughts}
-    if policy.box:
-        basis = {"means": [mean for mean, _ in thoughts], "spreads": [sd for _, sd in thoughts]}
-    return {"observations": observations, **basis, "actions": actions, "rewards": rewards}
-
-
-def record(
-    run: str | Path,
-    path: str | Path,
-    *,
-    env: Game | None = None,
-    network: Encoder | None = None,
+def fresh_episodes(
+    run: Path,
+    episodes: int | None = None,
+    env: Game = None,
+    network: Callable | None = None,
     seed: int = 0,
     env_args: dict | None = None,
-) -> float:
-    """Film an episode of a run's best policy into a .gif or .webp, and return its score."""
-    path = as_path(path)
-    if (filetype := path.suffix[1:].lower()) not in ("gif", "webp"):
-        raise UserError(f"cannot record into {path}. End its name in .gif or .webp.")
-    with opened(run, env, env_args, network, seed) as (policy, make), make(draws=True) as game:
-        film = Film(game, policy, frames=500)
-        score = evaluate(policy, [film], 1)[0].score
-    film.save(path)
-    show_in_notebook(path.read_bytes(), filetype)
-    return score
+) -> list[Episode]:
+    if episodes is not None and episodes < 1:
+        raise UserError("--episodes must be 1 or more.")
+    policy = load(run, network=network)
+    game, config = game_of(policy.config, env, env_args)
+    with seeded(seed, 0), evaluating(game, config, math.inf) as envs:
+        return evaluate(policy, envs, episodes or (20 if config.slow else 100))
 
 
-def open_window(policy: Policy, game: gym.Env) -> gym.Env:
-    check_pictures(game, in_window=True)
-    return gym.wrappers.HumanRendering(WithBars(game, policy, side=600))
+def score_seed(run: Path, options: dict) -> dict:
+    """The best policy was picked from many, and may hide a collapse. So the last is scored too."""
+    config = read_checkpoint(run)["config"]
+    goal = config.goal if config.stop_at in (None, math.inf) else config.stop_at
+    row = dict(runs=run.as_posix(), seeds=config.seed, goal=goal, steps=None, steps_to_goal=None)
+    for name, path in ("best", run), ("last", run if run.is_file() else run / "last.pt"):
+        row[name] = means_of(fresh_episodes(path, **options))["score"] if path.exists() else None
+    if (run / "metrics.csv").exists():
+        for step, score in read_metrics(run).eval_score.items():
+            row["steps"] = int(step)
+            if goal is not None and score >= goal:
+                row["steps_to_goal"] = row["steps_to_goal"] or int(step)
+    return row
 
 
-def show(policy: Policy, window: gym.Env, seed: int) -> float:
-    """Play an episode in the window, and return its score. Closing the window is like Ctrl-C."""
-    import pygame
-
-    score = 0.0
-    policy.reset(seed)
-    for _, reward in play(window, policy, seed):
-        score += reward
-        if pygame.event.get(pygame.QUIT):
-            raise KeyboardInterrupt
-    return head_start(window) + score
+def is_run(name: Any) -> bool:
+    path = Path(str(name)).expanduser()
+    return os.path.isfile(path) or os.path.isfile(path / "best.pt")
 
 
-# == Logs =========================================================================================
-#
-# metrics.csv is always written. A log takes the same rows somewhere else as they come. It is a
-# context manager, given the run's folder, its settings and its growing list of rows, that yields a
-# function to call with each new row. Its name in LOGS is the word for --log, and for its subfolder.
+def evaluate_run(run: Any, **options: Any) -> dict:
+    """Score a run's best policy on fresh episodes, and return what `eval --json` prints.
 
-OpenLog = Iterator[Callable[[Numbers], object]]
-
-
-def check_logs(logs: LogNames) -> None:
-    """Refuse early where a log lacks its package."""
-    needs = {"tensorboard": '".[tensorboard]"', "wandb": '".[wandb]"', "notebook": "ipython"}
-    for log in needs.keys() & logs:
-        module = "IPython" if log == "notebook" else log
-        if not importlib.util.find_spec(module):
-            raise UserError(
-                f"--log {log} needs {module}. In the clone, run: pip install {needs[log]}"
-            )
-
-
-@contextmanager
-def tensorboard_log(folder: Path, config: Config, rows: list[Numbers]) -> OpenLog:
-    from torch.utils.tensorboard import SummaryWriter
-
-    lost = rows[-1]["step"] + 1 if rows else 0  # a killed run may have logged past its checkpoint
-    with SummaryWriter(str(folder / "tensorboard"), purge_step=lost, flush_secs=5) as writer:
-        yield lambda row: [writer.add_scalar(k, row[k], row["step"]) for k in row if k != "step"]
-
-
-@contextmanager
-def wandb_log(folder: Path, config: Config, rows: list[Numbers]) -> OpenLog:
-    import wandb
-
-    project = os.getenv("WANDB_PROJECT", "rlgames")
-    try:  # by its group, a resumed run joins its earlier parts
-        run = wandb.init(
-            project=project, name=folder.name, group=config["id"], dir=folder, config=config
-        )
-    except wandb.Error as error:
-        raise UserError(
-            f"wandb did not start: {one_line(error)}. Run wandb login, or set WANDB_MODE=offline."
-        ) from error
-    with run:
-        yield lambda row: run.log(row, step=int(row["step"]))
-
-
-@contextmanager
-def notebook_log(folder: Path, config: Config, rows: list[Numbers]) -> OpenLog:
-    """Shows the curves anew after each evaluation and every 20 seconds, in one place."""
-    from IPython import display, get_ipython
-
-    if not get_ipython():
-        warn("--log notebook has no effect outside a notebook.")
-        yield lambda row: None
-        return
-    place = display.display(display.Pretty("The curves will appear here."), display_id=True)
-
-    def redraw() -> None:
-        draw_curves(folder / "curves.png", config, rows)
-        place.update(display.Image((folder / "curves.png").read_bytes()))
-
-    def log(row: Numbers) -> None:
-        if "eval_score" in row or row["seconds"] // 20 > rows[-2:][0]["seconds"] // 20:
-            redraw()
-
-    try:
-        yield log
-    finally:
-        redraw()
-
-
-LOGS.update(tensorboard=tensorboard_log, wandb=wandb_log, notebook=notebook_log)
-
-
-# == The learner ==================================================================================
-#
-# A run is four parts with one job each. The Learner runs the agent's loop, Metrics sums up its
-# reports, the Judge evaluates and keeps the best policy, and Checkpoints saves the other three.
-# Then `learn` calls them in turn, and `train` is what a user calls.
-
-
-class Diverged(UserError):
-    """The weights can no longer be trusted, so they must not be saved."""
-
-
-def check_finite(step: int, numbers: Iterable) -> None:
-    if not all(torch.as_tensor(number).isfinite().all() for number in numbers):
-        raise Diverged(
-            f"the loss became NaN or infinite by step {step:,}. The last good checkpoint is kept. "
-            "Start again with a lower --lr, or with smaller rewards."
-        )
-
-
-def pick_device(name: str, small: bool) -> torch.device:
-    if name == "auto" and small:  # handing work to a GPU takes longer than a small network's sums
-        return torch.device("cpu")
-    found = ["cpu"]
-    if torch.backends.mps.is_available():
-        found.append("mps")
-    if torch.cuda.is_available():
-        found += [f"cuda:{i}" for i in range(torch.cuda.device_count())] + ["cuda"]
-    if name not in ("auto", *found):
-        raise UserError(f"torch finds no device {name} here. Use --device {' or '.join(found)}.")
-    return torch.device(found[-1] if name == "auto" else name)
-
-
-def check_sharing(agent: str, network: nn.Module, device: torch.device) -> None:
-    if any("running_mean" in key for key in network.state_dict()):
-        raise UserError(f"{agent}'s workers cannot share BatchNorm's means. Use LayerNorm.")
-    if device.type != "cpu":
-        warn(f"{agent} shares its weights in main memory, so it uses the CPU.")
-
-
-@contextmanager
-def starting_workers() -> Iterator[None]:
-    """Spare the user two surprises of new processes.
-
-    Each would run the user's script again, unless it is hidden. And each would die noisily of a
-    Ctrl-C that comes before it is ready to ignore one, unless it is born with the signal blocked.
+    For a list, a folder of runs or a pattern, that is {"groups": [...]}: the last and the best
+    policies of each experiment, with the highest first. The options are `episodes`, `seed`, and
+    the `env`, `env_args` and `network` of `train`.
     """
-    with ExitStack() as stack:
-        stack.callback(sys.modules.update, __main__=sys.modules["__main__"])
-        sys.modules["__main__"] = types.ModuleType("__main__")
-        if sys.platform != "win32":
-            resource_tracker.ensure_running()  # or its start would lift the block
-            before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
-        yield
-
-
-class Learner:
-    """An agent in training: its state, its games, and a copy of its policy that holds still."""
-
-    def __init__(self, config: Config, make: Maker, network: nn.Module) -> None:
-        self.config = config
-        self.make = make
-        self.agent = AGENTS[config["algo"]]
-        self.game = make(draws=config["render"])  # a copy that the agent never plays
-        self.kind = kind_of(self.game)
-        self.light = count_weights(network) < LIGHT
-        dense = not any(isinstance(layer, nn.Conv2d) for layer in network.modules())
-        self.small = self.light and dense
-        # A lone game in real time leaves the learner time enough between its steps.
-        busy = self.kind.slow and (total_copies(config) > 1 or not self.kind.real_time)
-        self.background = busy and self.agent.learns_meanwhile
-        if config.get("one_instance"):  # this process's instance is the one above
-            self.background = not self.agent.workers(config)
-
-        # In real time, the wait for a GPU's answer would also delay every action.
-        device = pick_device(config["device"], self.small or (dense and self.kind.real_time))
-        if self.agent.shares_weights:
-            check_sharing(config["algo"].upper(), network, device)
-            device = torch.device("cpu")
-        config["device_used"] = str(device)
-        # To work ahead does not pay for a heavy network, which shares each sum among the cores.
-        # A user's own layers may draw random numbers or keep statistics, and so race the thread.
-        suits = device.type == "cpu" and self.light and not (dense or config["own_network"])
-        emulated = self.kind.slow and not self.kind.real_time
-        self.foreseen = self.agent.bootstraps_from(config) if suits and emulated else []
-        network.to(device).train()
-        if device.type != "cpu":  # pixel_encoder's order can be 30 times slower on MPS
-            network.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
-        self.policy = Policy(copy_of(network), config)
-        self.player = "target" if config.get("target_acts") else "network"  # which it is a copy of
-        self.optimiser = Adam(network.parameters(), config["lr"], config["weight_decay"])
-        self.state = self.agent.state(config, network, self.optimiser, self.game.observation_space)
-
-    def reports(self) -> Reports:
-        """The agent's reports. Its games start anew whenever the rewards get a new unit."""
-        while True:
-            with closing(self.loop()) as reports:
-                for scores, stats in reports:
-                    yield scores, stats
-                    if scores and self.change_unit(max(getattr(s, "peak", 0) for s in scores)):
-                        break
-                else:
-                    return
-
-    def change_unit(self, peak: float) -> bool:
-        """Good play may find the first reward, or one that dwarfs those of random play."""
-        unit = self.config.get("reward_unit")
-        if unit is None or peak <= (100 if unit else 0) or self.kind.real_time:
-            return False
-        self.config["reward_unit"] = (unit or 1) * peak / 10
-        if hasattr(self.state, "replay"):
-            self.state.replay.reward *= 10 / peak
-        return True
-
-    def loop(self) -> Reports:
-        """The agent's loop, on copies that play in turn, in threads or in a worker."""
-        workers = self.agent.workers(self.config)
-        threaded = self.kind.real_time or (self.kind.threaded and not workers)
-        make = partial(self.make, reward_unit=self.config.get("reward_unit"))
-        game = partial(training_game, make, self.agent.has_heads)
-        make_games: MakeGames = partial(Threaded if threaded else side_by_side, game)
-        if self.background:
-            make_games = partial(Background, make_games)
-        config: object = part_of(self.config, self.agent.config)
-        with self.foresight(), closing(self.agent.loop(config, self.state, make_games)) as reports:
-            with starting_workers() if workers or self.background else nullcontext():
-                first = next(reports)
-            yield first
-            yield from reports
-
-    def foresight(self) -> AbstractContextManager:
-        if not self.foreseen:
-            return nullcontext()
-        networks = [getattr(self.state, name) for name in self.foreseen]
-        return closing(Foresight(self.state.replay, networks, self.optimiser))
-
-    def threads(self) -> int:
-        if self.small or self.kind.real_time:
-            return 1
-        if self.foreseen:  # the thread that works ahead gets as many again
-            return max(1, torch.get_num_threads() // 2)
-        players = self.agent.workers(self.config) + self.background
-        spared = players if self.light else 0  # a heavy network makes better use of their cores
-        return max(1, torch.get_num_threads() - spared)
-
-    def freeze(self) -> Config:
-        """Copy the player's weights to the policy, and return what `load` needs."""
-        self.policy.network.load_state_dict(getattr(self.state, self.player).state_dict())
-        weights = self.policy.network.state_dict()
-        check_finite(self.state.steps, [*weights.values(), *self.state.network.parameters()])
-        return {"config": self.config, "weights": weights}
-
-    def state_dict(self) -> Config:
-        saved = {}
-        for name, part in vars(self.state).items():
-            if hasattr(part, "state_dict"):
-                part = part.state_dict()
-            saved[name] = part.item() if isinstance(part, np.generic) else part
-        return saved | {self.player: self.freeze()["weights"]}  # workers may change the original
-
-    def load_state_dict(self, saved: Config) -> None:
-        for name, part in vars(self.state).items():
-            if hasattr(part, "load_state_dict"):
-                part.load_state_dict(saved[name])
-            else:
-                setattr(self.state, name, saved[name])
-
-
-# == Metrics ======================================================================================
-#
-# An agent reports thousands of times a second. A row of metrics.csv holds the means since the last.
-
-
-class Metrics:
-    def __init__(self, learner: Learner) -> None:
-        self.state = learner.state
-        self.optimiser = learner.optimiser
-        self.memory = max(20, 10 * total_copies(learner.config))
-        self.latest: list[Numbers] = []  # so many training episodes: their scores and details
-        self.stats: dict[str, list] = {}  # the other numbers that were reported since the last row
-        self.rows: list[Numbers] = []
-        self.logs: list[Callable] = []
-        self.next_row = 0
-        self.seconds = 0.0  # of training, over all commands, up to...
-        self.clock = time.perf_counter()  # ...this moment
-
-    def note(self, scores: list[float], stats: Config) -> None:
-        for score in scores:
-            self.latest.append({"score": float(score), **getattr(score, "details", {})})
-            del self.latest[: -self.memory]
-        for name, value in stats.items():
-            self.stats.setdefault(name, []).append(value)
-
-    def check(self) -> None:
-        check_finite(self.state.steps, [sum(map(float, self.stats.get("loss", [])))])
-
-    def add_row(self, evaluation: Numbers) -> None:
-        self.check()
-        self.seconds += time.perf_counter() - self.clock
-        self.clock = time.perf_counter()
-        played = means_of(self.latest[-20:]) if self.latest else {}
-        means = {name: sum(map(float, values)) / len(values) for name, values in self.stats.items()}
-        if "loss" in means:
-            means["lr"] = self.optimiser.group["lr"]
-        numbers = {"seconds": self.seconds} | played | evaluation | means
-        row = {k: float(f"{v:.7g}") for k, v in numbers.items() if not math.isnan(v)}
-        self.rows.append({"step": self.state.steps} | row)
-        self.stats = {}
-        self.next_row = self.state.steps + max(250, self.state.steps // 100)
-        for log in self.logs:
-            log(self.rows[-1])
-
-    def state_dict(self) -> Config:
-        return {"rows": self.rows, "latest": self.latest, "seconds": self.seconds}
-
-    def load_state_dict(self, saved: Config) -> None:
-        self.rows = saved["rows"]
-        self.latest = saved["latest"]
-        self.seconds = saved["seconds"]
-
-
-# == Keeping time =================================================================================
-#
-# Waits are counted in decisions, so that a seed repeats on any computer. But in a slow game a few
-# episodes may take minutes, so there the clock gives evaluation a quarter of the time. And in any
-# game, --minutes holds for the whole command. Our clock is perf_counter, since time.monotonic ticks
-# only 64 times a second on Windows before Python 3.13.
-
-
-class Clock:
-    LEAST = 5  # seconds that evaluation may always have
-    SLOW = 0.0005  # seconds for a step of random play, above which a game is slow
-
-    def __init__(self, minutes: float | None) -> None:
-        self.began = time.perf_counter()
-        self.budget = 60 * (minutes or math.inf)
-        self.judging = 0.0  # the seconds that evaluation has had
-        self.episode = 0.0  # those that an episode took, lately
-        self.slow_game = False
-
-    def elapsed(self) -> float:
-        return time.perf_counter() - self.began
-
-    def credit(self) -> float:
-        """The seconds that evaluation is owed, and will have earned by the time they are over."""
-        return max(self.LEAST, (self.elapsed() - self.judging) / 3) - self.judging
-
-    def deadline(self, share: float) -> float:
-        """For a job that begins now. It may take a share of our grace: a tenth, or ten seconds."""
-        end = self.began + self.budget + share * max(10, self.budget / 10)
-        return max(end, time.perf_counter() + 1.5)
-
-    def state_dict(self) -> Config:
-        return {"episode": self.episode, "slow_game": self.slow_game}
-
-    def load_state_dict(self, saved: Config) -> None:
-        self.episode = float(saved["episode"])
-        self.slow_game = bool(saved["slow_game"])
-
-
-# == Judging ======================================================================================
-#
-# Now and then the policy is evaluated, and becomes best.pt if the game's kind ranks it no lower.
-# Of many quick looks some are bound to be lucky, so one that reaches the goal only earns a longer
-# test on fresh episodes. To solve the game, that test must clear the goal by three standard errors.
-
-
-class Judge:
-    def __init__(self, folder: Path, learner: Learner, metrics: Metrics, clock: Clock) -> None:
-        self.folder = folder
-        self.clock = clock
-        self.deadline = math.inf  # of the evaluation that is under way
-        self.learner = learner
-        self.metrics = metrics
-        self.config = learner.config
-        self.kind = learner.kind
-        self.games = [learner.game]
-        self.window = open_window(learner.policy, learner.game) if self.config["render"] else None
-        self.best: Config = {"score": -math.inf, "episodes": 0}  # the result of best.pt
-        self.solved = False
-        self.pace = self.kind.eval_every or learner.agent.eval_every
-        if self.kind.real_time:
-            self.pace *= total_copies(self.config)
-        self.plan(self.pace)
-
-    def plan(self, wait: int) -> None:
-        self.next_evaluation = self.learner.state.steps + (self.config["eval_every"] or wait)
-
-    def credit(self) -> float:
-        """Unlimited where decisions alone set the pace, as they do in quick games and emulators."""
-        paced = self.config["eval_every"] or self.kind.slow or not self.clock.slow_game
-        return math.inf if paced else self.clock.credit()
-
-    def affords(self, count: int) -> bool:
-        return count * self.clock.episode <= self.credit()
-
-    def due(self) -> bool:
-        waited = self.learner.state.steps >= self.next_evaluation
-        return waited and self.affords(self.kind.quick_look[0])
-
-    def last_look(self) -> int:
-        """The episodes that there is time for at the run's end."""
-        seconds = self.clock.budget / 10 if self.kind.slow else self.credit()
-        count = max(seconds, Clock.LEAST) / (self.clock.episode + 1e-9)
-        return int(min(count, self.kind.quick_look[0])) * (not self.kind.real_time)
-
-    def reserve(self) -> float:
-        """The seconds that the last look will take."""
-        return self.last_look() * self.clock.episode
-
-    def keep(self, result: Config, policy: Config) -> None:
-        self.metrics.check()
-        best = result | {"step": self.learner.state.steps}
-        write_checkpoint(self.folder / "best.pt", policy | {"best": best})
-        self.best = best
-
-    def keep_unjudged(self) -> None:
-        """Until some policy has been judged, the latest is the best."""
-        if not self.best["episodes"]:
-            self.keep(self.best, self.learner.freeze())
-
-    def beats_best(self, result: Numbers) -> bool:
-        return not self.best["episodes"] or self.kind.rank(result) >= self.kind.rank(self.best)
-
-    def tick(self, _: int) -> None:
-        if time.perf_counter() > self.deadline:
-            raise OutOfTime
-
-    def play(self, count: int, steps: int) -> list[Episode]:
-        """A slow game gains nothing from batches, and one by one we can stop at any episode."""
-        one_by_one = self.clock.episode > 0.5 and not self.kind.slow
-        width = 1 if one_by_one or self.config.get("one_instance") else count
-        self.games += [self.learner.make() for _ in range(width - len(self.games))]
-        began = time.perf_counter()
-        until = began + self.credit()
-        policy = self.learner.policy
-        episodes = evaluate(policy, self.games[:width], count, steps, self.tick, until)
-        self.clock.judging += time.perf_counter() - began
-        self.clock.episode = (time.perf_counter() - began) / max(1, len(episodes))
-        return episodes
-
-    def examine(self, quick: list[Episode]) -> list[Episode]:
-        """The episodes that count, after this quick look. Decides if the game is solved."""
-        goal = self.config["stop_at"]
-        episodes = quick
-        if mean_score(quick) < goal and self.affords(10):
-            episodes = self.kind.second_look(quick, self.best, self.play) or quick
-        if mean_score(episodes) >= goal:
-            test = self.play(*self.kind.long_test)
-            if len(test) < self.kind.long_test[0]:  # time ran out
-                return episodes + test
-            episodes = test if self.kind.slow else self.make_sure(test, goal)
-            self.solved = mean_score(episodes, -3) >= goal
-        return episodes
-
-    def make_sure(self, episodes: list[Episode], goal: float) -> list[Episode]:
-        """A long test, and more episodes where they may change the verdict."""
-        for _ in range(3):  # four times as many halve the standard error
-            if mean_score(episodes, -3) < goal <= mean_score(episodes, -1.5):
-                episodes += self.play(*self.kind.long_test)
-        if self.learner.policy.draws and mean_score(episodes, -3) >= goal:
-            episodes += self.play(80, 0)  # a policy that draws its actions has rare bad days
-        return episodes
-
-    def evaluate(self, last: bool = False) -> Numbers:
-        """Judge the policy and plan the next time. Returns its columns of metrics.csv."""
-        steps = self.learner.state.steps
-        policy = self.learner.freeze()  # workers may change the original while we judge
-        self.deadline = self.clock.deadline(0.25)
-        count, least_steps = self.kind.quick_look
-        seed = mixed(f"{self.config['seed']} {steps}")
-        with seeded(seed):  # so that judging changes nothing that is learned
-            count = self.last_look() if last else count
-            if not (count and (quick := self.play(count, least_steps))):
-                warn_once("There was no time to evaluate the last policy: its episodes are slow.")
-                return {}
-            episodes = self.examine(quick)
-            if self.window:
-                show(self.learner.policy, self.window, fresh_seed())
-        result = result_of(episodes)
-        if self.beats_best(result):
-            top = max(
-                episodes, key=lambda e: self.kind.rank(result | e.details | {"score": e.score})
-            )
-            self.keep(result | {"episode": dataclasses.asdict(top)}, policy)
-        if self.kind.slow:
-            self.plan(max(self.pace, 4 * sum(episode.length for episode in quick)))
-        else:
-            cost = sum(episode.length for episode in episodes) // 4
-            self.plan(max(self.pace, cost, min(steps // 4, 10 * self.pace)))
-        returns = means_of([{"value": e.value, "real_return": e.real_return} for e in episodes])
-        return {f"eval_{name}": result[name] for name in self.kind.measures()} | returns
-
-    def close(self) -> None:
-        for game in self.window or self.games[0], *self.games[1:]:
-            game.close()
-
-
-class RealTimeJudge(Judge):
-    """Such a game has no time to spare for evaluation, so the latest training episodes stand in."""
-
-    def evaluate(self, last: bool = False) -> Numbers:
-        self.plan(self.pace)
-        enough = 10 * total_copies(self.config)
-        if not (latest := self.metrics.latest[-enough:]):
-            return {}
-        result = means_of(latest) | {"episodes": len(latest)}
-        more = len(latest) - self.best["episodes"]  # a mean of more episodes counts first
-        if more > 0 or (more == 0 and self.beats_best(result)):
-            self.keep(result, self.learner.freeze())
-        self.solved = len(latest) == enough and result["score"] >= self.config["stop_at"]
-        return {"eval_score": result["score"]}
-
-
-# == Checkpoints ==================================================================================
-#
-# last.pt holds all that a resumed run needs. Each part of the run says what that is for itself.
-
-SAVE_SPACING = 30  # the time between saves, in multiples of how long one takes
-
-
-class Checkpoints:
-    def __init__(self, folder: Path, learner: Learner, metrics: Metrics, judge: Judge) -> None:
-        self.folder = folder
-        self.learner = learner
-        self.metrics = metrics
-        self.judge = judge
-        self.next_save = time.perf_counter() + 5
-
-    def begin(self) -> None:
-        """Make the folder a whole run before the first step."""
-        write_config(self.folder, self.learner.config)
-        if (self.folder / "last.pt").exists():
-            self.judge.keep_unjudged()
-            write_metrics(self.folder, self.metrics.rows)  # without any from after the checkpoint
-        else:
-            self.save()
-
-    def save(self) -> None:
-        began = time.perf_counter()
-        self.metrics.check()
-        state = self.learner.state_dict()
-        saved = {
-            "config": self.learner.config,
-            "weights": state[self.learner.player],
-            "state": state,
-            "progress": self.metrics.state_dict() | {"next_evaluation": self.judge.next_evaluation},
-            "random": torch.get_rng_state(),
-            "clock": self.judge.clock.state_dict(),
-        }
-        write_checkpoint(self.folder / "last.pt", saved)
-        write_config(self.folder, self.learner.config)  # the rewards' unit may have changed
-        self.judge.keep_unjudged()
-        write_metrics(self.folder, self.metrics.rows)
-        if self.metrics.rows:
-            draw_curves(self.folder / "curves.png", self.learner.config, self.metrics.rows)
-            self.next_save = began + max(20, SAVE_SPACING * (time.perf_counter() - began))
-
-    def restore(self) -> None:
-        began = time.perf_counter()
-        with reading(self.folder / "last.pt"):
-            saved = read_checkpoint(self.folder / "last.pt", self.learner.config["id"])
-            self.learner.load_state_dict(saved["state"])
-            self.metrics.load_state_dict(saved["progress"])
-            self.judge.next_evaluation = saved["progress"]["next_evaluation"]
-            torch.set_rng_state(saved["random"])
-            if "clock" in saved:
-                self.judge.clock.load_state_dict(saved["clock"])
-            if "reward_unit" in saved["config"]:  # that of this very replay
-                self.learner.config["reward_unit"] = saved["config"]["reward_unit"]
-        if saved["config"]["eval_every"] != self.learner.config["eval_every"]:
-            self.judge.plan(0)
-        self.next_save += SAVE_SPACING * (time.perf_counter() - began)
-
-    def snapshot(self, before: int) -> None:
-        """Keep the policy, if a multiple of --snapshot-every has passed since that step."""
-        every = self.learner.config["snapshot_every"]
-        if every and (step := self.learner.state.steps // every * every) > before:
-            self.metrics.check()
-            write_checkpoint(self.folder / "snapshots" / f"{step}.pt", self.learner.freeze())
-
-
-class Run(NamedTuple):
-    folder: Path
-    learner: Learner
-    metrics: Metrics
-    judge: Judge
-    checkpoints: Checkpoints
-
-
-def run_in(folder: Path, learner: Learner, clock: Clock) -> Run:
-    metrics = Metrics(learner)
-    judge = (RealTimeJudge if learner.kind.real_time else Judge)(folder, learner, metrics, clock)
-    return Run(folder, learner, metrics, judge, Checkpoints(folder, learner, metrics, judge))
-
-
-def step_budget(config: Config, kind: Kind) -> float:
-    if config["steps"] or config["minutes"]:
-        return config["steps"] or math.inf
-    return kind.steps or AGENTS[config["algo"]].steps
-
-
-# == Telling the user =============================================================================
-#
-# A bar while the run goes on. At its end, the result, the best episode, and what to type next.
-
-
-Progress = Callable[[float, str], None]  # is told the share of the budget spent, and any news
-
-
-@contextmanager
-def progress_bar(heading: str) -> Iterator[Progress]:
-    warn(heading)
-    layout = "{percentage:3.0f}%|{bar}| {elapsed}, at most {remaining} left{postfix}"
-    pause = 0.2 if sys.stderr.isatty() else 2
-    with tqdm(total=1, bar_format=layout, mininterval=pause, miniters=0) as bar:
-
-        def show(spent: float, news: str) -> None:
-            if not bar.n:  # a resumed run has not come this far in no time
-                bar.n = bar.last_print_n = bar.initial = min(spent, 1)
-            if news:
-                bar.set_postfix_str(news, refresh=False)
-            bar.update(min(spent, 1) - bar.n)
-
-        yield show
-
-
-def heading(config: Config, folder: Path) -> str:
-    inputs = "x".join(map(str, config["spaces"]["observation"])) + " inputs"
-    if "packed" in config["spaces"]:
-        packed = Layout(**config["spaces"]["packed"])
-        inputs = "x".join(map(str, packed.stacked(config["stack"])))
-        inputs += f" + {config['stack'] * packed.numbers} inputs" if packed.numbers else " inputs"
-        inputs += ", an action mask" if packed.mask else ""
-    game = f"{config['env']} ({config['kind']}, {inputs})"
-    device = config.get("device_used", config["device"])
-    return f"Training {config['algo']} on {game}, on device {device}, in {folder}"
-
-
-def status(run: Run, speed: float) -> str:
-    row = run.metrics.rows[-1]
-    text = f"step {row['step']:,}"
-    if "score" in row:
-        text += f", score {row['score']:.4g}{run.learner.kind.remark(row)}"
-    if run.judge.best["episodes"]:
-        text += f", best {run.judge.best['score']:.4g}"
-    return f"{text}, {speed:,.0f} steps/s"
-
-
-def as_command(*words: str | Path) -> str:
-    join = subprocess.list2cmdline if os.name == "nt" else shlex.join
-    return join([word.as_posix() if isinstance(word, Path) else word for word in words])
-
-
-def command(*words: str | Path) -> str:
-    """A command line, the way that this user starts the program."""
-    as_script = Path(sys.argv[0]).name == Path(__file__).name
-    program = ["python", sys.argv[0]] if as_script else ["rlgames"]
-    return as_command(*program, *words)
-
-
-def next_steps(run: Run, env: Game | None, finished: bool) -> str:
-    """What to type next."""
-    config = run.learner.config
-    steps = run.learner.state.steps
-    budget = step_budget(config, run.learner.kind)
-    more: Config = {"stop_at": "inf"} if run.judge.solved else {}
-    if (finished and config["steps"]) or steps >= budget:
-        more["steps"] = max(2 * steps, int(budget))
-    in_script = type(run.learner.game.unwrapped).__module__ == "__main__"
-    trusted = is_trusted(config)
-    if callable(env) or in_script or config["own_network"]:  # a command line cannot name these
-        network = ", network=..." * config["own_network"]
-        again = ", env=..." * (not trusted) + network
-        again += "".join(f", {name}={value!r}" for name, value in more.items())
-        return (
-            f"  play:     rlgames.load({run.folder.as_posix()!r}{network})\n"
-            f"  train on: rlgames.train(resume={run.folder.as_posix()!r}{again})"
-        )
-    game = [] if trusted else ["--env", config["env"]]
-    flags = [word for name, value in more.items() for word in (flag(name), str(value))]
-    lines = [
-        f"  watch:    {command('watch', run.folder, *game)}",
-        f"  score:    {command('eval', run.folder, *game)}",
-        f"  train on: {command('train', '--resume', run.folder, *flags, *game)}",
-    ]
-    draws = run.learner.game.render_mode == "rgb_array" or can_draw(run.learner.game)
-    return "\n".join(lines if draws else lines[1:])
-
-
-def keep_best_episode(run: Run, game: gym.Env) -> list[Path]:
-    """Play the best policy's best episode again, and return the files that now hold it."""
-    policy = run.learner.policy
-    policy.network.load_state_dict(read_policy(run.folder)["weights"])
-    best = run.judge.best.get("episode", {"length": 1, "seed": 0, "score": -math.inf})
-    files = [run.folder / "best_episode.npz"]
-    clock = run.judge.clock
-    until = clock.deadline(0.5)
-    if not run.learner.kind.slow:
-        until = min(until, time.perf_counter() + max(Clock.LEAST, clock.elapsed() / 10))
-    episode = None
-    if game.render_mode == "rgb_array":
-        try:
-            film = Film(game, policy, 80 if run.learner.small else 800, best["length"])
-            episode = transcript(policy, film, best["seed"], until)
-            film.save(run.folder / "best.gif")
-            files.insert(0, run.folder / "best.gif")
-        except Exception as error:  # a game that cannot draw has still been learned
-            warn(f"No recording: {one_line(error)}.")
-            if run.learner.kind.real_time:  # it was stopped or has gone, so leave it alone
-                return []
-    episode = episode or transcript(policy, game, best["seed"], until)
-    with replacing(files[-1]) as file:
-        np.savez_compressed(file, **episode)  # type: ignore[arg-type]
-    if (kept := len(episode["observations"])) < len(episode["actions"]):
-        warn(f"{files[-1]} has room for the first {kept:,} observations only.")
-    score = head_start(game) + math.fsum(episode["rewards"])
-    if len(episode["actions"]) != best["length"] and time.perf_counter() > until:
-        warn(f"There was time to keep only {len(episode['actions']):,} steps of an episode.")
-    elif score < best["score"] and not math.isclose(score, best["score"], rel_tol=1e-3):
-        cause = "A game repeats only if it draws from self.np_random."
-        if policy.box:
-            cause += " With continuous actions, even a rounding error can change an episode."
-        told = f"The best episode scored {best['score']:.5g}, but its seed now gave {score:.5g}."
-        warn(f"{told} {cause}")
-    return files
-
-
-def best_in_words(run: Run) -> str:
-    best = run.judge.best
-    if not best["episodes"]:
-        return "best.pt is the latest policy, not yet evaluated."
-    text = f"The best policy scored {best['score']:.5g} over {best['episodes']} episodes"
-    text += run.learner.kind.remark(best)
-    if (baseline := run.learner.config["random_score"]) is not None:
-        text += f"; random play scores {baseline:.4g}"
-    return text + "."
-
-
-def tell_result(run: Run, env: Game | None) -> None:
-    with run.learner.make(draws=True) as game:
-        files = run.folder / "curves.png", *keep_best_episode(run, game)
-    say(
-        f"{'Solved' if run.judge.solved else 'Budget spent'} after {run.learner.state.steps:,} "
-        f"decisions and {run.metrics.seconds:.1f} s. {best_in_words(run)}\n"
-        f"  look at:  {', '.join(map(str, files))}\n{next_steps(run, env, True)}"
+    if not is_run(run):
+        groups: list = []
+        for label, env, seeds in experiments_of(run):
+            rows = [score_seed(path, options) for path in seeds]
+            group = {name: [row[name] for row in rows] for name in rows[0]}
+            played = name_of(options.get("env") or env)
+            groups.append(group | dict(label=label, env=played, goal=rows[0]["goal"]))
+        groups.sort(key=lambda group: -np.mean(group["best" if None in group["last"] else "last"]))
+        return {"groups": groups}
+    episodes = fresh_episodes(run, **options)
+    scores = [episode.score for episode in episodes]
+    result: dict = means_of(episodes) | dict(std=np.std(scores).item(), returns=scores)
+    result["mean"] = result.pop("score")
+    result["lengths"] = [episode.length for episode in episodes]
+    result["cut"] = sum(episode.cut for episode in episodes)
+    for name in result.keys() & {"completed", "mishaps"}:  # these are counted
+        result[name] = round(result[name] * len(episodes))
+    if "game_score" in result:
+        result["game_scores"] = [episode.details["game_score"] for episode in episodes]
+    return result
+
+
+def table_of(groups: list[dict]) -> str:
+    """In Markdown."""
+    import pandas as pd
+
+    def cell(values: Any) -> str:
+        if isinstance(values, str):  # a label stays text
+            return re.sub(r"[\\`*_<>\[\]|&~$]", r"\\\g<0>", " ".join(values.split()))
+        numbers = pd.Series(values, dtype=float).dropna()
+        text = f"{numbers.mean():,.4f} ± {numbers.sem():,.4f}".removesuffix(" ± nan")
+        text = re.sub(r"(?<=\d{3})\.\d+|(?<=\d\d\.\d\d)\d+", "", text).replace("nan", "-")
+        return f"{text} ({len(numbers)} of {len(values)})" if None in values else text
+
+    table = pd.DataFrame(groups)[["label", "env", "steps", "last", "best", "steps_to_goal"]]
+    table = table.map(cell)
+    table.insert(2, "seeds", [len(group["seeds"]) for group in groups])
+    titles = "experiment,game,seeds,steps,last policy,best policy,steps to the goal".split(",")
+    text = table.to_markdown(headers=titles, index=False, disable_numparse=True)
+    return (
+        f"{text}\n\nScores are of fresh episodes. Each is a mean ± standard error over the seeds."
     )
-
-
-def tell_stop(run: Run, env: Game | None) -> None:
-    say(
-        f"Stopped and saved at step {run.learner.state.steps:,}. {best_in_words(run)}\n"
-        f"{next_steps(run, env, False)}"
-    )
-
-
-# == Signals ======================================================================================
-#
-# A signal can come at any instant. We note it, and stop when the run is whole. Besides Ctrl-C and
-# SIGTERM, there is SIGHUP from a closed terminal, and on Windows SIGBREAK from Ctrl-Break.
-
-ENDINGS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP", "SIGBREAK")]
-
-
-class Terminated(SystemExit):
-    """Our own exit after one of the ENDINGS, as opposed to a game's call of sys.exit."""
-
-
-def exit_for(number: int, _: object = None) -> NoReturn:
-    raise KeyboardInterrupt if number == signal.SIGINT else Terminated(128 + number)
-
-
-@cache  # which also keeps the handler alive
-def outlast_console() -> object:
-    """When its console closes, Windows ends a process as soon as its handler returns."""
-    if sys.platform != "win32":
-        return None
-
-    @ctypes.WINFUNCTYPE(ctypes.c_int, ctypes.c_uint)
-    def handler(event: int) -> bool:
-        if event not in (signal.CTRL_C_EVENT, signal.CTRL_BREAK_EVENT):
-            signal.raise_signal(signal.SIGBREAK)
-            time.sleep(5)  # all that Windows allows. Meanwhile the main thread saves.
-        return False
-
-    ctypes.windll.kernel32.SetConsoleCtrlHandler(handler, True)
-    return handler
-
-
-def catch(stack: ExitStack, numbers: Iterable[int], handler: Callable) -> None:
-    if threading.current_thread() is threading.main_thread():  # no other thread gets signals
-        outlast_console()
-        for number in numbers:
-            stack.callback(signal.signal, number, signal.signal(number, handler))
-
-
-def signal_again(number: int) -> None:
-    if sys.platform == "win32":  # where os.kill really kills, and only SIGINT ends a sleep
-        signal.raise_signal(signal.SIGINT)
-    else:
-        os.kill(os.getpid(), number)
-
-
-class Signals:
-    GRACE = 3  # seconds until we repeat a signal, since a scheduler or a closed terminal will not
-
-    def __init__(self, stack: ExitStack) -> None:
-        self.caught: list[int] = []
-        self.limit = math.inf
-        self.repeat: threading.Timer | None = None
-        # SIGHUP stays off where nohup has switched it off.
-        heard = [n for n in ENDINGS if n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]
-        catch(stack, [signal.SIGINT, *heard], self.note)
-
-    def note(self, number: int, _: object) -> None:
-        self.caught.append(number)
-        if len(self.caught) > self.limit:
-            raise KeyboardInterrupt
-        if number != signal.SIGINT and self.limit < math.inf:
-            self.repeat = threading.Timer(self.GRACE, signal_again, [number])
-            self.repeat.start()
-
-    @contextmanager
-    def patience(self, limit: int) -> Iterator[None]:
-        """In here, wait through only so many signals. A second one frees us from a hung game."""
-        self.limit = limit
-        try:
-            if self.caught:
-                raise KeyboardInterrupt
-            yield
-        finally:
-            self.limit = math.inf
-            if self.repeat:
-                self.repeat.cancel()
-
-
-# == The run's loop ===============================================================================
-#
-# An agent's loop knows nothing of files or scores to reach. It only yields. So one loop can draw
-# reports from any agent, and between them evaluate, log and save.
-
-
-def learn(run: Run, signals: Signals, progress: Progress) -> None:
-    """Go on until the game is solved, a budget is spent or a signal comes."""
-    _, learner, metrics, judge, checkpoints = run
-    state = learner.state
-    most_steps = step_budget(learner.config, learner.kind)
-    clock = judge.clock
-    first_step = state.steps
-    spent = state.steps / most_steps
-    with closing(learner.reports()) as reports:
-        metrics.clock = began = time.perf_counter()
-        while spent < 1 and not judge.solved:
-            before = state.steps
-            with signals.patience(1):
-                metrics.note(*next(reports))
-            if state.steps == before:
-                continue  # so that a hung worker cannot pass for a spent budget
-            checkpoints.snapshot(before)
-
-            spent = max(state.steps / most_steps, clock.elapsed() / clock.budget)
-            last = spent >= 1 or clock.budget - clock.elapsed() < judge.reserve()
-            due = last or judge.due()
-            if due or state.steps >= metrics.next_row:
-                with signals.patience(0):  # an evaluation can be dropped at any point
-                    evaluation = judge.evaluate(last) if due else {}
-                metrics.add_row(evaluation)
-                speed = (state.steps - first_step) / max(time.perf_counter() - began, 1e-3)
-                progress(spent, status(run, speed))
-            else:
-                progress(spent, "")
-
-            if spent < 1 and not judge.solved and time.perf_counter() >= checkpoints.next_save:
-                checkpoints.save()
-            if due and clock.elapsed() + judge.reserve() > 0.98 * clock.budget:
-                break  # too little is left to be worth another evaluation
-
-
-def learn_and_save(run: Run, env: Game | None, display: Callable) -> None:
-    """However learning ends, save first."""
-    _, learner, metrics, _, checkpoints = run
-    with ExitStack() as stack:
-        for name in learner.config["log"]:
-            log = LOGS[name](run.folder, learner.config, metrics.rows)
-            metrics.logs.append(stack.enter_context(log))
-        signals = Signals(stack)
-        checkpoints.begin()
-        try:
-            with display(heading(learner.config, run.folder)) as progress:
-                learn(run, signals, progress)
-            if "finished" in learner.config:  # it is one of several seeds
-                learner.config["finished"] = True
-        except Diverged:
-            raise
-        except KeyboardInterrupt:  # ours after a signal, or a game's way to stop us
-            signals.caught.append(signal.SIGINT)
-        except BaseException as error:
-            if not signals.caught:  # or it is the same signal that has ended a worker
-                checkpoints.save()
-                if not isinstance(error, UserError):
-                    tell_stop(run, env)
-                raise
-        if metrics.stats:
-            metrics.add_row({})
-        checkpoints.save()
-        if signals.caught:
-            tell_stop(run, env)
-            exit_for(signals.caught[0])
-
-
-# == Looking a game over ==========================================================================
-#
-# Before a run, we try the game: whether it can be played, what it offers, and if its goal holds.
-
-
-def old_habit(raw: gym.Env) -> str:
-    """How the game keeps to the old gym's rules, if it does. A wrapper may choke on just that."""
-    for layer in layers_of(raw):
-        if not inspect.signature(layer.reset).parameters:
-            return "its reset takes no seed"
-        with suppress(Exception):
-            first = layer.reset(seed=0)
-            if not (isinstance(first, tuple) and len(first) == 2):
-                return "its reset returns no info"
-            return "its step returns four values" * (
-                len(layer.step(layer.action_space.sample())) == 4
-            )
-    return ""
-
-
-def first_steps(game: gym.Env, seed: int) -> tuple[dict, bool]:
-    """The `info` of a reset and of a step, in one, and whether a mask has come by then."""
-    tidy = next(layer for layer in layers_of(game) if isinstance(layer, Tidy))
-    try:
-        obs, first = game.reset(seed=seed)
-        masked = mask_of(tidy) is not None
-        *_, terminated, _, second = game.step(random_action(game, obs))
-    except Exception as error:
-        if habit := old_habit(tidy.env.env if isinstance(tidy.env, Parts) else tidy.env):
-            raise UserError(
-                f"cannot play {tidy.name}: {habit}, as in the old gym. Gymnasium's "
-                "reset(seed=...) returns (obs, info), and its step returns five values."
-            ) from error
-        raise
-    return second | first, masked or (not terminated and mask_of(tidy) is not None)
-
-
-class Findings(NamedTuple):
-    game: gym.Env  # a closed copy
-    idle: dict[str, str]  # the settings that can have no effect in it
-    masks: bool = False
-    one_instance: bool = False  # a process can hold no more
-
-
-def look_over(source: Source, given: Config) -> Findings:
-    """Refuse a game that cannot be played."""
-    one_instance = False
-    unmasked: Config = given | {"masks": False}  # which spares it a reset
-    with closing(prepare(source, **given)) as game, ExitStack() as stack:
-        try:
-            twin = stack.enter_context(prepare(source, **unmasked))
-        except Exception as error:
-            reason = one_line(error.__cause__ or error)
-            warn(f"A second copy of the game failed ({reason}), so each gets its own process.")
-            one_instance = True
-        if not one_instance and game.unwrapped is twin.unwrapped:
-            raise UserError(f"{source.name} returns one game every time. Make a new one in it.")
-        idle = kind_of(game).idle_settings(game)
-        if kind_of(game).real_time:  # which is slow to start
-            return Findings(game, idle)
-        if game.render_mode == "human":
-            warn(
-                'The game is in render mode "human", which slows it down. Make it without that, '
-                "or try --env-arg render_mode=rgb_array."
-            )
-        game.action_space.seed(0)
-        info, masks = first_steps(game, given.get("seed", 0))
-    if not info.get("lives"):
-        idle |= dict.fromkeys(("life_ends", "life_reward"), 'in a game with no info["lives"]')
-    if given.get("masks") and not masks:
-        idle["masks"] = "unless the game offers a mask"
-    return Findings(game, idle, masks, one_instance)
-
-
-def overhear_rewards(game: gym.Env) -> list[float]:
-    """A list that gets each reward as the innermost game pays it, before any wrapper."""
-    rewards: list[float] = []
-
-    def note(reward: SupportsFloat) -> SupportsFloat:
-        rewards.append(np.asarray(reward).item())
-        return reward
-
-    if game.unwrapped.spec:  # or it has no goal to doubt
-        innermost = cast(gym.Wrapper, layers_of(game)[-2])
-        innermost.env = gym.wrappers.TransformReward(innermost.env, note)
-    return rewards
-
-
-def own_goal(game: gym.Env, rewritten: bool, baseline: RandomPlay) -> tuple[float | None, str]:
-    """The game's registered threshold, or else why that says nothing about the game as it is."""
-    threshold = getattr(game.unwrapped.spec, "reward_threshold", None)
-    if threshold is None:
-        return None, ""
-    if rewritten or (baseline.score is not None and baseline.score >= threshold):
-        reason = "a wrapper changes its rewards" if rewritten else "random play reaches that"
-        return None, f"The game's goal is {threshold:g}, but {reason}. For a goal, give --stop-at."
-    return float(threshold), ""
-
-
-def try_out(game: gym.Env, config: Config, clock: Clock) -> RandomPlay:
-    """Play at random. Put the score to beat, the rewards' unit and the goal into `config`."""
-    rewritten = any(isinstance(layer, gym.RewardWrapper) for layer in layers_of(game))
-    overheard = overhear_rewards(game)
-    kind = kind_of(game)
-    seconds = min(math.inf if kind.slow else 10, max(2, clock.budget / 10))
-    baseline = random_play(game, math.inf if kind.real_time else seconds)
-    clock.episode = baseline.seconds
-    clock.slow_game = baseline.seconds / baseline.length > Clock.SLOW
-    config["random_length"] = baseline.length
-    config["random_score"] = baseline.score
-    if "reward_unit" in config:
-        config["reward_unit"] = baseline.reward_unit()
-    if config.get("value_limit", 0) is None:  # the return of its largest reward at every step
-        peak = max(map(abs, baseline.rewards)) / (config.get("reward_unit") or 1)
-        peak = 1 if config["clip_rewards"] else max(1, peak * config["reward_scale"])
-        config["value_limit"] = peak / max(1 - config["gamma"], 1 / EPISODE_CAP)
-    rewritten = rewritten or not math.isclose(sum(overheard), sum(baseline.rewards))
-    goal, doubt = own_goal(game, rewritten and not config["registered"], baseline)
-    config.setdefault("goal", goal if config["stop_at"] in (None, math.inf) else config["stop_at"])
-    if config["stop_at"] is None:
-        config["stop_at"] = math.inf if goal is None else goal
-        if doubt:
-            warn(doubt)
-    return baseline
-
-
-# == Starting a run ===============================================================================
-#
-# All that can be checked is checked before anything is written.
-
-
-def warn_of_idle(idle: dict[str, str], given: Config) -> None:
-    for name in sorted(idle.keys() & given.keys()):
-        warn(f"{flag(name)} has no effect {idle[name]}.")
-
-
-def defaults_for(agent: Agent, game: gym.Env, given: Config) -> Config:
-    kind = kind_of(game)
-    continuous = agent.continuous if isinstance(game.action_space, Box) else {}
-    defaults = continuous | kind.defaults | agent.defaults_for(kind) | kind.implied(game, given)
-    for name, others in agent.overruled.items():
-        if given.keys() & others.split():  # a default must not change what the user asked for
-            defaults.pop(name, None)
-    origin = read_policy(given["init_from"])["config"] if given.get("init_from") else {}
-    if origin.get("kind") == kind.name:  # build the network alike, so that most layers fit
-        alike = "encoder hidden dueling bins value_limit lstm separate soft_clip"
-        alike += " crop resize grey stack show_action actions"
-        defaults |= {name: origin[name] for name in alike.split() if name in origin}
-    return defaults
-
-
-def check_request(config: Config, game: gym.Env) -> None:
-    kind = kind_of(game)
-    if total_copies(config) > 1 and (reason := kind.why_single(game)):
-        raise UserError(reason)
-    if config["copies"] > 1 and config.get("one_instance"):
-        raise UserError("this game allows one instance in a process. Use --copies 1.")
-    if config["render"] and kind.real_time:
-        raise UserError("--render would hold up a game that cannot wait. Use watch on the run.")
-    if config["render"]:
-        check_pictures(game, in_window=True)
-    if config.get("warmup", 0) >= (budget := step_budget(config, kind)):
-        raise UserError(
-            f"--warmup {config['warmup']} leaves none of the {budget} steps for learning. "
-            "Lower it, or raise --steps."
-        )
-    if "epochs" in config and (first := config["copies"] * config["rollout"]) > budget:
-        warn(f"The first update comes after {first:,} steps. Raise --steps, or lower --rollout.")
-
-
-def fit_in_memory(config: Config, given: Config, length: float) -> None:
-    """Refuse what this computer cannot hold. Large episodes are taken fewer at a time."""
-    size = 4 * math.prod(config["spaces"]["observation"])  # in bytes
-    batch = max(config.get("batch_size", 0), total_copies(config) * config.get("rollout", 1))
-    way_out = "Lower --hidden, --copies or --batch-size"
-    if batch > config.get("batch_size", 0) and "rollout" in config:
-        way_out = "Lower --hidden, --copies or --rollout"
-    if AGENTS[config["algo"]].whole_episodes:
-        room = max(2, int(1e9 / (size * length)))
-        for name in ("copies", "batch_episodes"):
-            if name not in given and config[name] > room:
-                config[name] = room
-                warn(f"This game's episodes are large, so {flag(name)} is {room}.")
-        batch = length * max(config["copies"], config["batch_episodes"])
-        way_out = "Lower --copies, --batch-episodes or --episode-cap, or use --algo ppo"
-    needed = 4 * size * batch + 32 * check_size(config)  # with their copies and gradients
-    if needed > (memory := psutil.virtual_memory().total):
-        raise UserError(
-            f"an update needs about {needed / 1e9:,.1f} GB, and this computer has "
-            f"{memory / 1e9:.1f}. {way_out}."
-        )
-
-
-def untrained(config: Config, make: Maker, own: Encoder | None, clock: Clock) -> nn.Module:
-    """The network that a run starts with. All that follows from here depends on the seed alone."""
-    reseed(config["seed"])
-    with closing(make()) as game:
-        baseline = try_out(game, config, clock)
-    network = build_network(config, own)
-    for layer in network.modules():
-        if isinstance(layer, Unpacking) and layer.layout.numbers:
-            layer.rescale.load_state_dict(baseline.numbers_scale)
-    if not own:
-        first = next(layer for layer in network.modules() if isinstance(layer, Rescale))
-        first.load_state_dict(baseline.scale)
-    if config["init_from"]:
-        inherit(network, read_policy(config["init_from"])["weights"], config["init_from"])
-    return network
-
-
-def new_learner(
-    algo: str, env: Game, network: Encoder | None, given: Config, clock: Clock
-) -> Learner:
-    source = source_of(env)
-    game_hash = game_code(source)  # before any play changes its variables
-    split = {"split": not network}  # a user's own encoder gets a Dict as one vector
-    found = look_over(source, split | given | {"draws": False})
-    kind = kind_of(found.game)
-    defaults = defaults_for(AGENTS[algo], found.game, given) | split | {"masks": found.masks}
-    if found.one_instance:
-        defaults["copies"] = 1
-    settings = read_settings(algo, defaults | given)
-    make = maker(source, kind, settings)
-    with closing(make(draws=settings["render"])) as game:
-        config = {
-            "format": FORMAT,
-            "id": uuid.uuid4().hex,
-            "algo": algo,
-            "env": source.name,
-            "registered": source.registered,
-            **settings,
-            "own_network": bool(network),
-            "kind": kind.name,
-            "spaces": spaces_of(game),
-            "one_instance": found.one_instance,
-        }
-        check_request(config, game)
-        check_size(config)
-    if "reward_scale" not in defaults | given and not config["clip_rewards"]:
-        config["reward_unit"] = 0  # it is to be measured
-    config["code"] = {"agent": agent_code(algo, network), "game": game_hash}
-    if "value_limit" in config and "value_limit" not in defaults | given:
-        config["value_limit"] = None  # it follows from random play
-    built = untrained(config, make, network, clock)
-    fit_in_memory(config, given, config["random_length"])
-    config["versions"] = {"rlgames": __version__, "python": sys.version.split()[0]}
-    config["versions"] |= {lib.__name__: str(lib.__version__) for lib in (torch, gym, np)}
-    learner = Learner(config, make, built)
-    warn_of_idle(found.idle, given)
-    return learner
-
-
-def resumed_config(stored: Config, env: Game | None, given: Config) -> Config:
-    if given.keys() & {"steps", "minutes"}:  # a new budget takes the place of the whole old one
-        given = {"steps": None, "minutes": None} | given
-    for name, value in sorted(given.items()):
-        if value != stored.get(name) and (name == "seed" or not hasattr(RunConfig, name)):
-            raise UserError(f"a resumed run keeps its {flag(name)}. Leave it out, or start anew.")
-    if env:
-        source = source_of(env)
-        given = given | {"env": source.name, "registered": source.registered}
-    return stored | given
-
-
-def note_edits(config: Config, code: str, folder: Path) -> None:
-    """A run that goes on with other code is like no run of either."""
-    if code != config["code"]["agent"].split("+")[-1]:
-        warn(f"The agent's code has changed since {folder} began, so reports will keep it apart.")
-        config["code"] = config["code"] | {"agent": f"{config['code']['agent']}+{code}"}
-
-
-def resumed_run(
-    folder: Path, env: Game | None, network: Encoder | None, given: Config, clock: Clock
-) -> Run:
-    stored = read_config(folder)
-    has_last, has_best, has_metrics = (
-        (folder / name).exists() for name in ("last.pt", "best.pt", "metrics.csv")
-    )
-    best = read_policy(folder, stored["id"]) if has_best else None  # it may be newer than last.pt
-    if best and json.dumps(best["config"]["env_args"]) == json.dumps(stored["env_args"]):
-        stored["env_args"] = best["config"]["env_args"]  # JSON has made lists of any tuples
-    config = resumed_config(stored, env, given)
-    clock.budget = 60 * (config["minutes"] or math.inf)
-    make = game_of(stored, env)
-    check_logs(config["log"])
-    fit_in_memory(config, config, 1)
-    with closing(make(draws=config["render"])) as game:
-        check_request(config, game)
-    if "code" in config:
-        note_edits(config, agent_code(config["algo"], network), folder)
-    if has_last:
-        built = build_network(config, network)
-    elif has_metrics:
-        raise UserError(
-            f"{folder / 'last.pt'} does not exist, so the run cannot go on where it stopped. "
-            f"Restore it, or start a new run with --init-from {folder}."
-        )
-    elif has_best:
-        built = stored_policy(folder, network).network
-        warn(
-            f"{folder} has no last.pt, so training starts at step 0 from the weights of "
-            "best.pt, which stays until it is beaten."
-        )
-    else:  # it has not had its first step
-        built = untrained(config, make, network, clock)
-    run = run_in(folder, Learner(config, make, built), clock)
-    if has_last:
-        run.checkpoints.restore()
-    if best:
-        run.judge.best = best["best"]
-    return run
-
-
-def hold_on_to_memory() -> None:
-    """Linux's allocator hands large blocks back to the system, only to fetch them again for the
-    next batch of pictures. Once it has seen a larger block freed, it keeps them."""
-    np.empty(30_000_000, np.uint8)
-
-
-def carry_out(run: Run, env: Game | None, display: Callable = progress_bar) -> None:
-    with ExitStack() as stack:
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(run.learner.threads())
-        hold_on_to_memory()
-        with closing(run.judge):
-            learn_and_save(run, env, display)
-        tell_result(run, env)
-
-
-def check_unused(folder: Path, out: str | Path | None) -> None:
-    if any((folder / name).exists() for name in RUN_FILES):
-        raise UserError(f"{folder} already holds a run. Use another --out, or --resume {out}.")
-
-
-# == Several seeds ================================================================================
-#
-# One seed says little. With --seeds, each gets a folder with its config.json at once, and is then
-# resumed in a process of its own, as many at a time as there are cores for.
-
-
-def seed_folders(folder: Path) -> list[Path]:
-    """Those of a folder that --seeds has made. None, if it is a run itself."""
-    found = [] if is_run(folder) else [path for path in folder.glob("seed-*") if is_run(path)]
-    if links := [path for path in found if path.is_symlink()]:
-        raise UserError(
-            f"{links[0]} is a link, which may lead out of {folder}. Resume it by itself."
-        )
-    return sorted(found, key=lambda path: (len(path.name), path.name))
-
-
-def train_seed(pipe: Connection) -> None:
-    """In a new process. When the parent says so, or dies, it saves and stops as if by SIGTERM."""
-
-    def obey() -> None:
-        wait([pipe])
-        signal.raise_signal(signal.SIGTERM)
-
-    def tell(message: object) -> None:
-        with suppress(OSError):
-            pipe.send(message)
-
-    def progress(spent: float, news: str) -> None:
-        if news:
-            tell((spent, news))
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's business
-    with redirect_stdout(io.StringIO()) as printed:
-        try:
-            folder, env, network, records, threads = pipe.recv().fn
-            threading.Thread(target=obey, daemon=True).start()
-            AGENTS.update(records[0])  # the user's script may have added its own
-            KINDS.update(records[1])
-            torch.set_num_threads(threads)
-            with ExitStack() as stack:
-                claim(folder, stack)
-                reseed(read_config(folder)["seed"])
-                run = resumed_run(folder, env, network, {}, Clock(None))
-                carry_out(run, env, lambda _: nullcontext(progress))
-        except (KeyboardInterrupt, Terminated):
-            pass
-        except BaseException as error:  # noqa: BLE001 (whatever it is, the parent raises it)
-            return tell(
-                Failure(traceback.format_exc(), error if type(error) is UserError else None)
-            )
-    results = re.findall(r"(?m)^(?:Solved|Budget spent|Stopped and saved) .*", printed.getvalue())
-    tell(results[-1] if results else "Stopped.")
-
-
-class SeedProcess(SpawnProcess):
-    def __init__(self, folder: Path, *job: object) -> None:
-        pipe, far_end = multiprocessing.Pipe()
-        super().__init__(target=train_seed, args=(far_end,))
-        with starting_workers():
-            self.start()
-        far_end.close()
-        self.pipe = pipe
-        self.folder = folder
-        self.spent = 0.0
-        self.news = "starting"
-        self.result: str | Failure | None = None
-        self.send(CloudpickleWrapper((folder, *job)))  # type: ignore[arg-type]
-
-    def send(self, message: object) -> None:
-        with suppress(OSError):  # it has ended, which `listen` will find
-            self.pipe.send(message)
-
-    def listen(self) -> None:
-        try:
-            message = self.pipe.recv()
-        except (EOFError, OSError):
-            self.join()
-            ended = f"its process ended with code {self.exitcode}."
-            message = "Stopped." if self.exitcode == -signal.SIGTERM else Failure(ended, None)
-        if isinstance(message, str | Failure):
-            self.result = message
-            self.spent = 1
-            self.join()
-        else:
-            self.spent, self.news = message
-
-
-def run_seeds(
-    folders: list[Path], at_once: int, job: tuple, progress: Progress, signals: Signals
-) -> list:
-    """Returns the processes that were started, once all of them have ended."""
-    team: list[SeedProcess] = []
-    try:
-        while True:
-            running = [member for member in team if member.result is None]
-            if len(running) < at_once and len(team) < len(folders) and not signals.caught:
-                team.append(SeedProcess(folders[len(team)], *job))
-                continue
-            if not running:
-                return team
-            ready = wait([member.pipe for member in running], timeout=0.2)
-            for member in running:
-                if member.pipe in ready:
-                    member.listen()
-                elif len(signals.caught) > 1:  # the user will wait no longer
-                    member.kill()
-                elif signals.caught:
-                    member.send("stop")
-            news = (f"{m.folder.name}: {', '.join(m.news.split(', ')[:2])}" for m in running[:3])
-            progress(sum(member.spent for member in team) / len(folders), "; ".join(news))
-    finally:
-        for member in team:
-            member.pipe.close()  # so that each saves, if we have failed
-
-
-def seeds_at_once(config: Config) -> int:
-    agent = AGENTS[config["algo"]]
-    kind = KINDS[config["kind"]]
-    cores = os.cpu_count() or 1
-    if sys.platform == "linux":  # where a job may be given only some
-        cores = len(os.sched_getaffinity(0))
-    busy = (
-        agent.workers(config) + (not agent.shares_weights) + (kind.slow and agent.learns_meanwhile)
-    )
-    return 1 if kind.real_time else max(1, cores // max(1, busy))
-
-
-def train_seeds(folders: list[Path], env: Game | None, network: Encoder | None) -> None:
-    parent = folders[0].parent
-    config = read_config(folders[0])
-    at_once = min(seeds_at_once(config), len(folders))
-    records = {config["algo"]: AGENTS[config["algo"]]}, {config["kind"]: KINDS[config["kind"]]}
-    job = env and source_of(env), network, records, max(1, torch.get_num_threads() // at_once)
-    with ExitStack() as stack:
-        signals = Signals(stack)
-        title = f"{heading(config, parent)}: {len(folders)} seeds, {at_once} at a time"
-        with progress_bar(title) as progress:
-            team = run_seeds(folders, at_once, job, progress, signals)
-    failures = [member for member in team if isinstance(member.result, Failure)]
-    for member in team:
-        say(f"{member.folder.name}: {'Failed.' if member in failures else member.result}")
-    game = [] if is_trusted(config) else ["--env", config["env"]]
-    if not (callable(env) or network):  # which a command line cannot name
-        say(f"  figure:   {command('plot', parent)}\n  table:    {command('eval', parent, *game)}")
-        if signals.caught or failures:
-            say(f"  train on: {command('train', '--resume', parent, *game)}")
-    if signals.caught:
-        exit_for(signals.caught[0])
-    for member in failures:
-        report, error = member.result
-        raise error or ChildProcessError(f"{member.folder} failed:\n{report}")
-
-
-def lay_out_seeds(config: Config, seeds: list[int], folder: Path) -> list[Path]:
-    folders = [folder / f"seed-{seed}" for seed in seeds]
-    for path in folder, *folders:
-        check_unused(path, folder)
-    for path, seed in zip(folders, seeds):
-        write_config(path, config | {"seed": seed, "id": uuid.uuid4().hex, "finished": False})
-    return folders
-
-
-def resume_seeds(
-    folders: list[Path], env: Game | None, network: Encoder | None, given: Config
-) -> None:
-    """Those that have finished go on only with a new budget or goal."""
-    configs = {folder: read_config(folder) for folder in folders}
-    renewed = {folder: resumed_config(config, env, given) for folder, config in configs.items()}
-    game_of(configs[folders[0]], env)  # so that a game that we may not make is refused only once
-    for folder, config in renewed.items():
-        if given.keys() & {"steps", "minutes", "stop_at"}:
-            config["finished"] = False
-        with ExitStack() as stack:
-            claim(folder, stack)
-            write_config(folder, config | {k: configs[folder][k] for k in ("env", "registered")})
-    if waiting := [folder for folder in folders if not renewed[folder].get("finished")]:
-        train_seeds(waiting, env, network)
-    else:
-        say(f"Every seed in {folders[0].parent} has finished. To train on, give --steps.")
 
 
 # == Training =====================================================================================
 #
-# What a user calls: it reads the settings, and starts or resumes one run or several.
+# An agent's loop only yields. So one loop can draw reports from any agent, and between them
+# evaluate, log and save. However it ends, by Ctrl-C, a signal or an exception, it saves first.
 
 
-def read_seeds(seeds: object, settings: Config) -> list[int]:
-    if settings.get("seed") is not None:
-        raise UserError("--seeds takes the place of --seed. Give only one of them.")
-    listed = as_list(list(seeds) if isinstance(seeds, range) else seeds, r"[,\s]+")
-    numbers = [read_number("--seeds", seed, int, 0, 2**32 - 1) for seed in listed]
-    if not numbers or len(set(numbers)) < len(numbers):
-        raise UserError(f"--seeds takes different numbers, such as 0 1 2, not {numbers}.")
-    return numbers
+class Run:
+    """A run that is under way."""
+
+    def __init__(self, folder: Path, game: Game, policy: Policy, began: float) -> None:
+        self.folder = folder
+        self.game = game
+        self.config = config = policy.config
+        self.state = new_state(policy.network)
+        self.reward_unit = policy.reward_unit
+        self.judge = Judge(config)
+        self.began = began
+        self.deadline = began + 60 * (config.minutes or math.inf)
+        self.rows: list[dict] = []  # of metrics.csv
+        window = 10 * config.copies * config.actors if config.real_time else 20
+        self.latest: deque = deque(maxlen=window)  # training episodes
+
+    def reports(self) -> Reports:
+        """The agent's. Its environments start anew if good play pays what dwarfs random play."""
+        config = self.config
+        measured = not (config.reward_scale or config.clip_rewards)
+        while True:
+            unit = self.reward_unit or 1
+            paid = config.changed(reward_scale=1 / unit) if measured else config
+            make_env = partial(prepare, self.game, paid, training=True)
+            make_envs = partial(Envs, make_env, config, self.deadline, processes=config.slow)
+            limit = 100 if self.reward_unit else 0
+            peak = 0.0
+            with closing(AGENTS[config.algo].loop(config, self.state, make_envs)) as reports:
+                while peak <= limit or config.real_time or not measured:
+                    episodes, stats = next(reports)
+                    yield episodes, stats
+                    peak = max([0, *(episode.peak for episode in episodes)])
+            self.reward_unit = unit * peak / 10
+            if self.state.replay:
+                self.state.replay.reward *= 10 / peak
+
+    def policy(self) -> Policy:
+        """A copy of the agent's, which holds still while workers change the original."""
+        player = copy.deepcopy(self.state.target if self.config.target_acts else self.state.network)
+        if not all(weight.isfinite().all() for weight in self.state.optimiser.weights):
+            raise UserError(
+                "the weights became NaN or infinite. The last good checkpoint is kept. Start again "
+                "with a lower --lr, or with smaller rewards."
+            )
+        return Policy(player, self.reward_unit)
+
+    def look(self) -> dict:
+        with seeded(self.config.seed, self.state.steps, 0):  # so that it changes nothing learned
+            if self.config.render:
+                show(WithBars(self.game, self.config, self.policy()), fresh_seed())
+            return self.judge.look(self.policy(), self.latest, self.folder)
+
+    def save(self, finished: bool = False) -> None:
+        policy = self.policy()
+        state = state_dict(self.state)
+        if self.config.algo == "a3c":  # whose workers would change it while it is written
+            state = copy.deepcopy(state)
+        write_config(self.folder, self.config.changed(finished=finished))
+        policy.save(self.folder / "last.pt", state=state, progress={"rows": self.rows})
+        if not self.judge.best:  # until some policy has been judged, the latest is the best
+            policy.save(self.folder / "best.pt", best={"episodes": 0})
+        text = io.StringIO()
+        writer = csv.DictWriter(text, columns_of(self.rows), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(self.rows)
+        try:
+            write(self.folder / "metrics.csv", text.getvalue().encode())
+            if self.rows:
+                draw_curves(self.folder / "curves.png", self.config, self.rows)
+        except UserError as error:  # Windows will not replace a file that is open in a spreadsheet
+            warn(f"rlgames: {error}")
+
+
+def open_log(name: str, run: Run, stack: ExitStack) -> Callable:
+    """metrics.csv is always written. A log takes the same rows somewhere else as they come."""
+    if name == "tensorboard":
+        from torch.utils.tensorboard import SummaryWriter
+
+        writer = stack.enter_context(SummaryWriter(run.folder / name, flush_secs=5))
+        return lambda row: [writer.add_scalar(key, row[key], row["step"]) for key in row]
+    if name == "wandb":
+        import wandb
+
+        project = os.getenv("WANDB_PROJECT", "rlgames")
+        logger = wandb.init(project=project, dir=run.folder, config=dict(run.config))
+        stack.enter_context(logger)
+        return lambda row: logger.log(row, step=row["step"])
+    from IPython import display
+
+    place = display.display("The curves will appear here.", display_id=True)
+
+    def redraw(row: dict) -> None:
+        if place and "eval_score" in row:
+            draw_curves(run.folder / "curves.png", run.config, run.rows)
+            place.update(display.Image(run.folder / "curves.png"))
+
+    return redraw
+
+
+def learn(run: Run, logs: list[Callable], progress: Callable) -> None:
+    """Go on until the game is solved or a budget is spent."""
+    config = run.config
+    state = run.state
+    judge = run.judge
+    budget = config.steps or math.inf
+    clock = time.time() - (run.rows[-1]["seconds"] if run.rows else 0)  # with earlier commands
+    stats: dict = {}  # what was reported since the last row
+    last_look = last_row = state.steps
+    wait = config.eval_pace  # in steps, so that a seed repeats on any computer
+    next_save = time.time() + 20
+
+    def add_row(evaluation: dict) -> None:
+        """An agent reports thousands of times a second. A row has the means since the last."""
+        row = {"seconds": time.time() - clock} | means_of([*run.latest][-20:]) | evaluation
+        row |= {name: np.mean(values) for name, values in stats.items()}
+        row = {name: float(f"{value:.7g}") for name, value in row.items() if not math.isnan(value)}
+        run.rows.append({"step": state.steps} | row)
+        stats.clear()
+        for log in logs:
+            log(run.rows[-1])
+
+    with suppress(OutOfTime), closing(run.reports()) as reports:
+        while state.steps < budget and not judge.solved:
+            before = state.steps
+            episodes, news = next(reports)
+            run.latest += episodes
+            for name, value in news.items():
+                stats.setdefault(name, []).append(value)
+            if not math.isfinite(news.get("loss", 0)):
+                run.policy()  # which checks the weights
+
+            if state.steps >= last_look + (config.eval_every or wait):
+                add_row(run.look())
+                last_look = state.steps
+                # Looks grow rarer as the run goes on, and a costly one earns a longer wait.
+                wait = np.clip(state.steps // 4, config.eval_pace, 10 * config.eval_pace)
+                wait = max(wait, 3 * judge.cost if config.slow else judge.cost // 4)
+            elif last_row + max(250, last_row // 100) <= state.steps < budget:
+                add_row({})
+                last_row = state.steps
+            if (every := config.snapshot_every) and state.steps // every > before // every:
+                run.policy().save(run.folder / "snapshots" / f"{state.steps // every * every}.pt")
+            if (now := time.time()) > next_save:
+                run.save()
+                next_save = now + max(20, 30 * (time.time() - now))  # a replay may be large
+            progress(max(state.steps / budget, (now - run.began) / (run.deadline - run.began)))
+    # The closing episodes may take as long as the run did, or half a minute.
+    now = time.time()
+    judge.envs.deadline = min(judge.envs.deadline, now + max(30, now - run.began))
+    if state.steps > last_look:
+        add_row(run.look())
+
+
+def exit_for(number: int, _: object) -> None:
+    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+
+@contextmanager
+def on_signals(handler: Any) -> Iterator[None]:
+    """Ctrl-C, SIGTERM, a closed terminal and Ctrl-Break. What is ignored, as by nohup, stays so."""
+    with ExitStack() as stack:
+        for number in signal.Signals:
+            ends_us = number.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")
+            if ends_us and signal.getsignal(number) != signal.SIG_IGN:
+                with suppress(ValueError):  # only the main thread gets signals
+                    stack.callback(signal.signal, number, signal.signal(number, handler))
+        yield
+
+
+def command(config: Config, *words: object) -> str:
+    """A command line for a run, the way that this user starts the program."""
+    line = ["python", sys.argv[0]] if Path(sys.argv[0]).name == Path(__file__).name else ["rlgames"]
+    line += map(str, words)
+    if not is_trusted(config):
+        line += ["--env", config.env]
+    return subprocess.list2cmdline(line) if os.name == "nt" else shlex.join(line)
+
+
+def finish(run: Run) -> str:
+    """Score and record the best policy. Returns the run's result in words."""
+    config = run.config
+    judge = run.judge
+    best = judge.best or run.policy()
+    episodes = judge.record if config.real_time else judge.play(best, 8 if config.slow else 20)
+    top = max(episodes, key=lambda episode: rank([episode]), default=Episode(0))
+    keep_episode(run.folder, WithBars(run.game, config, best), top, judge.envs.deadline + 2)
+    words = f"{'Solved' if judge.solved else 'Budget spent'} after {run.state.steps:,} steps. "
+    if episodes:
+        which = "of its latest training" if config.real_time else "fresh"
+        words += f"The best policy {in_words(episodes, which)}."
+    else:
+        words += "There was no time to score the best policy, so use eval."
+    if config.random_score is not None:
+        words += f" Random play scores {config.random_score:.4g}."
+    return words
+
+
+def train_run(run: Run, progress: Callable) -> str:
+    config = run.config
+    closing_time = run.deadline + max(5, 3 * (config.minutes or 0))  # half of what we may run over
+    with seeded(config.seed, run.state.steps), on_signals(exit_for), ExitStack() as stack:
+        with reading("--log"):
+            logs = [open_log(name, run, stack) for name in set(config.log)]
+        run.judge.envs = stack.enter_context(evaluating(run.game, config, closing_time))
+        finished = False
+        try:
+            if not run.state.steps:
+                run.save()
+            learn(run, logs, progress)
+            finished = True
+        finally:
+            with on_signals(signal.SIG_IGN):
+                run.save(finished)
+            if not finished:
+                resume = command(config, "train", "--resume", run.folder)
+                print(f"Saved at step {run.state.steps:,}. To go on: {resume}")
+        return finish(run)
+
+
+RESUMABLE = "steps minutes stop_at device label log render eval_every snapshot_every"
+
+
+def renewed(folder: Path, env: Game, given: dict) -> tuple[Game, Config]:
+    """The game and the config with which a stored run goes on."""
+    stored = read_config(folder)
+    if (folder / "best.pt").exists():  # which keeps a tuple as such, where JSON makes a list of it
+        stored = stored.changed(env_args=read_checkpoint(folder)["config"].env_args)
+    if given.keys() & {"steps", "minutes"}:  # a new budget takes the place of the whole old one
+        given = dict(steps=None, minutes=None) | given
+    config = checked(dict(stored) | given)
+    for name in given.keys() - RESUMABLE.split():
+        if getattr(config, name) != getattr(stored, name):
+            raise UserError(f"a resumed run keeps its {flag(name)}. Leave it out, or start anew.")
+    game, config = game_of(config, env)
+    code = config.code
+    if not (callable(env) or config.own_network or code.endswith(new := code_hash(env, config))):
+        code += f"+{new}"  # a run that goes on with other code is like no run of either
+    finished = config.finished and not given.keys() & {"steps", "stop_at"}
+    return game, config.changed(code=code, finished=finished, device_used=pick_device(config))
+
+
+def open_run(folder: Path, game: Game, config: Config, own: Callable | None, began: float) -> Run:
+    if not any(folder.glob("*.pt")):  # a seed that has not had its turn
+        return Run(folder, game, first_policy(game, config, own), began)
+    last = folder / "last.pt"
+    best_alone = not (last.exists() or (folder / "metrics.csv").exists())  # as people share it
+    policy = load(folder if best_alone else last, network=own)
+    policy.config = policy.network.config = config
+    run = Run(folder, game, policy, began)
+    if not best_alone:
+        saved = read_checkpoint(last)
+        with reading(last):
+            restore(run.state, saved["state"])
+            run.rows = saved["progress"]["rows"]
+    best = read_checkpoint(folder)["best"] if (folder / "best.pt").exists() else {}
+    if best.get("episodes"):
+        run.judge.best = load(folder, network=own)
+        if config.real_time:  # any other game judges it again
+            run.judge.record = [Episode(best["score"])] * best["episodes"]
+    return run
+
+
+# == The train command ============================================================================
+#
+# With --seeds, each seed gets a folder with its config.json at once. Then joblib trains them, as
+# many at a time as there are cores for. A job may be on another computer, so it talks to us through
+# the folder. It writes its progress there, and saves and stops once we let go of the folder's lock.
+
+
+def progress_bar(heading: str, total: int) -> tqdm:
+    warn(heading)
+    layout = "{percentage:3.0f}%|{bar}| {elapsed}{postfix}"
+    pause = 0.2 if sys.stderr.isatty() else 2
+    return tqdm(total=total, bar_format=layout, mininterval=pause, miniters=0)
+
+
+def train_alone(run: Run) -> None:
+    config = run.config
+    heading = f"Training {config.algo} on {config.env} ({config.kinds[-1]}), "
+    with progress_bar(f"{heading}on device {config.device_used}, in {run.folder}", 1) as bar:
+
+        def progress(spent: float) -> None:
+            if bar.update(min(spent, 1) - bar.n):  # it was time to draw it
+                bar.set_postfix({"step": f"{run.state.steps:,}"} | means_of(run.latest))
+
+        words = train_run(run, progress)
+    print(words)
+
+
+def train_seed(folder: Path, game: Game, config: Config, own: Callable | None, place: str) -> Any:
+    """Returns the result in words. An exception is returned too, so that the other seeds go on."""
+    next_time = 0.0
+
+    def progress(spent: float) -> None:
+        nonlocal next_time
+        if time.time() > next_time:
+            next_time = time.time() + 1
+            with suppress(UserError):  # on Windows, while it is being read
+                write(folder / ".progress", str(spent).encode())
+            with suppress(filelock.Timeout), filelock.FileLock(folder.parent / ".lock", timeout=0):
+                raise KeyboardInterrupt
+
+    try:
+        os.chdir(place)
+        with claim(folder):
+            progress(0)
+            return train_run(open_run(folder, game, config, own, time.time()), progress)
+    except (UserError, KeyboardInterrupt) as error:
+        return error
+    except BaseException:
+        return ChildProcessError(f"{folder} failed:\n{traceback.format_exc()}")
+
+
+def train_seeds(configs: dict[Path, Config], game: Game, own: Callable | None, lock: Any) -> None:
+    import joblib
+
+    for path, config in configs.items():
+        write_config(path, config)
+    paths = [path for path in configs if not configs[path].finished]
+    jobs: list = [(train_seed, (path, game, configs[path], own, os.getcwd()), {}) for path in paths]
+    at_once = 1 if config.real_time else max(1, joblib.cpu_count() // (config.actors + config.slow))
+    parallel = joblib.Parallel(at_once, batch_size=1, initializer=follow, initargs=[os.getpid()])
+    heading = f"Training {config.algo} on {config.env}: {len(paths)} unfinished seeds"
+    with on_signals(exit_for), futures.ThreadPoolExecutor(1) as thread, lock:
+        results = thread.submit(parallel, jobs)
+        with progress_bar(heading, len(paths)) as bar:
+            while not futures.wait([results], 0.5).done:
+                files = [path / ".progress" for path in paths if (path / ".progress").exists()]
+                with suppress(OSError):
+                    bar.update(sum(min(1, float(file.read_text())) for file in files) - bar.n)
+    for path, result in zip(paths, results.result()):
+        (path / ".progress").unlink(missing_ok=True)
+        print(f"{path.name}: {result if isinstance(result, str) else 'Failed.'}")
+    for result in results.result():
+        if isinstance(result, BaseException):
+            raise result
+
+
+def new_folder(config: Config) -> Path:
+    """A folder under runs/ that is ours alone, even if other runs start at the same moment."""
+    game = re.sub(r"\W+", "-", re.split(r"[:/\\]", config.env)[-1])
+    for number in itertools.count(1):
+        folder = Path("runs", f"{game}-{config.algo}-{number}")
+        with reading(folder), suppress(FileExistsError):
+            folder.mkdir(parents=True)
+            break
+    return folder
 
 
 def train(
     algo: str | None = None,
-    env: Game | None = None,
+    env: Game = None,
     *,
     out: str | Path | None = None,
     resume: str | Path | None = None,
-    network: Encoder | None = None,
-    seeds: Sequence[int] | None = None,
+    network: Callable | None = None,
+    seeds: Any = None,
     **settings: object,
 ) -> Path:
     """Train an agent, and return the folder of its run. Every flag of `train` is a keyword.
@@ -7504,362 +4335,163 @@ def train(
     shape and returns your own encoder: a torch Module from a float batch to (batch, features).
     With `seeds`, the folder holds one run for each.
     """
-    folders = seed_folders(as_path(resume)) if resume else []
-    stored = read_config(folders[0] if folders else as_path(resume)) if resume else {}
-    algo = algo or stored.get("algo", "")
-    known = read_settings(algo, settings)
-    if unknown := settings.keys() - known.keys():
-        listed = command("train", "--help")
-        raise UserError(f"{algo} has no setting {flag(min(unknown))}. See {listed}.")
-    check_logs(known["log"])
-    given = {name: known[name] for name in without_none(settings)}
-    numbers = [] if seeds is None else read_seeds(seeds, settings)
-    clock = Clock(known["minutes"])
-    warn_once.cache_clear()
-    with seeded((known | stored)["seed"]), ExitStack() as stack:
-        if resume:
-            folder = as_path(resume)
-            if out and as_path(out).resolve() != folder.resolve():
-                raise UserError("a resumed run stays in its folder. Leave --out out.")
-            if numbers:
-                raise UserError("a resumed folder keeps its seeds. Leave --seeds out.")
-            claim(folder, stack)
-            if folders:
-                resume_seeds(folders, env, network, given | {"algo": algo})
-                return folder
-            run = resumed_run(folder, env, network, given | {"algo": algo}, clock)
-        else:
-            learner = new_learner(algo, env or "CartPole-v1", network, given, clock)
-            folder = as_path(out) if out else new_folder(learner.config)
-            claim(folder, stack)
-            check_unused(folder, out)
-            run = run_in(folder, learner, clock)
-        warn_of_idle(idle_settings(run.learner.config), given)
-        if numbers:
-            run.judge.close()
-            folders = lay_out_seeds(run.learner.config, numbers, folder)
-            train_seeds(folders, env, network)
-        elif seed_folders(folder):
-            raise UserError(
-                f"{folder} already holds runs. Use another --out, or --resume {folder}."
-            )
-        else:
-            carry_out(run, env)
+    began = time.time()
+    given = {name: value for name, value in settings.items() if value is not None}
+    if seeds and (resume or "seed" in given) or resume and out not in (None, resume):
+        raise UserError("a resumed run keeps its --out and its seeds, and --seeds replaces --seed.")
+    configs = {}  # by folder
+    if resume:
+        folder = Path(resume).expanduser()
+        for path in sorted(folder.glob("seed-*")) or [folder]:
+            game, config = renewed(path, env, given | ({"algo": algo} if algo else {}))
+            configs[path] = config
+        lock = claim(folder)
+    else:
+        env = env or "CartPole-v1"
+        game = registered(env)
+        config = configure(algo, env, given, bool(network))
+        check_request(config)
+        versions = {library.__name__: str(library.__version__) for library in (torch, gym, np)}
+        versions |= dict(rlgames=__version__, python=sys.version)
+        config = config.changed(code=code_hash(env, config), versions=versions)
+        config = config.changed(device_used=pick_device(config))
+        each_seed = [checked(dict(config) | {"seed": seed}) for seed in seeds or []]
+        policy = first_policy(game, config, network)
+        folder = Path(out).expanduser() if out else new_folder(config)
+        lock = claim(folder)
+        if any(any(folder.glob(name)) for name in ("config.json", "metrics.csv", "*.pt", "seed-*")):
+            raise UserError(f"{folder} already holds a run. Use another --out, or --resume.")
+        configs = {folder / f"seed-{each.seed}": each for each in each_seed} or {folder: config}
+    if folder not in configs:
+        train_seeds(configs, game, network, lock)
+    else:
+        with lock:
+            if resume:
+                train_alone(open_run(folder, game, config, network, began))
+            else:
+                train_alone(Run(folder, game, policy, began))
+    if not (callable(env) or network):  # which a command line cannot name
+        print(f"Next: {command(config, 'watch' if folder in configs else 'eval', folder)}")
     return folder
-
-
-# == Extracting ===================================================================================
-#
-# Coursework needs one agent, not this whole file, and a second copy of it would drift. So a script
-# is cut from this very text: one function, what that names, what those name, and so on.
-
-PLAIN: dict[str, Callable] = {
-    "qlearning": q_learning,
-    "dqn": plain_dqn,
-    "reinforce": plain_reinforce,
-}
-SCRIPT_HEAD = """\
-# From rlgames. Run seed 0:  python {name} --seed 0 --out runs/{algo}/0
-# Draw it beside a variant:  rlgames plot runs/{algo}/* runs/mine/* --out {algo}.png
-# {guide}
-{licence}
-"""
-SHORT_LICENCE = "# Copyright (c) 2026 The rlgames authors. SPDX-License-Identifier: MIT\n"
-LICENCE = """\
-# MIT License. Copyright (c) 2026 The rlgames authors. Permission is hereby granted, free of charge,
-# to any person obtaining a copy of this software and associated documentation files (the
-# "Software"), to deal in the Software without restriction, including without limitation the rights
-# to use, copy, modify, merge, publish, distribute, sublicense, and/or sell copies of the Software,
-# and to permit persons to whom the Software is furnished to do so, subject to the following
-# conditions: The above copyright notice and this permission notice shall be included in all copies
-# or substantial portions of the Software. THE SOFTWARE IS PROVIDED "AS IS", WITHOUT WARRANTY OF ANY
-# KIND, EXPRESS OR IMPLIED, INCLUDING BUT NOT LIMITED TO THE WARRANTIES OF MERCHANTABILITY, FITNESS
-# FOR A PARTICULAR PURPOSE AND NONINFRINGEMENT. IN NO EVENT SHALL THE AUTHORS OR COPYRIGHT HOLDERS
-# BE LIABLE FOR ANY CLAIM, DAMAGES OR OTHER LIABILITY, WHETHER IN AN ACTION OF CONTRACT, TORT OR
-# OTHERWISE, ARISING FROM, OUT OF OR IN CONNECTION WITH THE SOFTWARE OR THE USE OR OTHER DEALINGS IN
-# THE SOFTWARE.
-"""
-SCRIPT_MAIN = """
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Train, and print each episode's score as CSV.")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--env", default="{env}")
-    parser.add_argument("--steps", type=int, default={steps:_})
-    parser.add_argument("--device", default="cpu", help="{device}")
-    parser.add_argument("--out", type=Path, help="for metrics.csv and model.pt, as runs/NAME/SEED")
-    args = parser.parse_args([] if "ipykernel" in sys.modules else None)  # a notebook's flags: []
-    if args.out and (args.out / "metrics.csv").exists():
-        sys.exit(f"{{args.out}} holds a run already. Choose another --out.")
-    scores, rows = [], []
-
-    def log(step: int, score: float) -> None:
-        scores.append(score)
-        print(f"{{len(scores)}},{{score}}", flush=True)
-        rows.append((step, np.mean(scores[-20:])))  # metrics.csv has the mean of the last 20
-        if len(rows) == 1 or 20 * step // args.steps > 20 * rows[-2][0] // args.steps:
-            print(f"step {{step:,}}: mean of 20 scores {{rows[-1][1]:.4g}}", file=sys.stderr)
-
-    print("episode,score")
-    torch.set_num_threads(1)  # the quickest, for a small network
-    seed = args.seed
-    {train}
-    if args.out:
-        args.out.mkdir(parents=True, exist_ok=True)
-        np.savetxt(args.out / "metrics.csv", rows, "%.9g", ",", header="step,score", comments="")
-        torch.save({saved}, args.out / "model.pt")
-
-
-if __name__ == "__main__":
-    main()
-"""
-
-
-class Script(NamedTuple):
-    """What differs from one script to another."""
-
-    guide: str  # {} stands for the agent's name
-    train: str  # {} stands for its function's name
-    saved: str = "network.cpu().state_dict()"
-    device: str = "cpu, cuda or mps"
-    licence: str = SHORT_LICENCE
-
-
-TABLE_SCRIPT = Script(
-    guide='Reload the table, as (states, actions):  torch.load("runs/{}/0/model.pt").numpy()',
-    train="q = {}(args.env, args.steps, seed, log)",
-    saved="torch.tensor(q)",
-    device="has no effect on a table",
-)
-PLAIN_SCRIPT = Script(
-    guide='Reload:  n = mlp(INPUTS, ACTIONS); n.load_state_dict(torch.load("runs/{}/0/model.pt"))',
-    train="network = {}(args.env, args.steps, seed, log, args.device)",
-)
-FULL_SCRIPT = Script(
-    guide="Start at the demo, near the end. To reload, build its network and call load_state_dict.",
-    train="network = {}(seed, args.env, args.steps, log, args.device).network",
-    licence=LICENCE,
-)
-
-
-def choose_script(algo: str, plain: bool) -> tuple[Callable, Script]:
-    if algo == "qlearning":
-        return q_learning, TABLE_SCRIPT
-    if plain:
-        if algo not in PLAIN:
-            raise UserError(f"{algo} has no plain version. Leave --plain out.")
-        return PLAIN[algo], PLAIN_SCRIPT
-    if demo := globals().get(f"demo_{algo}"):
-        return demo, FULL_SCRIPT
-    raise UserError(f"{algo} has no demo to extract. Write demo_{algo}, as demo_dqn is written.")
-
-
-@cache
-def own_source() -> str:
-    return Path(__file__).read_text("utf-8")
-
-
-def defined_name(node: ast.stmt) -> str | None:
-    if isinstance(node, ast.Assign):
-        return ast.unparse(node.targets[0])
-    return getattr(node, "name", None)
-
-
-def globals_in(code: str) -> set[str]:
-    scopes = [symtable.symtable(code, "script", "exec")]
-    for scope in scopes:
-        scopes += scope.get_children()
-    return {s.get_name() for scope in scopes for s in scope.get_symbols() if s.is_global()}
-
-
-def imports_for(needed: set[str], nodes: list[ast.stmt]) -> str:
-    """Those of this file's imports that give the names, grouped and sorted in the usual way."""
-    wanted: dict[tuple[bool, bool, str], list[str]] = {}
-    for node in nodes:
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            for alias in node.names:
-                module = getattr(node, "module", alias.name)
-                foreign = module.split(".")[0] not in sys.stdlib_module_names
-                if (alias.asname or alias.name) in needed:
-                    place = foreign, isinstance(node, ast.ImportFrom), module
-                    wanted.setdefault(place, []).append(ast.unparse(alias))
-    groups = ["", ""]
-    for (foreign, is_from, module), names in sorted(wanted.items()):
-        groups[foreign] += f"from {module} " * is_from + f"import {', '.join(sorted(names))}\n"
-    return "\n".join(groups)
-
-
-def extract(algo: str, name: str, plain: bool = False) -> str:
-    """The text of a script: one function and all that it names, in order and with comments."""
-    function, script = choose_script(algo, plain)
-    env, steps = [
-        p.default
-        for p in inspect.signature(function).parameters.values()
-        if p.default is not p.empty
-    ][:2]
-    train = script.train.format(function.__name__)
-    lines = own_source().splitlines(keepends=True)
-    nodes = ast.parse(own_source()).body
-    ending = SCRIPT_MAIN.format(
-        env=env, steps=steps, device=script.device, train=train, saved=script.saved
-    )
-    needed = globals_in(ending) - {"main"}
-    for node in reversed(nodes):  # a definition names only those above it, so one pass finds all
-        if defined_name(node) in needed:
-            needed |= globals_in(ast.unparse(node))
-    body = opening = ""
-    for above, node in itertools.pairwise(nodes):
-        text = "".join(lines[above.end_lineno : node.end_lineno])
-        if chapter := re.search(r"(?m)^# == .*\n(#.*\n)*", text):  # above it is the last "Try"
-            opening = "\n\n" + chapter[0].replace("=\n#\n", "=\n")
-            text = text[chapter.end() :]
-        if defined_name(node) in needed:  # the first from a chapter brings its opening along
-            body += opening + text
-            opening = ""
-    head = SCRIPT_HEAD.format(
-        algo=algo, name=name, guide=script.guide.format(algo), licence=script.licence
-    )
-    return head + imports_for(needed, nodes) + body.replace("\n\n", "\n", 1) + "\n" + ending
 
 
 # ###################################### PART V. THE DESKTOP ######################################
 #
 # One more kind of game: any program with a window, seen by screen capture and played by key
-# presses. Nothing above knows of it.
+# presses. Nothing above knows of it. Its heart is the chapter "A program as an environment". The
+# three before that make its tools, and those after it make it safe to leave alone.
 
-import atexit
-import shutil
-import tempfile
-from ctypes import wintypes
+import base64
+import ctypes.wintypes
+import tomllib
+
+from pydantic import PositiveFloat, StringConstraints
 
 # == Reading a score ==============================================================================
 #
 # A game on the desktop has no `step` that returns a reward. All that we have is the number on its
 # screen. Reading any text is hard, but one game draws ten digits in one colour, always alike. So we
 # cut them out of a few pictures whose text we are told, and look for those shapes in the others.
+# That is *template matching*.
 
-Example = tuple[str, Array]  # a score's text, and its picture
 
-
-def cut_apart(ink: Array, count: int) -> list[tuple[int, int]]:
-    """Each character's first and last column: of about equal width, and cut through little ink."""
-    first, last = np.flatnonzero(ink.max(0) > 0.5)[[0, -1]]
-    amounts = ink.sum(0)[first : last + 1]
-    crossed = np.r_[0, np.minimum(amounts[1:], amounts[:-1]), 0] / amounts.mean()
-    widths = np.arange(len(crossed)) - np.arange(len(crossed))[:, None]  # (from, to)
-    costs = np.where(widths > 0, (widths * count / len(amounts) - 1) ** 2 + 2 * crossed, np.inf)
-    cheapest = [costs[0]]  # for 1, 2, ... characters: the least cost of ending at each column
+def cut_apart(ink: Array, count: int) -> list[slice]:
+    """The columns of each of `count` characters: of about equal width, cut through little ink."""
+    amounts = ink.sum(0)
+    inked = np.flatnonzero(amounts > 0.3)
+    edges = np.append(inked, inked[-1] + 1)  # the places where a cut may be
+    crossed = np.append(np.minimum(amounts[inked], amounts[inked - 1]), 0) / amounts[inked].mean()
+    widths = (edges - edges[:, None]) * count / np.ptp(edges)  # (from, to); 1 is the mean width
+    costs = np.where(widths > 0, (widths - 1) ** 2 + 2 * crossed, np.inf)
+    cheapest = [costs[0]]  # for 1, 2, ... characters: the least cost of ending at each edge
     while len(cheapest) < count:
         cheapest.append((cheapest[-1][:, None] + costs).min(0))
-    cuts = [len(amounts)]
+    cuts = [len(inked)]
     for before in reversed(cheapest[:-1]):
-        cuts.insert(0, int((before + costs[:, cuts[0]]).argmin()))
-    inked = [a + np.flatnonzero(amounts[a:b] > 0.3) for a, b in itertools.pairwise([0, *cuts])]
-    return [(first + columns[0], first + columns[-1] + 1) for columns in inked]
+        cuts.insert(0, (before + costs[:, cuts[0]]).argmin())
+    return [slice(inked[a], inked[b - 1] + 1) for a, b in itertools.pairwise([0, *cuts])]
 
 
 class ScoreReader:
     """Learns the shapes that one colour makes in the examples, and reads other scores by them."""
 
-    def __init__(self, examples: list[Example], colour: Array, reach: float) -> None:
-        self.colour = colour.astype(np.float32)
-        self.reach = reach
-        self.shapes: list[Example] = []
-        self.anchors = []  # a score grows from its left end, its right end or its middle
+    def __init__(self, examples: list, colour: Array, reach: float) -> None:
+        self.colour = colour
+        self.reach = reach  # how far a shade may be from that colour
+        found = {}  # a character may be drawn in several ways, and each is kept once
         for text, picture in examples:
             ink = self.ink(picture)
-            spans = cut_apart(ink, len(text))
-            self.anchors.append([spans[0][0], spans[-1][1], (spans[0][0] + spans[-1][1]) / 2])
-            for character, (left, right) in zip(text, spans):
-                known = [shape for c, shape in self.shapes if c == character]
-                if len(known) < 4 and not any(np.array_equal(s, ink[:, left:right]) for s in known):
-                    self.shapes.append((character, ink[:, left:right].copy()))
-        self.padded = max(len(text) * text.startswith("0") for text, _ in examples)
-        self.missing = sorted(set("0123456789") - {character for character, _ in self.shapes})
-        self.slack = 0.06 if self.missing else 0.4  # or an unknown 8 would pass for a smudged 6
+            for character, span in zip(text, cut_apart(ink, len(text))):
+                found[ink[:, span].tobytes()] = character, ink[:, span]
+        self.characters, self.shapes = zip(*found.values())
+        self.widths = np.array([shape.shape[1] for shape in self.shapes])
+        self.masses = [(shape**2).sum() for shape in self.shapes]
+        self.missing = sorted(set("0123456789") - set(self.characters))
 
     def ink(self, picture: Array) -> Array:
         """1 where the picture has the digits' colour, and 0 where it has any other."""
         distance = np.linalg.norm(picture - self.colour, axis=2)
-        return np.clip(2 - 2 * distance / np.float32(self.reach), 0, 1)
+        return np.clip(2 - 2 * distance / self.reach, 0, 1, dtype=np.float32)
 
-    def lay_out(self, ink: Array) -> list[tuple[int, int]]:
-        """The row of shapes that is most like the ink, as pairs of a shape's number and a column.
+    def lay_out(self, ink: Array) -> list[tuple[int, slice]]:
+        """The row of shapes that is most like the ink: each shape's number, and its columns.
 
         This is dynamic programming, as Q-learning is: the best row up to a column is the best row
         up to an earlier one, and one more shape. So digits may have any width, and may touch.
         """
         import cv2
 
-        widths = np.array([shape.shape[1] for _, shape in self.shapes])
-        gains = np.full((ink.shape[1] + 1, len(widths)), -np.inf)  # for a shape that ends there
-        for i, (_, shape) in enumerate(self.shapes):  # how much it lowers the squared error
+        gains = np.full((ink.shape[1] + 1, len(self.shapes)), -np.inf)  # of a shape that ends there
+        for i, shape in enumerate(self.shapes):  # how much it lowers the squared error
             overlap = cv2.matchTemplate(ink, shape, cv2.TM_CCORR)
-            gains[widths[i] :, i] = 2 * overlap - (shape**2).sum()
+            gains[self.widths[i] :, i] = 2 * overlap - self.masses[i]
         best = np.zeros(len(gains))
         rows: list[list] = [[]]
-        strides = widths - widths // 6  # slanted neighbours share a few columns
+        strides = self.widths - self.widths // 6  # slanted neighbours share a few columns
         for x in range(1, len(gains)):
             totals = best[np.maximum(x - strides, 0)] + gains[x]
-            i = int(totals.argmax())
-            best[x] = max(totals[i], best[x - 1])
-            if best[x] > best[x - 1]:
-                rows.append(rows[x - strides[i]] + [(i, x - widths[i])])
-            else:
-                rows.append(rows[-1])
+            i = totals.argmax()
+            rows.append(rows[-1])
+            if totals[i] > best[x]:
+                best[x:] = totals[i]
+                rows[x] = rows[x - strides[i]] + [(i, slice(x - self.widths[i], x))]
         return rows[-1]
 
     def text(self, picture: Array) -> str:
-        """What the picture says. Nothing, if it is blank, smudged, covered or out of place."""
+        """What the picture says. Nothing, if it is blank, smudged or covered."""
         ink = self.ink(picture)
         row = self.lay_out(ink)
         drawn = np.zeros_like(ink)
-        spans = [slice(x, x + self.shapes[i][1].shape[1]) for i, x in row]
-        for (i, _), span in zip(row, spans):
-            drawn[:, span] = np.maximum(drawn[:, span], self.shapes[i][1])
-        if len(row) < max(1, self.padded):
-            return ""
-        errors = ((ink - drawn) ** 2).sum(0)
-        size = np.mean([(s**2).sum() for _, s in self.shapes])
-        clean = all(errors[span].sum() < self.slack * size for span in spans)
-        clean &= np.delete(errors, np.r_[tuple(spans)]).sum() < 0.4 * size  # no digit is left over
-        left = spans[0].start
-        right = spans[-1].stop
-        drift = np.abs(np.subtract(self.anchors, [left, right, (left + right) / 2])).min()
-        placed = drift < 0.6 * max(shape.shape[1] for _, shape in self.shapes)
-        return "".join(self.shapes[i][0] for i, _ in row) if clean and placed else ""
+        for i, span in row:
+            drawn[:, span] = np.maximum(drawn[:, span], self.shapes[i])
+        errors = ((ink - drawn) ** 2).sum(0) / np.mean(self.masses)  # of each column
+        slack = 0.06 if self.missing else 0.4  # or an unknown 8 would pass for a smudged 6
+        worst = np.convolve(errors, np.ones(self.widths.max())).max()  # over a digit's width
+        return "".join(self.characters[i] for i, _ in row) if worst < slack else ""
 
     def read(self, picture: Array) -> int | None:
-        number = re.fullmatch(r"-?\d+", re.sub(r"[^\d-]", "", self.text(picture)))
-        return int(number[0]) if number else None
+        with suppress(ValueError):
+            return int(re.sub(r"[^\d-]", "", self.text(picture)))
+        return None
 
 
-def common_colours(pixels: Array, count: int) -> list[Array]:
-    """The commonest of (pixels, 3), with near shades taken as one."""
-    _, shades, counts = np.unique(pixels // 32, axis=0, return_inverse=True, return_counts=True)
-    return [np.median(pixels[shades.ravel() == i], axis=0) for i in np.argsort(-counts)[:count]]
-
-
-def learn_digits(examples: list[Example]) -> ScoreReader:
-    """The digits' colour is one that is in every picture, but seldom on its rim."""
+def learn_digits(examples: list) -> ScoreReader:
+    """From texts and their pictures. The digits' colour is in each, but seldom on its rim."""
     pictures = np.array([picture for _, picture in examples], np.float32)
-    inks = []
-    for colour in common_colours(pictures.reshape(-1, 3), 40):
+    colours, counts = np.unique(pictures.reshape(-1, 3) // 8 * 8 + 4, axis=0, return_counts=True)
+    for colour in colours[np.argsort(-counts)][:200]:  # the commonest first
         distance = np.linalg.norm(pictures - colour, axis=3)  # (examples, height, width)
         rim = distance[:, [0, -1]]
-        share = (distance < 40).mean((1, 2)) - 2 * (rim < 40).mean((1, 2))
-        inks.append((share.min(), colour, np.clip(0.6 * np.median(rim), 20, 100)))
-    for share, colour, reach in sorted(inks, key=lambda ink: -ink[0])[:5]:
-        with suppress(IndexError, ValueError):  # this colour has too few marks for the text
-            reader = ScoreReader(examples, colour, reach)
-            digits = [shape for character, shape in reader.shapes if character.isdigit()]
-            heights = [np.ptp(np.flatnonzero(digit.max(1) > 0.5)) + 1 for digit in digits]
-            likely = max(*heights, *(digit.shape[1] for digit in digits)) < 1.7 * min(heights)
-            if share > 0 and likely and all(reader.text(p) == text for text, p in examples):
-                return reader
+        if all((distance < 40).mean((1, 2)) > 2 * (rim < 40).mean((1, 2))):
+            with suppress(IndexError, ValueError):  # it has too few marks for the text
+                reader = ScoreReader(examples, colour, np.clip(0.6 * np.median(rim), 20, 100))
+                height = sum(reader.ink(pictures[0]).max(1) > 0.5)
+                is_right = all(reader.text(picture) == text for text, picture in examples)
+                if is_right and reader.widths.max() < 1.7 * height:
+                    return reader
     raise UserError(
-        f"the score does not look like {examples[-1][0]}. Give all that is in its box, leading "
-        "zeros too, with a small margin around it. To take back an earlier example, use "
-        "calibrate --undo, or --forget digits for all."
+        "the score does not look like what was typed for it. Give all that is in its box, leading "
+        "zeros too, and leave a small margin around it."
     )
 
 
@@ -7867,1653 +4499,978 @@ def learn_digits(examples: list[Example]) -> ScoreReader:
 #
 # Where is the score? Which keys count, and how does game over look? That differs for every desktop
 # game, so it is data and not code: a *profile*, the TOML file that `calibrate` writes. Its entries
-# are the fields below, and each is checked as it is read.
-
-Region = tuple[int, int, int, int]
-Sign = tuple[Region, Array]
-KEY_NAMES = ["left", "right", "up", "down", "space", "enter", "tab", "esc", "backspace", "delete"]
-KEY_NAMES += ["home", "end", "page_up", "page_down", "shift", "ctrl", "alt"]
-KEY_NAMES += ["shift_r", "ctrl_r", "alt_r"]
+# are the fields of `Profile`, and pydantic checks each as it is read.
 
 
-@dataclass(frozen=True)
-class Profile:
-    path: Path
-    field: Region  # the playing field, as [left, top, width, height]
-    score: Region  # the score, as [left, top, width, height]
-    keys: list[list[str]]  # groups such as [["left", "right"], ["z"]]: one key of each is held
-    digits: ScoreReader  # pictures of the score, each with what it reads
-    game_over: Sequence[Sign] = ()  # signs: places and their pictures; any one ends an episode
-    restart: Sequence[str] = ()  # the keys that start a new game, tapped while game over shows
-    pause: str | None = None  # the key that pauses the game while the agent is busy
-    stop: str = "esc"  # the key with which you stop the agent
-    launch: Sequence[str] = ()  # the words of the command that starts the game, in this folder
-    window: Sequence[int] = ()  # where the window's corner was; a launched copy is put there
-    player: Sequence[Sequence[int]] = ()  # colours that only the player has; the view follows them
-    anchor: Sequence[float] = (0.5, 0.5)  # where the view keeps the player: shares across and down
-    rate: float = 10  # decisions a second
-    countdown: float = 3  # seconds before the first key
-    max_rise: float = 100  # a larger rise of the score is a misread, until it is read three times
-    max_fall: float = 30  # the same for a fall
-    start: Sequence[str] = ()  # the keys from the title menu into a game, if not those of restart
-
-    @property
-    def regions(self) -> list[Region]:
-        return [self.field, self.score, *(region for region, _ in self.game_over)]
-
-    @property
-    def virtual(self) -> bool:
-        """Whether each copy of the game gets a display of its own."""
-        return bool(self.launch) and sys.platform == "linux"
+def as_png(picture: Array) -> bytes:
+    Image.fromarray(picture).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
 
 
-def checked(value: object, kind: type | types.UnionType, holds: Callable = lambda _: True) -> Any:
-    if isinstance(value, bool) or not isinstance(value, kind) or not holds(value):
-        raise ValueError(f"not {value!r:.40}")
-    return value
-
-
-def list_of(read: Callable, least: int = 0, most: float = math.inf) -> Callable:
-    return lambda items: [*map(read, checked(items, list, lambda x: least <= len(x) <= most))]
-
-
-def between(low: float, high: float, kind: type | types.UnionType = int | float) -> Callable:
-    return lambda value: checked(value, kind, lambda number: low <= number <= high)
-
-
-def as_key(name: object) -> str:
-    known = [*KEY_NAMES, *(f"f{n}" for n in range(1, 13)), *map(chr, range(33, 127))]
-    return checked(name, str, lambda name: name.lower() in known).lower()
-
-
-def as_region(value: object) -> Region:
-    numbers = list_of(between(-1e5, 1e5, int), 4, 4)(value)
-    return tuple(checked(numbers, list, lambda region: min(region[2:]) > 3))
-
-
-def as_picture(text: str) -> Array:
+def from_png(text: str) -> Array:
     return np.array(Image.open(io.BytesIO(base64.b64decode(text)), formats=["PNG"]).convert("RGB"))
 
 
-def as_sign(table: dict) -> Sign:
-    checked(table, dict, lambda table: table.keys() == {"at", "picture"})
-    region = as_region(table["at"])
-    picture = as_picture(table["picture"])
-    return checked(region, tuple, lambda _: picture.shape[1::-1] == region[2:]), picture
+KEY_NAMES = (  # one character, f1 to f12, or a name
+    "(?i)^([!-~]|f[1-9]|f1[0-2]|left|right|up|down|space|enter|tab|esc|backspace|delete|home|end|"
+    "page_up|page_down|(shift|ctrl|alt)(_r)?)$"
+)
+Key = Annotated[str, StringConstraints(pattern=KEY_NAMES, to_lower=True)]
+Side = Annotated[int, Field(ge=4)]
+Region = tuple[int, int, Side, Side]  # left, top, width and height, in pixels of the screen
+Picture = Annotated[Any, BeforeValidator(from_png)]  # a PNG file, in base 64
 
 
-def as_example(table: dict) -> Example:
-    checked(table, dict, lambda table: table.keys() == {"reads", "picture"})
-    text = checked(table["reads"], str, lambda text: re.search(r"\d", text))
-    return "".join(text.split()), as_picture(table["picture"])
+class Example(NamedTuple):
+    reads: Annotated[str, BeforeValidator(lambda text: text.replace(" ", ""))]
+    picture: Picture
 
 
-# How to read each entry of a profile, and what to tell a user whose entry cannot be read.
-A_KEY = f"a letter, a digit, f1 to f12 or one of {', '.join(KEY_NAMES)}"
-A_REGION = "[left, top, width, height] in whole pixels, at least 4 by 4"
-ENTRIES: dict[str, tuple[Callable, str]] = {
-    "field": (as_region, A_REGION),
-    "score": (as_region, A_REGION),
-    "keys": (list_of(list_of(as_key, 1), 1), f'groups such as [["a", "d"], ["z"]], of {A_KEY}'),
-    "digits": (list_of(as_example, 1), "tables with reads and picture, as calibrate writes them"),
-    "game_over": (list_of(as_sign), "tables with at and picture, as calibrate writes them"),
-    "restart": (list_of(as_key), f"a list of keys, each {A_KEY}"),
-    "start": (list_of(as_key), f"a list of keys, each {A_KEY}"),
-    "pause": (as_key, A_KEY),
-    "stop": (as_key, A_KEY),
-    "launch": (list_of(lambda word: checked(word, str)), 'a list of words, such as ["game", "-x"]'),
-    "window": (list_of(between(-1e5, 1e5, int), 2, 2), "[left, top] in whole pixels"),
-    "player": (list_of(list_of(between(0, 255, int), 3, 3)), "a list of [red, green, blue]"),
-    "anchor": (list_of(between(0, 1), 2, 2), "[across, down], each from 0 to 1"),
-    "rate": (between(0.5, 120), "from 0.5 to 120 decisions a second"),
-    "countdown": (between(0, 600), "from 0 to 600 seconds"),
-    "max_rise": (between(0, math.inf), "a number of at least 0"),
-    "max_fall": (between(0, math.inf), "a number of at least 0"),
-}
+class Sign(NamedTuple):
+    at: Region
+    picture: Picture
 
 
-def read_toml(path: Path) -> Any:
-    import tomlkit
-
-    try:
-        return tomlkit.parse(path.read_text("utf-8-sig"))
-    except FileNotFoundError:
-        raise UserError(f"{path} does not exist. Make it with: rlgames calibrate {path}") from None
-    except (OSError, ValueError, tomlkit.exceptions.TOMLKitError) as error:
-        raise UserError(f"cannot read {path}: {one_line(error)}. Use TOML in UTF-8.") from None
-
-
-def read_entries(path: Path, table: Config) -> Config:
-    entries = {}
-    for name, value in table.items():
-        if name not in ENTRIES:
-            raise UserError(f"{path} has an unknown entry, {name}. Use {', '.join(ENTRIES)}.")
-        last = value[-1] if value and isinstance(value, list) else None
-        if isinstance(last, dict) and (stray := last.keys() & ENTRIES):  # typed at the file's end
-            raise UserError(f"in {path}, {min(stray)} is part of [[{name}]]. Move it to the top.")
-        read, wanted = ENTRIES[name]
-        try:
-            entries[name] = read(value)
-        except (OSError, TypeError, ValueError) as error:
-            found = error if str(error).startswith("not ") else "but its picture is damaged"
-            raise UserError(f"in {path}, {name} must be {wanted}, {found}.") from None
-    groups = *entries.get("keys", []), entries.get("restart", []), entries.get("start", [])
-    pressed = itertools.chain(*groups)
-    if (stop := entries.get("stop", Profile.stop)) in (*pressed, entries.get("pause")):
-        raise UserError(f'in {path}, the game needs the stop key, {stop}. Add stop = "f12".')
-    for _, picture in entries.get("digits", []):
-        if picture.shape[1::-1] != entries.get("score", ())[2:]:
-            raise UserError(f"in {path}, digits and score differ in size. Calibrate with --score.")
-    return entries
+class Profile(BaseModel, extra="forbid", defer_build=True):
+    field: Region = 0, 0, 0, 0  # the playing field: all that the agent sees
+    score: Region = 0, 0, 0, 0
+    keys: list[list[Key]] = []  # groups such as [["left", "right"], ["z"]]: one of each is held
+    digits: list[Example] = []  # pictures of the score, each with what it reads
+    game_over: list[Sign] = []  # places and their pictures; any one of them ends an episode
+    restart: list[Key] = []  # the keys that start a new game, tapped while game over shows
+    start: list[Key] = []  # the keys from the title menu into a game, if not those of restart
+    pause: Key | Literal[""] = ""  # the key that pauses the game while the agent is busy
+    stop: Key = "esc"  # the key with which you stop the agent
+    launch: list[str] = []  # on Linux: the words of the command that starts it, in this folder
+    window: tuple[int, int] = 0, 0  # where the window's corner was; a launched copy is put there
+    player: list[tuple[int, int, int]] = []  # the red, green and blue of colours that only it has
+    anchor: tuple[float, float] = 0.5, 0.5  # where the view keeps the player, across and down
+    rate: PositiveFloat = 10  # steps a second
+    countdown: float = 3  # seconds before the first key on your own screen
+    patience: float = 15  # seconds of a still or unknown screen that count as trouble
+    max_rise: float = 100  # a larger rise of the score is a misread, until it is read three times
+    max_fall: float = 30  # so is a larger fall, and then it shows that a new game has begun
 
 
-def read_profile(path: str | Path) -> Profile:
-    path = as_path(path)
-    entries = read_entries(path, read_toml(path).unwrap())
-    for name in ("field", "score", "keys", "digits"):
-        if name not in entries:
-            raise UserError(f"{path} has no {name} yet. Add it with: rlgames calibrate {path}")
-    entries["digits"] = learn_digits(entries["digits"])
-    return Profile(path.absolute(), **entries)
+def checked_profile(text: str) -> Profile:
+    """Of a TOML text, which may still lack entries."""
+    profile = Profile(**tomllib.loads(text))
+    if profile.stop in sum(profile.keys, [*profile.restart, *profile.start, profile.pause]):
+        raise UserError(f'the game needs the stop key, {profile.stop}. Add stop = "f12".')
+    if profile.digits:
+        learn_digits(profile.digits)  # which refuses an example that is not what it says
+    return profile
 
 
 # == Screen and keyboard ==========================================================================
 #
-# A program with no API can still be seen, and can still hear keys.
+# A program with no API can still be seen, and can still hear keys. The library mss takes
+# screenshots, and pynput presses keys as if a hand did.
 
 CONNECTING = threading.Lock()
 
 
-class Stopped(KeyboardInterrupt, Exception):
-    """Like Ctrl-C, which a terminal cannot hear while a game has the focus."""
-
-    def __str__(self) -> str:
-        return "the stop key was pressed"
-
-
-def check_desktop() -> None:
-    """Each of these would otherwise fail obscurely, or give black pictures and lose the keys."""
-    if sys.platform == "linux":
-        way_out = "Use an X11 desktop, or give the profile a launch command."
-        if os.getenv("WAYLAND_DISPLAY") or os.getenv("XDG_SESSION_TYPE") == "wayland":
-            raise UserError(f"Wayland lets no program see the screen or press keys. {way_out}")
-        if not os.getenv("DISPLAY"):
-            raise UserError(f"there is no display to find the game on. {way_out}")
-    elif sys.platform == "darwin":
-        import HIServices
-        import Quartz
-
-        granted = {"Screen Recording": Quartz.CGPreflightScreenCaptureAccess()}
-        granted["Accessibility"] = HIServices.AXIsProcessTrusted()
-        if lacking := " and ".join(name for name in granted if not granted[name]):
-            raise UserError(
-                f"macOS has not allowed {lacking} for this terminal. Do so in System Settings, "
-                "under Privacy & Security, and restart the terminal."
-            )
-
-
 class Screen:
-    """The user's own screen and keyboard, or those of the virtual display with this name."""
+    """The user's own screen and keyboard, or those of the X11 display with this name."""
 
-    def __init__(self, display: str | None = None) -> None:
-        from unittest import mock
+    def __init__(self, display: str = "") -> None:
+        from unittest.mock import patch
 
-        if not display:
-            check_desktop()
-        # Both libraries find their display through this variable, which all threads share.
-        with CONNECTING, mock.patch.dict(os.environ, {"DISPLAY": display} if display else {}):
-            import mss
+        import mss
 
-            try:
-                self.camera = mss.MSS()  # first, as it makes Windows count in real pixels
-                from pynput import keyboard
-            except (ImportError, mss.ScreenShotError) as error:
-                raise UserError(f"cannot see a screen: {one_line(error)}. Check DISPLAY.") from None
+        if not display and os.getenv("XDG_SESSION_TYPE") == "wayland":
+            raise UserError("Wayland lets no program see the screen. Use X11, or a launch command.")
+        # The libraries find their display through this variable, which all threads share.
+        variables = {"DISPLAY": display} if display else {}
+        with CONNECTING, patch.dict(os.environ, variables), reading("the screen"):
+            self.camera = mss.MSS()  # first, as it makes Windows count in real pixels
+            from pynput import keyboard
+
             self.library = keyboard
             self.keyboard = keyboard.Controller()
+        self.x11: Any = vars(self.keyboard).get("_display")  # on Linux, its line to the X11 server
         self.down: set[str] = set()
 
-    def whole(self) -> Region:
-        return operator.itemgetter("left", "top", "width", "height")(self.camera.monitors[0])
-
-    def grab(self, regions: Sequence[Region]) -> list[Array]:
+    def grab(self, *regions: Region) -> list[Array]:
         """An RGB picture of each region, all from one instant."""
         import cv2
 
-        left, top, width, height = self.whole()
-        for x, y, w, h in regions:
-            if not (0 <= x - left <= width - w and 0 <= y - top <= height - h):
-                raise UserError(
-                    f"the region {[x, y, w, h]} is off the screen, which is {width} by {height}. "
-                    "Bring the game into view, or calibrate again."
-                )
-        left, top = (min(region[i] for region in regions) for i in (0, 1))
-        right, bottom = (max(region[i] + region[i + 2] for region in regions) for i in (0, 1))
+        left, top, *_ = map(min, zip(*regions))
+        right = max(x + w for x, _, w, _ in regions)
+        bottom = max(y + h for _, y, _, h in regions)
         shot = np.asarray(self.camera.grab((left, top, right, bottom)))
-        if shot.shape[1] != right - left:  # a high-DPI screen gives more pixels than we asked for
-            shot = cv2.resize(shot, (right - left, bottom - top), interpolation=cv2.INTER_AREA)
-        parts = (shot[y - top : y - top + h, x - left : x - left + w] for x, y, w, h in regions)
-        return [cv2.cvtColor(part, cv2.COLOR_BGRA2RGB) for part in parts]
+        shot = cv2.cvtColor(shot, cv2.COLOR_BGRA2RGB)
+        # A high-DPI screen gives more pixels than we asked for.
+        self.shot = cv2.resize(shot, (right - left, bottom - top), interpolation=cv2.INTER_AREA)
+        return [self.shot[y - top :, x - left :][:h, :w] for x, y, w, h in regions]
 
     def key(self, name: str) -> object:
         if len(name) > 1:
             return self.library.Key[name]
         # On Linux a key that is named by its letter is sent in a way that many games ignore.
-        return self.library.KeyCode.from_vk(ord(name)) if sys.platform == "linux" else name
+        return self.library.KeyCode.from_vk(ord(name)) if self.x11 else name
 
-    def hold(self, names: Iterable[str] = ()) -> None:
+    def hold(self, *names: str) -> None:
         """From now on these keys are down, and no others."""
-        wanted = set(names)
-        for name in self.down - wanted:
+        for name in self.down - set(names):
             self.keyboard.release(self.key(name))
             self.down.remove(name)
-        for name in wanted - self.down:
+        for name in set(names) - self.down:
             self.down.add(name)  # first, so that an interrupt cannot make us forget it
             self.keyboard.press(self.key(name))
 
     def tap(self, name: str) -> None:
-        self.hold([name])
-        time.sleep(0.035)  # two frames, as some games only look at the keys once in each
-        self.hold()
-
-    def listen(self, name: str, call: Callable) -> AbstractContextManager:
-        """A thread that makes the call whenever this key is pressed, in whichever window."""
-        key = self.library.KeyCode.from_char(name) if len(name) == 1 else self.key(name)
-        return self.library.Listener(on_press=lambda pressed: call() if pressed == key else None)
+        for names in [name], []:
+            self.hold(*names)
+            time.sleep(0.035)  # two frames, as some games only look at the keys once in each
 
     def close(self) -> None:
         with suppress(Exception):  # if the display has gone, so have its keys
             self.hold()
             self.camera.close()
         with suppress(Exception):  # on X11, pynput would close this too late, and complain
-            connection = self.keyboard._display
-            del self.keyboard._display
-            connection.close()
+            vars(self.keyboard).pop("_display").close()
 
 
-# == Windows ======================================================================================
+# == A program as an environment ==================================================================
 #
-# A profile's regions are places on the screen. So we note where the game's window was when they
-# were marked. We put a launched copy there, and follow a window that the user moves. And keys go to
-# whichever window has the *focus*, so we must know if that is the game's. Each system has its own
-# way to do all this. The corner is that of the window's inside, but on macOS that of its frame.
-
-
-class X11Window:
-    """The window at a point of the screen. Once it is closed, it has no corner."""
-
-    def __init__(self, x: int, y: int) -> None:
-        from Xlib.display import Display
-        from Xlib.error import XError
-
-        self.unless_gone = suppress(XError)
-        self.server = Display()
-        self.close = self.server.close
-        self.root = self.frame = self.inside = window = self.server.screen().root
-        managed = self.server.get_atom("WM_STATE")  # a window manager marks what is in its frame
-        with self.unless_gone:
-            while window := window.translate_coords(self.root, x, y).child:
-                if self.frame == self.root:
-                    self.frame = self.inside = window
-                if managed in window.list_properties():
-                    self.inside = window
-
-    def corner(self) -> list[int] | None:
-        with self.unless_gone:
-            place = self.root.translate_coords(self.inside, 0, 0)
-            return [place.x, place.y]
-        return None
-
-    def has_focus(self) -> bool:
-        from Xlib import X
-
-        focus = self.server.get_input_focus().focus
-        if focus in (X.PointerRoot, self.root):  # then keys go to the window under the pointer
-            focus = self.root.query_pointer().child
-        with self.unless_gone:
-            while focus and focus != self.frame:
-                focus = focus.query_tree().parent
-        return focus == self.frame
-
-
-def place_window(display: str, corner: Sequence[int]) -> bool:
-    """Do a window manager's job: move the game's window there and focus it, if it has one yet."""
-    from Xlib import X
-    from Xlib.display import Display
-    from Xlib.error import XError
-
-    # A program that is starting may open a window and close it again while we ask about it.
-    with closing(Display(display)) as server, suppress(XError):
-        windows = server.screen().root.query_tree().children
-        if shown := [w for w in windows if w.get_attributes().map_state == X.IsViewable]:
-            window = max(shown, key=lambda window: window.get_geometry().width)
-            border = window.get_geometry().border_width
-            window.configure(x=corner[0] - border, y=corner[1] - border)
-            window.set_input_focus(X.RevertToPointerRoot, X.CurrentTime)
-            window.warp_pointer(1, 1)
-            server.sync()
-            return True
-    return False
-
-
-class Win32Window:
-    def __init__(self, x: int, y: int) -> None:
-        self.user32 = ctypes.CDLL("user32")
-        innermost = self.user32.WindowFromPoint(wintypes.POINT(x, y))
-        self.handle = self.user32.GetAncestor(innermost, 2)  # the outermost
-
-    def corner(self) -> list[int] | None:
-        found = self.user32.ClientToScreen(self.handle, ctypes.byref(corner := wintypes.POINT()))
-        return [corner.x, corner.y] if found else None
-
-    def has_focus(self) -> bool:
-        return self.user32.GetForegroundWindow() == self.handle
-
-    def close(self) -> None: ...
-
-
-def place_on_windows(pid: int, corner: Sequence[int]) -> bool:
-    user32 = ctypes.CDLL("user32")
-    window = 0
-    while window := user32.FindWindowExW(None, window, None, None):  # each one on the screen
-        user32.GetWindowThreadProcessId(window, ctypes.byref(owner := wintypes.DWORD()))
-        if owner.value == pid and user32.IsWindowVisible(window):
-            user32.GetWindowRect(window, ctypes.byref(frame := wintypes.RECT()))
-            user32.ClientToScreen(window, ctypes.byref(inside := wintypes.POINT()))
-            left = frame.left + corner[0] - inside.x
-            top = frame.top + corner[1] - inside.y
-            user32.SetWindowPos(window, 0, left, top, 0, 0, 1)  # in front, and of the same size
-            user32.SetForegroundWindow(window)
-            return True
-    return False
-
-
-def boxes_on_macos() -> dict[int, dict]:
-    """Each window's, by its number, from the front to the back. The Dock and menus lie higher."""
-    import Quartz
-
-    listed = Quartz.CGWindowListCopyWindowInfo(Quartz.kCGWindowListOptionOnScreenOnly, 0)
-    return {w["kCGWindowNumber"]: w["kCGWindowBounds"] for w in listed if w["kCGWindowLayer"] == 0}
-
-
-class MacWindow:
-    def __init__(self, x: int, y: int) -> None:
-        self.number = -1
-        for number, box in reversed(boxes_on_macos().items()):
-            if 0 <= x - box["X"] < box["Width"] and 0 <= y - box["Y"] < box["Height"]:
-                self.number = number
-
-    def corner(self) -> list[int] | None:
-        box = boxes_on_macos().get(self.number)
-        return [int(box["X"]), int(box["Y"])] if box else None
-
-    def has_focus(self) -> bool:
-        return list(boxes_on_macos())[:1] == [self.number]
-
-    def close(self) -> None: ...
-
-
-def place_on_macos(pid: int, corner: Sequence[int]) -> bool:
-    import HIServices
-
-    program = HIServices.AXUIElementCreateApplication(pid)
-    _, windows = HIServices.AXUIElementCopyAttributeValue(program, "AXWindows", None)
-    if windows:
-        point = HIServices.AXValueCreate(HIServices.kAXValueCGPointType, tuple(corner))
-        HIServices.AXUIElementSetAttributeValue(windows[0], "AXPosition", point)
-        HIServices.AXUIElementSetAttributeValue(program, "AXFrontmost", True)
-    return bool(windows)
-
-
-Window = X11Window | Win32Window | MacWindow
-
-
-def window_at(region: Region) -> Window:
-    systems: dict[str, type[Window]] = {"win32": Win32Window, "darwin": MacWindow}
-    x, y, w, h = region
-    return systems.get(sys.platform, X11Window)(x + w // 2, y + h // 2)
-
-
-def window_corner(region: Region) -> list[int] | None:
-    with closing(window_at(region)) as window:
-        return window.corner()
-
-
-def moved(regions: list[Region], old: Sequence[int], new: Sequence[int]) -> list[Region]:
-    """Where they are, now that their window's corner has gone from the one place to the other."""
-    return [(x + new[0] - old[0], y + new[1] - old[1], w, h) for x, y, w, h in regions]
-
-
-def family_of(pid: int) -> list[psutil.Process]:
-    parent = psutil.Process(pid)
-    return [parent, *parent.children(recursive=True)]
-
-
-def place_program(pid: int, corner: Sequence[int]) -> bool:
-    """On the user's own screen. The window may belong to a program that this one has started."""
-    place = place_on_windows if sys.platform == "win32" else place_on_macos
-    with suppress(psutil.Error):
-        return any(place(process.pid, corner) for process in family_of(pid))
-    return False
-
-
-# == Launching ====================================================================================
+# Every environment so far was written to be one. Most games were not, but what an environment owes
+# its agent can all be had from outside:
 #
-# One screen and keyboard are one copy of a game. So on Linux each copy can have a *virtual
-# display*: a screen that exists only in memory, with a keyboard of its own. One computer can run
-# dozens.
-
-
-def command_words(text: str) -> list[str]:
-    """On Windows a backslash is part of a path, and so is an apostrophe."""
-    if os.path.isfile(text):  # a path may have spaces
-        return [text]
-    words = shlex.shlex(text, posix=True)
-    words.whitespace_split = True
-    words.commenters = ""
-    if sys.platform == "win32":
-        words.escape = ""
-        words.quotes = '"'
-    return list(words)
-
-
-def start_program(stack: ExitStack, words: Sequence[str], **options: Any) -> subprocess.Popen:
-    """Run a program until the stack closes. Linux ends it even if we are killed."""
-    # Windows would search our own PATH, not the one that the program is given.
-    if not (found := shutil.which(words[0], path=options.get("env", os.environ).get("PATH"))):
-        raise UserError(f"cannot find the program {words[0]}. Install it, or give its full path.")
-    # Linux ties a program to the thread that starts it, so that one has to live as long.
-    starter = stack.enter_context(ThreadPoolExecutor(1))
-    tie = ["setpriv", "--pdeathsig", "TERM"] if shutil.which("setpriv") else []
-    options = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL) | options
-    line = [*tie, os.path.abspath(found), *words[1:]]
-    start = partial(subprocess.Popen, line, start_new_session=True, **options)
-    program = stack.enter_context(starter.submit(start).result())
-
-    @stack.callback
-    def end() -> None:
-        with suppress(psutil.Error):
-            family = family_of(program.pid)
-            for process in family:
-                process.terminate()
-            for process in psutil.wait_procs(family, timeout=1)[1]:
-                process.kill()
-
-    return program
-
-
-def virtual_display(stack: ExitStack, width: int, height: int) -> str:
-    """Start one, and return its name. Its keys do not repeat when they are held."""
-    words = f"Xvfb -displayfd 1 -screen 0 {width}x{height}x24 -noreset -nolisten tcp -r".split()
-    server: Any = start_program(stack, words, stdout=subprocess.PIPE)
-    if not (number := server.stdout.readline().strip()):
-        raise UserError(f"Xvfb did not start. To see why, run: {' '.join(words)}")
-    return f":{int(number)}"
-
-
-def launch(
-    stack: ExitStack, profile: Profile, output: IO[bytes] | int = subprocess.DEVNULL
-) -> tuple[subprocess.Popen, str | None]:
-    """Start the game, on a new display if we can. Returns the program and that display."""
-    # With this folder first, "python" in a launch command is the Python that runs us.
-    path = os.pathsep.join([os.path.dirname(sys.executable), os.getenv("PATH", "")])
-    env = os.environ | {"PATH": path}
-    display = None
-    if profile.virtual:
-        sides = (max(r[i] + r[i + 2] for r in profile.regions) + 400 for i in (0, 1))
-        env["DISPLAY"] = display = virtual_display(stack, *sides)
-        env["SDL_AUDIODRIVER"] = "dummy"  # what is not seen should not be heard
-        for name in ("WAYLAND_DISPLAY", "SDL_VIDEODRIVER"):  # each would send the game elsewhere
-            env.pop(name, None)
-    first, *rest = profile.launch
-    if os.path.dirname(first):
-        first = str(profile.path.parent / as_path(first))
-    options = {"env": env, "cwd": profile.path.parent, "stdout": output, "stderr": output}
-    return start_program(stack, [first, *rest], **options), display
-
-
-# == Mishaps ======================================================================================
+#     observation    a small picture of the playing field
+#     action         the keys to hold down
+#     reward         the change in the score on the screen
+#     terminated     the screen shows "game over"
+#     reset          tap the keys that start a new game
 #
-# Real programs crash, freeze and show screens that nobody foresaw. A launched copy is then started
-# again. If we must give up, the user may not have seen a thing, so we hand over the evidence.
+# One thing is new: this world does not wait while the agent thinks. If steps took now 50 ms and now
+# 500, one action in one state would have quite different results, and the Markov property would be
+# lost. So steps keep to a steady *beat*, and we count those that miss it.
 
-PATIENCE = 3  # seconds with no score in sight. A menu or a lost focus gets five times as long.
-MOST_MISHAPS = 5  # of one copy in a row, with no whole episode between them
-
-
-class Mishap(Exception):
-    """Trouble that a new start of the game may cure."""
-
-    def __init__(self, cause: str, way_out: str) -> None:
-        self.cause = cause
-        self.way_out = way_out
+VIEW = 96  # the side of the picture that a desktop game gives, before Observe shrinks it further
 
 
-def has_quit(code: int) -> Mishap:
-    how = f"crashed ({signal.strsignal(-code)})" if code < 0 else f"quit with code {code}"
-    return Mishap(how, "Try its launch command in a terminal.")
+def shows(place: Array, sign: Sign) -> bool:
+    """Whether the place differs from the sign by little, beside the contrast within the sign."""
+    return np.mean((1.0 * place - sign.picture) ** 2) < 0.6 * sign.picture.var((0, 1)).mean()
 
 
-def last_words(output: IO[bytes]) -> str:
-    output.seek(max(0, output.seek(0, os.SEEK_END) - 300))
-    text = " ".join(output.read().decode(errors="replace").split())
-    return f" It printed: {text!r}." if text else ""
+def taps(keys: list[str], gap: float = 1) -> list[list[str]]:
+    """The keys to hold at each beat, so as to press these in turn, each after a gap of beats."""
+    beats: list[list[str]] = []
+    for key in keys:
+        beats += [[]] * math.ceil(gap) + [[key]]
+    return beats
 
 
-def marked(screen: Screen, regions: list[Region], pictures: list[Array]) -> Image.Image:
-    """The screen around a profile's regions, with each outlined. Any pictures are put in them."""
-    shot = Image.fromarray(screen.grab([screen.whole()])[0])
-    regions = moved(regions, screen.whole(), (0, 0))
-    for (x, y, _, _), picture in zip(regions, pictures):
-        shot.paste(Image.fromarray(picture), (x, y))
-    pen = ImageDraw.Draw(shot)
-    boxes = np.array([(x, y, x + w, y + h) for x, y, w, h in regions])
-    for box, name in zip(boxes.tolist(), ["field", "score", *["game over"] * len(boxes)]):
-        pen.rectangle(box, outline=ORANGE)
-        pen.text((box[0], box[3]), name, ORANGE, font())
-    around = np.array([boxes[:, :2].min(0) - 200, boxes[:, 2:].max(0) + 200]).clip(0, shot.size)
-    return shot.crop(tuple(around.ravel().tolist()))
+class ScreenGame(gym.Env):
+    """The game of a profile, open on the screen. This is the idea alone: play with DesktopGame.
 
-
-# == Keeping the beat =============================================================================
-#
-# A game on the desktop does not wait for us. So decisions keep to a steady beat, and when the agent
-# is busy with something else, a watchdog takes its hands off the keys.
-
-LIKE = 0.7  # the likeness at which a sign counts as shown
-
-
-def likeness(a: Array, b: Array) -> float:
-    """1 for equal pictures, and about 0 or less for unrelated ones."""
-    import cv2
-
-    contrast = np.square([cv2.meanStdDev(a)[1], cv2.meanStdDev(b)[1]]).mean()
-    return 1 - cv2.norm(a, b, cv2.NORM_L2SQR) / a.size / (2 * contrast + 50)
-
-
-def shows_game_over(profile: Profile, places: list[Array]) -> bool:
-    return any(likeness(place, sign) > LIKE for place, (_, sign) in zip(places, profile.game_over))
-
-
-class Sight:
-    """What the game's regions showed at the last look. They can follow its window."""
-
-    def __init__(self, profile: Profile, screen: Screen) -> None:
-        self.profile = profile
-        self.screen = screen
-        self.regions = profile.regions
-        self.window: Window | None = None
-        self.origin: Sequence[int] = ()  # the window's corner that the profile's regions go with
-        self.digits = np.empty(0)  # the picture of the score that was read last
-        self.last_known: list[Array] = []  # the pictures, when they last showed the game
-
-    def look(self) -> None:
-        pictures = self.screen.grab(self.regions)
-        self.field, digits, *places = pictures
-        self.over = shows_game_over(self.profile, places)
-        if not np.array_equal(digits, self.digits):
-            self.digits = digits
-            self.reading = self.profile.digits.read(digits)
-        self.known = self.over or self.reading is not None
-        if self.known:
-            self.last_known = pictures
-
-    def follow(self) -> None:
-        if self.window and (corner := self.window.corner()):
-            self.regions = moved(self.profile.regions, self.origin, corner)
-        else:
-            self.find_window()
-
-    def find_window(self, ours: bool = False) -> None:
-        """The one at the field's place is the game's if it shows the game, or we put it there."""
-        self.close()
-        window = window_at(self.profile.field)
-        corner = window.corner() or (0, 0)
-        for origin in (self.profile.window or corner, corner):  # it has moved since, or not
-            self.regions = moved(self.profile.regions, origin, corner)
-            with suppress(UserError):  # they are off the screen
-                self.look()
-                if self.known or ours:
-                    self.window = window
-                    self.origin = origin
-                    return
-        window.close()
-
-    def close(self) -> None:
-        if self.window:
-            self.window.close()
-        self.window = None
-
-
-class LiveGame:
-    """One start of a profile's game: its program, its keys and the beat."""
-
-    def __init__(self, profile: Profile) -> None:
-        self.profile = profile
-        self.stack = ExitStack()
-        self.lock = threading.RLock()
-        self.program: subprocess.Popen | None = None
-        self.display: str | None = None  # if it has a virtual one
-        self.running = self.stopped = self.resting = self.paused = False
-        self.due = math.inf  # the time of the next beat
-        self.last_read = time.perf_counter()
-
-    def open(self) -> None:
-        self.output = self.stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        if self.profile.launch:
-            self.program, self.display = launch(self.stack, self.profile, self.output)
-        self.screen = self.stack.enter_context(closing(Screen(self.display)))
-        self.sight = self.stack.enter_context(closing(Sight(self.profile, self.screen)))
-        atexit.register(self.close)
-        self.stack.callback(atexit.unregister, self.close)
-        if self.program:
-            self.wait_for_window(self.program)
-        self.look()
-        if not self.display:
-            self.take_over()
-        self.running = True
-        threading.Thread(target=self.watchdog, daemon=True).start()
-
-    def place(self) -> bool:
-        """Put a launched game's window where the profile expects it, if it has one."""
-        if self.display:
-            return place_window(self.display, self.profile.window or (0, 0))
-        if placed := bool(self.program and place_program(self.program.pid, self.profile.window)):
-            self.sight.find_window(ours=True)
-        return placed
-
-    def wait_for_window(self, program: subprocess.Popen) -> None:
-        deadline = time.perf_counter() + 60
-        while (self.display or self.profile.window) and not self.place():
-            if code := program.poll():
-                mishap = has_quit(code)
-                raise Mishap(f"opened no window, and {mishap.cause}", mishap.way_out)
-            late = time.perf_counter() > deadline
-            if late and self.display:
-                line = as_command(*self.profile.launch)
-                raise UserError(f"{line} opened no window. Try it in a terminal.")
-            if late or (code == 0 and not self.display):
-                return  # a launcher may have handed the game over to another program
-            time.sleep(0.05)
-
-    def take_over(self) -> None:
-        """These are the user's own keys. Give warning, and a way to get them back."""
-        self.stack.enter_context(suppress(ValueError))  # only the main thread may reset a handler
-        deadly = [number for number in ENDINGS if signal.getsignal(number) == signal.SIG_DFL]
-        catch(self.stack, deadly, exit_for)  # or they would leave the keys down
-        self.stack.enter_context(self.screen.listen(self.profile.stop, self.stop))
-        for left in range(math.ceil(self.profile.countdown), 0, -1):
-            warn(f"Click on the game. Keys in {left} s; {self.profile.stop} stops them.")
-            time.sleep(1)
-
-    def stop(self) -> None:
-        self.stopped = True
-        self.let_go()
-
-    def let_go(self) -> None:
-        with self.lock:
-            self.screen.hold()
-
-    def has_focus(self) -> bool:
-        with self.lock:
-            return bool(self.display or (self.sight.window and self.sight.window.has_focus()))
-
-    def tap(self, name: str) -> None:
-        if self.has_focus():
-            self.screen.tap(name)
-
-    def watchdog(self) -> None:
-        while self.running:
-            time.sleep(0.1)
-            with self.lock, suppress(Exception):  # the next step meets any trouble, and tells of it
-                overdue = time.perf_counter() - self.due > max(0.15, 1 / self.profile.rate)
-                if overdue and self.running and not (self.resting or self.stopped):
-                    self.resting = True
-                    self.let_go()
-                    self.look()
-                    playing = self.sight.known and not self.sight.over
-                    if self.profile.pause and playing and self.has_focus():
-                        self.screen.tap(self.profile.pause)
-                        self.paused = True
-                        time.sleep(0.035)  # or a tap that follows at once passes for the same one
-
-    def look(self) -> None:
-        with self.lock:
-            if code := self.program and self.program.poll():
-                raise has_quit(code)
-            if not self.display:
-                self.sight.follow()
-            self.sight.look()
-            if self.sight.known:
-                self.last_read = time.perf_counter()
-            elif self.display and not self.place() and code == 0:  # it may have opened a new window
-                raise has_quit(code)
-
-    def unpause(self) -> None:
-        self.paused = False
-        self.tap(str(self.profile.pause))
-        self.last_read = time.perf_counter()
-
-    def wait_for_focus(self) -> None:
-        self.let_go()
-        warn(f"The game does not have the focus. Click on it within {5 * PATIENCE} s.")
-        deadline = time.perf_counter() + 5 * PATIENCE
-        while self.sight.window and not (self.has_focus() or self.stopped):
-            if time.perf_counter() > deadline:
-                raise UserError(
-                    "another window has the focus, so no more keys are pressed. Next time, click "
-                    "on the game and leave it so."
-                )
-            time.sleep(0.05)
-            self.look()
-        self.last_read = time.perf_counter()
-
-    def tick(self, held: Iterable[str] = (), tapped: str | None = None) -> bool:
-        """Press keys, wait for the next beat and look. Returns whether a beat was missed."""
-        rate = self.profile.rate
-        if self.sight.window and not self.has_focus():
-            self.wait_for_focus()
-        with self.lock:
-            if self.stopped:
-                raise Stopped
-            if self.paused:
-                self.unpause()
-            elif self.resting:
-                self.look()  # much may have happened since
-            in_sight = time.perf_counter() - self.last_read < 0.3 + 1 / rate
-            self.screen.hold(held if in_sight and self.has_focus() else ())
-            # All copies share the beat. One that is nearly here would not show what the keys did.
-            beat = int(time.perf_counter() * rate + 0.2) + 1
-            late = beat - self.due * rate > 1.5
-            self.due = beat / rate
-            self.resting = False
-            if tapped:
-                self.tap(tapped)
-        time.sleep(max(0, self.due - time.perf_counter()))
-        self.look()
-        return late
-
-    def lost(self, way_out: str) -> Mishap:
-        """Why the score cannot be read, as far as we can tell."""
-        if not (self.display or self.sight.window):
-            if self.sight.last_known:
-                return Mishap("was closed", "Open it again.")
-            return Mishap("is not in sight", "Put it where it was calibrated, and start a game.")
-        cause = "shows no score" if self.display else "is covered, or shows no score"
-        if missing := ", ".join(self.profile.digits.missing):
-            cause += f", or a digit not yet learned ({missing})"
-        return Mishap(cause, way_out)
-
-    def evidence(self) -> str:
-        """Save a picture of what the game showed. Returns its name, and what the game printed."""
-        path = self.profile.path.with_suffix(".failure.png")
-        told = ""
-        with self.lock, CONNECTING, suppress(Exception):  # it may have failed before it had these
-            told = last_words(self.output)
-            gone = self.display and not self.place()  # then we show its last moment
-            picture = marked(self.screen, self.sight.regions, self.sight.last_known * bool(gone))
-            with replacing(path) as file:
-                picture.save(file, "png")
-            told += f" See what it showed in {path}."
-        return told
-
-    def close(self) -> None:
-        with self.lock, self.stack, suppress(Exception):
-            self.running = False
-            if self.paused and not self.stopped:
-                self.unpause()  # leave the game as we found it
-
-
-# == Getting into a game ==========================================================================
-#
-# Between two games stand a banner, a score table or a title menu. We know the first two by their
-# signs. A launched game's first screen is taken for its menu, and so is any that stays for a while
-# with no score on it.
-
-
-class Entrance:
-    """The way from whatever the screen shows into a new game, a beat at a time."""
-
-    def __init__(self, live: LiveGame, just_launched: bool) -> None:
-        self.live = live
-        self.profile = live.profile
-        self.at_menu = just_launched
-        self.beats = 0
-        self.blank = 0  # beats since the last key, score or sign
-        self.to_tap: list[str | None] = []  # for each of the next beats
-
-    def next_keys(self) -> list[str | None]:
-        sight = self.live.sight
-        if (self.at_menu and sight.known) or self.blank > PATIENCE / 2 * self.profile.rate:
-            self.at_menu = False
-            pause = [None] * int(self.profile.rate / 2)  # a menu takes its time
-            keys = self.profile.start or self.profile.restart
-            return [beat for key in keys for beat in (*pause, key)][len(pause) :]
-        if sight.over or (sight.known and not self.beats):
-            return list(self.profile.restart)
-        return []
-
-    def step(self) -> bool:
-        """Returns whether a game has begun."""
-        sight = self.live.sight
-        if self.beats >= 5 * PATIENCE * self.profile.rate:
-            if sight.over:
-                raise Mishap("will not restart", "Give the keys for that with calibrate --restart.")
-            raise self.live.lost("Give the keys that leave its menu with calibrate --start.")
-        if not self.beats:
-            self.live.look()
-        self.to_tap = self.to_tap or self.next_keys()
-        key = self.to_tap.pop(0) if self.to_tap else None
-        self.live.tick(tapped=key)
-        self.beats += 1
-        self.blank = 0 if key or sight.known else self.blank + 1
-        return sight.known and not (sight.over or self.to_tap or self.at_menu)
-
-
-# == Desktop games ================================================================================
-#
-# Now any program can be a game: grab the screen, press keys, and pay the change in the score.
-
-VIEW = 96  # the side of the picture that a desktop game gives, before Frames shrinks it further
-
-
-class View:
-    """Turns the field into a small picture. If we know the player's colours, it follows the player.
-
-    Then "a ledge just above me" looks the same everywhere, and has to be learned only once. A small
-    picture shows speed poorly, so four shades along the bottom give the player's place and speed.
+    An action has a part for each group of keys: 0 for none of them, or n for the nth.
     """
 
-    def __init__(self, profile: Profile) -> None:
-        self.colours = np.array(profile.player, float)
-        self.rate = profile.rate
-        self.anchor = profile.anchor
-        self.place: Array | None = None  # as shares of the field's width and height
+    is_open = False
+    beat = 0
+    digits: Any = None  # the latest picture of the score
 
-    def __call__(self, field: Array) -> Array:
+    def __init__(self, profile_path: str | Path, render_mode: str | None = None) -> None:
+        self.path = Path(profile_path).expanduser().absolute()
+        with reading(profile_path):
+            self.profile = profile = checked_profile(self.path.read_text("utf-8-sig"))
+            if not (profile.field[2] and profile.keys and profile.digits):
+                raise UserError(f"it is unfinished. Go on with: rlgames calibrate {profile_path}")
+            self.reader = learn_digits(profile.digits)
+        self.regions = [profile.field, profile.score, *(sign.at for sign in profile.game_over)]
+        self.from_menu = taps(profile.start or profile.restart, profile.rate / 2)  # menus are slow
+        self.observation_space = Box(0, 255, (VIEW, VIEW, 3), np.uint8)
+        self.action_space = MultiDiscrete([len(group) + 1 for group in profile.keys])
+        self.metadata = {"render_modes": ["rgb_array"], "render_fps": profile.rate}
+        self.render_mode = render_mode
+        self.stack = ExitStack()  # all that `close` has to undo
+        self.stopped = threading.Event()
+        self.late: list[bool] = []  # for each beat of the episode
+        # Parallel environments step together, so all would wait for one that restarts. In a process
+        # of its own, a game therefore leaves that to the first steps of its next episode.
+        self.hurry = multiprocessing.parent_process() is not None
+
+    def open(self, display: str = "") -> None:
+        self.screen = self.stack.enter_context(closing(Screen(display)))
+        self.is_open = True
+        with reading(f"{self.regions}, which must be on the screen and fit their pictures"):
+            self.look()
+
+    def look(self) -> None:
+        self.field, digits, *places = self.screen.grab(*self.regions)
+        if not np.array_equal(digits, self.digits):  # reading is the slow part
+            self.digits = digits
+            self.reading = self.reader.read(digits)
+        self.over = any(map(shows, places, self.profile.game_over))
+        self.playing = self.reading is not None and not self.over
+
+    def tick(self, held: list[str]) -> None:
+        """Press keys, wait for the next beat, and look."""
+        rate = self.profile.rate
+        # All copies share the beat. One that is nearly here would not show what the keys did.
+        beat = int(time.perf_counter() * rate + 0.2) + 1
+        self.late.append(beat > self.beat + 1)
+        self.beat = beat
+        self.screen.hold(*held)
+        self.stopped.wait(beat / rate - time.perf_counter())  # a sleep that the user can cut short
+        self.look()
+
+    def keys_to_restart(self, first: list[str]) -> Iterator[list[str]]:
+        """The keys to hold at each beat, from the taps of `first` until a new game has begun."""
+        yield from taps(first)
+        unknown = 0  # beats of a screen that is neither play nor game over
+        while not self.playing:
+            if self.over:
+                yield from taps(self.profile.restart) or [[]]
+            elif unknown < 1.5 * self.profile.rate:
+                unknown += 1
+                yield []
+            else:  # it stays, so we take it for the title menu
+                unknown = 0
+                yield from self.from_menu
+
+    def begin(self) -> None:
+        self.place: Array | None = None  # the player's, as shares of the field's width and height
+        self.first = self.score = 0 if self.over else self.reading or 0
+        self.doubts = 0
+
+    def reset(self, **options: Any) -> tuple:
+        super().reset(**options)
+        self.restarting = self.keys_to_restart(self.profile.restart if self.is_open else [])
+        hurries = self.hurry and self.is_open
+        if not self.is_open:
+            self.open()
+        if not hurries:
+            for keys in self.restarting:
+                self.tick(keys)
+        self.late = []
+        self.begin()
+        return self.observe(), self.info()
+
+    def score_change(self) -> int:
+        """A leap is taken for a misread until it has stood three times."""
+        if self.reading is None:
+            return 0
+        change = self.reading - self.score
+        likely = -self.profile.max_fall <= change <= self.profile.max_rise
+        self.doubts = 0 if likely else (self.doubts + 1) % 3
+        return 0 if self.doubts else change
+
+    def step(self, action: Any) -> tuple:
+        if (keys := next(self.restarting, None)) is not None:  # which `reset` has left to us
+            self.tick(keys)
+            self.begin()
+            return self.observe(), 0, False, False, self.info()
+        self.tick([group[part - 1] for group, part in zip(self.profile.keys, action) if part])
+        reward = self.score_change()
+        if reward < 0 and self.score == self.first > 0:  # that score was left from the last game
+            self.score += reward
+            reward = 0
+        # A new game can begin between two looks. Then all we see is the score's collapse.
+        terminated = self.over or reward < -self.profile.max_fall
+        if terminated:
+            reward = max(reward, 0)  # a fall at the end belongs to the next game
+        self.score += reward
+        return self.observe(), reward, terminated, False, self.info()
+
+    def observe(self) -> Array:
+        """The field as a small picture. If we know the player's colours, it follows the player.
+
+        Then "a ledge just above me" looks the same everywhere, and has to be learned only once. A
+        small picture shows speed poorly, so four shades along the bottom give place and speed.
+        """
         import cv2
 
         # Every millisecond here delays the keys, so first throw most of the pixels away.
-        field = cv2.resize(field, (2 * VIEW, 2 * VIEW), interpolation=cv2.INTER_NEAREST)
+        field = cv2.resize(self.field, (2 * VIEW, 2 * VIEW), interpolation=cv2.INTER_NEAREST)
         view = cv2.resize(field, (VIEW, VIEW), interpolation=cv2.INTER_AREA)
-        if not len(self.colours):
+        if not self.profile.player:
             return view
-        spots = [cv2.findNonZero(cv2.inRange(field, c - 20, c + 20)) for c in self.colours]
+        colours = np.array(self.profile.player, float)
+        spots = [cv2.findNonZero(cv2.inRange(field, c - 20, c + 20)) for c in colours]
         centres = [np.median(s.reshape(-1, 2), axis=0) for s in spots if s is not None]
         before = self.place
         if centres:  # of several colours, so that it holds still while the player turns or tumbles
             self.place = np.mean(centres, axis=0) / len(field)
         place = np.full(2, 0.5) if self.place is None else self.place
-        speed = np.zeros(2) if before is None else (place - before) * self.rate
-        view = cv2.warpAffine(view, np.c_[np.eye(2), (self.anchor - place) * VIEW], (VIEW, VIEW))
+        speed = np.zeros(2) if before is None else (place - before) * self.profile.rate
+        shift = np.c_[np.eye(2), (self.profile.anchor - place) * VIEW]
+        view = cv2.warpAffine(view, shift, (VIEW, VIEW))
         view[-8:] = 255 * np.r_[place, 0.5 + np.tanh(speed) / 2].repeat(VIEW // 4)[:, None]
         return view
 
+    def info(self) -> dict:
+        late = np.mean(self.late or 0)
+        return dict(score=self.score, lives=int(not self.over), late=late, mishaps=0, false_steps=0)
 
-class Tally:
-    """The score that we believe. A leap is taken for a misread until it has stood three times."""
-
-    def __init__(self, profile: Profile, score: int) -> None:
-        self.low = -profile.max_fall
-        self.high = profile.max_rise
-        self.first = self.score = score
-        self.doubted: list[int] = []
-
-    def update(self, reading: int | None) -> int:
-        """Take in what was read, and return the change in the score."""
-        if reading is None:
-            return 0
-        if not self.low <= reading - self.score <= self.high:
-            self.doubted = [n for n in self.doubted if self.low <= reading - n <= self.high]
-            self.doubted.append(reading)
-            if len(self.doubted) < 3:
-                return 0
-        change = reading - self.score
-        if self.score == self.first and (change < self.low or reading == 0):
-            self.first = reading  # what we took for the first score was left from the last game
-            change = 0
-        self.score = reading
-        self.doubted = []
-        return change
-
-
-class DesktopGame(gym.Env):
-    """The game of a profile, as a Gymnasium environment. It touches nothing until `reset`.
-
-    An action has a part for each group of keys: 0 for none of them, or n for the nth. `info` holds
-    the `score` on the screen, the share of the episode's steps that came `late`, and its count of
-    `mishaps`. One of those truncates an episode, whose last `false_steps` then mean nothing.
-    """
-
-    def __init__(self, profile: str | Path | Profile, render_mode: str | None = None) -> None:
-        self.profile = profile if isinstance(profile, Profile) else read_profile(profile)
-        self.observation_space = Box(0, 255, (VIEW, VIEW, 3), np.uint8)
-        self.action_space = MultiDiscrete([len(group) + 1 for group in self.profile.keys])
-        self.metadata = {"render_modes": ["rgb_array"], "render_fps": self.profile.rate}
-        self.render_mode = render_mode
-        self.live = LiveGame(self.profile)
-        self.entrance: Entrance | None = None  # until a game has begun
-        self.hurry = False  # leave a restart to the next steps, so that other copies need not wait
-        self.on_trial = False  # then the first mishap is the last
-        self.has_played = False
-        self.causes: list[str] = []  # of the mishaps since the last whole episode
-        self.new_starts = 0
-
-    @contextmanager
-    def closing_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            self.live.stopped = True
-            with closing(self):
-                if isinstance(error, UserError):
-                    raise UserError(f"{error}{self.live.evidence()}") from None
-                raise
-
-    def recover(self, mishap: Mishap) -> None:
-        """End this start of the game, so that another can follow. Or else give up."""
-        self.causes.append(mishap.cause)
-        self.mishaps += 1
-        told = f"the game of {self.profile.path.name} {mishap.cause}"
-        if len(self.causes) >= MOST_MISHAPS:
-            raise UserError(
-                f"{told}, and has failed {MOST_MISHAPS} times in a row. {mishap.way_out}"
-            )
-        program = self.live.program
-        wrong_profile = program and program.poll() is None and not self.has_played
-        if not program or wrong_profile or self.on_trial:
-            raise UserError(f"{told}, so no more keys are pressed. {mishap.way_out}")
-        self.live.close()
-
-    def enter(self) -> None:
-        """Go one beat towards a new game."""
-        try:
-            if not (self.entrance and self.live.running):
-                self.live = LiveGame(self.profile)
-                self.entrance = Entrance(self.live, just_launched=bool(self.profile.launch))
-                self.live.open()
-            begun = self.entrance.step()
-        except Mishap as mishap:
-            return self.recover(mishap)
-        self.field = self.live.sight.field
-        self.view = View(self.profile)
-        if begun:
-            self.entrance = None
-            self.has_played = True
-            self.tally = Tally(self.profile, self.live.sight.reading or 0)
-        if begun and self.causes:
-            self.new_starts += 1
-            warn(f"A copy of the game {self.causes[-1]}, so it got new start {self.new_starts}.")
-
-    def reset(self, *, seed: int | None = None, options: dict | None = None) -> ResetResult:
-        super().reset(seed=seed)
-        self.lateness: list[bool] = []
-        self.unanswered: list[list[str]] = []  # the keys of each step since the last sign of life
-        self.mishaps = 0
-        self.tally = Tally(self.profile, 0)
-        with self.closing_on_error():
-            if self.live.running:
-                self.causes = []
-                if self.live.program and not self.live.sight.over:
-                    self.close()  # the sure way out of a game; an open one may ignore `restart`
-            wait = math.inf  # others that are playing wait only for a launch, and not for long
-            if self.hurry and self.has_played:
-                wait = 0 if self.live.running else PATIENCE
-            until = time.perf_counter() + wait
-            self.entrance = Entrance(self.live, just_launched=False)
-            while self.entrance and time.perf_counter() < until:
-                self.enter()
-        self.view = View(self.profile)
-        return self.view(self.field), {"score": self.tally.score, "lives": 1}
-
-    def check_life(self, held: list[str]) -> None:
-        """A picture may stand still in a healthy game too, but not whichever key is pressed."""
-        sight = self.live.sight
-        if sight.known and not np.array_equal(sight.field, self.field):
-            self.unanswered = []
-        else:
-            self.unanswered.append(held)
-        way_out = "If that screen ends a game, mark it with calibrate --game-over."
-        if time.perf_counter() - self.live.last_read > PATIENCE:
-            raise self.live.lost(way_out)
-        long = len(self.unanswered) > 3 * PATIENCE * self.profile.rate
-        watched = self.live.program and self.profile.game_over  # or stillness may be a game's end
-        if long and watched and set().union(*self.unanswered) == set().union(*self.profile.keys):
-            raise Mishap("froze", way_out)
-
-    def press(self, action: Array) -> tuple[int, bool]:
-        """Play one beat. Returns the change in the score, and whether the game is over."""
-        held = [group[part - 1] for group, part in zip(self.profile.keys, action) if part]
-        self.lateness.append(self.live.tick(held))
-        sight = self.live.sight
-        change = self.tally.update(sight.reading)
-        if change or sight.over:
-            self.unanswered = []
-        self.check_life(held)
-        self.field = sight.field
-        # A new game can begin between two looks. Then all we see is the score's collapse.
-        collapsed = change < self.tally.low and self.tally.score <= self.tally.first + 1
-        if not (sight.over or collapsed):
-            return change, False
-        self.live.let_go()
-        self.tally.score -= min(change, 0)  # a fall at the end belongs to the next game
-        return max(change, 0), True
-
-    def step(self, action: Array) -> StepResult:
-        if not (self.live.running or self.entrance):
-            raise gym.error.ResetNeeded("Call reset before step.")
-        change = false_steps = 0
-        ended = False
-        with self.closing_on_error():
-            try:
-                if self.entrance:
-                    self.enter()
-                else:
-                    change, ended = self.press(action)
-            except Mishap as mishap:
-                self.recover(mishap)
-                false_steps = len(self.unanswered) + 1
-                self.field = self.live.sight.last_known[0]
-        late = sum(self.lateness) / max(1, len(self.lateness))
-        info = {"score": self.tally.score, "lives": int(not ended), "late": late}
-        info |= {"mishaps": self.mishaps, "false_steps": false_steps}
-        return self.view(self.field), float(change), ended, false_steps > 0, info
-
-    def get_action_meanings(self) -> list[list[str]]:
+    def get_action_meanings(self) -> list:
         return [["-", *group] for group in self.profile.keys]
 
     def render(self) -> Any:
         return self.field
 
     def close(self) -> None:
-        self.entrance = None
-        self.live.close()
+        self.is_open = False
+        self.stack.close()
 
 
-def desktop_in(game: gym.Env) -> DesktopGame:
-    return cast(DesktopGame, game.unwrapped)
+# == Windows and virtual displays =================================================================
+#
+# Keys go to whichever window has the *focus*, so on the user's own screen we must know whether that
+# is the game's. And one screen and keyboard are only one copy of a game. So on Linux each copy can
+# have a *virtual display*: a screen that exists only in memory, with a keyboard of its own.
 
 
-class DesktopKind(PixelKind):
-    name = "desktop"
-    defaults = SEEING | {
-        "encoder": "dense",
-        "resize": 24,
-        "stack": 2,
-        "show_action": True,
-        "idle_cap": 600,
-    }
-    details = {"late": "share of late steps", "mishaps": "mishaps in an episode"}
-    steps = 300_000
-    eval_every = 100
-    random_steps = 100, 250
-    side_by_side = 8
-    slow = threaded = real_time = True
-
-    def find(self, name: str) -> Source | None:
-        if name.lower().endswith(".toml"):
-            return Source(name, partial(DesktopGame, read_profile(name)))
-        return None
-
-    def matches(self, raw: gym.Env) -> bool:
-        return isinstance(raw.unwrapped, DesktopGame)
-
-    def implied(self, game: gym.Env, given: Config) -> Config:
-        defaults = super().implied(game, given)
-        if desktop_in(game).profile.player:  # the view shows its speed, so one frame is enough
-            defaults["stack"] = 1
-        if self.why_single(game):
-            defaults |= {"copies": 1, "actors": 1, "update_every": 1}
-        return defaults
-
-    def join_training(self, prepared: gym.Env) -> None:
-        desktop_in(prepared).hurry = not self.why_single(prepared)
-
-    def idle_settings(self, prepared: gym.Env) -> dict[str, str]:
-        return {"life_ends": "in a game whose episode is one life"}
-
-    def why_single(self, prepared: gym.Env) -> str:
-        if desktop_in(prepared).profile.virtual:
-            return ""
-        return "one window is one copy of a game. For more, the profile needs launch, and Linux."
-
-    def head_start(self, prepared: gym.Env) -> float:
-        return desktop_in(prepared).tally.first
-
-    def remark(self, means: Numbers) -> str:
-        forms = {"late": ", {:.1%} late", "mishaps": ", {:.2g} mishaps an episode"}
-        return "".join(form.format(means[k]) for k, form in forms.items() if means.get(k))
-
-    def summary(self, episodes: list[Episode]) -> tuple[Config, str]:
-        late = sum(e.details["late"] * e.length for e in episodes) / sum(e.length for e in episodes)
-        text = f" {late:.1%} of the steps came late."
-        if mishaps := round(sum(episode.details["mishaps"] for episode in episodes)):
-            text += f" Episodes with a crash or another mishap: {mishaps}."
-        return {"late": late, "mishaps": mishaps}, text
+def x11_window_at(x11: Any, x: int, y: int) -> Any:
+    """The program's own window, without the frame that a window manager puts around it."""
+    root = x11.screen().root
+    outermost = window = root.translate_coords(root, x, y).child
+    while window and x11.get_atom("WM_STATE") not in window.list_properties():
+        window = window.translate_coords(root, x, y).child
+    return window or outermost
 
 
-add_kind(DesktopKind())
+def focused_window(x11: Any, x: int, y: int) -> object:
+    """The window at this point of the screen if it has the focus, or else something false."""
+    if sys.platform == "win32":
+        user32 = ctypes.CDLL("user32")
+        window = user32.GetAncestor(user32.WindowFromPoint(ctypes.wintypes.POINT(x, y)), 2)
+        return window == user32.GetForegroundWindow() and window
+    if sys.platform == "darwin":
+        import Quartz
 
-# Decisions are scarce here. A small dense network makes many updates between two beats, and weight
-# decay keeps it from learning so few pictures by heart. REINFORCE is not shown its last action: the
-# first thing that it would learn is to repeat it.
-AGENTS["reinforce"].defaults["desktop"] = {
-    "gamma": 0.9,
-    "lr": 7e-4,
-    "entropy": 0.01,
-    "show_action": False,
+        listed = Quartz.CGWindowListCopyWindowInfo(Quartz.kCGWindowListOptionOnScreenOnly, 0)
+        front = next(w for w in listed if not w["kCGWindowLayer"])  # the Dock and menus lie higher
+        box = front["kCGWindowBounds"]
+        is_there = 0 <= x - box["X"] < box["Width"] and 0 <= y - box["Y"] < box["Height"]
+        return is_there and front["kCGWindowNumber"]
+    from Xlib import X, error
+
+    with suppress(error.XError):  # a window may close while we ask about it
+        window = x11_window_at(x11, x, y)
+        focus = x11.get_input_focus().focus
+        if focus == X.PointerRoot:  # then keys go to the window under the pointer
+            pointer = x11.screen().root.query_pointer()
+            focus = x11_window_at(x11, pointer.root_x, pointer.root_y)
+        while focus and focus != window:  # it may be on a part of the window
+            focus = focus.query_tree().parent
+        return focus
+    return None
+
+
+def place_window(x11: Any, left: int, top: int) -> bool:
+    """Do a window manager's job: move the game's window there and focus it, if it has one yet."""
+    from Xlib import X, error
+
+    with suppress(error.XError):
+        for window in reversed(x11.screen().root.query_tree().children):  # the topmost first
+            if window.get_attributes().map_state == X.IsViewable:
+                border = window.get_geometry().border_width
+                window.configure(x=left - border, y=top - border)
+                window.set_input_focus(X.RevertToPointerRoot, X.CurrentTime)
+                window.warp_pointer(1, 1)
+                x11.sync()
+                return True
+    return False
+
+
+def start_program(stack: ExitStack, words: list[str], ending: str, **options: Any) -> Any:
+    """Run it until the stack closes. Through setpriv, it gets that signal even if we are killed."""
+    line = ["setpriv", "--pdeathsig", ending, *map(os.path.expanduser, words)]
+    options = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.DEVNULL) | options
+    program = stack.enter_context(subprocess.Popen(line, process_group=0, **options))
+    stack.callback(program.send_signal, signal.Signals[ending])
+    return program
+
+
+def virtual_display(stack: ExitStack, width: int, height: int) -> str:
+    """Start one until the stack closes, and return its name. Its keys do not repeat when held."""
+    line = f"Xvfb -displayfd 1 -screen 0 {width}x{height}x24 -noreset -nolisten tcp -r"
+    with reading("a virtual display, which needs the packages xvfb and util-linux"):
+        server = start_program(stack, line.split(), "SIGTERM", stdout=subprocess.PIPE)
+        return f":{int(server.stdout.readline())}"
+
+
+# Each toolkit has its own way to find the user's real screen. What is not seen is not heard either.
+OUT_OF_SIGHT = dict(WAYLAND_DISPLAY="", XDG_SESSION_TYPE="x11", GDK_BACKEND="x11",
+    QT_QPA_PLATFORM="xcb", SDL_VIDEODRIVER="x11", SDL_VIDEO_DRIVER="x11", SDL_AUDIODRIVER="dummy",
+)  # fmt: skip
+
+
+# == Desktop games ================================================================================
+#
+# A program that presses keys for hours, with nobody watching, needs two more things.
+#
+# *Safety.* On the user's own screen there is a countdown, a stop key, and no key for any window but
+# the game's. Whenever the agent is busy or gone, its hands come off the keys.
+#
+# *One rule for trouble.* Real programs crash, freeze and show screens that nobody foresaw. A copy
+# that we launched is then launched again. That is no fault of the agent's, so its episode is
+# truncated and not terminated. After five in a row, or if we cannot launch it, we give up.
+
+
+class Trouble(Exception):
+    """What the game did, which a new launch may cure."""
+
+
+class DesktopGame(ScreenGame):
+    """The game of a profile, as a Gymnasium environment. It touches nothing until `reset`.
+
+    An action has a part for each group of keys: 0 for none of them, or n for the nth. `info` holds
+    the `score` on the screen, the share of the episode's steps that came `late`, and `mishaps`: 1
+    if trouble has truncated the episode, whose last `false_steps` then mean nothing.
+    """
+
+    failures = 0  # in a row
+    most_failures = 5
+    paused = False
+    watchdog: threading.Timer | None = None
+
+    @property
+    def one_instance(self) -> bool:
+        """Whether we play the user's one window, and not a copy on a virtual display."""
+        return not (self.profile.launch and sys.platform == "linux")
+
+    def open(self, display: str = "") -> None:
+        self.unanswered: list[list[str]] = []  # the keys of each beat since a sign of life
+        if not self.one_instance:
+            return self.launch()
+        # These are the user's own keys. Give warning, and a way to get them back.
+        super().open()
+        self.windows: list = []  # the game's at each region, once we know it
+        self.stopped.clear()
+        self.stack.enter_context(on_signals(exit_for))  # or SIGTERM would leave the keys down
+        stop = self.profile.stop
+        keyboard = self.screen.library
+        stop_keys = keyboard.HotKey.parse(f"<{stop}>" if len(stop) > 1 else stop)
+
+        def hear(key: object) -> None:
+            if listener.canonical(key) in stop_keys:  # with Shift or without
+                self.stopped.set()
+
+        listener = keyboard.Listener(on_press=hear)
+        self.stack.enter_context(listener)
+        warn(f"Click on the game. Keys in {self.profile.countdown:g} s; {stop} stops them.")
+        self.stopped.wait(self.profile.countdown)
+
+    def launch(self) -> None:
+        """Start a copy on a virtual display, and tap the keys that leave its title menu."""
+        x, y, w, h = np.max(self.regions, 0)
+        display = virtual_display(self.stack, x + w + 400, y + h + 400)
+        # With this folder first, "python" in a launch command is the Python that runs us.
+        path = f"{Path(sys.executable).parent}:{os.getenv('PATH')}"
+        variables = dict(os.environ, DISPLAY=display, PATH=path, **OUT_OF_SIGHT)
+        self.program = start_program(
+            self.stack, self.profile.launch, "SIGKILL", env=variables, cwd=self.path.parent
+        )
+        super().open(display)
+        while not place_window(self.screen.x11, *self.profile.window):
+            self.tick([])
+        for keys in self.from_menu:
+            self.tick(keys)
+
+    def may_press(self) -> bool:
+        """The game's window is the first that has the focus, lies under every region, and shows
+        the game. A window that takes its place later is another."""
+        if not self.one_instance:
+            return True
+        x11 = self.screen.x11
+        windows = [focused_window(x11, x + w // 2, y + h // 2) for x, y, w, h in self.regions]
+        if all(windows) and not self.windows:
+            self.look()
+            if self.playing or self.over:
+                self.windows = windows
+        return windows == self.windows and not self.stopped.is_set()
+
+    def rest(self) -> None:
+        """The agent is late, so let go of the keys and pause the game. It runs in a thread."""
+        with suppress(Exception):  # the next step meets any trouble, and tells of it
+            self.screen.hold()
+            if self.profile.pause and self.playing and self.may_press():
+                self.screen.tap(self.profile.pause)
+                self.paused = True
+
+    def wake(self) -> None:
+        """Call the watchdog off, and undo its pause."""
+        if self.watchdog:
+            self.watchdog.cancel()
+            self.watchdog.join()
+        if self.paused and self.may_press():
+            self.screen.tap(self.profile.pause)
+            self.paused = False
+
+    def tick(self, held: list[str]) -> None:
+        if self.stopped.is_set():  # like Ctrl-C, which a terminal cannot hear without the focus
+            raise KeyboardInterrupt("the stop key was pressed")
+        if not self.one_instance and self.program.poll() is not None:
+            raise Trouble(f"quit with code {self.program.returncode}. Try its launch command")
+        self.wake()
+        field = self.field
+        was_playing = self.playing
+        focus = self.may_press()
+        super().tick(held if focus else [])
+        if not (self.playing or self.one_instance):  # it may have opened a new window
+            place_window(self.screen.x11, *self.profile.window)
+        self.watchdog = threading.Timer(0.3, self.rest)  # unless the next step comes first
+        self.watchdog.start()
+
+        self.unanswered.append(held)
+        moves = self.playing and not np.array_equal(field, self.field)
+        if focus and (moves or self.playing != was_playing):
+            self.unanswered = []
+        if len(self.unanswered) > self.profile.patience * self.profile.rate:
+            # A healthy game may stand still too, but not whichever key is pressed.
+            tried_all = set().union(*self.unanswered) == set().union(*self.profile.keys)
+            if not (focus and self.playing) or (tried_all and self.profile.game_over):
+                raise Trouble(
+                    "shows no play. Keep its window in focus, and where it was calibrated. Or else "
+                    "mend the profile's start, restart, game_over or digits"
+                )
+
+    @contextmanager
+    def surviving_trouble(self) -> Iterator[None]:
+        """Close the game on any error. If a new launch is worth a try, go on after the block."""
+        try:
+            yield
+        except Trouble as trouble:
+            self.close()
+            self.failures += 1
+            told = f"the game of {self.path.name} {trouble}."
+            if self.one_instance or self.failures >= self.most_failures:
+                picture = self.path.with_suffix(".failure.png")
+                write(picture, as_png(self.screen.shot))
+                raise UserError(f"{told} See what it showed in {picture}.") from None
+            warn(f"rlgames: {told} It is launched again.")
+        except BaseException:
+            self.close()
+            raise
+
+    def reset(self, **options: Any) -> tuple:
+        if self.is_open:  # its last episode had no trouble
+            self.failures = 0
+            if not (self.over or self.one_instance):
+                self.close()  # the sure way out of a game, which may ignore `restart` until its end
+        while True:
+            with self.surviving_trouble():
+                return super().reset(**options)
+
+    def step(self, action: Any) -> tuple:
+        with self.surviving_trouble():
+            return super().step(action)
+        # The step that we cannot finish is false too, and so is the one in which the trouble began.
+        info = self.info() | dict(mishaps=1, false_steps=len(self.unanswered) + 2)
+        return self.observe(), 0, False, True, info
+
+    def close(self) -> None:
+        with suppress(Exception):
+            self.wake()  # leave the game as we found it
+        self.paused = False
+        super().close()
+
+
+NAMED[r"(?i).*\.toml"] = lambda config: DesktopGame(config.env)
+KINDS |= {
+    "desktop": Kind(lambda env: isinstance(env.unwrapped, DesktopGame)),
+    "following": Kind(lambda env: isinstance(env, DesktopGame) and env.profile.player),
+    "window": Kind(lambda env: isinstance(env, DesktopGame) and env.one_instance),
 }
-AGENTS["a3c"].defaults["desktop"] = {"gamma": 0.9, "lstm": False, "copies": 4}
-AGENTS["ppo"].defaults["desktop"] = {"gamma": 0.9, "copies": 8}
-AGENTS["rbi"].defaults["desktop"] = {"gamma": 0.95, "update_every": 2}
-AGENTS["dqn"].defaults["desktop"] = {
-    "gamma": 0.95,
-    "update_every": 2,
-    "replay_size": 300_000,
-    "n_step": 2,
-    "n_step_decay": 0,
-    "epsilon": "0:1,6000:0.01",
-    "warmup": 500,
-    "lr": 5e-4,
-    "weight_decay": 0.5,
-}
+PRESETS |= {
+    # Steps are scarce here. A small dense network makes many updates between two beats, and weight
+    # decay keeps it from learning so few pictures by heart.
+    "desktop": dict(steps=300_000, eval_pace=800, encoder="dense", resize=24, show_action=True,
+        idle_cap=600, gamma=0.9, copies=8, lstm=False, update_every=2, slow=True, real_time=True,
+        details=["late", "mishaps", "false_steps"]),
+    "dqn desktop": dict(gamma=0.95, replay_size=300_000, n_step=2, n_step_decay=0,
+        epsilon="0:1,6000:0.01", warmup=500, lr=5e-4, weight_decay=0.5),
+    # If REINFORCE were shown its last action, the first thing that it would learn is to repeat it.
+    "reinforce desktop": dict(lr=7e-4, entropy=0.01, show_action=False),
+    "a3c desktop": dict(copies=4),
+    "rbi desktop": dict(gamma=0.95),
+    "following": dict(stack=1),  # that view shows the player's speed, so one frame is enough
+    "window": dict(one_instance=True, copies=1, actors=1, update_every=1, eval_pace=100),
+}  # fmt: skip
 
 
 # == Calibrating ==================================================================================
 #
-# Nobody should need an image editor to write a profile, so its pictures come from the open game.
-# Each entry is checked and saved as it comes.
+# Nobody should need an image editor to write a profile, so `calibrate` has the user point at the
+# open game and answer questions. It always asks for the first thing that the profile lacks, and
+# saves each answer. So it goes on after Ctrl-C, and `undo` only has to put the last text back.
+
+QUESTIONS: dict[str, tuple[str, Callable]] = {  # each with the function that reads its answer
+    "keys": (
+        "The keys to play with, in groups that exclude each other, as in left,right up:",
+        lambda text: [group.split(",") for group in text.split()],
+    ),
+    "pause": ("The key that pauses the game, if any:", str),
+    "restart": ("The keys that start a new game after game over, as in esc enter:", str.split),
+    "start": ("The keys that lead from its first screen into a game, if other ones:", str.split),
+    "launch": ("To play many copies out of sight (Linux), its command:", shlex.split),
+}
 
 
-def as_png(picture: Array) -> bytes:
-    import cv2
-
-    return cv2.imencode(".png", picture[..., ::-1])[1].tobytes()
+class Undo(Exception):
+    """The user takes the last answer back."""
 
 
-class Calibration:
-    """A profile in the making. What the user has written in it by hand stays as it is."""
-
-    def __init__(self, path: Path, screen: Screen) -> None:
-        import tomlkit
-
-        self.path = path
-        self.screen = screen
-        self.document = read_toml(path) if path.exists() else tomlkit.document()
-        self.entries = read_entries(path, self.document.unwrap())
-        self.unread: list[Array] = []  # pictures of the score that the user has yet to read
-
-    def put(self, **changes: object) -> None:
-        document = copy.deepcopy(self.document)
-        for name, value in changes.items():
-            if value is None:
-                document.pop(name, None)
-            else:
-                document[name] = value
-        entries = read_entries(self.path, document.unwrap())
-        if len(entries.get("digits", [])) > len(self.entries.get("digits", [])):
-            learn_digits(entries["digits"])  # which refuses an example that makes no sense
-        write(self.path, document.as_string().encode())
-        self.document = document
-        self.entries = entries
-
-    def add(self, name: str, picture: Array, **facts: object) -> None:
-        table = facts | {"picture": base64.b64encode(as_png(picture)).decode()}
-        self.put(**{name: [*self.document.unwrap().get(name, []), table]})
-
-    def undo(self, text: str = "") -> None:
-        """Take back the last example of the score, or the last that was said to read so."""
-        texts = [reads for reads, _ in self.entries.get("digits", [])]
-        found = [
-            i for i, reads in enumerate(texts) if text in ("", reads, reads.lstrip("0") or "0")
-        ]
-        if not found:
-            raise UserError(f"there is no such example. It has: {', '.join(texts) or 'none'}.")
-        self.unread.insert(0, self.entries["digits"][found[-1]][1])
-        tables = self.document.unwrap()["digits"]
-        del tables[found[-1]]
-        self.put(digits=tables or None)
-        say(f"Took back {texts[found[-1]]}.")
-
-    def see(self, name: str) -> Array:
-        if name not in self.entries:
-            raise UserError(f"{self.path} has no {name} yet. Give {flag(name)} too.")
-        return self.screen.grab([self.entries[name]])[0]
-
-    def field(self, region: Region) -> None:
-        self.screen.grab([region])
-        self.put(field=list(region), window=window_corner(region))
-
-    def score(self, region: Region) -> None:
-        self.screen.grab([region])
-        same = self.entries.get("score", ())[2:] == region[2:]  # then the digits still hold
-        stale = {} if same else {"digits": None}
-        self.put(score=list(region), **stale)
-
-    def player(self, region: Region) -> None:
-        import cv2
-
-        field = self.see("field")
-        (player,) = self.screen.grab([region])
-        colours = []
-        for colour in common_colours(player.reshape(-1, 3), 12):
-            own, anywhere = (
-                cv2.inRange(p, colour - 20, colour + 20).sum() for p in (player, field)
-            )
-            if own >= max(0.9 * anywhere, 255 * 8):
-                colours.append(colour.astype(int).tolist())
-        if not colours:
-            raise UserError("nothing there has a colour of its own. Try again, or use no player.")
-        # A paddle at the field's edge, if kept in the middle, would see only half of the field.
-        x, y, w, h = region
-        left, top, *sides = self.entries["field"]
-        place = np.array([x + w / 2 - left, y + h / 2 - top]) / sides
-        anchor = np.where(abs(place - 0.5) > 0.38, place.clip(0.12, 0.88), 0.5)
-        self.put(player=colours[:3], anchor=anchor.tolist() if any(anchor != 0.5) else None)
-
-    def sign(self, region: Region, picture: Array) -> None:
-        if picture.std((0, 1)).max() < 5:
-            raise UserError("that is one plain colour, which play may show too. Mark some detail.")
-        self.add("game_over", picture, at=list(region))
-
-    def report(self) -> None:
-        """Draw the field, the agent's view and the score, and say what the profile still lacks."""
-        import cv2
-
-        if lacking := [k for k in ("field", "score", "keys", "digits") if k not in self.entries]:
-            flags = ", ".join(flag(name.replace("digits", "reads")) for name in lacking)
-            return say(f"Saved {self.path}. It still needs {flags}.")
-        profile = read_profile(self.path)
-        field, score, *places = self.screen.grab(profile.regions)
-        over = shows_game_over(profile, places)
-        frames = Frames(DesktopGame(profile), part_of(DesktopKind.defaults, GameConfig))
-        seen = channels_last(frames.observation(View(profile)(field)))
-        reading = f"reads {profile.digits.text(score) or 'nothing'}"
-        if over:
-            reading += ", game over"
-        picture = np.full((360, 960, 3), 60, np.uint8)
-        parts = {"field": field, "the agent sees": seen, reading: score}
-        for i, (title, part) in enumerate(parts.items()):
-            zoom = 300 / max(part.shape[:2])
-            part = cv2.resize(part, None, fx=zoom, fy=zoom, interpolation=cv2.INTER_NEAREST_EXACT)
-            picture[50:, 320 * i + 10 :][: len(part), : part.shape[1]] = part
-            cv2.putText(picture, title, (320 * i + 10, 32), 0, 0.55, (255, 255, 255))
-        shapes = sorted(dict(profile.digits.shapes).items())
-        row = np.hstack([np.pad(shape, ((0, 0), (0, 2))) for _, shape in shapes])
-        row = cv2.resize(row, (25 * len(shapes), 50))[:, :300, None]
-        picture[300:350, 650:][:, : row.shape[1]] = 255 * row
-        learned = "learned as " + "".join(character for character, _ in shapes)
-        cv2.putText(picture, learned, (650, 290), 0, 0.55, (255, 255, 255))
-        path = self.path.with_suffix(".calibration.png")
-        write(path, as_png(picture))
-        say(f"Saved {self.path}. The screen now {reading}: see {path}.")
-        if profile.digits.missing:
-            say(f"Not yet learned: {', '.join(profile.digits.missing)}. Calibrate to add them.")
-        if not profile.player:
-            say("The view does not follow the player. That would speed up learning many games.")
-        if not profile.game_over:
-            say("No sign of game over is known, so episodes will only time out.")
-        say(f"  change: {command('calibrate', '--help')}")
-        say(f"  train:  {command('train', '--algo', 'dqn', '--env', self.path)}")
+def ask(question: str) -> str:
+    answer = input(f"{question} ").strip()
+    if answer == "undo":
+        raise Undo
+    return answer
 
 
-def trial(path: Path, seconds: float = 90) -> None:
-    """Play at random through one game and into the next, as training will."""
-    say(f"A trial of the profile, with random keys, for up to {seconds:g} s.")
-    with DesktopGame(path) as game:
-        game.on_trial = True
-        _, info = game.reset()
-        say(f"  A game has begun, with the score at {info['score']}.")
-        deadline = time.perf_counter() + seconds
-        over = False
-        while not over:
-            _, _, over, _, info = game.step(game.action_space.sample())
-            if time.perf_counter() > deadline:
-                return say(
-                    f"  The score is {info['score']}. With no game over, restart is untried."
-                )
-        say(f"  Game over, with the score at {info['score']}.")
-        game.reset()
-        say("  A new game has begun. The profile works.")
-
-
-# == The interview ================================================================================
-#
-# With no flags, `calibrate` has the user point at the open game and answer questions.
-
-
-def ask(question: str, use: Callable = str) -> Any:
-    """Ask until the answer is of use."""
-    while True:
-        try:
-            return use(input(question + " ").strip())
-        except ValueError as error:
-            say(f"That did not work: {error}")
-        except EOFError:
-            raise UserError("no answer came. The others are saved. See calibrate --help.") from None
-
-
-def point_at(what: str) -> Region:
+def region_of(what: str) -> Region:
     from pynput import mouse
 
-    corners = []
-    for corner in ("top left", "bottom right"):
+    corners: list[int] = []
+    for corner in "top left", "bottom right":
         ask(f"Point the mouse at the {corner} corner of {what}, and press Enter.")
-        corners.append(mouse.Controller().position)
-    start, end = np.sort(np.array(corners, int), axis=0)
-    if min(end - start) < 4:
-        say("Those two points enclose nothing. Once more.")
-        return point_at(what)
-    return tuple(np.r_[start, end - start].tolist())
+        corners += map(int, mouse.Controller().position)
+    left, top, right, bottom = corners
+    return left, top, right - left, bottom - top
 
 
-def show_in_terminal(ink: Array) -> None:
-    import cv2
-
-    x, y, w, h = cv2.boundingRect(ink.astype(np.uint8))
-    zoom = min(1, (shutil.get_terminal_size().columns - 1) / w)
-    small = cv2.resize(1.0 * ink[y : y + h, x : x + w], None, fx=zoom, fy=zoom) > 0.3
-    for upper, lower in zip(small[::2], [*small[1::2], 0]):
-        say("".join(" ▀▄█"[i] for i in upper + 2 * lower))
+def table_with(picture: Array, **entries: object) -> list[dict]:
+    return [entries | {"picture": base64.b64encode(as_png(picture)).decode()}]
 
 
-def is_undo(work: Calibration, answer: str) -> bool:
-    """If the answer is "undo" or "undo 17", do so."""
-    if undo := answer.lower().startswith("undo"):
-        work.undo(answer[4:].strip())
-    return undo
-
-
-def ask_about_digits(work: Calibration) -> None:
-    """Show each score that cannot be read yet, and have the user read it."""
-    skipped: list[Array] = []
-
-    def use(answer: str) -> None:
-        if is_undo(work, answer):
-            return
-        if answer:
-            work.add("digits", picture, reads=answer.zfill(reader.padded))
-        else:
-            skipped.append(ink)
-        del work.unread[0]
-
-    while work.unread and "digits" in work.entries:
-        reader = learn_digits(work.entries["digits"])
-        for picture in work.unread[:]:
+def ask_for_digits(screen: Screen, profile: Profile, scores: dict) -> dict:
+    """Have the user read a score that we cannot. `scores` keeps the pictures from their play."""
+    reader = learn_digits(profile.digits)
+    while reader.missing:
+        while scores:
+            _, picture = scores.popitem()
             ink = reader.ink(picture) > 0.5
-            again = any((ink != other).sum() < 4 for other in skipped)
-            if reader.missing and ink.sum() > 8 and not again and not reader.text(picture):
-                show_in_terminal(ink)
-                ask("What does this say? (Enter skips it, and undo takes back the last.)", use)
-                break
-            del work.unread[0]
+            if ink.any() and not reader.text(picture):
+                small = Image.fromarray(ink[ink.any(1)])
+                small.thumbnail((79, 24))  # to fit a terminal
+                for row in np.where(np.array(small), "█", " "):
+                    print(*row, sep="")
+                if text := ask("What does this say? (Enter skips it.)"):
+                    return {"digits": table_with(picture, reads=text)}
+        if ask(f"Not yet seen: {reader.missing}. Press Enter and play for 20 s, or type n.") == "n":
+            break
+        for _ in range(200):
+            time.sleep(0.1)
+            (picture,) = screen.grab(profile.score)
+            scores[picture.tobytes()] = picture  # each only once
+    return {}
 
 
-def watch_a_game(work: Calibration, until: str) -> None:
-    """Collect pictures of the score while the user plays."""
-    work.unread.append(work.see("score"))
-    done = threading.Event()
-
-    def record() -> None:
-        while not done.wait(0.1):
-            if not np.array_equal(picture := work.see("score"), work.unread[-1]):
-                work.unread.append(picture)
-
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(record)
-        try:
-            ask(f"Play, and let the score pass through all ten digits. {until}")
-        finally:
-            done.set()
-
-
-@contextmanager
-def keeping_unread(work: Calibration) -> Iterator[None]:
-    """Scores that were seen but not yet typed wait beside the profile, even after Ctrl-C."""
-    path = work.path.with_suffix(".unread.npy")
-    size = work.entries["score"][:1:-1]
-    if path.exists():
-        with reading(path, "Delete it."):
-            work.unread = [picture for picture in np.load(path) if picture.shape[:2] == size]
-    try:
-        yield
-    finally:
-        if work.unread:
-            with replacing(path) as file:
-                np.save(file, [p for p in work.unread if p.shape == work.unread[-1].shape])
-            say(f"The scores that you have not typed yet wait in {path}.")
-        else:
-            path.unlink(missing_ok=True)
+def ask_for_more(screen: Screen, profile: Profile, scores: dict) -> dict:
+    """Returns new entries for the profile, or none when there is nothing left to ask."""
+    given = profile.model_fields_set
+    if "field" not in given:
+        field = x, y, w, h = region_of("the playing field")
+        if window := screen.x11 and x11_window_at(screen.x11, x + w // 2, y + h // 2):
+            corner = screen.x11.screen().root.translate_coords(window, 0, 0)
+            return {"field": field, "window": [corner.x, corner.y]}
+        return {"field": field}
+    if "score" not in given:
+        return {"score": region_of("the score alone, with a small margin and room to grow")}
+    if not profile.digits:
+        text = ask("Type the score as it is shown now, with any leading zeros:")
+        return {"digits": table_with(*screen.grab(profile.score), reads=text)}
+    for name, (question, read) in QUESTIONS.items():
+        if name not in given:
+            return {name: read(ask(question))}
+    if entries := ask_for_digits(screen, profile, scores):
+        return entries
+    if ask(f"Signs of game over: {len(profile.game_over)}. Enter adds one; n ends.") == "n":
+        return {}
+    region = region_of("what marks a screen between games, with no part that changes")
+    ask("Have the game show that screen, and press Enter.")
+    return {"game_over": table_with(*screen.grab(region), at=region)}
 
 
-def ask_for_signs(work: Calibration) -> None:
-    """The screen is captured first, since a game-over banner may not stay while the user points."""
-    whole = work.screen.whole()
-    watch_a_game(work, "As soon as it shows game over, press Enter here.")
-    while True:
-        (shot,) = work.screen.grab([whole])
-        x, y, w, h = region = point_at("what marked that screen, with no part that changes")
-        try:
-            work.sign(region, shot[y - whole[1] :, x - whole[0] :][:h, :w])
-        except UserError as error:
-            ask(f"That did not work: {error} Show game over again, and press Enter.")
-            continue
-        question = "If a score table or a menu comes between games, show it and type y."
-        if not ask(f"{question} If not, press Enter.").lower().startswith("y"):
-            return
+def with_entries(text: str, entries: dict) -> str:
+    """A profile's text with more entries, if they make sense. What was written by hand stays."""
+    import tomlkit
+
+    document = tomlkit.parse(text)
+    for name in entries.keys() & {"digits", "game_over"}:  # these get one more table
+        entries[name][:0] = document.unwrap().get(name, [])
+    document.update(entries)
+    if "'esc'" in str(entries):  # then Esc cannot be the stop key
+        document.setdefault("stop", "f12")
+    text = document.as_string()
+    checked_profile(text)
+    return text
 
 
-def ask_for_scores(work: Calibration) -> None:
-    """And for the signs of game over, since the game that the user plays shows both."""
-
-    def add(text: str) -> None:
-        if text:
-            work.add("digits", work.see("score"), reads=text)
-        else:
-            work.score(point_at("the score alone, with a small margin and room to grow"))
-
-    def go_on(answer: str) -> bool:
-        if answer.lower().startswith("n"):
-            return False
-        if not is_undo(work, answer):
-            watch_a_game(work, "Then press Enter here.")
-        return True
-
-    while True:
-        if "digits" not in work.entries:
-            ask("Type the score as it is shown, with any leading zeros (Enter points again):", add)
-        elif "game_over" not in work.entries:
-            ask_for_signs(work)
-        elif work.unread:
-            ask_about_digits(work)
-        elif missing := ", ".join(learn_digits(work.entries["digits"]).missing):
-            typed = ", ".join(reads for reads, _ in work.entries["digits"])
-            say(f"You typed {typed}. If one was wrong, answer undo and that number.")
-            if not ask(f"Not yet learned: {missing}. Play again? [Y/n]", go_on):
-                return
-        else:
-            return
+def try_profile(path: Path) -> None:
+    """Play at random through one game and into the next, as training will."""
+    with DesktopGame(path) as game:
+        game.most_failures = 1
+        print("A trial: random keys play one game to its end. Ctrl-C ends it sooner.")
+        game.reset()
+        while not game.step(game.action_space.sample())[2]:
+            print("Score:", game.score, end="\r")
+        game.reset()
+    print(f"\nA new game has begun, so the profile works: rlgames train --algo dqn --env {path}")
 
 
-def key_groups(text: str) -> list[list[str]]:
-    return [group.split(",") for group in re.sub(r"\s*,\s*", ",", text).split()]
-
-
-def ask_for_keys(work: Calibration, name: str, question: str, read: Callable) -> None:
-    """The key that stops the agent cannot be one that the agent presses."""
-
-    def use(text: str) -> None:
-        if "esc" in re.split(r"[ ,]", text.lower()) and "stop" not in work.entries:
-            work.put(stop="f12")
-            say("The game needs Esc, so F12 will stop the agent.")
-        work.put(**{name: read(text)})
-
-    ask(question, use)
-
-
-def interview(work: Calibration) -> None:
-    """Ask for whatever the profile lacks."""
-    new = "keys" not in work.entries  # they come last, so an interview that was cut short goes on
-    say("Keep the game open beside this terminal, with its score in sight. Do not move it yet.")
-    if "field" not in work.entries:
-        work.field(point_at("the playing field"))
-    if "score" not in work.entries:
-        work.score(point_at("the score, with room for it to grow"))
-    with keeping_unread(work):
-        ask_for_scores(work)
-    if new:
-        question = "The view can follow the player. For that, start a game, pause it and type y:"
-        ask(question, lambda y: work.player(point_at("the player")) if y.lower() == "y" else None)
-        ask_for_keys(work, "restart", "The keys that start a game, in order:", str.split)
-        ask_for_keys(work, "pause", "The key that pauses it, if any:", lambda text: text or None)
-        question = "To play many copies out of sight (Linux), the command that starts the game:"
-        ask(question, lambda text: work.put(launch=command_words(text.rstrip("& ")) or None))
-        question = "The keys to play with, in groups that exclude each other, as in left,right up:"
-        ask_for_keys(work, "keys", question, key_groups)
-    if new and "launch" in work.entries:
-        question = "The keys that lead from its first screen into a game, if they are other ones:"
-        with suppress(UserError):  # no answer is needed
-            ask_for_keys(work, "start", question, lambda text: text.split() or None)
-
-
-def offer_trial(path: Path) -> None:
-    """Out of sight it does no harm. On the user's own screen, we ask first."""
-    wanted = read_profile(path).virtual
-    with suppress(UserError):  # no answer means no
-        wanted = wanted or ask("Try the profile? That presses keys. [Y/n]").lower()[:1] != "n"
-    if wanted:
-        trial(path)
-
-
-def calibrate(path: Path, **flags: Any) -> None:
-    if path.suffix.lower() != ".toml":
-        raise UserError(f"{path} cannot be a profile. End its name in .toml.")
+def calibrate(path: Path) -> None:
+    with reading(path):
+        texts = [path.read_text("utf-8-sig") if path.exists() else ""]  # after each answer
+        checked_profile(texts[0])
+    print("Keep the game open beside this terminal, and never move it. To go back, answer undo.")
+    scores: dict = {}
     with closing(Screen()) as screen:
-        work = Calibration(path, screen)
-        work.put(**dict.fromkeys(flags.pop("forget", [])))
-        if asks := not flags:
-            interview(work)
-        if "undo" in flags:
-            work.undo(flags.pop("undo"))
-        for name in ("field", "score", "player"):
-            if name in flags:
-                getattr(work, name)(flags.pop(name))
-        if "reads" in flags:
-            work.add("digits", work.see("score"), reads=flags.pop("reads"))
-        for region in flags.pop("game_over", []):
-            work.sign(region, screen.grab([region])[0])
-        work.put(**flags)
-        work.report()
-    if asks:
-        offer_trial(path)
+        while True:
+            try:
+                entries = ask_for_more(screen, checked_profile(texts[-1]), scores)
+                if not entries:
+                    break
+                texts.append(with_entries(texts[-1], entries))
+            except Undo:
+                texts = texts[:-1] or texts
+            except ValueError as error:
+                print(f"That did not work: {error}")
+            except EOFError:
+                raise UserError("no answer came. The same command goes on from here.") from None
+            write(path, texts[-1].encode())
+    try_profile(path)
 
 
 # ####################################### PART VI. COMMANDS #######################################
 
 import argparse
 import gc
+import string
 
-# == Flags ========================================================================================
+from torch.multiprocessing.spawn import ProcessException
+
+# == Extracting ===================================================================================
 #
-# The flags of `train` are the configs' fields. Those of `calibrate` are a profile's entries.
+# Coursework needs one lesson, not this whole file, and a second copy of it would drift. So a script
+# is cut from Part I: the lesson's function, what that names, what those name, and so on. Below them
+# goes a command line. That is a template, and each $name in it is filled with one of the pieces.
+
+SCRIPT_HEAD = """\
+# From rlgames. Copyright (c) 2026 The rlgames authors. SPDX-License-Identifier: MIT
+# Run one seed:  python {name} --seed 0 --out runs/{algo}/0
+# Where rlgames is installed, draw it beside a variant:
+#     rlgames plot runs/{algo}/* runs/mine/* --out {algo}.png
+"""
+SCRIPT_IMPORTS = """
+import argparse
+import copy
+import inspect
+import json
+import random
+import sys
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.distributions import Categorical
+"""
+SCRIPT_MAIN = """
+
+def record(env: gym.Env, model: Any, path: Path) -> None:
+    from PIL import Image  # pip install pillow
+
+    obs, _ = env.reset()
+    frames = []
+    for _ in range(1000):  # one episode, or this much of it, with no exploration
+        frames.append(Image.fromarray(env.render()).quantize())  # a GIF has 256 colours
+        $act
+        obs, _, terminated, truncated, _ = env.step(action)
+        if terminated or truncated:
+            break
+    path.parent.mkdir(parents=True, exist_ok=True)
+    frames[0].save(path, "GIF", save_all=True, append_images=frames[1:], duration=40, loop=0)
 
 
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See --help.")
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Train, and print each episode's score as CSV.")
+    parser.add_argument("--out", type=Path, help="a folder for metrics.csv, model.pt, config.json")
+    parser.add_argument("--record", type=Path, metavar="FILE.gif", help="film the trained policy")
+    parameters = inspect.signature($function).parameters
+    for name, parameter in parameters.items():  # each gets a flag, and so will one that you add
+        flag = "--env" if name == "env_id" else "--" + name.replace("_", "-")
+        default = parameter.default
+        if isinstance(default, bool):
+            parser.add_argument(flag, action=argparse.BooleanOptionalAction, default=default)
+        elif not callable(default):
+            parser.add_argument(flag, type=type(default), default=default, help=f"({default})")
+    words = sys.argv[1:]
+    if "ipykernel" in sys.modules:
+        words = []  # in a notebook, write your flags here, as in ["--seed", "1"]
+    parts = {"make_env": $make_env}  # the arguments that are not flags
+    $own
+    $parts
+    args = parser.parse_args(words)
+    $buffer
+    if args.out and (args.out / "metrics.csv").exists():
+        sys.exit(f"{args.out} holds a run already. Choose another --out.")
+    columns = [$columns]
+    episodes = []  # the figures of each, in those columns
+    rows = []  # of metrics.csv: the step, and each figure's mean over the last 20 episodes
+
+    def log(step: int, *figures: float) -> None:
+        episodes.append(figures)
+        print(f"{len(episodes)},{figures[0]}", flush=True)
+        means = np.mean(episodes[-20:], axis=0)
+        interval = max(1, args.steps // 20)  # a report for every 5% of the run
+        if not rows or step // interval > rows[-1][0] // interval:
+            report = [f"{name} {mean:.4g}" for name, mean in zip(columns, means)]
+            print(f"step {step:,}:", *report, file=sys.stderr)
+        rows.append([step, *means])
+
+    print("episode,score")
+    torch.set_num_threads(1)  # quick for small batches, and several seeds can run side by side
+    settings = {name: value for name, value in vars(args).items() if name in parameters}
+    model = $function(args.env, log=log, **settings, **parts)$to_cpu
+    if args.out:
+        args.out.mkdir(parents=True, exist_ok=True)
+        header = ",".join(["step", *columns])
+        np.savetxt(args.out / "metrics.csv", rows, "%.9g", ",", header=header, comments="")
+        config = {"script": Path(sys.argv[0]).name, "algo": "$algo", **vars(args)}
+        del config["out"], config["record"]  # they change nothing that is learned
+        (args.out / "config.json").write_text(json.dumps(config, indent=2))
+        $save
+    if args.record:
+        record(parts["make_env"](args.env, args.seed, render_mode="rgb_array"), model, args.record)
 
 
-def add_setting(group: argparse._ArgumentGroup, name: str, owners: dict[str, type]) -> None:
-    """One flag, for a field that one or more configs have."""
-    setting = settings_of(*owners.values())[name]
-    text = "; or ".join({meanings(config).get(name, ""): 0 for config in owners.values()})
-    defaults = {owner: as_typed(getattr(config, name)) for owner, config in owners.items()}
-    if "(default" in text:
-        pass
-    elif len(set(defaults.values())) > 1:
-        text += f" (default: {', '.join(map(' '.join, defaults.items()))})"
-    elif setting.default not in (None, ()):
-        text += f" (default: {as_typed(setting.default)})"
-    options: Config = {"metavar": {int: "N", float: "X"}.get(setting.kind)}
-    if setting.kind is bool:
-        options = {"action": argparse.BooleanOptionalAction}
-    elif setting.kind == LogNames:
-        options = {"action": "extend", "nargs": "*"}
-    elif setting.kind is dict:
-        options = {"action": "append", "dest": name, "metavar": "KEY=VALUE"}
-    group.add_argument(flag(name), help=text.replace("%", "%%"), **options)
+if __name__ == "__main__":
+    main()
+"""
+PIECES = {  # what a script has, unless its lesson has a piece of that name
+    "make_env": "vector_env",
+    "columns": '"score"',
+    "to_cpu": ".cpu()",
+    "act": 'action = model(floats(obs, "cpu")).argmax().item()',
+    "save": 'torch.save(model.state_dict(), args.out / "model.pt")  # reload by load_state_dict',
+}
+PIXELS = """
+    if shows_pictures(parser.parse_args(words).env):
+        parts |= {"make_env": pixel_env, "make_network": NatureCNN}
+        # Pictures need more steps, and gentler ones, than the defaults that --help shows.
+        parser.set_defaults(steps=1_000_000)
+        parser.set_defaults(%s)"""
+DQN_PARTS = """
+    parser.add_argument("--prioritized", action="store_true", help="prioritized replay")
+    parser.add_argument("--alpha", type=float, default=0.6, help="its exponent (0.6)")"""
+DQN_BUFFER = """
+    if args.prioritized:
+        parts["make_buffer"] = lambda size: PrioritizedBuffer(size, args.steps, args.alpha)"""
+LESSONS = {  # --plain leaves out the pieces "parts" and "buffer"
+    "qlearning": {
+        "function": "q_learning",
+        "make_env": "seeded_env",
+        "to_cpu": "",
+        "act": "action = int(model[obs].argmax())",
+        "save": 'torch.save(torch.tensor(model), args.out / "model.pt")  # (states, actions)',
+        "own": 'parser.add_argument("--device", default="cpu", help="has no effect on a table")',
+    },
+    "dqn": {
+        "function": "plain_dqn",
+        "parts": DQN_PARTS + PIXELS % "lr=1e-4, batch_size=32, train_every=4, target_every=1000",
+        "buffer": DQN_BUFFER,
+        "columns": '"score", "predicted_return", "real_return"',
+    },
+    "reinforce": {"function": "plain_reinforce", "parts": PIXELS % "lr=1e-4, batch_episodes=1"},
+    "a3c": {"function": "plain_a3c", "parts": PIXELS % "lr=1e-4, critic_lr=1e-4, n_steps=20"},
+    "ppo": {
+        "function": "plain_ppo",
+        "parts": PIXELS % "gamma=0.99, lr=2.5e-4, epochs=4",
+        "act": """
+        output = model(floats(obs, "cpu")).detach().numpy()
+        if isinstance(env.action_space, gym.spaces.Box):
+            action = output.clip(env.action_space.low, env.action_space.high)  # the Gaussian's mean
+        else:
+            action = int(output.argmax())""",
+    },
+}
 
 
-def add_settings(parser: Parser) -> None:
-    """A flag for every field of every config, grouped by the agents that have it."""
-    configs: dict[str, Sequence[type]] = {"any run": [RunConfig]}
-    configs |= {name: [agent.config, *agent.extras] for name, agent in AGENTS.items()}
-    configs |= {"the network": [NetworkConfig], "the game": game_configs()}
-    fields: dict[str, dict[str, type]] = {}
-    for owner, own in configs.items():
-        for config in own:
-            for name in vars(config()):
-                fields.setdefault(name, {})[owner] = config
-    group = cache(parser.add_argument_group)
-    for name, owners in fields.items():
-        title = "every agent" if len(owners) == len(AGENTS) else ", ".join(owners)
-        add_setting(group(f"settings of {title}"), name, owners)
+def names_in(tree: ast.AST) -> set[str]:
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
 
 
-def as_flag(name: str, value: object) -> str:
-    if isinstance(value, bool):
-        return flag(name if value else f"no_{name}")
-    return f"{flag(name)}={as_typed(value)}"
+def with_what_it_needs(text: str) -> str:
+    """Above this code, put what it needs of Part I, with the comments, and then the imports."""
+    source, _ = Path(__file__).read_text("utf-8").split("# PART II.", maxsplit=1)
+    lines = source.splitlines(keepends=True)
+    course = ast.parse(source).body
+    needed = names_in(ast.parse(text))
+    for node, above in itertools.pairwise(reversed(course)):  # each names only what is above it
+        if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name in needed:
+            needed |= names_in(node)
+            text = "".join(lines[above.end_lineno : node.end_lineno]) + text
+    text = re.sub(r"(?m)^# Try:.*\n(#.*\n)*\n*", "", text)  # each ends the lesson before
+    imports = SCRIPT_IMPORTS.splitlines()
+    return "\n".join(line for line in imports if not line or line.split()[-1] in needed) + text
 
 
-def other_defaults() -> str:
-    """The end of train's help: the defaults that go with an agent or a kind of game."""
-    records: dict[str, Agent | Kind] = {**AGENTS, **KINDS}
-    budgets = [f"{name} {record.steps:,}" for name, record in records.items() if record.steps]
-    lines = textwrap.wrap(f"default --steps: {', '.join(budgets)}", 80)
-    lines.append(
-        "\nother defaults for symbols (such as Discrete), pixels (over 16 a side) and so on:"
-    )
-    tables = {f"Box actions, {algo}": agent.continuous for algo, agent in AGENTS.items()}
-    for name, kind in KINDS.items():
-        tables[f"{name}, any agent"] = kind.defaults
-        tables |= {f"{name}, {algo}": agent.defaults_for(kind) for algo, agent in AGENTS.items()}
-    for title, table in tables.items():
-        if flags := [as_flag(*setting) for setting in table.items()]:
-            line = f"  {title}: {' '.join(flags)}"
-            lines += textwrap.wrap(line, 80, break_on_hyphens=False, subsequent_indent=" " * 6)
-    return "\n".join(lines)
-
-
-def add_calibration(parser: Parser) -> None:
-    def region(text: str) -> Region:
-        return as_region([int(number) for number in text.split(",")])
-
-    add = parser.add_argument
-    box: Config = {"type": region, "metavar": "X,Y,W,H"}
-    add("path", type=as_path, metavar="PROFILE", help="a .toml file to make, or to add to")
-    add("--field", help="the playing field", **box)
-    add("--score", help="the score, with a small margin and room to grow", **box)
-    add("--reads", metavar="TEXT", help="the score as shown now; repeat until all digits are seen")
-    undo = "take back the last example of the score, or the one that was said to read so"
-    add("--undo", nargs="?", const="", metavar="TEXT", help=undo)
-    add("--game-over", action="append", help="a sign of game over that is shown now", **box)
-    add("--player", help="where the player is now, for a view that follows it", **box)
-    add("--keys", nargs="+", type=lambda keys: keys.split(","), help="groups, as in left,right up")
-    add("--restart", nargs="*", metavar="KEY", help="the keys that start a new game, in order")
-    add("--start", nargs="*", metavar="KEY", help="the keys from the title menu into a game")
-    add("--pause", metavar="KEY", help="the key that pauses the game, and lets it go on")
-    add("--stop", metavar="KEY", help="the key with which you stop the agent (default: esc)")
-    add("--launch", type=command_words, metavar="COMMAND", help="what starts the game, in quotes")
-    add("--forget", nargs="+", choices=ENTRIES, metavar="ENTRY", help="remove these entries first")
-    add("--rate", type=float, metavar="N", help="decisions a second (default: 10)")
-    entries = (f"  {name:10} {meanings(Profile)[name]}" for name in ENTRIES)
-    parser.epilog = "\n".join(["a profile's entries, which you may also edit by hand:", *entries])
+def extract(algo: str, plain: bool = False, out: Path | None = None) -> None:
+    if algo not in LESSONS:
+        raise UserError(f'{algo} has no script. Read the chapter "{algo.upper()}" of rlgames.py.')
+    path = out or Path(f"{algo}.py")
+    if path.exists():
+        raise UserError(f"{path} exists, and may hold your work. Choose another name with --out.")
+    pieces = {name: piece.strip() for name, piece in (PIECES | LESSONS[algo]).items()}
+    if plain:
+        pieces.pop("parts", None)
+        pieces.pop("buffer", None)
+    ending = string.Template(SCRIPT_MAIN).safe_substitute(pieces, algo=algo)
+    ending = re.sub(r" *\$\w+\n", "", ending)  # the line of a piece that this script lacks
+    script = SCRIPT_HEAD.format(name=path.name, algo=algo) + with_what_it_needs(ending)
+    write(path, script.encode())
+    print(f"Wrote {path}. Run it with: python {subprocess.list2cmdline([path])}")
 
 
 # == Command line =================================================================================
 #
-# Each command is a function, and argparse calls it.
+# Each command is a function, and argparse calls it. The fields of Settings are train's flags.
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> Any:
+        raise UserError(f"{message}. See --help.")
+
+
+def key_and_value(text: str) -> tuple[str, object]:
+    """What is no value in Python or in JSON is a word."""
+    key, value = text.split("=", 1)
+    for parse in ast.literal_eval, json.loads:
+        with suppress(SyntaxError, ValueError):
+            return key, parse(value)
+    return key, value
+
+
+ENV_ARG = dict(dest="env_args", action="append", type=key_and_value, metavar="KEY=VALUE")
+
+
+def add_settings(add: Callable, words: list[str]) -> None:
+    """--help shows the common ones. With --algo, it shows that agent's, with its real defaults."""
+    shown = dict.fromkeys("steps minutes stop_at seed preset env_args device label log".split(), "")
+    asked = dict(re.findall(r"--(\w+)[ =]([^-\s]\S*)", " ".join(words)))
+    if "algo" in asked and {"-h", "--help"} & {*words}:
+        env = asked.get("env", "CartPole-v1")
+        config = configure(asked["algo"], env, {"preset": asked.get("preset")})
+        defaults = dict(config) | {"stop_at": config.goal}
+        defaults["epsilon"] = ",".join(f"{step}:{chance:g}" for step, chance in config.epsilon)
+        shown = {name: f" ({defaults[name]})" for name in settings_for(config)}
+    special = {"log": dict(action="extend", nargs="*"), "env_args": ENV_ARG}
+    for name, field in FLAGS.items():
+        options: Any = special.get(name, {"metavar": "X"})
+        if field.annotation in (bool, bool | None):
+            options = {"action": argparse.BooleanOptionalAction}
+        text = f"{field.description}{shown[name]}" if name in shown else argparse.SUPPRESS
+        add(flag(name), help=re.sub(r" \((None|\[]|{})\)", "", text), **options)
 
 
 def eval_command(runs: list[Path], as_json: bool = False, **options: Any) -> None:
@@ -9521,161 +5478,88 @@ def eval_command(runs: list[Path], as_json: bool = False, **options: Any) -> Non
     alone = len(runs) == 1 and is_run(runs[0])
     if as_json or not alone:
         result = evaluate_run(runs[0] if alone else runs, **options)
-        return say(json.dumps(result) if as_json else table_of(result["groups"]))
-    how = dict.fromkeys(("episodes", "env", "env_args", "network")) | {"seed": 0} | options
-    say(score_policy(runs[0], **how)[1])
-    if runs[0].is_dir() and (last := last_policy(runs[0])):
-        if last == runs[0]:
-            return say("That is the best policy, which is also the last.")
-        say(f"That is the best policy. The last, {last}:\n{score_policy(last, **how)[1]}")
+        return print(json.dumps(result) if as_json else table_of(result["groups"]))
+    run = runs[0].expanduser()
+    for path in filter(Path.is_file, [run, run / "best.pt", run / "last.pt"]):
+        print(f"{path} {in_words(fresh_episodes(path, **options))}.")
 
 
-def watch_command(
-    run: Path, env: str | None = None, seed: Any = 0, file: Path | None = None, env_args: Any = None
-) -> None:
-    if file:
-        score = record(run, file, env=env, seed=seed, env_args=env_args)
-        return say(f"Recorded an episode with score {score:.5g} in {file}.")
-    with opened(run, env, env_args, None, seed) as (policy, make), make(draws=True) as game:
-        if kind_of(game).why_single(game):  # it is in plain sight, so it needs no second window
-            return say(f"Score {evaluate(policy, [game], 1)[0].score:.5g}.")
-        with open_window(policy, game) as window:
-            say(f"Score {show(policy, window, fresh_seed()):.5g}.")
+def watch_command(**options: Any) -> None:
+    print(f"The episode scored {record(**options):.5g}.")
 
 
-def plot_command(runs: list[Path], out: Path = Path("plot.png"), **options: Any) -> None:
-    plot(runs, out, **options)
-    say(f"Drew {out}.")
-
-
-def extract_command(algo: str, out: Path | None = None, plain: bool = False) -> None:
-    path = out or Path(f"{algo}.py")
-    if path.exists():
-        raise UserError(f"{path} exists, and may hold your work. Choose another name with --out.")
-    write(path, extract(algo, path.name, plain).encode())
-    say(f"Wrote {path}. Run it with: {as_command('python', path)}")
-
-
-def make_parser() -> Parser:
+def make_parser(words: list[str]) -> Parser:
     parser = Parser(description="Teach an agent to play a game. Start with: train --algo dqn")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def add(name: str, call: Callable, job: str) -> Parser:
+    def add_command(name: str, call: Callable, job: str) -> Callable:
         sub = commands.add_parser(name, help=job, description=job, allow_abbrev=False)
         sub.set_defaults(call=call)
         sub.argument_default = argparse.SUPPRESS  # the function's own defaults hold
-        sub.formatter_class = argparse.RawDescriptionHelpFormatter
-        return sub
+        return sub.add_argument
 
-    sub = add("train", train, "train an agent")
-    sub.usage = "%(prog)s (--algo ALGO | --resume RUN) [--env NAME] [settings]"
-    sub.description = """\
-Train an agent, as in: train --algo dqn --env Acrobot-v1 --minutes 2
-Those three flags are all that you need at first. A step, or decision, is one
-action in one copy of the game."""
-    games = "a Gymnasium id, package:Id, file.py:Factory, package.module:Factory or profile.toml"
-    games += " (default: CartPole-v1)"
-    sub.add_argument("--algo", choices=AGENTS, help="the agent; if in doubt, dqn")
-    sub.add_argument("--env", metavar="NAME", help=games)
-    sub.add_argument("--out", metavar="DIR", help="the run's folder (default: a new one in runs/)")
-    sub.add_argument(
-        "--resume",
-        metavar="RUN",
-        help="carry on a run, or all seeds in a folder; --steps is the new total",
-    )
-    sub.add_argument("--seeds", nargs="+", metavar="S", help="a run for each seed, in DIR/seed-S")
-    add_settings(sub)
-    sub.epilog = other_defaults() + "\n\nThe flags that a beginner needs are at the top."
+    add = add_command("train", train, "train an agent; --algo and --env add their flags to --help")
+    add("--algo", choices=AGENTS, help="the agent; if in doubt, dqn")
+    add("--env", help="a Gymnasium id (CartPole-v1), package:Id, file.py:Factory or profile.toml")
+    add("--out", help="the run's folder (a new one in runs/)")
+    add("--resume", metavar="RUN", help="carry on a run, or all seeds in a folder")
+    add("--seeds", nargs="+", help="a run for each seed, in OUT/seed-N")
+    add_settings(add, words)
 
-    scoring = add(
-        "eval", eval_command, "score the best and the last policy; several runs give a table"
-    )
-    watching = add("watch", watch_command, "see a run's best policy play an episode")
-    runs = "runs, folders of runs, or patterns"
-    scoring.add_argument(
-        "runs", type=as_path, nargs="+", metavar="RUN", help=f"{runs}; or .pt files"
-    )
-    watching.add_argument("run", type=as_path, help="a run's folder, its last.pt or a snapshot")
-    for sub in (scoring, watching):
-        sub.add_argument("--env", metavar="NAME", help="the game, unless it is a registered id")
-        changes = "change or add a keyword argument of the game; repeatable"
-        sub.add_argument(
-            "--env-arg", dest="env_args", action="append", metavar="KEY=VALUE", help=changes
-        )
-        sub.add_argument("--seed", help="picks the episodes (default: 0)")
-    scoring.add_argument("--episodes", metavar="N", help="how many (default: 100, slow games 20)")
-    scoring.add_argument("--json", dest="as_json", action="store_true", help="print one object")
-    watching.add_argument(
-        "--record", dest="file", type=as_path, help="a .gif or .webp, and no window"
-    )
+    add_to_eval = add_command("eval", eval_command, "score the best and the last policy")
+    add_to_eval("runs", type=Path, nargs="+", help="runs or .pt files; several give a table")
+    add_to_eval("--episodes", type=int, help="how many (100, or 20 of a slow game)")
+    add_to_eval("--json", dest="as_json", action="store_true", help="print one object")
+    add_to_watch = add_command("watch", watch_command, "see a run's best policy play an episode")
+    add_to_watch("run", help="a run's folder, or a .pt file")
+    add_to_watch("--record", dest="path", help="a .gif or .webp, and no window")
+    for add in add_to_eval, add_to_watch:
+        add("--env", help="the game, unless it is a registered id")
+        add("--env-arg", help="change a keyword argument of the game", **ENV_ARG)
+        add("--seed", type=int, help="picks the episodes (0)")
 
-    sub = add("plot", plot_command, "draw runs on one chart, with seeds as a mean and a band")
-    sub.add_argument("runs", type=as_path, nargs="+", metavar="RUN", help=runs)
-    sub.add_argument("--out", type=as_path, help="the chart (default: plot.png)")
-    columns = "the columns of metrics.csv to draw (default: the scores)"
-    sub.add_argument("--columns", nargs="+", metavar="NAME", help=columns)
-    sub.add_argument("--smooth", metavar="N", help="average each seed's curve over N points")
+    add = add_command("plot", plot, "draw runs on one chart, with seeds as a mean and a band")
+    add("runs", nargs="+", help="runs, folders of runs, or patterns")
+    add("--out", dest="path", help="the chart (plot.png)")
+    add("--columns", nargs="+", help="of metrics.csv (the scores)")
+    add("--smooth", type=int, help="average each seed's curve over so many points")
 
-    sub = add("extract", extract_command, "write one agent as a stand-alone script")
-    sub.add_argument("algo", choices=PLAIN | AGENTS, help="the agent")
-    sub.add_argument("--plain", action="store_true", help="the textbook version, in one function")
-    sub.add_argument("--out", type=as_path, help="the script (default: the agent's name, as a .py)")
+    add = add_command("extract", extract, "write one lesson of the course as a stand-alone script")
+    add("algo", choices=LESSONS | AGENTS)
+    add("--plain", action="store_true", help="the function alone, with no parts for pictures")
+    add("--out", type=Path, help="the script (the lesson's name, as a .py)")
 
-    job = "make a desktop game's profile: by questions, or by flags from what the screen shows now"
-    add_calibration(add("calibrate", calibrate, job))
+    add = add_command("calibrate", calibrate, "make a desktop game's profile, by questions")
+    add("path", type=Path, help="a .toml file to make, or to add to")
     return parser
 
 
-class Outlet:
-    """A stream that falls silent when its reader has gone, as `head` or a closed terminal does."""
-
-    def __init__(self, stream: IO[str]) -> None:
-        self.stream = stream
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self.stream, name)
-
-    def write(self, text: str) -> int:
-        try:
-            self.stream.write(text)
-            self.stream.flush()
-        except OSError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
-        return len(text)
-
-    def flush(self) -> None:
-        self.write("")
-
-
-def run_command(words: Sequence[str] | None) -> int:
-    options = vars(make_parser().parse_args(words))
-    warn_once.cache_clear()
-    try:
-        options.pop("call")(**options)
-    except Terminated:
-        raise
-    except SystemExit:  # or a game's exit with 0 would pass for our success
-        warn(f"rlgames: the game called sys.exit:\n{traceback.format_exc()}")
-        return 1
-    return 0
-
-
-def main(words: Sequence[str] | None = None) -> int:
+def main(words: Any = None) -> int:
     """Run a command, and return its exit code."""
+    words = sys.argv[1:] if words is None else words
     gc.freeze()  # the collector would spend a second re-reading torch's objects, mostly at exit
-    with redirect_stdout(Outlet(sys.stdout)), redirect_stderr(Outlet(sys.stderr)):
-        try:
-            return run_command(words)
-        except UserError as error:
-            warn(f"rlgames: {error}")
-            return 2
-        except ChildProcessError as error:  # it holds the only traceback that matters
-            warn(f"rlgames: {error}")
-            return 1
-        except KeyboardInterrupt as error:
-            if str(error):
-                warn(f"rlgames: {error}.")
-            return 130
+    os.environ.pop("MPLBACKEND", None)  # a notebook's, which this Python may lack
+    # Gymnasium would print a traceback for what one line tells, if it came from another process.
+    noise = r"(?s).*(ERROR: (Received|Raising|.*(UserError|Interrupt))|pending call)"
+    warnings.filterwarnings("ignore", noise)
+    with suppress(AttributeError):  # a file on Windows lacks most letters
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    options: dict = {}
+    try:
+        options = vars(make_parser(words).parse_args(words))
+        if "env_args" in options:
+            options["env_args"] = dict(options["env_args"])
+        options.pop("call")(**options)
+    except (UserError, ChildProcessError, ProcessException) as error:
+        warn(f"rlgames: {error}")
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        return 130
+    except SystemExit as error:
+        if options and not error.code:  # a game's exit with 0 must not pass for our success
+            raise SystemExit("rlgames: the game called sys.exit.") from error
+        raise
+    return 0
 
 
 if __name__ == "__main__":  # run under the module's name, by which workers and games import it too
