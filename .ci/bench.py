@@ -23,11 +23,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import geometric_mean, mean, median, stdev
 from typing import Any, NamedTuple
-from unittest import mock
 
 ROOT = Path(__file__).resolve().parent.parent
 MODULE = ROOT / "rlgames.py"
@@ -51,7 +50,7 @@ class Trial(NamedTuple):
     goal: float
     copies: int
     budget: int
-    look_every: int  # decisions between the peer's evaluations
+    look_every: int  # steps between the peer's evaluations
     settings: dict[str, Any]
     peer_seeds: int = 5  # fewer where each takes minutes
 
@@ -131,19 +130,8 @@ TUNED_ON = "Boxing", "Breakout", "MsPacman", "Pong", "Qbert", "Seaquest"
 
 PONG = "PongNoFrameskip-v4"
 BLIND = os.path.relpath(ROOT / ".ci" / "blind.py") + ":blind_cartpole"
-TEXTBOOK = (
-    "--copies 1 --batch-size 64 --update-every 4 --n-step 1 --no-dueling --lr 1e-3 --lr-decay 0"
-)
 # The work of the peer's DQN: its network, input, batch and ratio, and none of our extensions.
-SAME_WORK = (
-    "--encoder nature --hidden 512 --resize 84 --batch-size 32 --update-every 4 --no-double "
-    "--no-dueling --n-step 1 --target-every 1000 --lr 1e-4 --gap 0 --weight-decay 0 --bins 0 "
-    "--shift 0 --no-prioritized"
-)
-# What the first release did by default.
-FIRST_WORK = (
-    "--encoder light --crop 26,16,0,0 --no-double --bins 0 --shift 0 --no-prioritized --tau 0.04"
-)
+SAME_WORK = "--preset classic --no-double --target-every 1000 --replay-size 100000 --lr 1e-4"
 
 
 class Result(NamedTuple):
@@ -217,7 +205,7 @@ def report(label: str, results: list[Result], goal: float) -> float:
     print(
         f"{label}: {sum(result.score >= goal for result in results)} of {len(results)} reach "
         f"{goal}; median {median(seconds):.1f} s ({min(seconds):.1f} to {max(seconds):.1f}), "
-        f"{median(result.steps for result in results):,.0f} decisions"
+        f"{median(result.steps for result in results):,.0f} steps"
     )
     for name, values in zip(Result._fields, zip(*results)):
         print(f"    {name:8}", *(f"{round(value, 2):>8}" for value in values), flush=True)
@@ -313,7 +301,7 @@ def a3c_speed(actors: int, seed: int) -> float:
 
 def actors(first: int) -> None:
     one, two = zip(*((a3c_speed(1, seed), a3c_speed(2, seed)) for seed in range(first, first + 3)))
-    print("a3c decisions/s with 1 worker:", *map(round, one), "and with 2:", *map(round, two))
+    print("a3c steps/s with 1 worker:", *map(round, one), "and with 2:", *map(round, two))
     print(f"Two workers are {median(two) / median(one):.2f} times as fast.", flush=True)
 
 
@@ -326,37 +314,6 @@ def blind(first: int) -> None:
     solve("rbi", BLIND, 400, range(first, first + 3), "--lstm", "--minutes", 9)
 
 
-def rbi_actors(first: int) -> None:
-    """After the warm-up, with saving but with no evaluation."""
-    for game, count in itertools.product(("CartPole-v1", PONG), (1, 2, 4)):
-        with tempfile.TemporaryDirectory() as run:
-            flags = f"--algo rbi --env {game} --actors {count} --seed {first} --eval-every 1e9"
-            rlgames("train", *flags.split(), "--minutes", 0.5, "--out", run)
-            rows = [row for row in metrics(run) if row["loss"] and not row["eval_score"]]
-            ratio = json.loads(Path(run, "config.json").read_text())["update_every"]
-        rate = speed(rows[0], rows[-1])
-        print(
-            f"rbi on {game}, {count} actors: {rate:.0f} decisions/s, {rate / ratio:.0f} updates/s"
-        )
-
-
-def train_timing_saves(*words: str) -> float:
-    """The `train` command. Returns the seconds that it spent on checkpoints."""
-    import rlgames
-
-    spent, save = [], rlgames.Checkpoints.save
-
-    def timed(run: rlgames.Checkpoints) -> None:
-        began = time.perf_counter()
-        save(run)
-        spent.append(time.perf_counter() - began)
-
-    with mock.patch.object(rlgames.Checkpoints, "save", timed):
-        if code := rlgames.main(["train", *words]):
-            sys.exit(code)
-    return sum(spent)
-
-
 def kept(name: str) -> str:
     """A new folder in runs/, for a run whose curves and recording are worth a look."""
     (ROOT / "runs").mkdir(exist_ok=True)
@@ -365,20 +322,22 @@ def kept(name: str) -> str:
 
 @functools.cache
 def slowness() -> float:
-    """Our budgets are for a machine on which the peer makes 60 decisions a second on Pong."""
+    """Our budgets are for a machine on which the peer makes 60 steps a second on Pong."""
     rate = child(peer_pong_speed, 0, 25)[1][0]
-    print(f"Stable-Baselines3 makes {rate:.0f} decisions/s here.", flush=True)
+    print(f"Stable-Baselines3 makes {rate:.0f} steps/s here.", flush=True)
     return 60 / rate
 
 
 def atari(game: str, goal: float, budget: float, seeds: range) -> None:
-    results, minutes = [], round(budget * slowness(), 1)
+    results = []
     for seed in seeds:
         run = kept(f"{Path(game).name}-{seed}")
-        flags = f"--algo dqn --env {game} --seed {seed} --stop-at {goal} --minutes {minutes}"
-        seconds, saving = child(train_timing_saves, *flags.split(), "--out", run)
+        flags = f"--algo dqn --env {game} --seed {seed} --stop-at {goal}"
+        seconds, _ = rlgames(
+            "train", *flags.split(), "--minutes", budget * slowness(), "--out", run
+        )
         results.append(scored(run, seconds, seed, game))
-        print(f"{run}: {results[-1]}, {saving / seconds:.1%} of it saving", flush=True)
+        print(f"{run}: {results[-1]}", flush=True)
     report(f"dqn on {game}", results, goal)
 
 
@@ -415,13 +374,6 @@ def atari_100k(seed: int, names: Iterable[str] = ATARI_100K) -> None:
         print("| {} | | | {:.3f} | {:.3f} | {:.1f} |".format(average.__name__, *averages))
 
 
-def rbi_pong(first: int) -> None:
-    for seed in range(first, first + 3):
-        run = kept("pong-rbi")
-        flags = f"--algo rbi --env {PONG} --seed {seed} --stop-at 18 --steps 140000"
-        print(run, scored(run, rlgames("train", *flags.split(), "--out", run)[0], seed, PONG))
-
-
 def ppo_pong(first: int) -> None:
     print(ours("ppo", PONG, first, "--stop-at", 18, "--steps", 400_000), flush=True)
 
@@ -432,23 +384,12 @@ def plain_pong(first: int) -> None:
     solve("dqn", PONG, 18, range(first, first + 3), *flags.split())
 
 
-def random_distances(run: str, seed: int) -> list[float]:
-    import rlgames
-
-    game = rlgames.game_of(rlgames.read_config(Path(run)), None)()
-    game.action_space.seed(seed)
-    plays = (rlgames.play(game, lambda _: game.action_space.sample(), seed + i) for i in range(20))
-    return [sum(reward for _, reward in episode) for episode in plays]
-
-
 def mario(algo: str, level: str, seed: int, flags: str) -> str:
     run = kept(f"mario-{level}-{algo}")
     flags += f" --algo {algo} --env SuperMarioBros-{level}-v0 --seed {seed}"
     seconds, _ = rlgames("train", *flags.split(), "--out", run)
-    print(f"{run}: {metrics(run)[-1]['step']} decisions in {seconds / 60:.1f} minutes.")
+    print(f"{run}: {metrics(run)[-1]['step']} steps in {seconds / 60:.1f} minutes.")
     print(rlgames("eval", run)[1], end="", flush=True)
-    chance = child(random_distances, run, seed)[1]
-    print(f"Random play: {mean(chance):.0f} ± {stdev(chance):.0f}.", flush=True)
     return run
 
 
@@ -462,10 +403,6 @@ def other_levels(first: int) -> None:
         mario("dqn", level, first, "--steps 20000")
 
 
-def mario_a3c(first: int) -> None:
-    mario("a3c", "1-1", first, "--minutes 16 --actions full --shaping progress --eval-every 10000")
-
-
 def desktop(algo: str, name: str, seed: int, flags: str) -> str:
     """Train on one of the profiles beside this file, and play 50 fresh episodes."""
     run, game = kept(f"{name}-{algo}-{seed}"), ("--env", ROOT / ".ci" / f"{name}.toml")
@@ -473,18 +410,17 @@ def desktop(algo: str, name: str, seed: int, flags: str) -> str:
         "train", "--algo", algo, *game, "--seed", seed, "--out", run, *flags.split()
     )
     result = json.loads(rlgames("eval", run, *game, "--episodes", 50, "--json")[1])
+    late = mean(float(row["late"]) for row in metrics(run) if row["late"])
     print(
         f"{run}: {result['mean']:.2f} ± {result['std']:.2f} after {seconds / 60:.1f} minutes and "
-        f"{metrics(run)[-1]['step']} decisions; {result['late']:.1%} of the test's steps were late",
+        f"{metrics(run)[-1]['step']} steps, of which {late:.1%} were late",
         flush=True,
     )
     return run
 
 
 def catch(first: int) -> None:
-    for seed in range(first, first + 2):
-        for algo in ("dqn", "reinforce"):
-            desktop(algo, "catch", seed, "--stop-at 9.3 --minutes 9")
+    desktop("dqn", "catch", first, "--stop-at 9.3 --minutes 9")
 
 
 def random_scores(profile: str, seed: int, episodes: int) -> list[float]:
@@ -492,7 +428,7 @@ def random_scores(profile: str, seed: int, episodes: int) -> list[float]:
     import rlgames
 
     def scores(copy: int) -> list[float]:
-        with contextlib.closing(rlgames.make_env(profile)) as game:
+        with rlgames.DesktopGame(profile) as game:
             game.action_space.seed(8 * seed + copy)
             policy = lambda _: game.action_space.sample()  # noqa: E731
             return [rlgames.run_episode(game, policy) for _ in range(episodes // 8)]
@@ -503,7 +439,7 @@ def random_scores(profile: str, seed: int, episodes: int) -> list[float]:
 
 def debian(name: str, first: int) -> None:
     """It needs the Debian package of that name."""
-    desktop("dqn", name, first, "--minutes 12 --update-every 4")
+    desktop("dqn", name, first, "--minutes 12")
     chance = child(random_scores, str(ROOT / ".ci" / f"{name}.toml"), first, 48)[1]
     print(f"Random play: {mean(chance):.1f} ± {stdev(chance):.1f}.", flush=True)
 
@@ -516,7 +452,7 @@ def xjump(first: int) -> None:
 
 
 def peer_pong_speed(seed: int, seconds: float) -> tuple[float, str]:
-    """Stable-Baselines3's decisions a second after its warm-up, and its device."""
+    """Stable-Baselines3's steps a second after its warm-up, and its device."""
     import ale_py  # noqa: F401 (it registers the games)
     import stable_baselines3 as sb3
     from stable_baselines3.common.env_util import make_atari_env
@@ -531,76 +467,23 @@ def peer_pong_speed(seed: int, seconds: float) -> tuple[float, str]:
     return (model.num_timesteps - 400) / (time.perf_counter() - began), str(model.device)
 
 
-def our_pong_speed(seed: int, seconds: float, work: str, module: Path = MODULE) -> float:
+def our_pong_speed(seed: int, seconds: float, work: str) -> float:
     """Decisions a second after the warm-up, with saving but, like the peer, with no evaluation."""
     with tempfile.TemporaryDirectory() as run:
         flags = f"--algo dqn --env {PONG} --seed {seed} --warmup 200 --epsilon 0.01"
         flags += f" --eval-every 1e9 --minutes {seconds / 60}"
-        call(module, "train", *flags.split(), *work.split(), "--out", run)
+        rlgames("train", *flags.split(), *work.split(), "--out", run)
         rows = [row for row in metrics(run) if row["loss"] and not row["eval_score"]]
     return speed(rows[0], rows[-1])
-
-
-def first_release(first: int) -> None:
-    """With its settings, taking turns with it. This needs the history of a clone."""
-    with tempfile.TemporaryDirectory() as folder:
-        old = Path(folder, "rlgames.py")
-        old.write_bytes(subprocess.check_output(["git", "show", "dc83fec:rlgames.py"], cwd=ROOT))
-        for seed in range(first, first + 3):
-            now, then = our_pong_speed(seed, 25, FIRST_WORK), our_pong_speed(seed, 25, "", old)
-            print(f"{now:.0f} decisions/s against {then:.0f}: {now / then:.2f} times", flush=True)
 
 
 def same_work(first: int) -> None:
     seeds = range(first, first + 3)
     pairs = [(our_pong_speed(s, 35, SAME_WORK), child(peer_pong_speed, s, 25)[1]) for s in seeds]
     mine, theirs = [pair[0] for pair in pairs], [pair[1][0] for pair in pairs]
-    print(f"Nature network on {pairs[0][1][1]}, decisions/s:", *map(round, mine))
+    print(f"Nature network on {pairs[0][1][1]}, steps/s:", *map(round, mine))
     print("Stable-Baselines3:", *map(round, theirs))
     print(f"We are {median(mine) / median(theirs):.2f} times as fast.", flush=True)
-
-
-def replay_costs(rows: int) -> str:
-    """Fill a prioritized replay of 84×84 frames on the host, then sample and save it."""
-    import gymnasium as gym
-    import numpy as np
-    import psutil
-    import torch
-
-    import rlgames
-
-    space, cpu = gym.spaces.Box(0, 255, (4, 84, 84), np.uint8), torch.device("cpu")
-    obs, nothing = np.array([space.sample() for _ in range(50)]), np.zeros(50, bool)
-    step, actions = rlgames.Step(np.ones(50), obs, nothing, nothing, obs, []), torch.zeros(50)
-    memory = psutil.Process().memory_info
-    empty = memory().rss
-    replay = rlgames.PrioritizedFrameReplay(rows, space, 4, config=rlgames.PriorityConfig())
-    newest = replay.begin(obs)
-    while replay.written < rows:
-        newest = replay.add(newest, actions, step, 0.99)
-    full, times = memory().rss, []
-    for _ in range(1000):
-        began = time.perf_counter()
-        replay.learned(replay.sample(32, 3, cpu).rows, torch.rand(32))
-        times.append(time.perf_counter() - began)
-    with tempfile.TemporaryDirectory(dir=ROOT) as folder, ThreadPoolExecutor() as pool:
-        began = time.perf_counter()
-        peak = before = memory().rss
-        job = pool.submit(rlgames.write_checkpoint, Path(folder, "r"), replay.state_dict())
-        while wait([job], 0.01).not_done:
-            peak = max(peak, memory().rss)
-        job.result()
-        saving = time.perf_counter() - began
-    return (
-        f"{rows:,} rows: {(full - empty) / rows:,.0f} bytes each; a batch of 32 with its new "
-        f"priorities {1e3 * median(times):.2f} ms; a save {saving:.1f} s and "
-        f"{(peak - before) / 1e6:.0f} MB more"
-    )
-
-
-def memory(_: int) -> None:
-    for rows in (100_000, 1_000_000):
-        print(child(replay_costs, rows)[1], flush=True)
 
 
 def experiments(_: int) -> None:
@@ -614,13 +497,9 @@ def experiments(_: int) -> None:
 
 # The lessons' "Try" lines that are commands: what the runs share, and the control and the change.
 TRIES = {
-    "--algo reinforce --steps 30000 --stop-at inf": ["", "--copies 1"],
     "--algo reinforce --steps 60000 --stop-at inf": ["", "--entropy 2"],
-    "--algo dqn --env Taxi-v4 --stop-at 7": ["", "--no-masks"],
-    "--algo dqn --steps 100000": ["", f"{TEXTBOOK} --no-double --target-every 100"],
-    "--algo ppo --env Pendulum-v1 --steps 30000": ["", "--entropy 1"],
     "--algo ppo --steps 30000 --stop-at inf": ["", "--clip 1000"],
-    "--algo a3c --steps 100000 --stop-at inf": ["", "--value-weight 0", "--actors 1"],
+    "--algo a3c --steps 100000 --stop-at inf": ["", "--value-weight 0"],
 }
 
 
@@ -636,52 +515,60 @@ def tries(first: int) -> None:
             print(f"{shared} {flags} --seed {seed}: {told}", flush=True)
 
 
-# Scripts: what to extract, its flags, and texts that a student replaces, each with the new one.
-SHIFT = (
-    "gym.make(game)",
-    "gym.wrappers.TransformObservation(gym.make(game), lambda x: x + 100, None)",
-)
+class Lesson(NamedTuple):
+    """A script, its flags, and what to read from its runs."""
+
+    words: str  # of `extract`
+    flags: str
+    goal: float
+    seeds: int = 5
+    window: int = 20  # episodes in a mean
+
+
+LAKE = "--env FrozenLake8x8-v1 --steps 12000"
 SCRIPTS = {
-    "table": ("qlearning", "", ()),
-    "table-greedy": ("qlearning", "", ("first_epsilon: float = 1.0", "first_epsilon: float = 0.0")),
-    "plain-dqn": ("dqn --plain", "", ()),
-    "plain-dqn-frozen": ("dqn --plain", "", ("target_every: int = 50", "target_every: int = 5000")),
-    "plain-reinforce": ("reinforce --plain", "", ()),
-    "no-horizon": ("reinforce --plain", "", ("gamma: float = 0.99", "gamma: float = 0.0")),
-    "full-dqn": ("dqn", "", ()),
-    "full-reinforce": ("reinforce", "", ()),
-    "scaled": ("dqn", "", SHIFT),
-    "unscaled": (
-        "dqn",
-        "",
-        (*SHIFT, "inputs = (obs - self.centre).div_(self.spread)", "return obs"),
-    ),
+    "table": Lesson("qlearning", "", 0.7, window=2000),
+    "table-greedy": Lesson("qlearning", "--first-epsilon 0", 0.7, 3, window=2000),
+    "dqn-script": Lesson("dqn --plain", "", 400),
+    "pole": Lesson("dqn --plain", "--steps 14000", 400, 2),
+    "pole-double": Lesson("dqn --plain", "--steps 14000 --double", 400, 2),
+    "lake": Lesson("dqn --plain", LAKE, 0.5),
+    "lake-double": Lesson("dqn --plain", f"{LAKE} --double", 0.5),
+    "lake-prioritized": Lesson("dqn", f"{LAKE} --double --prioritized", 0.5),
+    "ms-pacman": Lesson("dqn", "--env ALE/MsPacman-v5 --steps 28000", 500, 1),
+    "reinforce-script": Lesson("reinforce --plain", "", 400),
+    "no-horizon": Lesson("reinforce --plain", "--gamma 0", 400, 3),
+    "a3c-script": Lesson("a3c --plain", "", 400),
+    "a3c-entropy": Lesson("a3c --plain", "--entropy-weight 10", 400, 3),
+    "a3c-acrobot": Lesson("a3c --plain", "--env Acrobot-v1", -100, 1),
+    "ppo-script": Lesson("ppo --plain", "", 400),
+    "ppo-pendulum": Lesson("ppo --plain", "--env Pendulum-v1", -250),
+    "ppo-unclipped": Lesson("ppo --plain", "--env Pendulum-v1 --clip 1000", -250, 3),
+    "ppo-acrobot": Lesson("ppo --plain", "--env Acrobot-v1", -100, 3),
+    "ppo-inverted": Lesson("ppo --plain", "--env InvertedPendulum-v5", 950, 1),
 }
 
 
 def script(name: str, first: int) -> None:
-    """Two seeds run at once: five of a script as it is, or three of an edited one."""
-    words, flags, edit = SCRIPTS[name]
-    window, goal = (2000, 0.7) if words == "qlearning" else (20, 400)
-
-    def run(seed: int) -> str:
-        seconds, out = call(
-            path, seed, *flags.split(), "--out", folder := path.with_name(str(seed))
-        )
-        scores = [float(row["score"]) for row in csv.DictReader(out.splitlines())]
-        means = [sum(scores[i - window : i]) / window for i in range(window, len(scores) + 1)]
-        steps = [
-            row["step"] for row, x in zip(metrics(str(folder))[window - 1 :], means) if x >= goal
-        ]
-        reached = f"{goal} at step {steps[0]}" if steps else f"never {goal}"
-        return f"{name}, seed {seed}: ends at {means[-1]:.3g}; {reached}; {seconds:.0f} s"
-
-    with tempfile.TemporaryDirectory() as place, ThreadPoolExecutor(2) as pool:
+    """Extract a script, and run its seeds one after another."""
+    lesson = SCRIPTS[name]
+    with tempfile.TemporaryDirectory() as place:
         path = Path(place, "script.py")
-        rlgames("extract", *words.split(), "--out", path)
-        for old, new in zip(edit[::2], edit[1::2]):
-            path.write_text(path.read_text("utf-8").replace(old, new), "utf-8")
-        print(*pool.map(run, range(first, first + (3 if edit else 5))), sep="\n", flush=True)
+        rlgames("extract", *lesson.words.split(), "--out", path)
+        for seed in range(first, first + lesson.seeds):
+            folder = Path(place, str(seed))
+            seconds, out = call(path, "--seed", seed, *lesson.flags.split(), "--out", folder)
+            scores = [float(row["score"]) for row in csv.DictReader(out.splitlines())]
+            window = lesson.window
+            means = [sum(scores[i - window : i]) / window for i in range(window, len(scores) + 1)]
+            rows = metrics(str(folder))
+            steps = [row["step"] for row, x in zip(rows[window - 1 :], means) if x >= lesson.goal]
+            reached = f"{lesson.goal} at step {steps[0]}" if steps else f"never {lesson.goal}"
+            line = f"{name}, seed {seed}: ends at {means[-1]:.3g}; {reached}; {seconds:.0f} s"
+            for column in ("predicted_return", "real_return"):  # only DQN has these
+                if column in rows[0]:
+                    line += f"; {column} ends at {float(rows[-1][column]):.3g}"
+            print(line, flush=True)
 
 
 def pictures(first: int) -> None:
@@ -706,26 +593,18 @@ PARTS: dict[str, Callable[[int], object]] = {
     "actors": actors,
     "rbi": rbi,
     "blind": blind,
-    "rbi-actors": rbi_actors,
-    "rbi-pong": rbi_pong,
     "atari-100k": atari_100k,
     "atari-tuning": functools.partial(atari_100k, names=TUNED_ON),
     "pong": lambda first: atari(PONG, 18, 12, range(first, first + 5)),
     "plain-pong": plain_pong,
-    "sticky-pong": lambda first: atari("ALE/Pong-v5", 18, 12, range(first, first + 1)),
     "breakout": lambda first: atari("BreakoutNoFrameskip-v4", 60, 30, range(first, first + 1)),
     "mario": first_level,
-    "mario-a3c": mario_a3c,
     "levels": other_levels,
     "catch": catch,
     "xjump": xjump,
-    "reinforce-xjump": lambda first: desktop("reinforce", "xjump", first, "--minutes 20"),
     "pacman": functools.partial(debian, "pacman"),
     "madbomber": functools.partial(debian, "madbomber"),
-    "xgalaga": functools.partial(debian, "xgalaga"),
     "same-work": same_work,
-    "first-release": first_release,
-    "memory": memory,
     "experiments": experiments,
     **{name: functools.partial(script, name) for name in SCRIPTS},
     "tries": tries,
