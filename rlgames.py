@@ -1039,7 +1039,8 @@ class Config(Settings, frozen=True, extra="forbid", ser_json_inf_nan="strings"):
     highest_value: float = 30  # the default for value_limit
     details: list[str] = []  # what to keep of an episode's last `info`
     eval_pace: Count = 10_000  # the shortest wait between evaluations, in steps
-    slow: bool = False  # a step takes long, so each environment gets a process
+    slow: bool = False  # an episode takes long, so evaluation plays few
+    processes: bool = False  # a step takes long, so each environment gets a process
     real_time: bool = False  # the game does not wait for us, so there is no evaluation
     one_instance: bool = False  # a process can hold only one copy of the game
     own_network: bool = False  # the encoder is the user's
@@ -1253,7 +1254,7 @@ class Envs:
         for i in np.flatnonzero(done):  # Gymnasium keeps an episode's end in `info`
             next_obs[i] = info["final_obs"][i]
             episodes.append(info["final_info"]["result"][i])
-        terminated = terminated | info.get("life_lost", False)  # see the wrapper Shaping
+        terminated = terminated | info.get("life_lost", False)  # see the wrapper Referee
         return Step(reward.astype(np.float32), next_obs, terminated, done, obs, episodes)
 
     def step(self, actions: Tensor) -> Step:
@@ -2290,7 +2291,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     # takes far longer to play, so each is replayed more often. 100 pixels pay 1.
     "mario": dict(steps=150_000, eval_pace=5000, crop=(32, 8, 0, 0), skip=8, show_action=True,
         noops=30, shaping="score", reward_scale=0.1, episode_cap=27_000, gamma=0.93, copies=4,
-        batch_episodes=4, update_every=2, details=["completed", "game_score"], slow=True),
+        batch_episodes=4, update_every=2, details=["completed", "game_score"], slow=True,
+        processes=True),
     "mario shaping=progress": dict(reward_scale=0.02, stuck=300),
     "dqn mario": dict(gamma=0.95, epsilon="0:1,5000:0.02", warmup=500, n_step=3, lr_decay=30_000),
     "ppo mario": dict(copies=8),
@@ -2442,6 +2444,15 @@ def action_facts(space: Any) -> dict:
     return dict(choices=np.ravel(choices).tolist(), low=space.start.tolist())
 
 
+def close_game(env: gym.Env) -> None:
+    """All copies in a process share one pygame, so none may end it. It ends itself at exit."""
+    with ExitStack() as stack:
+        for module in filter(None, map(sys.modules.get, ["pygame", "pygame.display"])):
+            stack.callback(vars(module).update, quit=module.quit)
+            vars(module).update(quit=lambda: None)
+        env.close()
+
+
 class Observe(gym.Wrapper):
     """Makes one fresh array of each observation. Its `config` describes the game's spaces."""
 
@@ -2530,12 +2541,7 @@ class Observe(gym.Wrapper):
         return self.see(obs, info, action), reward, bool(terminated), bool(truncated), info
 
     def close(self) -> None:
-        """All copies in a process share one pygame, so none may end it. It ends itself at exit."""
-        with ExitStack() as stack:
-            for module in filter(None, map(sys.modules.get, ["pygame", "pygame.display"])):
-                stack.callback(vars(module).update, quit=module.quit)
-                vars(module).update(quit=lambda: None)
-            self.env.close()
+        close_game(self.env)
 
 
 # == Scores and shaping ===========================================================================
@@ -2834,7 +2840,7 @@ def raw_env(game: Game, config: Config, draws: bool = False) -> gym.Env:
         files = [Path(frame.filename).name for frame in traceback.extract_tb(error.__traceback__)]
         if callable(game) or any(file in config.env for file in files):  # it is the user's own
             raise
-        message = f"cannot make {config.env}: {error}. See --env and --env-arg in train --help."
+        message = f"cannot make {config.env} (see --env and --env-arg in train --help): {error}"
         raise UserError(message) from error
     if not (isinstance(env, gym.Env) and hasattr(env, "observation_space")):
         raise UserError(f"{config.env} gives a {type(env)}, not one gymnasium.Env with spaces.")
@@ -2937,7 +2943,7 @@ def random_steps(env: gym.Env, seed: int) -> Iterator[tuple]:
         action = actions.sample()
         if observe.legal:
             chosen = [random.choice(np.flatnonzero(part)) for part in observe.legal]
-            action = np.ravel(observe.config.low) + chosen
+            action = np.reshape(chosen, np.shape(action)) + observe.config.low
         obs, reward, _, _, info = env.step(action)
         if "result" in info:
             env.reset()
@@ -3046,6 +3052,7 @@ import hashlib
 import itertools
 import json
 import shlex
+import statistics
 import subprocess
 import uuid
 import zipfile
@@ -3332,13 +3339,14 @@ def configure(algo: Any, env: Game, given: dict, own_network: bool = False) -> C
     with reading("--env-arg, which takes only numbers, words and lists"):
         ast.literal_eval(repr(given.get("env_args")))
     facts: dict = dict(algo=algo, env=name_of(env), own_network=own_network, split=not own_network)
-    with raw_env(env, checked(given | facts)) as raw:
-        facts["kinds"] = [name for name, kind in KINDS.items() if kind.matches(raw)]
-        facts["goal"] = registered_goal(raw)
+    raw = raw_env(env, checked(given | facts))
+    facts["kinds"] = [name for name, kind in KINDS.items() if kind.matches(raw)]
+    facts["goal"] = registered_goal(raw)
+    close_game(raw)
     config = checked(preset(algo, facts["kinds"], given) | given | facts)
     if foreign := given.keys() - settings_for(config):
         raise UserError(f"{algo} on {config.env} has no setting {flag(min(foreign))}.")
-    with prepare(env, config.changed(masks=False)) as prepared:
+    with closing(prepare(env, config.changed(masks=False))) as prepared:
         return observer(prepared).config.changed(masks=config.masks)
 
 
@@ -3373,6 +3381,16 @@ def check_request(config: Config) -> None:
 def is_small(config: Config) -> bool:
     """Handing its work to a GPU, or to several threads, would take longer than doing it."""
     return config.encoder == "dense" and (math.prod(config.shown) < 4000 or config.real_time)
+
+
+def thread_count(config: Config) -> int:
+    """Torch's threads leave a core to each process that plays while the agent learns."""
+    players = 0
+    if config.algo == "rbi":
+        players = config.actors
+    elif config.algo == "dqn" and config.processes:
+        players = config.copies
+    return 1 if is_small(config) else max(1, torch.get_num_threads() - players)
 
 
 def pick_device(config: Config) -> str:
@@ -3465,14 +3483,13 @@ def restore(state: State, saved: dict) -> None:
 
 @contextmanager
 def evaluating(game: Game, config: Config, deadline: float) -> Iterator[Envs]:
-    """The environments for evaluation. Meanwhile, a small network has only one thread."""
+    """The environments for evaluation. Meanwhile, torch has the threads that suit the run."""
     copies = 1 if config.one_instance else 4 if config.slow else 20
     make = partial(prepare, game, config, training=True)
-    processes = config.slow or config.one_instance
+    processes = config.processes or config.one_instance
     with ExitStack() as stack:
-        if is_small(config):
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(1)
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(thread_count(config))
         envs = Envs(make, config, deadline, copies, processes, one_episode=True)
         yield stack.enter_context(closing(envs))
 
@@ -3512,7 +3529,7 @@ def means_of(episodes: Any) -> dict[str, float]:
 
 def standard_error(episodes: list[Episode]) -> float:
     scores = [episode.score for episode in episodes]
-    return np.std(scores, ddof=1).item() / len(scores) ** 0.5 if len(scores) > 1 else math.nan
+    return statistics.stdev(scores) / len(scores) ** 0.5 if len(scores) > 1 else math.nan
 
 
 def rank(episodes: list[Episode]) -> tuple[float, float]:
@@ -3539,6 +3556,7 @@ class Judge:
         self.record: list[Episode] = []  # ...and its episodes, in the game as it is today
         self.solved = False
         self.cost = 0  # the steps that the latest look has played
+        self.seconds = 1e-9  # that each of the latest episodes took
 
     def clears(self, episodes: list[Episode], errors: float) -> bool:
         """Whether their mean is at the goal, by so many standard errors, with none of them cut."""
@@ -3547,7 +3565,11 @@ class Judge:
         return goal is not None and sure >= goal and not any(e.cut for e in episodes)
 
     def play(self, policy: Policy, count: int) -> list[Episode]:
+        """So many episodes, or fewer if they would take over half of the time that is left."""
+        began = time.time()
+        count = int(np.clip((self.envs.deadline - began) / self.seconds / 2, 2, count))
         episodes = evaluate(policy, self.envs, count)
+        self.seconds = max(1e-9, time.time() - began) / count
         self.cost += sum(episode.length for episode in episodes)
         return episodes
 
@@ -3558,7 +3580,7 @@ class Judge:
         episodes = self.play(policy, quick)
         if self.clears(episodes, 0):
             episodes = self.play(policy, 20) or episodes
-            for more in [] if self.config.slow else [20, 120]:  # while they may solve it
+            for more in [] if self.config.slow else [20, 40, 80]:  # while they may solve it
                 if self.clears(episodes, 1) and (more < long or not self.clears(episodes, 3)):
                     episodes += self.play(policy, more)
             self.solved = len(episodes) >= long and self.clears(episodes, 3)
@@ -3617,9 +3639,10 @@ class WithBars(gym.Wrapper):
             self.names = dict(enumerate(self.get_wrapper_attr("get_action_meanings")()))
 
     def render(self) -> Any:
-        if not self.render_mode:
+        drawn = self.env.render() if self.render_mode else None
+        if drawn is None:
             raise UserError("this game draws no picture. Give it the render mode rgb_array.")
-        frame = channels_last(np.asarray(self.env.render())).squeeze()
+        frame = channels_last(np.asarray(drawn)).squeeze()
         if frame.dtype.kind == "f" and frame.max() <= 1:
             frame = 255 * frame
         picture = Image.fromarray(frame.astype(np.uint8)).convert("RGB")
@@ -3993,7 +4016,7 @@ class Run:
             unit = self.reward_unit or 1
             paid = config.changed(reward_scale=1 / unit) if measured else config
             make_env = partial(prepare, self.game, paid, training=True)
-            make_envs = partial(Envs, make_env, config, self.deadline, processes=config.slow)
+            make_envs = partial(Envs, make_env, config, self.deadline, processes=config.processes)
             limit = 100 if self.reward_unit else 0
             peak = 0.0
             with closing(AGENTS[config.algo].loop(config, self.state, make_envs)) as reports:
@@ -4154,7 +4177,7 @@ def finish(run: Run) -> str:
     best = judge.best or run.policy()
     episodes = judge.record if config.real_time else judge.play(best, 8 if config.slow else 20)
     top = max(episodes, key=lambda episode: rank([episode]), default=Episode(0))
-    keep_episode(run.folder, WithBars(run.game, config, best), top, judge.envs.deadline + 2)
+    keep_episode(run.folder, WithBars(run.game, config, best), top, judge.envs.deadline + 1)
     words = f"{'Solved' if judge.solved else 'Budget spent'} after {run.state.steps:,} steps. "
     if episodes:
         which = "of its latest training" if config.real_time else "fresh"
@@ -4168,7 +4191,7 @@ def finish(run: Run) -> str:
 
 def train_run(run: Run, progress: Callable) -> str:
     config = run.config
-    closing_time = run.deadline + max(5, 3 * (config.minutes or 0))  # half of what we may run over
+    closing_time = run.deadline + max(4, 3 * (config.minutes or 0))  # half of what we may run over
     with seeded(config.seed, run.state.steps), on_signals(exit_for), ExitStack() as stack:
         with reading("--log"):
             logs = [open_log(name, run, stack) for name in set(config.log)]
@@ -4289,7 +4312,9 @@ def train_seeds(configs: dict[Path, Config], game: Game, own: Callable | None, l
         write_config(path, config)
     paths = [path for path in configs if not configs[path].finished]
     jobs: list = [(train_seed, (path, game, configs[path], own, os.getcwd()), {}) for path in paths]
-    at_once = 1 if config.real_time else max(1, joblib.cpu_count() // (config.actors + config.slow))
+    at_once = (
+        1 if config.real_time else max(1, joblib.cpu_count() // (config.actors + config.processes))
+    )
     parallel = joblib.Parallel(at_once, batch_size=1, initializer=follow, initargs=[os.getpid()])
     heading = f"Training {config.algo} on {config.env}: {len(paths)} unfinished seeds"
     with on_signals(exit_for), futures.ThreadPoolExecutor(1) as thread, lock:
@@ -5082,7 +5107,7 @@ PRESETS |= {
     # decay keeps it from learning so few pictures by heart.
     "desktop": dict(steps=300_000, eval_pace=800, encoder="dense", resize=24, show_action=True,
         idle_cap=600, gamma=0.9, copies=8, lstm=False, update_every=2, slow=True, real_time=True,
-        details=["late", "mishaps", "false_steps"]),
+        processes=True, details=["late", "mishaps", "false_steps"]),
     "dqn desktop": dict(gamma=0.95, replay_size=300_000, n_step=2, n_step_decay=0,
         epsilon="0:1,6000:0.01", warmup=500, lr=5e-4, weight_decay=0.5),
     # If REINFORCE were shown its last action, the first thing that it would learn is to repeat it.

@@ -774,10 +774,12 @@ def test_a_draw_beyond_the_bounds_reaches_the_game_clipped_and_keeps_its_own_log
     assert rl.own_actions(box, torch.tensor([[2.0]])).tolist() == [[1]]
 
 
-@each("actions, best", [(Box(200, 400, ()), 350), (Box(0, 9, (2,), int), 7), (Box(0, np.inf), 1)])
+@each(
+    "actions, best", [(Box(200, 400, ()), 350), (Box(20, 40, (2,), int), 35), (Box(0, np.inf), 1)]
+)
 def test_ppo_finds_the_best_number_for_any_bounds_shape_and_type(actions, best, capsys):
     game = one_room(lambda game, action: -np.abs(action / best - 1).mean(), actions=actions)
-    assert score(train("ppo", game), game) > -0.1
+    assert score(train("ppo", game, steps=4096, lr=2e-3), game) > -0.1
     assert ("units of 1" in capsys.readouterr().err) == (not actions.is_bounded())
 
 
@@ -970,13 +972,15 @@ def test_a_game_that_would_be_spoiled_on_its_way_to_the_network_is_refused(rules
         train(env=quiz(**rules))
 
 
-def test_closing_one_copy_leaves_pygame_to_the_others():
+def test_closing_a_copy_leaves_pygame_to_the_others():
     import pygame
 
+    class Quits(Quiz):
+        def close(self):
+            pygame.quit()
+
     pygame.display.init()
-    env = prepared(Quiz)
-    env.unwrapped.close = lambda: pygame.quit()
-    env.close()
+    train(env=Quits, steps=100)
     assert pygame.display.get_init()
 
 
@@ -1457,10 +1461,10 @@ def test_a_changed_game_judges_the_best_policy_again(command):
     Path("doors.py").write_text(DOORS)
     command(f"train {TINY} --env doors.py:Doors --out run")
     best = Path("run/best.pt").read_bytes()
-    Path("other.py").write_text(DOORS.replace("0, 10", "1, 1"))
+    Path("other.py").write_text(DOORS.replace("0, 10", "1, 5"))
     assert "scored 0 ± 0" in command("train --resume run --steps 200 --env other.py:Doors")
     assert Path("run/best.pt").read_bytes() == best  # until it is beaten
-    assert "scored 1 ± 0" in command("train --resume run --steps 2000 --env other.py:Doors")
+    assert "scored 5 ± 0" in command("train --resume run --steps 2000 --env other.py:Doors")
 
 
 @each("algo", AGENTS[:3])

@@ -428,7 +428,7 @@ def random_scores(profile: str, seed: int, episodes: int) -> list[float]:
     import rlgames
 
     def scores(copy: int) -> list[float]:
-        with rlgames.DesktopGame(profile) as game:
+        with contextlib.closing(rlgames.DesktopGame(profile)) as game:
             game.action_space.seed(8 * seed + copy)
             policy = lambda _: game.action_space.sample()  # noqa: E731
             return [rlgames.run_episode(game, policy) for _ in range(episodes // 8)]
