@@ -115,7 +115,7 @@ def seeded_env(env_id: str, seed: int, **options: Any) -> gym.Env:
     env = gym.make(env_id, **options)
     env.reset(seed=seed)
     # A step says `terminated` if the game is really over, and `truncated` if only its time is up.
-    # After such a time-out the next state still has a value, and a target *bootstraps* from it.
+    # After such a time-out the next state still has a value, and to count it is to *bootstrap*.
     env = gym.wrappers.RecordEpisodeStatistics(env)  # puts the score in info["episode"]["r"]
     return env  # a wrapper of your own goes here: the score stays the game's own
 
@@ -243,9 +243,10 @@ def q_learning(
 #
 # The max of noisy guesses is too high on average. Against this *overestimation*, double DQN (van
 # Hasselt et al., 2016) lets the network choose the next action, and the target network value it.
-# To show it, we log each episode's predicted return beside its real one. (Early on, random actions
-# lower the real one too.) Double DQN closes the gap where luck is large and actions differ little,
-# as on FrozenLake8x8-v1. On CartPole it does not: by step 14,000, Q is far too high either way.
+# To show it, we log each episode's predicted return beside its real one. (Q is for greedy play, so
+# exploration widens the gap.) Double DQN closes it where transitions are random and actions differ
+# little, as with --env FrozenLake8x8-v1 --steps 12000. On CartPole it does not: with --steps 14000,
+# Q ends far too high either way.
 
 
 class ReplayBuffer:
@@ -303,7 +304,7 @@ def plain_dqn(
         if terminated or truncated:
             predicted = network(floats(first_obs, device)).max().item()  # max Q(s[0], ·)
             real = sum(gamma**t * r for t, r in enumerate(episode_rewards))  # G[0]
-            if "episode" in info:  # the whole game is over; those two are of its last life
+            if "episode" in info:  # the game is over, and not just one of an Atari game's lives
                 log(step, info["episode"]["r"], predicted, real)
             episode_rewards.clear()
             obs, _ = env.reset()
@@ -321,7 +322,7 @@ def plain_dqn(
                 td_target = rewards + gamma * (1 - terminals) * next_value
             q = network(states).gather(1, actions.long().unsqueeze(1)).squeeze(1)  # Q(s, a)
             td_errors = td_target - q
-            loss = (weights.to(device) * td_errors**2).mean()  # the paper clips large errors
+            loss = (weights.to(device) * td_errors**2).mean()  # Mnih et al. use the Huber loss
             optimiser.zero_grad()
             loss.backward()
             optimiser.step()
@@ -343,8 +344,9 @@ def plain_dqn(
 # was large. But that changes the mean which the loss estimates, so an *importance-sampling weight*
 # w[i] shrinks the loss of those that are drawn too often. With N transitions in the buffer:
 #
-#     P(i)  =  |δ[i]|^α / Σ_k |δ[k]|^α          w[i]  =  (N·P(i))^−β, over the batch's largest
+#     P(i)  =  |δ[i]|^α / Σ_k |δ[k]|^α          w[i]  =  (N·P(i))^−β
 #
+# The weights are then divided by the batch's largest, so that they only ever shrink a loss.
 # With α = 0 the draws are uniform. With β = 1 the weights undo the bias in full, which matters most
 # near the end, so β rises to 1. A draw here reads all N priorities, which suits a small buffer.
 
@@ -389,10 +391,10 @@ class PrioritizedBuffer:
 # (2015) mend that around the agent, whose loop stays as it is. *Wrappers* shrink the frames and
 # stack the last four, and a *convolutional network* looks for the same shapes all over them.
 # Frames stay bytes, a quarter of the size of floats, until they go into the network: a stack of
-# four takes 28 kB.
+# four takes 28 kB, and 50,000 of them 1.4 GB.
 #
 # PongNoFrameskip-v4 is that paper's Pong. Ids such as ALE/Pong-v5 add *sticky actions*: in one
-# frame of four, the joystick stays as it was. Any other Atari id needs ale_py: in front of it.
+# frame of four, the joystick stays as it was. Write other Atari ids as in ale_py:Pong-v4.
 
 
 class NatureCNN(nn.Module):
@@ -452,7 +454,7 @@ def pixel_env(env_id: str, seed: int, **options: Any) -> gym.Env:
     if is_atari(env_id):
         import ale_py  # noqa: F401 (it registers the games: pip install ale-py)
 
-        env = seeded_env(env_id, seed, frameskip=1, **options)  # a wrapper does the skipping
+        env = seeded_env(env_id, seed, frameskip=1, **options)  # or we would skip frames twice
         env = gym.wrappers.AtariPreprocessing(
             env,
             noop_max=30,  # no-op reset: wait up to 30 frames, so that no opening can be memorised
@@ -462,7 +464,7 @@ def pixel_env(env_id: str, seed: int, **options: Any) -> gym.Env:
             screen_size=84,  # 84×84 is enough...
             grayscale_obs=True,  # ...and so is grey, which makes a frame 14 times smaller in all
         )
-        env = EpisodicLife(env)  # a lost life is terminal, and so is felt at once (Pong has none)
+        env = EpisodicLife(env)  # a lost life is terminal, and so felt at once; Pong has no lives
         action_names = env.get_wrapper_attr("get_action_meanings")()
         if action_names[1] == "FIRE":
             env = FireReset(env)  # some games stand still until FIRE is pressed
@@ -555,12 +557,13 @@ def plain_reinforce(
 # A policy gradient from whole episodes comes late and is noisy. So beside the policy π(a|s), the
 # *actor*, learn a *critic* V(s). Play a *rollout* of n steps, and let V stand in for all the rest.
 # That is the *n-step return* G, and V is its baseline too. A small n has less variance, but more
-# bias from the critic's errors. All steps of a rollout share its last V, so n counts down to 1.
+# bias from the critic's errors. A rollout's first step sums n rewards, and its last only one.
 #
 #     G[t]  =  r[t] + γ·r[t+1] + ... + γⁿ⁻¹·r[t+n−1] + γⁿ·V(s[t+n])      A[t]  =  G[t] − V(s[t])
 #     loss  =  −log π(a[t]|s[t])·A[t]  +  ½·(G[t] − V(s[t]))²  −  β·H(π(·|s[t]))
 #
-# A is the *advantage*. H = −Σ π·log π is the *entropy*, and its bonus keeps the policy exploring.
+# A is the *advantage*, and in the first term it counts as a constant. H = −Σ π·log π is the
+# *entropy*, and its bonus keeps the policy exploring.
 #
 # The steps of one rollout look alike, and an on-policy method may not mix in old ones. So A3C, the
 # asynchronous advantage actor-critic (Mnih et al., 2016), has several *workers*, each a process
@@ -603,7 +606,7 @@ def plain_a3c_worker(
             n_step_returns = discounted_sums(rewards, gamma * (1 - terminals), last_value)
             advantages = n_step_returns - critic(states).squeeze(1)
             pi = Categorical(logits=actor(states))
-            actor_loss = -pi.log_prob(actions) * advantages.detach()  # it must not train the critic
+            actor_loss = -pi.log_prob(actions) * advantages.detach()  # only the actor learns here
             critic_loss = 0.5 * advantages**2
             # A sum, not a mean, so that each step counts the same in a short rollout too.
             loss = (actor_loss + critic_loss - entropy_weight * pi.entropy()).sum()
@@ -637,8 +640,8 @@ def plain_a3c(
     actor = make_network(len(obs), count_actions(env))
     critic = make_network(len(obs), 1)
     shared = nn.ModuleList([actor, critic]).share_memory()  # one copy, seen by every process
-    # Adam's step is exp_avg / (√exp_avg_sq + eps). Workers that race can read a new exp_avg with an
-    # old exp_avg_sq of 0, and the usual eps of 1e-8 would then make a step that wrecks the actor.
+    # Adam divides the gradient's mean by its root mean square + eps. Workers that race can read a
+    # new mean with an old square of 0, and the usual eps of 1e-8 would then wreck the actor.
     optimiser = torch.optim.Adam(actor.parameters(), lr, eps=1e-3)
     optimiser.add_param_group({"params": critic.parameters(), "lr": critic_lr})
     for weights in shared.parameters():  # left to itself, Adam would make these anew in each worker
@@ -740,12 +743,14 @@ def plain_ppo(
             values = critic(states).squeeze(1)
             next_values = critic(next_states).squeeze(1)
         td_errors = rewards + gamma * (1 - terminals) * next_values - values  # time-outs bootstrap
-        advantages = discounted_sums(td_errors, gamma * gae_lambda * (1 - dones))  # GAE
-        returns = advantages + values  # the critic's targets
-        # With a mean of 0 and a standard deviation of 1, the rewards' unit does not matter.
+        # GAE. Its sum stops at either kind of end, since the next row is of another episode.
+        advantages = discounted_sums(td_errors, gamma * gae_lambda * (1 - dones))
+        returns = advantages + values  # the critic's targets: A = G − V, so G = A + V
+        # With a mean of 0 and a standard deviation of 1, the actor's loss has no unit of reward.
         advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
 
-        optimiser.param_groups[0]["lr"] = lr * (1 - step / steps)  # so that the policy settles
+        spent = (step - rollout_steps) / steps  # the share of the run before this rollout
+        optimiser.param_groups[0]["lr"] = lr * (1 - spent)  # it falls, so that the policy settles
         for _ in range(epochs):
             for batch in torch.randperm(rollout_steps).split(batch_size):  # shuffled row numbers
                 pi = policy(states[batch])
@@ -770,9 +775,23 @@ def plain_ppo(
 # These are the agents that `train` runs. Each chapter says what it adds to a plain one of Part I.
 # The figures, and how they were measured, are in .github/RESULTS.md.
 #
-# Each agent is a pure loss and one loop. The loop is a generator, which plays a little, learns a
-# little and yields a report. It knows nothing of files or plots: its caller decides what to log and
-# when to stop.
+# An agent is a *loop*: a generator that plays a little, learns a little and yields a report, for
+# ever. It knows nothing of files or plots. Its caller decides what to log, and when to stop.
+#
+#     def my_agent(config, state, make_envs):
+#         with closing(make_envs(config.copies)) as envs:
+#             obs = envs.reset()
+#             while True:
+#                 step = envs.step(actions)        # which state.network chose for obs
+#                 state.steps += config.copies     # the budget is counted in these
+#                 state.optimiser.descend(loss, state.steps)
+#                 yield step.episodes, {"loss": loss.item()}    # each number becomes a curve
+#
+#     to add            write
+#     an agent          its loop, and a row of AGENTS (in the chapter Presets)
+#     a kind of game    a row of KINDS (in the chapter Kinds of game)
+#     their defaults    a row of PRESETS
+#     a flag            a field of Settings, with its help below it
 
 import ast
 import math
@@ -810,8 +829,8 @@ class OutOfTime(Exception):
 # == Settings =====================================================================================
 #
 # Where a plain agent has arguments, these agents have one `config`, which never changes in mid-run.
-# This chapter is its index, so skip it now, and come back to look a name up. Each setting is also a
-# flag and a keyword of `train`. Its default may be replaced by one in the chapter Presets.
+# `Settings` is an index, so skip it now, and come back to look a name up. Each is also a flag and a
+# keyword of `train`, whose default the chapter Presets may replace. Do read `Config`, below it.
 
 
 def listed(text: object) -> object:
@@ -1020,7 +1039,7 @@ class Settings(BaseModel, frozen=True, use_attribute_docstrings=True, defer_buil
 FLAGS = Settings.model_fields
 
 
-class Config(Settings, frozen=True, extra="forbid", ser_json_inf_nan="strings"):
+class Config(Settings, frozen=True, extra="forbid"):
     """The settings, and the facts of a run that have no flag."""
 
     algo: str
@@ -1039,6 +1058,7 @@ class Config(Settings, frozen=True, extra="forbid", ser_json_inf_nan="strings"):
     highest_value: float = 30  # the default for value_limit
     details: list[str] = []  # what to keep of an episode's last `info`
     eval_pace: Count = 10_000  # the shortest wait between evaluations, in steps
+    skips_itself: bool = False  # the kind of game sees to --skip
     slow: bool = False  # an episode takes long, so evaluation plays few
     processes: bool = False  # a step takes long, so each environment gets a process
     real_time: bool = False  # the game does not wait for us, so there is no evaluation
@@ -1167,7 +1187,7 @@ class Step(NamedTuple):
 
 
 class OneEpisode(gym.Wrapper):
-    """Once its episode is over, it waits for a reset with a seed."""
+    """For REINFORCE and evaluation. After its episode, it waits for a reset with a seed."""
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple:
         self.waiting = seed is None
@@ -1280,8 +1300,8 @@ Reports = Generator[tuple[list[Episode], dict], None, None]  # with any numbers 
 #     input = (observation − mean) / (2·standard deviation)      which is about ±1
 #
 # Good play sees what random play never did, such as a counter that leaps to 5,000. So beyond ±4, an
-# input grows only as a logarithm does. The pixels of a channel share one scale. Their mean is the
-# game's backdrop, and with that taken away, what moves stands out.
+# input grows only as a logarithm does. The pixels of a channel share one scale, a sixth of their
+# range. Their mean is the game's backdrop, and with that taken away, what moves stands out.
 #
 # Shifts. A network that has few pictures learns them by heart, unless each is a little different
 # every time. So where it learns, we may shift them (DrQ: Kostrikov et al., 2021).
@@ -1444,11 +1464,16 @@ class Adam:
         self.moments = [[0 * w.data, 0 * w.data, w.new_zeros(())] for w in self.weights]
 
     def descend(self, loss: Tensor, step: int, source: list | None = None) -> dict:
-        """One gradient step. The loss came from our weights, or from their copies in `source`."""
+        """One gradient step, at the learning rate that is due at this step of the run.
+
+        The loss came from our weights, or from their copies in `source`.
+        """
         config = self.config
         source = source or self.weights
         # Big steps find the rough shape quickly. Only small ones can tell close actions apart.
-        lr = config.lr * min(1, max(0.05, config.lr_decay / step)) if config.lr_decay else config.lr
+        lr = config.lr
+        if 0 < config.lr_decay < step:
+            lr *= max(0.05, config.lr_decay / step)
         loss.backward()
         if config.max_grad_norm:
             nn.utils.clip_grad_norm_(source, config.max_grad_norm)
@@ -1582,8 +1607,9 @@ class Replay:
                 drawn = self.tree.draw(2 * count)
             else:
                 drawn = torch.randint(min(self.written, len(self.obs)), (2 * count,)).numpy()
+            # Reject a row if a frame of its stack is newer than the next: that was overwritten.
             ages = (self.written - 1 - walk(drawn, self.previous, config.stack - 1)) % len(self.obs)
-            whole = (ages[1:] >= ages[:-1]).all(0)  # or a frame of its stack has been overwritten
+            whole = (ages[1:] >= ages[:-1]).all(0)
             rows = np.append(rows, drawn[whole & (self.next[drawn] != drawn)])[:count]
         beta = np.interp(self.written / (config.beta_steps or math.inf), (0, 1), (config.beta, 1))
         weights = self.priority[rows] ** -beta if config.prioritized else np.ones(count)
@@ -1627,10 +1653,11 @@ class State:
 
 # == Double DQN ===================================================================================
 #
-# To plain DQN this adds n-step targets, the double target, the Huber loss and a *dueling* network
-# (Wang et al., 2016), whose actions share what any of them teaches about the state. The TD target:
+# This turns plain DQN's double target on, and adds n-step targets, the Huber loss and a *dueling*
+# network (Wang et al., 2016), whose actions share what any of them teaches about the state:
 #
-#     r[t] + ... + γⁿ⁻¹·r[t+n−1] + γⁿ·Q_target(s[t+n], argmax Q(s[t+n], ·))
+#     Q(s, a)   = V(s) + A(s, a) − mean A(s, ·)
+#     TD target = r[t] + ... + γⁿ⁻¹·r[t+n−1] + γⁿ·Q_target(s[t+n], argmax Q(s[t+n], ·))
 #
 # The n − 1 later actions came from an older policy, which biases this target. For a small n, the
 # gain outweighs that.
@@ -1671,6 +1698,7 @@ class QNetwork(Torso):
 
     def forward(self, obs: Tensor, hidden: Any = None) -> Output:
         features, hidden = self.features(obs, hidden)
+        # (batch, actions, bins), with V as one more action. Without --bins, the one bin is Q.
         logits = self.head(features).view(*features.shape[:-1], -1, self.bins)
         if self.config.dueling:
             value, advantages = logits.tensor_split([1], -2)
@@ -1775,7 +1803,7 @@ def dqn(config: Config, state: State, make_envs: Callable) -> Reports:
             actions = torch.where(explores, random_actions, q.argmax(1))  # ε-greedy
             envs.send(actions)
 
-            stats: dict = {}
+            stats: dict = {}  # the learning is here: each turn of this loop is a gradient step
             for stats in updates(config, state, dqn_update, config.copies):  # noqa: B007
                 if config.real_time and all(pipe.poll() for pipe in envs.vector.parent_pipes):
                     break  # such a game cannot wait for the other updates
@@ -1957,7 +1985,7 @@ def a3c_worker(network: Torso, make_envs: Callable, number: int, optimiser: Adam
         value_loss = nn.functional.mse_loss(output.value, rollout.returns)
         entropy = output.pi.entropy().mean()
         loss = policy_loss + config.value_weight * value_loss - config.entropy * entropy
-        stats = optimiser.descend(loss, 0, own_weights)  # with no lock: updates seldom collide
+        stats = optimiser.descend(loss, step=0, source=own_weights)  # no lock: they seldom collide
         for own, shared in zip(own_weights, optimiser.weights):  # catch up with all the workers
             own.data.copy_(shared.data)
         yield episodes, stats | {"entropy": entropy.item()}
@@ -1967,6 +1995,7 @@ def a3c(config: Config, state: State, make_envs: Callable) -> Reports:
     """The workers do all the learning. This process only counts their steps."""
     # The central idea: all processes write to the same weights, and to Adam's moments beside them.
     state.network.share_memory()
+    # Each worker gets a copy of all that is in `job`, and the very tensors that are in `shared`.
     job = partial(a3c_worker, state.network, make_envs)
     with closing(workers(config.actors, job, shared=state.optimiser)) as reports:
         for report in reports:
@@ -2225,26 +2254,27 @@ def rbi(config: Config, state: State, make_envs: Callable) -> Reports:
 # An agent is a row of AGENTS: its loop, its network, and the settings that are for it but not for
 # all. Its defaults are rows of PRESETS. A row applies if the run has every word of its name. A
 # run's words are its agent, the kinds of its game, its --preset and each flag that was given, and a
-# later word wins. So defaults depend on the kind of game, and never on a game's name.
+# later word wins. So DQN on Pong gets "dqn", "pixels", "dqn pixels", "ale", "atari" and "dqn
+# atari", in that order. Defaults depend on the kind of game, and never on a game's name.
 
 
 class Agent(NamedTuple):
     loop: Callable
     network: type[Torso]  # a QNetwork also gets a target network and a replay
-    settings: str
+    settings: str  # names, between spaces; any agent whose row lacks one of them then refuses it
 
 
 REPLAYING = "lr_decay batch_size replay_size warmup update_every n_step tau target_every "
-REPLAYING += "prioritized alpha beta beta_steps "
-CRITIC = "rollout entropy gae_lambda value_scale value_weight max_grad_norm "
+REPLAYING += "prioritized alpha beta beta_steps"
+CRITIC = "rollout entropy gae_lambda value_scale value_weight max_grad_norm"
 VALUING = "n_step_decay target_acts epsilon epsilon_decay double dueling gap bins value_limit"
 REROUTING = "actors rollout lstm c_min c_max greedy smoothing ladder publish_every sequence burn_in"
 AGENTS = {
     "reinforce": Agent(reinforce, ActorCritic, "batch_episodes normalise entropy"),
-    "dqn": Agent(dqn, QNetwork, REPLAYING + VALUING),
-    "a3c": Agent(a3c, ActorCritic, CRITIC + "actors lstm"),
-    "ppo": Agent(ppo, ActorCritic, CRITIC + "lr_decay batch_size epochs clip separate"),
-    "rbi": Agent(rbi, QNetwork, REPLAYING + REROUTING),
+    "dqn": Agent(dqn, QNetwork, f"{REPLAYING} {VALUING}"),
+    "a3c": Agent(a3c, ActorCritic, f"{CRITIC} actors lstm"),
+    "ppo": Agent(ppo, ActorCritic, f"{CRITIC} lr_decay batch_size epochs clip separate"),
+    "rbi": Agent(rbi, QNetwork, f"{REPLAYING} {REROUTING}"),
 }
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -2282,7 +2312,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "ale": dict(default_cap=108_000),  # the emulator has a time limit of its own
     "atari": dict(steps=400_000, eval_pace=30_000, grey=True, skip=4, stack=4, noops=30, fire=True,
         life_ends=True, clip_rewards=True, reward_scale=1, episode_cap=27_000, idle_cap=2500,
-        batch_episodes=4, replay_size=200_000, slow=True),
+        batch_episodes=4, replay_size=200_000, slow=True, skips_itself=True),
     "dqn atari": dict(encoder="fine", shift=1, weight_decay=0.1, bins=51, prioritized=True,
         alpha=0.5, beta=0.5, tau=0.05),
     "rbi atari": dict(encoder="fine", shift=1, weight_decay=0.1, clip_rewards=False),
@@ -2292,7 +2322,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "mario": dict(steps=150_000, eval_pace=5000, crop=(32, 8, 0, 0), skip=8, show_action=True,
         noops=30, shaping="score", reward_scale=0.1, episode_cap=27_000, gamma=0.93, copies=4,
         batch_episodes=4, update_every=2, details=["completed", "game_score"], slow=True,
-        processes=True),
+        processes=True, skips_itself=True),
     "mario shaping=progress": dict(reward_scale=0.02, stuck=300),
     "dqn mario": dict(gamma=0.95, epsilon="0:1,5000:0.02", warmup=500, n_step=3, lr_decay=30_000),
     "ppo mario": dict(copies=8),
@@ -2384,7 +2414,8 @@ def channels_last(picture: Array) -> Array:
 
 def is_picture(space: gym.Space, rules: int = 2) -> bool:
     """Large enough to be worth a convolution, and no table, whose columns have their own units."""
-    if not isinstance(space, Box) or not 2 <= len(space.shape) <= 2 + rules:
+    most_axes = 4 if rules > 1 else 3  # a run keeps the rules that it began with
+    if not isinstance(space, Box) or not 2 <= len(space.shape) <= most_axes:
         return False
     shades = space.is_bounded() and space.low.min() >= 0
     if rules > 1:
@@ -2505,7 +2536,7 @@ class Observe(gym.Wrapper):
             frame = frame_of(config, [fitted(obs, *part) for part in self.pictures])
             total += frame.sum()
             if config.show_action and action is not None:
-                # No picture shows which buttons are down, yet Mario's A jumps only if it was not.
+                # Mario jumps only if A was released in the step before, which no picture shows.
                 lamps = np.array(spaces.flatten(self.action_space, action))  # one-hot
                 width = frame.shape[2]
                 white = np.nan_to_num(self.pictures[0][1].high.max(), posinf=1)
@@ -2607,10 +2638,10 @@ class Referee(gym.Wrapper):
 
 # == Atari ========================================================================================
 #
-# The Atari 2600's games are the field's common yardstick (Bellemare et al., 2013). They get the
-# wrappers of the chapter Pixels, but from the config. Ids such as ALE/Pong-v5 add *sticky actions*:
-# in one frame of four, the joystick stays as it was (Machado et al., 2018), so that no game can be
-# learned by heart. The ids that end in NoFrameskip-v4 do not.
+# The Atari 2600's games are the field's common yardstick (Bellemare et al., 2013). We prepare them
+# as in the chapter Pixels, but Referee does the clipping and the lives, and Observe the shrinking.
+# Ids such as ALE/Pong-v5 add *sticky actions*: in one frame of four, the joystick stays as it was
+# (Machado et al., 2018), so that no game can be learned by heart. NoFrameskip-v4 ids do not.
 
 
 class Fire(gym.Wrapper):
@@ -2653,8 +2684,9 @@ def atari(env: Any, config: Config) -> gym.Env:
 #
 # In Super Mario Bros the aim is the flag at the level's right end. It is a thousand frames away,
 # and random play never sees it, so a reward at the flag alone would teach nothing. We pay for each
-# pixel of the way instead. An episode is one life on one level, and its score is the distance: a
-# leap through a pipe adds nothing to it, and going round a castle's maze again does.
+# pixel of the way instead. An episode is one life on one level, and to be stuck counts as dying.
+# Its score is the distance from the level's left edge, where he starts at about 40. A pipe adds no
+# distance, and another lap of a castle's maze does.
 
 BUTTONS = "A B select start up down left right".split()  # from the lowest bit; A jumps, and B runs
 MOVES = {
@@ -2668,7 +2700,7 @@ MOVES = {
 def mario_reward(
     shaping: Any, moved: int, points: int, seconds: int, won: bool, lost: bool
 ) -> float:
-    """The two classic shapings."""
+    """Both pay for pixels and points, and fine for time and death. One pays for the flag too."""
     if shaping == "progress":
         return moved / 2 + min(0.5, points / 1000) - seconds / 100 - lost
     return (moved + points / 40 - seconds + 350 * won - 50 * lost) / 10
@@ -2853,17 +2885,13 @@ def raw_env(game: Game, config: Config, draws: bool = False) -> gym.Env:
 #
 # A *kind* of game is a row of KINDS: how to recognise it, the wrappers that it needs first, and the
 # settings that are for it alone. Its defaults are a row of PRESETS with the same name. A game has
-# every kind that matches, and gets the wrappers of the last. `prepare` puts all wrappers together.
-
-
-def skipping(env: gym.Env, config: Config) -> gym.Env:
-    return wrappers.RepeatAction(env, config.skip) if config.skip > 1 else env
+# every kind that matches, from the widest to the narrowest. `prepare` puts all wrappers together.
 
 
 class Kind(NamedTuple):
-    matches: Callable  # is given the game as its author made it
-    settings: str = ""
-    wrap: Callable = skipping
+    matches: Callable  # is given the game before our wrappers; its attributes are in env.unwrapped
+    settings: str = ""  # names, between spaces, which other kinds of game then refuse
+    wrap: Callable = lambda env, config: env  # in evaluation too, so it may change the score
 
 
 def layers_of(env: gym.Env) -> list[gym.Env]:
@@ -2890,16 +2918,14 @@ def shows_atari(env: gym.Env) -> bool:
 
 PICTURES = "crop resize grey show_action"
 KINDS = {
-    "vector": Kind(lambda env: True),
+    "vector": Kind(lambda env: True),  # any game, unless a later row knows better
     "continuous": Kind(lambda env: isinstance(env.action_space, Box)),
     "symbols": Kind(has_symbols),
     "grid": Kind(lambda env: len(env.observation_space.shape or ()) in (2, 3), PICTURES),
     "pixels": Kind(has_picture, PICTURES),
     "ale": Kind(lambda env: hasattr(env.unwrapped, "ale")),
     "atari": Kind(shows_atari, "noops fire", atari),
-    "mario": Kind(
-        lambda env: isinstance(env, Mario), "noops actions shaping stuck", lambda env, _: env
-    ),
+    "mario": Kind(lambda env: isinstance(env, Mario), "noops actions shaping stuck"),
 }
 
 
@@ -2915,7 +2941,11 @@ def prepare(game: Game, config: Config, training: bool = False, draws: bool = Fa
             cap = math.inf
             if config.lift_limit:
                 layer._max_episode_steps = sys.maxsize
-    env = Observe(KINDS[config.kinds[-1]].wrap(env, config), config)
+    for kind in config.kinds:
+        env = KINDS[kind].wrap(env, config)
+    if config.skip > 1 and not config.skips_itself:
+        env = wrappers.RepeatAction(env, config.skip)
+    env = Observe(env, config)
     if config.stack > 1:
         shape = tuple(observer(env).config.obs_shape)
         env = wrappers.ReshapeObservation(wrappers.FrameStackObservation(env, config.stack), shape)
@@ -3038,13 +3068,6 @@ def try_out(game: Game, config: Config) -> tuple[Config, float, tuple]:
 #
 # The learning is all above. What follows makes it a tool: one loop that evaluates, saves and draws
 # for any agent and any game.
-#
-#     to add            write
-#     a flag            a field of Settings, with its help below it
-#     an agent          its loop, and a row of AGENTS
-#     a kind of game    a row of KINDS
-#     other defaults    a row of PRESETS
-#     a curve           a number in the reports that the agent's loop yields
 
 import csv
 import glob
@@ -3102,7 +3125,8 @@ def write(path: Path, data: Any) -> None:
 
 
 def write_config(folder: Path, config: Config) -> None:
-    write(folder / "config.json", config.model_dump_json(indent=2).encode())
+    values = json.loads(json.dumps(config.model_dump()), parse_constant=str)  # JSON lacks infinity
+    write(folder / "config.json", json.dumps(values, indent=2).encode())
 
 
 @contextmanager
@@ -3815,8 +3839,8 @@ def read_metrics(run: Path) -> Any:
     import pandas as pd
 
     with reading(path := run / "metrics.csv"):
-        table = pd.read_csv(path, sep=None, engine="python", encoding="utf-8-sig", dtype=float)
-        return table.groupby("step").last()
+        dialect = dict(sep=None, engine="python", encoding="utf-8-sig", skipinitialspace=True)
+        return pd.read_csv(path, dtype=float, **dialect).groupby("step").last()
 
 
 def find_runs(names: Any) -> Iterator[Path]:
@@ -3923,7 +3947,7 @@ def score_seed(run: Path, options: dict) -> dict:
     for name, path in ("best", run), ("last", run if run.is_file() else run / "last.pt"):
         row[name] = means_of(fresh_episodes(path, **options))["score"] if path.exists() else None
     if (run / "metrics.csv").exists():
-        for step, score in read_metrics(run).eval_score.items():
+        for step, score in read_metrics(run).get("eval_score", {}).items():
             row["steps"] = int(step)
             if goal is not None and score >= goal:
                 row["steps_to_goal"] = row["steps_to_goal"] or int(step)
@@ -5322,34 +5346,34 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="a folder for metrics.csv, model.pt, config.json")
     parser.add_argument("--record", type=Path, metavar="FILE.gif", help="film the trained policy")
     parameters = inspect.signature($function).parameters
-    for name, parameter in parameters.items():  # each gets a flag, and so will one that you add
+    for name, parameter in parameters.items():  # each gets a flag of its default's type
         flag = "--env" if name == "env_id" else "--" + name.replace("_", "-")
         default = parameter.default
         if isinstance(default, bool):
             parser.add_argument(flag, action=argparse.BooleanOptionalAction, default=default)
         elif not callable(default):
             parser.add_argument(flag, type=type(default), default=default, help=f"({default})")
-    words = sys.argv[1:]
+    argv = sys.argv[1:]
     if "ipykernel" in sys.modules:
-        words = []  # in a notebook, write your flags here, as in ["--seed", "1"]
+        argv = []  # in a notebook, write your flags here, as in ["--seed", "1"]
     parts = {"make_env": $make_env}  # the arguments that are not flags
     $own
     $parts
-    args = parser.parse_args(words)
+    args = parser.parse_args(argv)
     $buffer
     if args.out and (args.out / "metrics.csv").exists():
         sys.exit(f"{args.out} holds a run already. Choose another --out.")
-    columns = [$columns]
-    episodes = []  # the figures of each, in those columns
-    rows = []  # of metrics.csv: the step, and each figure's mean over the last 20 episodes
+    columns = [$columns]  # name each number that `log` is given
+    episodes = []  # the numbers of each, in those columns
+    rows = []  # of metrics.csv: the step, and each number's mean over the last 20 episodes
 
-    def log(step: int, *figures: float) -> None:
-        episodes.append(figures)
-        print(f"{len(episodes)},{figures[0]}", flush=True)
+    def log(step: int, *numbers: float) -> None:
+        episodes.append(numbers)
+        print(f"{len(episodes)},{numbers[0]}", flush=True)
         means = np.mean(episodes[-20:], axis=0)
         interval = max(1, args.steps // 20)  # a report for every 5% of the run
         if not rows or step // interval > rows[-1][0] // interval:
-            report = [f"{name} {mean:.4g}" for name, mean in zip(columns, means)]
+            report = [f"{name} {mean:.4g}" for name, mean in zip(columns, means, strict=True)]
             print(f"step {step:,}:", *report, file=sys.stderr)
         rows.append([step, *means])
 
@@ -5380,14 +5404,14 @@ PIECES = {  # what a script has, unless its lesson has a piece of that name
     "save": 'torch.save(model.state_dict(), args.out / "model.pt")  # reload by load_state_dict',
 }
 PIXELS = """
-    if shows_pictures(parser.parse_args(words).env):
+    if shows_pictures(parser.parse_args(argv).env):
         parts |= {"make_env": pixel_env, "make_network": NatureCNN}
         # Pictures need more steps, and gentler ones, than the defaults that --help shows.
         parser.set_defaults(steps=1_000_000)
         parser.set_defaults(%s)"""
 DQN_PARTS = """
     parser.add_argument("--prioritized", action="store_true", help="prioritized replay")
-    parser.add_argument("--alpha", type=float, default=0.6, help="its exponent (0.6)")"""
+    parser.add_argument("--alpha", type=float, default=0.6, help="for --prioritized (0.6)")"""
 DQN_BUFFER = """
     if args.prioritized:
         parts["make_buffer"] = lambda size: PrioritizedBuffer(size, args.steps, args.alpha)"""
