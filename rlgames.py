@@ -1818,8 +1818,8 @@ def dqn(config: Config, state: State, make_envs: Callable) -> Reports:
 # Try: python rlgames.py train --algo dqn --env .ci/noisy.py:Casino --steps 30000 \
 #        --preset classic --double --target-every 500
 # learns to walk past slot machines. Now take one aid away. Without --double it overestimates them,
-# and gambles. With --target-every 1, which is no target network, its values shoot up far beyond
-# what is possible. With --replay-size 64, which is no replay, it never learns the way.
+# and mostly gambles. With --target-every 1, which is no target network, its values shoot up far
+# beyond what is possible. With --replay-size 64, which is no replay, it never learns the way.
 
 
 # == Action heads =================================================================================
@@ -3682,8 +3682,9 @@ class WithBars(gym.Wrapper):
                 upper, lower = sorted(np.interp([0, bar], self.span, (top + 86, top + 30)))
                 colour = "orange" if bar == bars.max() else "slategrey"
                 pen.rectangle((room * i, upper, room * (i + 0.8), lower), colour)
-                if room > 50:
-                    pen.text((room * i, top), f"{self.names.get(i, '')}\n{bar:.3g}")
+                if room > 40:  # a letter is about six pixels wide
+                    name = self.names.get(i, "")[: int(room / 6.5)]
+                    pen.text((room * i, top), f"{name}\n{bar:.3g}")
         return np.asarray(picture)
 
 
