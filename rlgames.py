@@ -766,7 +766,7 @@ def plain_ppo(
 
 
 # Try: python rlgames.py extract ppo --plain; python ppo.py --env Pendulum-v1
-# swings the pendulum up, and scores −250 by step 30,000. Add --clip 1000, which never clips. Ten
+# swings the pendulum up, and scores −250 near step 30,000. Add --clip 1000, which never clips. Ten
 # epochs now carry π far from the policy that played, and by then it still scores below −1,300.
 
 
@@ -3997,8 +3997,8 @@ def table_of(groups: list[dict]) -> str:
         if isinstance(values, str):  # a label stays text
             return re.sub(r"[\\`*_<>\[\]|&~$]", r"\\\g<0>", " ".join(values.split()))
         numbers = pd.Series(values, dtype=float).dropna()
-        text = f"{numbers.mean():,.4f} ± {numbers.sem():,.4f}".removesuffix(" ± nan")
-        text = re.sub(r"(?<=\d{3})\.\d+|(?<=\d\d\.\d\d)\d+", "", text).replace("nan", "-")
+        both = [x for x in (numbers.mean(), numbers.sem()) if not math.isnan(x)]
+        text = " ± ".join(f"{x:,.0f}" if abs(x) >= 1000 else f"{x:.4g}" for x in both) or "-"
         return f"{text} ({len(numbers)} of {len(values)})" if None in values else text
 
     table = pd.DataFrame(groups)[["label", "env", "steps", "last", "best", "steps_to_goal"]]

@@ -1548,8 +1548,8 @@ def test_the_table_has_the_mean_the_standard_error_and_the_steps_and_a_label_sta
     group = dict(label="a|b *lr*\n<b>", env="E", seeds=[0, 1], steps=[600, 600])
     group |= dict(last=[1, 3], best=[400, 500], steps_to_goal=[None, 12_000])
     cells = re.split(r"\s+\|\s*", rl.table_of([group]).splitlines()[2][2:])
-    assert cells[:4] == [r"a\|b \*lr\* \<b\>", "E", "2", "600 ± 0.0000"]
-    assert cells[4:7] == ["2.0000 ± 1.0000", "450 ± 50.00", "12,000 (1 of 2)"]
+    assert cells[:4] == [r"a\|b \*lr\* \<b\>", "E", "2", "600 ± 0"]
+    assert cells[4:7] == ["2 ± 1", "450 ± 50", "12,000 (1 of 2)"]
 
 
 def drawn(monkeypatch, *arguments, **options):
