@@ -766,7 +766,7 @@ def plain_ppo(
 
 
 # Try: python rlgames.py extract ppo --plain; python ppo.py --env Pendulum-v1
-# swings the pendulum up, and scores −250 near step 30,000. Add --clip 1000, which never clips. Ten
+# swings the pendulum up, and mostly scores −250 near step 30,000. Add --clip 1000: no clip. Ten
 # epochs now carry π far from the policy that played, and by then it still scores below −1,300.
 
 
@@ -2060,7 +2060,7 @@ def ppo(config: Config, state: State, make_envs: Callable) -> Reports:
 
 
 # Try: python rlgames.py train --algo ppo --steps 30000 --stop-at inf --clip 1000
-# never clips, so nothing holds π near π_old. The training score, which reaches 500 without the
+# never clips, so nothing holds π near π_old. The training score, which nears 500 without the
 # last flag, ends far lower.
 
 

@@ -5,7 +5,7 @@
 
 A time is the wall time of a whole command, from the start of Python to its exit. A score is the
 mean of 100 fresh episodes (20 on an emulator), played afterwards by the policy that was saved.
-Both we and the peer use a GPU where there is one and it helps. It all takes about fifteen hours.
+Both we and the peer use a GPU where there is one and it helps. It all takes many hours.
 """
 
 import argparse
