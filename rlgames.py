@@ -4175,12 +4175,12 @@ def exit_for(number: int, _: object) -> None:
 
 
 @contextmanager
-def on_signals(handler: Any) -> Iterator[None]:
+def on_signals(handler: Any, spared: object = signal.SIG_IGN) -> Iterator[None]:
     """Ctrl-C, SIGTERM, a closed terminal and Ctrl-Break. What is ignored, as by nohup, stays so."""
     with ExitStack() as stack:
         for number in signal.Signals:
             ends_us = number.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")
-            if ends_us and signal.getsignal(number) != signal.SIG_IGN:
+            if ends_us and signal.getsignal(number) not in (signal.SIG_IGN, spared):
                 with suppress(ValueError):  # only the main thread gets signals
                     stack.callback(signal.signal, number, signal.signal(number, handler))
         yield
@@ -4874,6 +4874,19 @@ class ScreenGame(gym.Env):
 # have a *virtual display*: a screen that exists only in memory, with a keyboard of its own.
 
 
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """Put off Ctrl-C and any other signal that raises an exception. In the middle of a request,
+    that would wreck our line to the display, and then no key could be released."""
+    heard: list[int] = []
+    try:
+        with on_signals(lambda number, _: heard.append(number), spared=signal.SIG_DFL):
+            yield
+    finally:
+        for number in heard:
+            signal.raise_signal(number)
+
+
 def x11_window_at(x11: Any, x: int, y: int) -> Any:
     """The program's own window, without the frame that a window manager puts around it."""
     root = x11.screen().root
@@ -4911,6 +4924,7 @@ def focused_window(x11: Any, x: int, y: int) -> object:
     return None
 
 
+@undisturbed()
 def place_window(x11: Any, left: int, top: int) -> bool:
     """Do a window manager's job: move the game's window there and focus it, if it has one yet."""
     from Xlib import X, error
@@ -5052,6 +5066,7 @@ class DesktopGame(ScreenGame):
             self.screen.tap(self.profile.pause)
             self.paused = False
 
+    @undisturbed()
     def tick(self, held: list[str]) -> None:
         if self.stopped.is_set():  # like Ctrl-C, which a terminal cannot hear without the focus
             raise KeyboardInterrupt("the stop key was pressed")

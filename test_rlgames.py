@@ -57,6 +57,7 @@ each = pytest.mark.parametrize
 posix = pytest.mark.skipif(os.name == "nt", reason="needs signals and links")
 seeded_property = settings(derandomize=True, max_examples=40, deadline=None, database=None)
 torch.set_num_threads(1)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
 
 
 @pytest.fixture(autouse=True)
@@ -1965,19 +1966,31 @@ def test_the_stop_key_is_heard_while_the_agent_holds_shift(desk):
         assert not desk.is_key_down()
 
 
+DESK_SIGNALLED = """
+import rlgames, select, signal, sys, threading
+game = rlgames.DesktopGame("game.toml")
+game.reset()
+
+def signalled(*sockets, real=select.select):  # Xlib waits here for the display's answer
+    if game.screen.down and threading.current_thread() is threading.main_thread():
+        select.select = real
+        signal.raise_signal(int(sys.argv[1]))
+    return real(*sockets)
+
+select.select = signalled
+while True:
+    game.step([1, 0])
+"""
+
+
 @desktop
 @slow
-def test_sigterm_releases_the_keys(desk):
-    code = "import rlgames\ngame = rlgames.DesktopGame('game.toml')\ngame.reset()\n"
-    code += "while True: game.step([1, 0])"
+@each("number, code", [(signal.SIGTERM, 143), (signal.SIGINT, -signal.SIGINT)])
+def test_a_signal_in_the_middle_of_a_key_press_releases_the_keys(desk, number, code):
     desk.profile()
-    variables = os.environ | {"PYTHONPATH": str(Path(rl.__file__).parent)}
-    with subprocess.Popen([sys.executable, "-c", code], env=variables) as player:
-        try:
-            desk_wait(desk.is_key_down)
-        finally:
-            player.terminate()
-    assert player.returncode == 128 + signal.SIGTERM and not desk.is_key_down()
+    line = [sys.executable, "-c", DESK_SIGNALLED, str(int(number))]
+    assert subprocess.run(line, timeout=120).returncode == code
+    assert "left" in desk.heard() and not desk.is_key_down()
 
 
 def desk_children(name):
