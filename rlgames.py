@@ -258,7 +258,8 @@ class ReplayBuffer:
 
     def sample(self, batch_size: int) -> tuple[list[tuple], Tensor]:
         """A batch, and the weight of each of its transitions in the loss."""
-        return random.sample(self.transitions, batch_size), torch.ones(batch_size)
+        batch = random.sample(self.transitions, min(batch_size, len(self.transitions)))
+        return batch, torch.ones(len(batch))
 
     def update(self, td_errors: Tensor) -> None:
         """Hear how wrong Q was on the last batch. Uniform draws have no use for that."""

@@ -2161,10 +2161,11 @@ def test_a_script_repeats_its_seed_and_saves_its_run_once(algo, run_script):
 def test_each_of_dqns_switches_changes_what_it_learns(run_script):
     rl.extract("dqn")
     learned = set()
-    for number, flags in enumerate(["", "--double", "--prioritized", "--prioritized --alpha 1"]):
+    switches = "", "--double", "--prioritized", "--prioritized --alpha 1", "--buffer-size 1"
+    for number, flags in enumerate(switches):
         run_script(f"dqn.py --steps 200 {flags} --out {number}")
         learned.add(torch.load(f"{number}/model.pt")["0.weight"].sum().item())
-    assert len(learned) == 4
+    assert len(learned) == 5
 
 
 @each("algo, flags", [("dqn", "--prioritized"), ("ppo", "--rollout-steps 16")])
