@@ -852,7 +852,7 @@ Natural = Annotated[int, Field(ge=0), BeforeValidator(float)]  # so that 1e5 is 
 Count = Annotated[Natural, Field(ge=1)]
 
 
-class Settings(BaseModel, frozen=True, use_attribute_docstrings=True, defer_build=True):
+class Settings(BaseModel, frozen=True, defer_build=True):
     # These change nothing that is learned, so a resumed run may change them.
     steps: Count | None = 1_000_000
     """the budget, in steps over all parallel environments"""
@@ -3565,7 +3565,7 @@ def rank(episodes: list[Episode]) -> tuple[float, float]:
 
 def in_words(episodes: list[Episode], which: str = "fresh") -> str:
     means = means_of(episodes)
-    text = f"scored {means.pop('score'):.5g} ± {standard_error(episodes):.3g} (standard error) "
+    text = f"scored {means.pop('score'):.5g} ± {standard_error(episodes):.4g} (standard error) "
     text += f"over {len(episodes)} {which} episodes"
     text += "".join(f", {name} {mean:.3g}" for name, mean in means.items())
     if cut := sum(episode.cut for episode in episodes):
@@ -3731,6 +3731,7 @@ def keep_episode(folder: Path, env: WithBars, episode: Episode, deadline: float)
                 columns.setdefault(name, []).append(row[name])
             yield
             if time.time() > deadline:
+                warn("Time is up, so only the start of an episode is recorded. See watch --record.")
                 break
 
     steps = noted()
@@ -4436,7 +4437,7 @@ import base64
 import ctypes.wintypes
 import tomllib
 
-from pydantic import PositiveFloat, StringConstraints
+from pydantic import AfterValidator, PositiveFloat
 
 # == Reading a score ==============================================================================
 #
@@ -4562,11 +4563,20 @@ def from_png(text: str) -> Array:
     return np.array(Image.open(io.BytesIO(base64.b64decode(text)), formats=["PNG"]).convert("RGB"))
 
 
-KEY_NAMES = (  # one character, f1 to f12, or a name
-    "(?i)^([!-~]|f[1-9]|f1[0-2]|left|right|up|down|space|enter|tab|esc|backspace|delete|home|end|"
-    "page_up|page_down|(shift|ctrl|alt)(_r)?)$"
+KEY_NAMES = (
+    "left right up down space enter tab esc backspace delete home end page_up page_down "
+    "shift ctrl alt shift_r ctrl_r alt_r"
 )
-Key = Annotated[str, StringConstraints(pattern=KEY_NAMES, to_lower=True)]
+
+
+def key_name(text: str) -> str:
+    name = text.lower()
+    if not (re.fullmatch("[!-~]|f[1-9]|f1[0-2]", name) or name in KEY_NAMES.split()):
+        raise ValueError(f"{text} is no key. Use a character, f1 to f12, or one of: {KEY_NAMES}")
+    return name
+
+
+Key = Annotated[str, AfterValidator(key_name)]
 Side = Annotated[int, Field(ge=4)]
 Region = tuple[int, int, Side, Side]  # left, top, width and height, in pixels of the screen
 Picture = Annotated[Any, BeforeValidator(from_png)]  # a PNG file, in base 64
@@ -4605,7 +4615,11 @@ class Profile(BaseModel, extra="forbid", defer_build=True):
 
 def checked_profile(text: str) -> Profile:
     """Of a TOML text, which may still lack entries."""
-    profile = Profile(**tomllib.loads(text))
+    try:
+        profile = Profile(**tomllib.loads(text))
+    except ValidationError as error:
+        slip = error.errors()[0]
+        raise UserError(f"{slip['loc'][0]}: {slip['msg']}.") from None
     if profile.stop in sum(profile.keys, [*profile.restart, *profile.start, profile.pause]):
         raise UserError(f'the game needs the stop key, {profile.stop}. Add stop = "f12".')
     if profile.digits:
@@ -5072,7 +5086,8 @@ class DesktopGame(ScreenGame):
         if self.stopped.is_set():  # like Ctrl-C, which a terminal cannot hear without the focus
             raise KeyboardInterrupt("the stop key was pressed")
         if not self.one_instance and self.program.poll() is not None:
-            raise Trouble(f"quit with code {self.program.returncode}. Try its launch command")
+            line = shlex.join(self.profile.launch)
+            raise Trouble(f"quit with code {self.program.returncode}. Try {line} in a terminal")
         self.wake()
         field = self.field
         was_playing = self.playing
@@ -5168,13 +5183,16 @@ PRESETS |= {
 
 QUESTIONS: dict[str, tuple[str, Callable]] = {  # each with the function that reads its answer
     "keys": (
-        "The keys to play with, in groups that exclude each other, as in left,right up:",
+        "The keys to play with. Commas join any that are never held together, as in left,right z:",
         lambda text: [group.split(",") for group in text.split()],
     ),
     "pause": ("The key that pauses the game, if any:", str),
     "restart": ("The keys that start a new game after game over, as in esc enter:", str.split),
-    "start": ("The keys that lead from its first screen into a game, if other ones:", str.split),
-    "launch": ("To play many copies out of sight (Linux), its command:", shlex.split),
+    "start": ("The keys from the title menu into a game (Enter, if they are the same):", str.split),
+    "launch": (
+        "Its command, to play many copies out of sight on Linux (Enter skips it):",
+        shlex.split,
+    ),
 }
 
 
@@ -5218,7 +5236,8 @@ def ask_for_digits(screen: Screen, profile: Profile, scores: dict) -> dict:
                     print(*row, sep="")
                 if text := ask("What does this say? (Enter skips it.)"):
                     return {"digits": table_with(picture, reads=text)}
-        if ask(f"Not yet seen: {reader.missing}. Press Enter and play for 20 s, or type n.") == "n":
+        print("The score has not yet shown the digits", *reader.missing)
+        if ask("Press Enter and play for 20 s, or type n.") == "n":
             break
         for _ in range(200):
             time.sleep(0.1)
@@ -5246,10 +5265,12 @@ def ask_for_more(screen: Screen, profile: Profile, scores: dict) -> dict:
             return {name: read(ask(question))}
     if entries := ask_for_digits(screen, profile, scores):
         return entries
-    if ask(f"Signs of game over: {len(profile.game_over)}. Enter adds one; n ends.") == "n":
+    print(f"Signs of game over so far: {len(profile.game_over)}. A sign is a part of the screen,")
+    print('such as the words "Game Over", that never changes and shows only between two games.')
+    if ask("To add one, have the game show it and press Enter. Or type n to finish.") == "n":
         return {}
-    region = region_of("what marks a screen between games, with no part that changes")
-    ask("Have the game show that screen, and press Enter.")
+    region = region_of("the sign")
+    ask("Press Enter while the sign shows.")
     return {"game_over": table_with(*screen.grab(region), at=region)}
 
 
@@ -5273,6 +5294,8 @@ def try_profile(path: Path) -> None:
     with DesktopGame(path) as game:
         game.most_failures = 1
         print("A trial: random keys play one game to its end. Ctrl-C ends it sooner.")
+        if not game.one_instance:
+            print("They play a launched copy, out of sight, and leave your window alone.")
         game.reset()
         while not game.step(game.action_space.sample())[2]:
             print("Score:", game.score, end="\r")
@@ -5531,11 +5554,13 @@ def add_settings(add: Callable, words: list[str]) -> None:
         defaults["epsilon"] = ",".join(f"{step}:{chance:g}" for step, chance in config.epsilon)
         shown = {name: f" ({defaults[name]})" for name in settings_for(config)}
     special = {"log": dict(action="extend", nargs="*"), "env_args": ENV_ARG}
+    _, source = SOURCE.decode().split("class Settings", 1)
+    helps = dict(re.findall(r'(?ms)^    (\w+): .*?"""(.*?)"""', source.split("FLAGS")[0]))
     for name, field in FLAGS.items():
         options: Any = special.get(name, {"metavar": "X"})
         if field.annotation in (bool, bool | None):
             options = {"action": argparse.BooleanOptionalAction}
-        text = f"{field.description}{shown[name]}" if name in shown else argparse.SUPPRESS
+        text = f"{helps.get(name, '')}{shown[name]}" if name in shown else argparse.SUPPRESS
         add(flag(name), help=re.sub(r" \((None|\[]|{})\)", "", text), **options)
 
 

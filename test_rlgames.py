@@ -1784,7 +1784,7 @@ def test_a_stored_profile_opens_even_with_a_bom_and_capitals(name, choices):
     [
         ({"feild": [0, 0, 9, 9]}, "feild"),
         ({"field": None}, "unfinished"),
-        ({"keys": [["lfet"]]}, "keys"),
+        ({"keys": [["lfet"]]}, "lfet is no key"),
         ({"keys": [["esc"]]}, "needs the stop key"),
         ({"launch": "xjump; echo"}, "launch"),
         ({"rate": 0}, "rate"),
@@ -2213,7 +2213,8 @@ def help_for(words, capsys):
 
 
 def test_help_is_short_and_with_an_agent_has_its_flags_and_its_real_defaults(capsys):
-    short = help_for("train", capsys)
+    short = start("train --help", stdout=subprocess.PIPE).communicate()[0]  # as a program
+    assert "a budget in time" in short and "None" not in short
     assert len(short.splitlines()) < 45 and "--minutes" in short and "--gamma" not in short
     lake = " ".join(help_for("train --algo dqn --env FrozenLake-v1", capsys).split())
     assert "earlier (0.97)" in lake and "(0:1,80000:0.1)" in lake
