@@ -2524,7 +2524,10 @@ class Observe(gym.Wrapper):
             return np.ones(sum(choices), bool)
         flags = np.concatenate(list(mask), axis=None) != 0  # it may be one array for each part
         if len(flags) != sum(choices):
-            raise UserError(f"a mask has {len(flags)} flags, not {sum(choices)}. Try --no-masks.")
+            raise UserError(
+                f"a mask has {len(flags)} flags, not {sum(choices)}. Give a 0 or a 1 for each "
+                "choice, or use --no-masks."
+            )
         # Where no choice is legal, as at a game's end, all count as legal: a max needs one.
         self.legal = [part | ~part.any() for part in np.split(flags, np.cumsum(choices)[:-1])]
         return np.concatenate(self.legal)
@@ -2565,12 +2568,14 @@ class Observe(gym.Wrapper):
             action = np.array(action, own.dtype).reshape(own.shape)
         if isinstance(own, Box):
             action.clip(own.low, own.high, out=action)
-        obs, reward, terminated, truncated, info = self.env.step(action)
+        if len(result := self.env.step(action)) != 5:
+            raise UserError("step must return obs, reward, terminated, truncated and info.")
+        obs, reward, terminated, truncated, info = result
         paid = np.asarray(reward, float)
-        if paid.size != 1 or not math.isfinite(reward := paid.item()):
+        if paid.size != 1 or not math.isfinite(paid.item()):
             raise UserError(f"a reward must be one finite number, and the game gave {reward}.")
         info = info or {}
-        return self.see(obs, info, action), reward, bool(terminated), bool(truncated), info
+        return self.see(obs, info, action), paid.item(), bool(terminated), bool(truncated), info
 
     def close(self) -> None:
         close_game(self.env)
@@ -3187,6 +3192,8 @@ def read_checkpoint(run: str | Path) -> dict:
     path = Path(run).expanduser()
     if path.is_dir():
         path /= "best.pt"
+        if not path.exists():
+            raise UserError(f"{run} has no best.pt. Name one run of train, such as one seed's.")
     with reading(path), zipfile.ZipFile(path) as archive:
         if archive.testzip():  # torch stores checksums, but does not look at them
             raise ValueError("its checksum is wrong")
@@ -3316,7 +3323,8 @@ def game_of(config: Config, env: Game, env_args: dict | None = None) -> tuple[Ga
     config = config.changed(env=name_of(env), env_args=config.env_args | (env_args or {}))
     with prepare(env, config) as prepared:
         found = observer(prepared).config
-    wanted, seen = (c.model_dump(include={"shown", "numbers", "choices"}) for c in (config, found))
+    shapes = "observations of {0.shown} (+{0.numbers} numbers) and actions of {0.choices}"
+    wanted, seen = map(shapes.format, (config, found))
     if wanted != seen:
         raise UserError(f"this run needs a game with {wanted}, not {seen}. See --env.")
     alone = getattr(prepared.unwrapped, "one_instance", config.one_instance)
@@ -3647,8 +3655,8 @@ class Judge:
 # the two clash.
 
 
-class WithBars(gym.Wrapper):
-    """Draws a bar for each of the policy's outputs under the game's picture."""
+class WithBars(gym.ObservationWrapper):
+    """Under the game's picture, a bar for each of the policy's outputs. The highest is orange."""
 
     def __init__(self, game: Game, config: Config, policy: Policy) -> None:
         if sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys():
@@ -3662,6 +3670,10 @@ class WithBars(gym.Wrapper):
         self.names = {}
         if not self.action_space.shape and self.has_wrapper_attr("get_action_meanings"):
             self.names = dict(enumerate(self.get_wrapper_attr("get_action_meanings")()))
+
+    def observation(self, obs: Array) -> Array:
+        self.action = self.policy(obs)  # at once, so that a picture has the bars of its own state
+        return obs
 
     def render(self) -> Any:
         drawn = self.env.render() if self.render_mode else None
@@ -3692,10 +3704,10 @@ class WithBars(gym.Wrapper):
 def play(policy: Policy, env: gym.Env, seed: int) -> Iterator[dict]:
     """One episode: for each step, what was seen, thought, done and paid. Then it closes `env`."""
     with seeded(seed), env:
-        obs, info = env.reset(seed=seed)
         policy.reset()
+        obs, info = env.reset(seed=seed)
         while "result" not in info:
-            action = policy(obs)
+            action = env.get_wrapper_attr("action")
             thoughts = {name: output[0].cpu().numpy() for name, output in policy.outputs.items()}
             next_obs, reward, _, _, info = env.step(action)
             yield dict(observations=obs, **thoughts, actions=action, rewards=reward)
@@ -3902,7 +3914,12 @@ def plot(runs: Any, path: str | Path = "plot.png", columns: Any = (), smooth: in
 
     experiments = list(experiments_of(runs))
     metrics = {label: [read_metrics(run) for run in seeds] for label, _, seeds in experiments}
-    kept = {name for seeds in metrics.values() for table in seeds for name in table}
+    kept = {
+        name
+        for seeds in metrics.values()
+        for table in seeds
+        for name in table.dropna(axis=1, how="all")
+    }
     columns = np.ravel(columns).tolist() or sorted(kept & {"score", "eval_score"})
     if smooth < 1 or not (columns and kept.issuperset(columns)):
         raise UserError(f"--smooth is 1 or more, and --columns are among {', '.join(sorted(kept))}")
@@ -4077,7 +4094,8 @@ class Run:
         if self.config.algo == "a3c":  # whose workers would change it while it is written
             state = copy.deepcopy(state)
         write_config(self.folder, self.config.changed(finished=finished))
-        policy.save(self.folder / "last.pt", state=state, progress={"rows": self.rows})
+        progress = dict(rows=self.rows, latest=[episode[:4] for episode in self.latest])
+        policy.save(self.folder / "last.pt", state=state, progress=progress)
         if not self.judge.best:  # until some policy has been judged, the latest is the best
             policy.save(self.folder / "best.pt", best={"episodes": 0})
         text = io.StringIO()
@@ -4216,7 +4234,8 @@ def finish(run: Run) -> str:
     return words
 
 
-def train_run(run: Run, progress: Callable) -> str:
+def train_run(run: Run, progress: Callable, whole: Path) -> str:
+    """`whole` is the folder to resume: the run's own, or that of all its seeds."""
     config = run.config
     closing_time = run.deadline + max(4, 3 * (config.minutes or 0))  # half of what we may run over
     with seeded(config.seed, run.state.steps), on_signals(exit_for), ExitStack() as stack:
@@ -4233,7 +4252,7 @@ def train_run(run: Run, progress: Callable) -> str:
             with on_signals(signal.SIG_IGN):
                 run.save(finished)
             if not finished:
-                resume = command(config, "train", "--resume", run.folder)
+                resume = command(config, "train", "--resume", whole)
                 print(f"Saved at step {run.state.steps:,}. To go on: {resume}")
         return finish(run)
 
@@ -4273,6 +4292,8 @@ def open_run(folder: Path, game: Game, config: Config, own: Callable | None, beg
         with reading(last):
             restore(run.state, saved["state"])
             run.rows = saved["progress"]["rows"]
+            if not config.real_time:  # where they would be taken for a judgement of today's game
+                run.latest += itertools.starmap(Episode, saved["progress"].get("latest", []))
     best = read_checkpoint(folder)["best"] if (folder / "best.pt").exists() else {}
     if best.get("episodes"):
         run.judge.best = load(folder, network=own)
@@ -4297,6 +4318,8 @@ def progress_bar(heading: str, total: int) -> tqdm:
 
 def train_alone(run: Run) -> None:
     config = run.config
+    if run.state.steps >= (config.steps or math.inf):
+        warn(f"This run has had its {config.steps:,} steps. To train on, raise --steps, the total.")
     heading = f"Training {config.algo} on {config.env} ({config.kinds[-1]}), "
     with progress_bar(f"{heading}on device {config.device_used}, in {run.folder}", 1) as bar:
 
@@ -4304,7 +4327,7 @@ def train_alone(run: Run) -> None:
             if bar.update(min(spent, 1) - bar.n):  # it was time to draw it
                 bar.set_postfix({"step": f"{run.state.steps:,}"} | means_of(run.latest))
 
-        words = train_run(run, progress)
+        words = train_run(run, progress, run.folder)
     print(words)
 
 
@@ -4325,7 +4348,8 @@ def train_seed(folder: Path, game: Game, config: Config, own: Callable | None, p
         os.chdir(place)
         with claim(folder):
             progress(0)
-            return train_run(open_run(folder, game, config, own, time.time()), progress)
+            run = open_run(folder, game, config, own, time.time())
+            return train_run(run, progress, folder.parent)
     except (UserError, KeyboardInterrupt) as error:
         return error
     except BaseException:

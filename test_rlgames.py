@@ -39,7 +39,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, ImageSequence
 from pytest import approx
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -1132,6 +1132,8 @@ def test_a_slip_in_the_users_own_file_gets_its_traceback_and_the_old_api_one_lin
         command(f"train {TINY} --env slip.py:Doors")
     Path("old.py").write_text(DOORS.replace("return 0, {}", "return 0"))
     assert "old gym" in command(f"train {TINY} --env old.py:Doors", code=2)
+    Path("four.py").write_text(DOORS.replace("True, False, {}", "True, {}"))
+    assert "step must return" in command(f"train {TINY} --env four.py:Doors", code=2)
     with pytest.raises(rl.UserError, match="one gymnasium.Env"):
         train(env=lambda: gym.make_vec("CartPole-v1"))
 
@@ -1509,6 +1511,21 @@ def test_a_recording_has_the_score_that_it_tells_and_a_game_that_cannot_draw_say
         rl.record(train(steps=100), "quiz.gif", env=Quiz)
 
 
+def test_each_picture_has_the_bars_of_its_own_state():
+    class Drawn(Quiz):
+        render_mode = "rgb_array"
+
+        def render(self):
+            return np.full((360, 360, 3), 255 * self.cue, np.uint8)
+
+    game = partial(Drawn, rounds=12)
+    rl.record(train(env=game, gamma=0), "a.gif", env=game)
+    for picture in ImageSequence.Iterator(Image.open("a.gif")):
+        pixels = np.array(picture.convert("RGB"))
+        orange = np.argwhere((pixels == (255, 165, 0)).all(2))[:, 1].mean()
+        assert (orange > 180) == (pixels[0, 0, 0] > 128)  # the right action is the cue
+
+
 def test_a_window_shows_an_episode_after_each_look(command, monkeypatch):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     shown = []
@@ -1632,6 +1649,12 @@ def test_a_resumed_run_keeps_how_it_learns_and_takes_a_new_budget(run, command):
     assert sorted(os.listdir("run/snapshots")) == ["300.pt", "400.pt"]
 
 
+def test_the_training_score_goes_on_with_the_episodes_from_before_a_resume():
+    run = train(env=one_room(lambda *_: 1), steps=104)
+    rl.train(resume=run, env=one_room(lambda *_: 0), steps=112)  # eight more episodes
+    assert metrics(run)[-1]["score"] == 12 / 20
+
+
 def test_a_shared_policy_needs_only_config_json_and_best_pt(run, command):
     (run / "last.pt").unlink()
     assert "last.pt" in command("train --resume run", code=2)
@@ -1684,11 +1707,12 @@ def test_each_seed_is_the_run_that_it_would_be_alone_and_they_resume_together(co
 @posix
 def test_ctrl_c_saves_every_seed_that_has_begun():
     line = "train --algo dqn --stop-at inf --seeds 0 1 2 3 4 5 6 7 8 --out all"
-    with start(line, start_new_session=True) as parent:
+    with start(line, start_new_session=True, stdout=subprocess.PIPE) as parent:
         progress = Path("all/seed-0/.progress")
         wait_for(lambda: progress.exists() and float(progress.read_text()) > 0)
         os.killpg(parent.pid, signal.SIGINT)
-        assert "Traceback" not in parent.communicate()[1] and parent.returncode == 130
+        out, err = parent.communicate()
+        assert "--resume all\n" in out and "Traceback" not in err and parent.returncode == 130
     assert last("all/seed-0")["state"]["steps"] > 0 and config_json("all/seed-8")["seed"] == 8
 
 
