@@ -4094,7 +4094,7 @@ class Run:
         if self.config.algo == "a3c":  # whose workers would change it while it is written
             state = copy.deepcopy(state)
         write_config(self.folder, self.config.changed(finished=finished))
-        progress = dict(rows=self.rows, latest=[episode[:4] for episode in self.latest])
+        progress = dict(rows=self.rows, window=[episode[:4] for episode in self.latest])
         policy.save(self.folder / "last.pt", state=state, progress=progress)
         if not self.judge.best:  # until some policy has been judged, the latest is the best
             policy.save(self.folder / "best.pt", best={"episodes": 0})
@@ -4293,7 +4293,7 @@ def open_run(folder: Path, game: Game, config: Config, own: Callable | None, beg
             restore(run.state, saved["state"])
             run.rows = saved["progress"]["rows"]
             if not config.real_time:  # where they would be taken for a judgement of today's game
-                run.latest += itertools.starmap(Episode, saved["progress"].get("latest", []))
+                run.latest += itertools.starmap(Episode, saved["progress"].get("window", []))
     best = read_checkpoint(folder)["best"] if (folder / "best.pt").exists() else {}
     if best.get("episodes"):
         run.judge.best = load(folder, network=own)
