@@ -1808,6 +1808,7 @@ def test_a_stored_profile_opens_even_with_a_bom_and_capitals(name, choices):
     [
         ({"feild": [0, 0, 9, 9]}, "feild"),
         ({"field": None}, "unfinished"),
+        ({"keys": [["lfet"]]}, "keys"),
         ({"keys": [["lfet"]]}, "lfet is no key"),
         ({"keys": [["esc"]]}, "needs the stop key"),
         ({"launch": "xjump; echo"}, "launch"),
