@@ -809,7 +809,8 @@ def test_gae_is_the_td_error_at_lambda_0_and_the_return_minus_the_value_at_1(gae
 @slow
 def test_a3cs_workers_share_the_weights_and_adams_moments_also_after_a_resume():
     game = one_room(dies=False)
-    run = train("a3c", game, gamma=0.5, actors=2, steps=6400, value_scale=1, value_weight=0.5)
+    settings = dict(gamma=0.5, actors=2, steps=6400, value_scale=1, value_weight=0.5)
+    run = train("a3c", game, lr=1.5e-3, **settings)  # at a higher rate, racing workers overshoot
     rl.train(resume=run, env=game, steps=12_800)
     assert metrics(run)[-1]["value"] == approx(2, abs=0.2)
     assert last(run)["state"]["optimiser"]["moments"][0][2] > 80  # of about 100 updates
