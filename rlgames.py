@@ -1212,7 +1212,7 @@ def own_actions(config: Config, chosen: Tensor) -> Array:
     """A batch of a network's actions, in the game's own numbers."""
     actions = chosen.cpu().numpy()
     if actions.ndim == 1:  # a Q network numbers every combination of the parts' choices
-        actions = np.stack(np.unravel_index(actions, config.choices), 1)
+        actions = np.array(np.unravel_index(actions, config.choices)).T
     actions = actions.reshape(-1, *np.shape(config.low))
     if all(config.choices):
         return actions + config.low
@@ -1334,7 +1334,7 @@ class Rescale(nn.Module):
         self.shift = 0
 
     def forward(self, obs: Tensor) -> Tensor:
-        inputs = (obs - self.centre).div_(self.spread).float()
+        inputs = obs.to(self.centre.dtype, copy=True).sub_(self.centre).div_(self.spread).float()
         if self.soft_clip:
             clipped = inputs.clamp(-4, 4)
             inputs = clipped + (inputs - clipped).abs().log1p().copysign(inputs)
@@ -2456,6 +2456,8 @@ def fitted(obs: Any, path: tuple, space: Any) -> Any:
                 raise ValueError(f"{part} is not in {space}")
             return spaces.flatten(space, part)
         array = np.asarray(part).reshape(space.shape)
+        if np.count_nonzero(np.isfinite(array)) < array.size:
+            raise ValueError("it is NaN or infinite")
         if array.dtype == space.dtype or space.dtype != np.uint8:
             return array
         if abs(array - array.astype(np.uint8)).max() > min(1, array.max() / 2):
@@ -2535,10 +2537,8 @@ class Observe(gym.Wrapper):
     def see(self, obs: Any, info: dict, action: Any = None) -> Array:
         config = self.config
         packed = [fitted(obs, *part) for part in self.others]
-        total = sum([part.sum() for part in packed])
         if self.pictures:
             frame = frame_of(config, [fitted(obs, *part) for part in self.pictures])
-            total += frame.sum()
             if config.show_action and action is not None:
                 # Mario jumps only if A was released in the step before, which no picture shows.
                 lamps = np.array(spaces.flatten(self.action_space, action))  # one-hot
@@ -2546,8 +2546,6 @@ class Observe(gym.Wrapper):
                 white = np.nan_to_num(self.pictures[0][1].high.max(), posinf=1)
                 frame[:, 0] = white * lamps[np.arange(width) * len(lamps) // width]
             packed = [frame, *(part.astype(np.float32).ravel().view(np.uint8) for part in packed)]
-        if not math.isfinite(total):
-            raise UserError(f"{config.env} gave an observation that is NaN or infinite.")
         if config.masks:
             packed.append(self.mask(obs, info))
         return np.concatenate(packed, axis=None, dtype=config.dtype).reshape(self.shape)
@@ -3617,10 +3615,12 @@ class Judge:
                 if self.clears(episodes, 1) and (more < long or not self.clears(episodes, 3)):
                     episodes += self.play(policy, more)
             self.solved = len(episodes) >= long and self.clears(episodes, 3)
+        if self.solved:
+            return episodes
         if self.best and not self.record:  # the run was resumed, and its game may have changed
             self.record = self.play(self.best, quick)
         lead = rank(episodes)[1] - rank(self.record)[1]
-        if abs(lead) < 3 * math.hypot(standard_error(episodes), standard_error(self.record)):
+        if abs(lead) < 2 * math.hypot(standard_error(episodes), standard_error(self.record)):
             if rank(episodes) < rank(self.record):
                 self.record += self.play(self.best, quick)
             elif len(episodes) < len(self.record):
@@ -3636,7 +3636,7 @@ class Judge:
         else:
             episodes = self.test(policy)
             no_time = self.best and not self.record  # to judge the best of a resumed run again
-            wins = rank(episodes) >= rank(self.record) and not no_time
+            wins = self.solved or (rank(episodes) >= rank(self.record) and not no_time)
         if not episodes:
             return {}
         if wins:
@@ -3682,7 +3682,7 @@ class WithBars(gym.ObservationWrapper):
         frame = channels_last(np.asarray(drawn)).squeeze()
         if frame.dtype.kind == "f" and frame.max() <= 1:
             frame = 255 * frame
-        picture = Image.fromarray(frame.astype(np.uint8)).convert("RGB")
+        picture = Image.fromarray(frame.astype(np.uint8, copy=False)).convert("RGB")
         picture = ImageOps.contain(picture, (360, 360), Image.Resampling.BOX)
         top = picture.height
         picture = picture.crop((0, 0, picture.width, top + 90))  # which adds a black strip
