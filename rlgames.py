@@ -942,6 +942,8 @@ class Settings(BaseModel, frozen=True, defer_build=True):
     """the width of the network's hidden layers"""
     lstm: bool = False
     """add an LSTM, for games whose observation is not the whole state"""
+    fade: Share = 0.0
+    """dim by this share whatever stands still in a stack of pictures"""
     shift: Natural = 0
     """for learning, move pictures by up to N pixels at random"""
     init_from: str | None = None
@@ -1293,7 +1295,7 @@ Reports = Generator[tuple[list[Episode], dict], None, None]  # with any numbers 
 # == Networks =====================================================================================
 #
 # Every network here is an *encoder*, which turns an observation into features, perhaps an LSTM, and
-# then an agent's own *heads*. The encoder adds three things to those of Part I.
+# then an agent's own *heads*. The encoder adds four things to those of Part I.
 #
 # Scaling. A speed of 0.01 may matter as much as a height of 500, yet a new network hardly notices
 # it. Declared bounds are often far too wide to help, so we measure the inputs in random play:
@@ -1302,7 +1304,11 @@ Reports = Generator[tuple[list[Episode], dict], None, None]  # with any numbers 
 #
 # Good play sees what random play never did, such as a counter that leaps to 5,000. So beyond ±4, an
 # input grows only as a logarithm does. The pixels of a channel share one scale, a sixth of their
-# range. Their mean is the game's backdrop, and with that taken away, what moves stands out.
+# range. Their mean is the game's backdrop, and with that taken away, what changes stands out.
+#
+# Fading. Pong's ball is one pale pixel, and the digits of its score are forty bright ones, in each
+# frame of the stack. A network learns first from what is loud. So we may take most of the stack's
+# mean frame away. What moves stays bright, and what stands still is dim but not lost.
 #
 # Shifts. A network that has few pictures learns them by heart, unless each is a little different
 # every time. So where it learns, we may shift them (DrQ: Kostrikov et al., 2021).
@@ -1331,6 +1337,8 @@ class Rescale(nn.Module):
         self.centre = nn.Buffer(seen.mean(0))
         self.spread = nn.Buffer(spread)
         self.soft_clip = soft_clip
+        self.fade = 0.0
+        self.stack = 1
         self.shift = 0
 
     def forward(self, obs: Tensor) -> Tensor:
@@ -1338,6 +1346,9 @@ class Rescale(nn.Module):
         if self.soft_clip:
             clipped = inputs.clamp(-4, 4)
             inputs = clipped + (inputs - clipped).abs().log1p().copysign(inputs)
+        if self.fade:
+            frames = inputs.unflatten(1, (self.stack, -1))  # a view: (batch, stack, channels, ...)
+            frames -= self.fade * frames.mean(1, keepdim=True)
         if self.shift and torch.is_grad_enabled():  # for speed, eight groups each move as one
             moves = torch.randint(-self.shift, self.shift + 1, (8, 2)).tolist()
             groups = zip(inputs.chunk(8), moves)
@@ -1359,6 +1370,8 @@ def make_encoder(config: Config, seen: Tensor) -> nn.Module:
         return nn.Sequential(rescale, dense(seen[0].numel(), config.hidden))
     if seen.ndim != 4:
         raise UserError(f"--encoder {config.encoder} needs a picture. Leave it out.")
+    rescale.fade = config.fade if config.stack > 1 else 0  # one frame shows no motion
+    rescale.stack = config.stack
     rescale.shift = config.shift
     layers = nn.Sequential()
     activation = nn.ELU if config.encoder == "a3c" else nn.ReLU
@@ -2314,8 +2327,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "atari": dict(steps=400_000, eval_pace=30_000, grey=True, skip=4, stack=4, noops=30, fire=True,
         life_ends=True, clip_rewards=True, reward_scale=1, episode_cap=27_000, idle_cap=2500,
         batch_episodes=4, replay_size=200_000, slow=True, skips_itself=True),
-    "dqn atari": dict(encoder="fine", shift=1, weight_decay=0.1, bins=51, prioritized=True,
-        alpha=0.5, beta=0.5, tau=0.05),
+    "dqn atari": dict(encoder="fine", fade=0.8, shift=1, weight_decay=0.1, bins=51,
+        prioritized=True, alpha=0.5, beta=0.5, tau=0.05),
     "rbi atari": dict(encoder="fine", shift=1, weight_decay=0.1, clip_rewards=False),
 
     # Mario's step lasts twice as long, and is paid at once, so the horizon is shorter still. It
@@ -2330,7 +2343,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "rbi mario": dict(gamma=0.95, copies=2, actors=2),
 
     # The papers' settings. On Atari, their DQN needs 7 GB, and over a day on two cores.
-    "classic": dict(gamma=0.99, lr_decay=0, weight_decay=0, shift=0, alpha=0.6, beta=0.4),
+    "classic": dict(gamma=0.99, lr_decay=0, weight_decay=0, fade=0, shift=0, alpha=0.6, beta=0.4),
     "classic pixels": dict(encoder="nature", hidden=512, resize=84, grey=True, stack=4),
     "classic dqn": dict(copies=1, batch_size=64, update_every=4, n_step=1, dueling=False,
         double=False, lr=1e-3, target_every=100, target_acts=False, gap=0, bins=0,

@@ -567,6 +567,16 @@ def test_the_cue_is_learned_in_any_space_and_any_unit(sight):
     assert (config_json(run)["encoder"] == "light") == pictures
 
 
+@each("stack, seen", [(2, [0.2, 0.6, 0.2, -0.4]), (1, [1, 1, 1, 0])])
+def test_fading_dims_what_stands_still_in_each_colour_of_a_stack(stack, seen):
+    settings = config(encoder="light", fade=0.8, stack=stack, soft_clip=False)
+    rescale, _ = rl.make_encoder(settings, torch.zeros(2, 4, 9, 9))
+    pictures = torch.ones(1, 4, 9, 9)  # two frames, of which the second has lost a colour
+    pictures[0, 3] = 0
+    assert rescale(pictures)[0, :, 0, 0].tolist() == approx(seen)
+    assert pictures.sum() == 3 * 81
+
+
 def recall(game, action):
     return float(game.t == 2 and action == game.first_cue)
 
@@ -1459,6 +1469,16 @@ def test_a_run_ends_with_a_fresh_score_and_luck_locks_no_policy_out(capsys):
     assert abs(float(mean)) < 3 * float(error) == approx(3 * 100 / 20**0.5, rel=0.4)
     lucky = max(row.get("eval_score", 0) for row in metrics(run))
     assert torch.load(run / "best.pt")["best"]["score"] < lucky
+
+
+def test_the_policy_that_solves_a_game_is_its_best_whatever_luck_an_earlier_one_had():
+    judge = rl.Judge(config(stop_at=1))
+    judge.best = "a lucky one"
+    judge.record = [rl.Episode(9)] * 5
+    judge.play = lambda policy, count: [rl.Episode(2)] * count
+    policy = rl.Policy(rl.build_network(config(), None), 1)
+    judge.look(policy, None, Path())
+    assert judge.solved and torch.load("best.pt")["best"] == {"score": 2, "episodes": 40}
 
 
 def test_a_changed_game_judges_the_best_policy_again(command):

@@ -8,6 +8,7 @@ import csv
 import importlib
 import itertools
 import json
+import os
 import re
 import shlex
 import shutil
@@ -22,6 +23,7 @@ from functools import partial
 from pathlib import Path
 from statistics import mean, median
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -49,13 +51,19 @@ def metrics(run: Path) -> list[dict[str, str]]:
     return list(csv.DictReader((run / "metrics.csv").read_text().splitlines()))
 
 
-def train(flags: str, seed: int) -> tuple[float, Path]:
-    """Print a run's last words. Returns its seconds and its folder, which stays under runs/."""
+class Trained(NamedTuple):
+    seconds: float
+    run: Path  # which stays under runs/
+    score: float  # of its closing episodes
+
+
+def train(flags: str, seed: int) -> Trained:
+    """Also prints the run's last words."""
     (ROOT / "runs").mkdir(exist_ok=True)
     run = Path(tempfile.mkdtemp(prefix="bench-", dir=ROOT / "runs"))
     seconds, out = rlgames("train", *flags.split(), "--seed", seed, "--out", run)
-    print(f"{run.name}, seed {seed}, {seconds:.1f} s: {out.splitlines()[-2]}", flush=True)
-    return seconds, run
+    print(f"{flags} --seed {seed}, {seconds:.1f} s: {out.splitlines()[-2]}", flush=True)
+    return Trained(seconds, run, float(re.findall(r"scored (\S+)", out)[0]))
 
 
 def score(run: Path, episodes: int) -> float:
@@ -93,7 +101,7 @@ def runs(flags: str, seeds: int, first: int) -> None:
 def frozen_lake(first: int) -> None:
     """The goal is so near the best possible score that 20 episodes say little."""
     for seed in range(first, first + 3):
-        print("2,000 episodes:", score(train("--algo dqn --env FrozenLake-v1", seed)[1], 2000))
+        print("2,000 episodes:", score(train("--algo dqn --env FrozenLake-v1", seed).run, 2000))
 
 
 def random_scores(name: str, seed: int) -> list[float]:
@@ -176,7 +184,7 @@ def run_race(name: str, first: int) -> None:
     times: dict[str, list[float]] = {who: [] for who in ("rlgames", *PEERS)}
     for seed in range(first, first + race.seeds):
         flags = f"--algo {race.algo} --env {race.game} --stop-at {race.goal}"
-        times["rlgames"].append(train(flags, seed)[0])
+        times["rlgames"].append(train(flags, seed).seconds)
         for library in PEERS:
             seconds, (steps, best) = child(train_peer, library, name, seed)
             print(f"    {library}, {seconds:.1f} s: {best:.0f} after {steps:,} steps", flush=True)
@@ -233,16 +241,16 @@ RECIPES = [
 
 def recipes(first: int) -> None:
     for game, flags in itertools.product(["Pong", "Breakout", "Boxing", "Qbert"], RECIPES):
-        print(game, flags)
         train(ATARI(game) + flags, first)
 
 
 def atari_100k(first: int) -> None:
+    """Two games at once, each on one core."""
+    with patch.dict(os.environ, OMP_NUM_THREADS="1"), ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(lambda game: train(ATARI(game), first), ATARI_100K))
     rows = []
-    for game, (chance, human, rainbow) in ATARI_100K.items():
-        ours = score(train(ATARI(game), first)[1], 20)
-        print(f"{game}: {ours:.1f} over 20 episodes", flush=True)
-        rows.append([(x - chance) / (human - chance) for x in (ours, rainbow)])
+    for ours, (chance, human, rainbow) in zip(results, ATARI_100K.values()):
+        rows.append([(x - chance) / (human - chance) for x in (ours.score, rainbow)])
     print("Median normalised: ours {:.3f}, Rainbow's {:.3f}".format(*map(median, zip(*rows))))
 
 
@@ -286,8 +294,8 @@ TRIES = {
 def tries(first: int) -> None:
     for shared, variants in TRIES.items():
         for flags, seed in itertools.product(variants, range(first, first + 3)):
-            _, run = train(f"{shared} {flags}", seed)
-            print(f"    {shared} {flags}: a last training score of {metrics(run)[-1]['score']}")
+            run = train(f"{shared} {flags}", seed).run
+            print(f"    a last training score of {metrics(run)[-1]['score']}")
 
 
 class Lesson(NamedTuple):
@@ -347,7 +355,7 @@ def script(name: str, first: int) -> None:
 
 
 def pictures(first: int) -> None:
-    _, run = train("--algo dqn", first)
+    run = train("--algo dqn", first).run
     for name in ("curves.png", "best.gif"):
         shutil.copy(run / name, ROOT / ".github")
 
