@@ -79,17 +79,10 @@ RUNS = {  # the flags of train, and the number of seeds
     "lander": ("--algo dqn --env LunarLander-v3", 7),
     "hopper": ("--algo ppo --env Hopper-v5 --stop-at 2000", 3),
     "blind": ("--algo rbi --env .ci/blind.py:blind_cartpole --lstm --stop-at 400", 3),
-    "mario-short": ("--algo dqn --env SuperMarioBros-1-1-v0 --steps 12000 --eval-every 1e9", 1),
-    "mario": ("--algo dqn --env SuperMarioBros-1-1-v0 --steps 50000", 1),
     "catch": (DESKTOP("catch") + " --stop-at 9.3", 1),
     "madbomber": (DESKTOP("madbomber") + " --minutes 12", 1),
     "pacman": (DESKTOP("pacman") + " --minutes 9", 1),
-    "xjump-short": (DESKTOP("xjump") + " --minutes 2", 1),
-    "xjump": (
-        DESKTOP("xjump") + " --minutes 59 --grey --update-every 4 --gamma 0.98 --n-step 3 --lr 1e-3"
-        " --weight-decay 0.1 --bins 51 --value-limit 50 --prioritized --alpha 0.5 --beta 0.5",
-        2,
-    ),
+    "xjump": (DESKTOP("xjump") + " --minutes 59", 1),
 }
 
 
@@ -195,7 +188,7 @@ def run_race(name: str, first: int) -> None:
         print(f"{who}: a median of {median(spent):.1f} s ({spread}), {ratio:.1f} times ours")
 
 
-# == Atari ==
+# == Atari and Mario ==
 
 # The scores of random play, a human and data-efficient Rainbow (van Hasselt et al., 2019).
 ATARI_100K = {
@@ -228,26 +221,11 @@ ATARI_100K = {
 }
 
 
-ATARI = "--algo dqn --env {}NoFrameskip-v4 --steps 100000 --eval-every 1e9 ".format
-RECIPES = [
-    "",
-    "--bins 0",
-    "--shift 0 --no-prioritized",
-    "--bins 0 --no-prioritized",
-    "--bins 0 --shift 0",
-    "--bins 0 --shift 0 --no-prioritized",
-]
-
-
-def recipes(first: int) -> None:
-    for game, flags in itertools.product(["Pong", "Breakout", "Boxing", "Qbert"], RECIPES):
-        train(ATARI(game) + flags, first)
-
-
 def atari_100k(first: int) -> None:
     """Two games at once, each on one core."""
+    flags = "--algo dqn --env {}NoFrameskip-v4 --steps 100000 --eval-every 1e9"
     with patch.dict(os.environ, OMP_NUM_THREADS="1"), ThreadPoolExecutor(2) as pool:
-        results = list(pool.map(lambda game: train(ATARI(game), first), ATARI_100K))
+        results = list(pool.map(lambda game: train(flags.format(game), first), ATARI_100K))
     rows = []
     for ours, (chance, human, rainbow) in zip(results, ATARI_100K.values()):
         rows.append([(x - chance) / (human - chance) for x in (ours.score, rainbow)])
@@ -269,6 +247,13 @@ def peer_pong_speed(seed: int) -> float:
     began = time.perf_counter()
     model.learn(10**9, lambda *_: time.perf_counter() < began + 25, reset_num_timesteps=False)
     return (model.num_timesteps - 400) / (time.perf_counter() - began)
+
+
+def in_reference_minutes(flags: str, minutes: float, seeds: int, first: int) -> None:
+    """The budget is for a machine whose yardstick is 60, so a faster one gets less time."""
+    speed = child(peer_pong_speed, first)[1]
+    print(f"The yardstick is {speed:.0f} steps a second.")
+    runs(f"--algo dqn {flags} --minutes {minutes * 60 / speed:.2f}", seeds, first)
 
 
 # == Lessons ==
@@ -366,7 +351,8 @@ PARTS: dict[str, Callable[[int], object]] = {  # each is given the first seed
     "frozen-lake": frozen_lake,
     "desktop-chance": desktop_chance,
     "yardstick": lambda first: print(f"{child(peer_pong_speed, first)[1]:.0f} steps a second"),
-    "recipes": recipes,
+    "pong": partial(in_reference_minutes, "--env PongNoFrameskip-v4 --stop-at 18", 15, 3),
+    "mario": partial(in_reference_minutes, "--env SuperMarioBros-1-1-v0", 20, 1),
     "atari-100k": atari_100k,
     **{name: partial(script, name) for name in SCRIPTS},
     "tries": tries,
