@@ -54,7 +54,7 @@ def metrics(run: Path) -> list[dict[str, str]]:
 class Trained(NamedTuple):
     seconds: float
     run: Path  # which stays under runs/
-    score: float  # of its closing episodes
+    score: float  # of its closing episodes, or NaN if there was no time for them
 
 
 def train(flags: str, seed: int) -> Trained:
@@ -63,7 +63,8 @@ def train(flags: str, seed: int) -> Trained:
     run = Path(tempfile.mkdtemp(prefix="bench-", dir=ROOT / "runs"))
     seconds, out = rlgames("train", *flags.split(), "--seed", seed, "--out", run)
     print(f"{flags} --seed {seed}, {seconds:.1f} s: {out.splitlines()[-2]}", flush=True)
-    return Trained(seconds, run, float(re.findall(r"scored (\S+)", out)[0]))
+    scored = re.search(r"scored (\S+)", out)
+    return Trained(seconds, run, float(scored[1] if scored else "nan"))
 
 
 def score(run: Path, episodes: int) -> float:
