@@ -1337,20 +1337,30 @@ class Rescale(nn.Module):
         self.centre = nn.Buffer(seen.mean(0))
         self.spread = nn.Buffer(spread)
         self.soft_clip = soft_clip
-        self.fade = 0.0
-        self.stack = 1
-        self.shift = 0
 
     def forward(self, obs: Tensor) -> Tensor:
         inputs = obs.to(self.centre.dtype, copy=True).sub_(self.centre).div_(self.spread).float()
         if self.soft_clip:
             clipped = inputs.clamp(-4, 4)
             inputs = clipped + (inputs - clipped).abs().log1p().copysign(inputs)
-        if self.fade:
-            frames = inputs.unflatten(1, (self.stack, -1))  # a view: (batch, stack, channels, ...)
-            frames -= self.fade * frames.mean(1, keepdim=True)
-        if self.shift and torch.is_grad_enabled():  # for speed, eight groups each move as one
-            moves = torch.randint(-self.shift, self.shift + 1, (8, 2)).tolist()
+        return inputs
+
+
+class RescalePictures(Rescale):
+    """Also fades and shifts them."""
+
+    def __init__(self, config: Config, seen: Tensor) -> None:
+        super().__init__(seen, config.soft_clip, "pixels" in config.kinds)
+        self.config = config
+
+    def forward(self, obs: Tensor) -> Tensor:
+        config = self.config
+        inputs = super().forward(obs)
+        if config.fade and config.stack > 1:  # one frame shows no motion
+            frames = inputs.unflatten(1, (config.stack, -1))  # a view: (batch, stack, ...)
+            frames -= config.fade * frames.mean(1, keepdim=True)
+        if config.shift and torch.is_grad_enabled():  # for speed, eight groups each move as one
+            moves = torch.randint(-config.shift, config.shift + 1, (8, 2)).tolist()
             groups = zip(inputs.chunk(8), moves)
             inputs = torch.cat([nn.functional.pad(g, (x, -x, y, -y)) for g, (x, y) in groups])
         return inputs
@@ -1365,14 +1375,11 @@ def dense(inputs: int, width: int) -> nn.Module:
 
 
 def make_encoder(config: Config, seen: Tensor) -> nn.Module:
-    rescale = Rescale(seen, config.soft_clip, "pixels" in config.kinds)
     if config.encoder == "dense":
+        rescale = Rescale(seen, config.soft_clip, "pixels" in config.kinds)
         return nn.Sequential(rescale, dense(seen[0].numel(), config.hidden))
     if seen.ndim != 4:
         raise UserError(f"--encoder {config.encoder} needs a picture. Leave it out.")
-    rescale.fade = config.fade if config.stack > 1 else 0  # one frame shows no motion
-    rescale.stack = config.stack
-    rescale.shift = config.shift
     layers = nn.Sequential()
     activation = nn.ELU if config.encoder == "a3c" else nn.ReLU
     for outputs, kernel, stride in CONVOLUTIONS[config.encoder]:
@@ -1392,7 +1399,7 @@ def make_encoder(config: Config, seen: Tensor) -> nn.Module:
         layers.append(dense(features, config.hidden))
     else:
         layers.extend([nn.Flatten(), nn.Linear(features, config.hidden), activation()])
-    return nn.Sequential(rescale, layers)
+    return nn.Sequential(RescalePictures(config, seen), layers)
 
 
 def unpack(config: Config, obs: Tensor) -> tuple[Tensor, Tensor]:
@@ -3599,6 +3606,7 @@ class Judge:
         self.best: Any = None  # the best policy so far...
         self.record: list[Episode] = []  # ...and its episodes, in the game as it is today
         self.solved = False
+        self.quick = 4 if config.slow else 5  # the episodes of a quick look
         self.cost = 0  # the steps that the latest look has played
         self.seconds = 1e-9  # that each of the latest episodes took
 
@@ -3618,27 +3626,31 @@ class Judge:
         return episodes
 
     def test(self, policy: Policy) -> list[Episode]:
-        """The episodes that count for this policy."""
+        """A quick look, and if that reaches the goal, the long test."""
         self.cost = 0
-        quick, long = (4, 20) if self.config.slow else (5, 40)
-        episodes = self.play(policy, quick)
+        long = 20 if self.config.slow else 40
+        episodes = self.play(policy, self.quick)
         if self.clears(episodes, 0):
             episodes = self.play(policy, 20) or episodes
             for more in [] if self.config.slow else [20, 40, 80]:  # while they may solve it
                 if self.clears(episodes, 1) and (more < long or not self.clears(episodes, 3)):
                     episodes += self.play(policy, more)
             self.solved = len(episodes) >= long and self.clears(episodes, 3)
-        if self.solved:
-            return episodes
+        return episodes
+
+    def beats_best(self, policy: Policy, episodes: list[Episode]) -> bool:
+        """In a near tie, whichever is ahead plays more, which adds to its episodes."""
         if self.best and not self.record:  # the run was resumed, and its game may have changed
-            self.record = self.play(self.best, quick)
+            self.record = self.play(self.best, self.quick)
+            if not self.record:  # there was no time
+                return False
         lead = rank(episodes)[1] - rank(self.record)[1]
         if abs(lead) < 2 * math.hypot(standard_error(episodes), standard_error(self.record)):
             if rank(episodes) < rank(self.record):
-                self.record += self.play(self.best, quick)
+                self.record += self.play(self.best, self.quick)
             elif len(episodes) < len(self.record):
-                episodes += self.play(policy, 2 * quick)
-        return episodes
+                episodes += self.play(policy, 2 * self.quick)
+        return rank(episodes) >= rank(self.record)
 
     def look(self, policy: Policy, latest: deque, folder: Path) -> dict:
         """Judge a policy, and keep it if it is the best. Returns its columns of metrics.csv."""
@@ -3648,8 +3660,7 @@ class Judge:
             wins = (len(episodes), rank(episodes)) >= (len(self.record), rank(self.record))
         else:
             episodes = self.test(policy)
-            no_time = self.best and not self.record  # to judge the best of a resumed run again
-            wins = self.solved or (rank(episodes) >= rank(self.record) and not no_time)
+            wins = self.solved or self.beats_best(policy, episodes)
         if not episodes:
             return {}
         if wins:
