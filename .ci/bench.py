@@ -51,10 +51,14 @@ def metrics(run: Path) -> list[dict[str, str]]:
     return list(csv.DictReader((run / "metrics.csv").read_text().splitlines()))
 
 
+def score(run: Path, episodes: int) -> float:
+    return json.loads(rlgames("eval", run, "--json", "--episodes", episodes)[1])["mean"]
+
+
 class Trained(NamedTuple):
     seconds: float
     run: Path  # which stays under runs/
-    score: float  # of its closing episodes, or NaN if there was no time for them
+    score: float  # of its closing episodes, which eval plays if the run had no time for them
 
 
 def train(flags: str, seed: int) -> Trained:
@@ -62,13 +66,11 @@ def train(flags: str, seed: int) -> Trained:
     (ROOT / "runs").mkdir(exist_ok=True)
     run = Path(tempfile.mkdtemp(prefix="bench-", dir=ROOT / "runs"))
     seconds, out = rlgames("train", *flags.split(), "--seed", seed, "--out", run)
-    print(f"{flags} --seed {seed}, {seconds:.1f} s: {out.splitlines()[-2]}", flush=True)
-    scored = re.search(r"scored (\S+)", out)
-    return Trained(seconds, run, float(scored[1] if scored else "nan"))
-
-
-def score(run: Path, episodes: int) -> float:
-    return json.loads(rlgames("eval", run, "--json", "--episodes", episodes)[1])["mean"]
+    print(f"{flags} --seed {seed}, {seconds:.1f} s, {run.name}: {out.splitlines()[-2]}", flush=True)
+    if scored := re.search(r"scored (\S+)", out):
+        return Trained(seconds, run, float(scored[1]))
+    print(f"    eval scores {(late := score(run, 8)):.4g}")
+    return Trained(seconds, run, late)
 
 
 # == Agents ==
@@ -191,6 +193,7 @@ def run_race(name: str, first: int) -> None:
 
 # == Atari and Mario ==
 
+PONG = "PongNoFrameskip-v4"
 # The scores of random play, a human and data-efficient Rainbow (van Hasselt et al., 2019).
 ATARI_100K = {
     "Alien": (227.8, 7127.7, 739.9),
@@ -240,7 +243,7 @@ def peer_pong_speed(seed: int) -> float:
     from stable_baselines3.common.env_util import make_atari_env
     from stable_baselines3.common.vec_env import VecFrameStack
 
-    game = VecFrameStack(make_atari_env("PongNoFrameskip-v4", seed=seed), 4)
+    game = VecFrameStack(make_atari_env(PONG, seed=seed), 4)
     settings: Any = {"exploration_initial_eps": 0.01, "exploration_final_eps": 0.01, "seed": seed}
     settings |= {"buffer_size": 100_000, "learning_starts": 200, "target_update_interval": 1000}
     model = sb3.DQN("CnnPolicy", game, batch_size=32, train_freq=4, device="cpu", **settings)
@@ -250,11 +253,24 @@ def peer_pong_speed(seed: int) -> float:
     return (model.num_timesteps - 400) / (time.perf_counter() - began)
 
 
-def in_reference_minutes(flags: str, minutes: float, seeds: int, first: int) -> None:
-    """The budget is for a machine whose yardstick is 60, so a faster one gets less time."""
+def yardstick(first: int) -> float:
     speed = child(peer_pong_speed, first)[1]
-    print(f"The yardstick is {speed:.0f} steps a second.")
-    runs(f"--algo dqn {flags} --minutes {minutes * 60 / speed:.2f}", seeds, first)
+    print(f"The yardstick is {speed:.0f} steps a second.", flush=True)
+    return speed
+
+
+def reference_minutes(minutes: float, first: int) -> str:
+    """The budget is for a machine whose yardstick is 60, so a faster one gets less time."""
+    return f"--minutes {minutes * 60 / yardstick(first):.2f}"
+
+
+def pong(first: int) -> None:
+    runs(f"--algo dqn --env {PONG} --stop-at 18 {reference_minutes(15, first)}", 3, first)
+
+
+def mario(first: int) -> None:
+    run = train(f"--algo dqn --env SuperMarioBros-1-1-v0 {reference_minutes(20, first)}", first).run
+    print(f"    the flag in {json.loads(rlgames('eval', run, '--json')[1])['completed']} of 20")
 
 
 # == Lessons ==
@@ -351,9 +367,9 @@ PARTS: dict[str, Callable[[int], object]] = {  # each is given the first seed
     **{name: partial(runs, *row) for name, row in RUNS.items()},
     "frozen-lake": frozen_lake,
     "desktop-chance": desktop_chance,
-    "yardstick": lambda first: print(f"{child(peer_pong_speed, first)[1]:.0f} steps a second"),
-    "pong": partial(in_reference_minutes, "--env PongNoFrameskip-v4 --stop-at 18", 15, 3),
-    "mario": partial(in_reference_minutes, "--env SuperMarioBros-1-1-v0", 20, 1),
+    "yardstick": yardstick,
+    "pong": pong,
+    "mario": mario,
     "atari-100k": atari_100k,
     **{name: partial(script, name) for name in SCRIPTS},
     "tries": tries,
