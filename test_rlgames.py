@@ -1435,22 +1435,37 @@ class SecondDevice(torch.overrides.TorchFunctionMode):
         return result
 
 
-@each(
+ON_A_GPU = each(
     "algo, game, more",
     [
         ("reinforce", Quiz, {}),
         ("dqn", quiz(seen=PICTURE, show=spot), dict(bins=11, shift=1, prioritized=True)),
-        ("ppo", one_room(lambda *_: 1, actions=Box(0, 1), dies=False), dict(rollout=4)),
+        ("ppo", one_room(lambda _, a: a[0], actions=Box(0, 1), dies=False), dict(rollout=4)),
         pytest.param("rbi", Quiz, dict(lstm=True), marks=slow),
         pytest.param("a3c", Quiz, {}, marks=slow),
     ],
 )
+
+
+@ON_A_GPU
 def test_every_agent_trains_saves_and_resumes_on_a_simulated_gpu(algo, game, more, monkeypatch):
     with SecondDevice(monkeypatch) as gpu:
         run = train(algo, game, steps=128, device="mps", **more)
         rl.train(resume=run, env=game, steps=256)
     assert (gpu.updates > 0) == (algo != "a3c") and metrics(run)[-1]["step"] >= 256
     assert rl.evaluate_run(run, env=game, episodes=1)["lengths"] == [1]  # on the CPU
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@ON_A_GPU
+def test_every_agent_learns_on_a_real_gpu_and_its_run_moves_to_the_cpu_and_back(algo, game, more):
+    run = train(algo, game, device="cuda", **more)
+    assert config_json(run)["device_used"] == ("cpu" if algo == "a3c" else "cuda:0")
+    for device in "cpu", "cuda":
+        steps = metrics(run)[-1]["step"] + 256
+        rl.train(resume=run, env=game, steps=steps, device=device)
+        assert metrics(run)[-1]["step"] >= steps
+    assert score(run, game) > 0.8
 
 
 # == Evaluation ==
