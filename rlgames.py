@@ -479,7 +479,7 @@ def pixel_env(env_id: str, seed: int, **options: Any) -> gym.Env:
 
 
 # Try: python rlgames.py extract dqn; python dqn.py --env ALE/MsPacman-v5 --steps 28000
-# takes about ten minutes on one core. Our one run ended at a score of 965, where random play gets
+# takes five or ten minutes on one core. Our run ended at a score of 644, where random play gets
 # 260. Add --record pacman.gif to see it play. The paper trained for 50 million steps.
 
 
