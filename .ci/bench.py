@@ -225,11 +225,19 @@ ATARI_100K = {
 }
 
 
-def atari_100k(first: int) -> None:
-    """Two games at once, each on one core."""
-    flags = "--algo dqn --env {}NoFrameskip-v4 --steps 100000 --eval-every 1e9"
+def for_100k(jobs: list[tuple[str, str, int]]) -> list[Trained]:
+    """Each is a game, more flags and a seed. Two run at once, each on one core."""
+    flags = "--algo dqn --env {}NoFrameskip-v4 --steps 100000 --eval-every 1e9 {}".format
     with patch.dict(os.environ, OMP_NUM_THREADS="1"), ThreadPoolExecutor(2) as pool:
-        results = list(pool.map(lambda game: train(flags.format(game), first), ATARI_100K))
+        return list(pool.map(lambda job: train(flags(job[0], job[1]), job[2]), jobs))
+
+
+def fading(first: int) -> None:
+    for_100k([*itertools.product(["Pong", "Boxing"], ["", "--fade 0"], range(first, first + 3))])
+
+
+def atari_100k(first: int) -> None:
+    results = for_100k([(game, "", first) for game in ATARI_100K])
     rows = []
     for ours, (chance, human, rainbow) in zip(results, ATARI_100K.values()):
         rows.append([(x - chance) / (human - chance) for x in (ours.score, rainbow)])
@@ -370,6 +378,7 @@ PARTS: dict[str, Callable[[int], object]] = {  # each is given the first seed
     "yardstick": yardstick,
     "pong": pong,
     "mario": mario,
+    "fading": fading,
     "atari-100k": atari_100k,
     **{name: partial(script, name) for name in SCRIPTS},
     "tries": tries,
