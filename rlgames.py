@@ -3706,8 +3706,8 @@ class WithBars(gym.ObservationWrapper):
         frame = channels_last(np.asarray(drawn)).squeeze()
         if frame.dtype.kind == "f" and frame.max() <= 1:
             frame = 255 * frame
-        picture = Image.fromarray(frame.astype(np.uint8, copy=False))
-        picture = ImageOps.contain(picture, (360, 360), Image.Resampling.BOX).convert("RGB")
+        picture = Image.fromarray(frame.astype(np.uint8, copy=False)).convert("RGB")
+        picture = ImageOps.contain(picture, (360, 360), Image.Resampling.BOX)
         top = picture.height
         picture = picture.crop((0, 0, picture.width, top + 90))  # which adds a black strip
         pen = ImageDraw.Draw(picture)
