@@ -51,8 +51,8 @@ def metrics(run: Path) -> list[dict[str, str]]:
     return list(csv.DictReader((run / "metrics.csv").read_text().splitlines()))
 
 
-def score(run: Path, episodes: int) -> float:
-    return json.loads(rlgames("eval", run, "--json", "--episodes", episodes)[1])["mean"]
+def evaluated(run: Path, episodes: int) -> dict:
+    return json.loads(rlgames("eval", run, "--json", "--episodes", episodes)[1])
 
 
 class Trained(NamedTuple):
@@ -69,7 +69,8 @@ def train(flags: str, seed: int) -> Trained:
     print(f"{flags} --seed {seed}, {seconds:.1f} s, {run.name}: {out.splitlines()[-2]}", flush=True)
     if scored := re.search(r"scored (\S+)", out):
         return Trained(seconds, run, float(scored[1]))
-    print(f"    eval scores {(late := score(run, 8)):.4g}")
+    late = evaluated(run, 8)["mean"]
+    print(f"    eval scores {late:.4g}")
     return Trained(seconds, run, late)
 
 
@@ -97,7 +98,8 @@ def runs(flags: str, seeds: int, first: int) -> None:
 def frozen_lake(first: int) -> None:
     """The goal is so near the best possible score that 20 episodes say little."""
     for seed in range(first, first + 3):
-        print("2,000 episodes:", score(train("--algo dqn --env FrozenLake-v1", seed).run, 2000))
+        run = train("--algo dqn --env FrozenLake-v1", seed).run
+        print("2,000 episodes:", evaluated(run, 2000)["mean"])
 
 
 def random_scores(name: str, seed: int) -> list[float]:
@@ -278,7 +280,7 @@ def pong(first: int) -> None:
 
 def mario(first: int) -> None:
     run = train(f"--algo dqn --env SuperMarioBros-1-1-v0 {reference_minutes(20, first)}", first).run
-    print(f"    the flag in {json.loads(rlgames('eval', run, '--json')[1])['completed']} of 20")
+    print(f"    the flag in {evaluated(run, 20)['completed']} of 20")
 
 
 # == Lessons ==
