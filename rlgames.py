@@ -2,17 +2,25 @@
 
     python rlgames.py train --algo dqn
 
-The file is also a book, and a chapter's code uses only what stands above it. Part I is a whole
-short course: five algorithms, each one function. Nobody has to read further to use them:
+The file is also a book. Part I is a whole short course: five algorithms, each one function. To use
+one in your homework, `python rlgames.py extract dqn --plain` writes it as a script. The later parts
+are what `train` runs. To find a chapter, search for its name after "# == ".
 
-    python rlgames.py extract dqn --plain
-
-writes one as a script for your homework. To find a chapter, search for its name after "# == ".
+    to understand           read the lesson      and then what `train` adds
+    double DQN              DQN                  The replay, Double DQN
+    the replay buffer       Prioritized replay   The replay, Aids for DQN
+    REINFORCE               REINFORCE            Action heads
+    A3C                     A3C                  Actor-critics
+    PPO                     PPO                  Actor-critics, PPO on rollouts
+    environment wrappers    Pixels               The list of wrappers
+    what a run does                              Training
+    the command line                             Settings, Command line
 
     I.   The course    The problem, Setting up, Q-learning, DQN, Prioritized replay, Pixels,
                        REINFORCE, A3C, PPO, Running a lesson
-    II.  Agents        Settings, Processes, Parallel environments, Networks, The replay, Double DQN,
-                       Action heads, Actor-critics, PPO on rollouts, RBI, Presets
+    II.  Agents        Parallel environments, Networks, The replay, Double DQN, Aids for DQN,
+                       Action heads, Actor-critics, PPO on rollouts, RBI, Encoders, The optimiser,
+                       Processes, Settings, Presets
     III. Environments  Observations, Scores and shaping, Atari, Mario, Making environments,
                        Kinds of game, Random play
     IV.  Running       Files, Policies, Starting a run, Evaluation, Recordings, Charts and tables,
@@ -23,6 +31,8 @@ writes one as a script for your homework. To find a chapter, search for its name
 
 A comment such as (batch, actions) gives a tensor's shape.
 """
+
+from __future__ import annotations
 
 __version__ = "0.2.0"
 __all__ = [
@@ -1162,14 +1172,18 @@ def ppo_script() -> None:
 #             while True:
 #                 step = envs.step(actions)        # which state.network chose for obs
 #                 state.steps += config.copies     # the budget is counted in these
-#                 state.optimiser.descend(loss, state.steps)
+#                 state.optimiser.descend(loss, state.steps)    # one gradient step
 #                 yield step.episodes, {"loss": loss.item()}    # each number becomes a curve
+#
+# Where a plain agent has arguments, these have one `config`, which never changes. `config.gamma` is
+# the flag --gamma, and the chapter Settings explains each. What does change is in `state`: the
+# network, the optimiser and the count of steps, which are saved so that a run can go on later.
 #
 #     to add            write
 #     an agent          its loop, and a row of AGENTS (in the chapter Presets)
 #     a kind of game    a row of KINDS (in the chapter Kinds of game)
 #     their defaults    a row of PRESETS
-#     a flag            a field of Settings, with its help below it
+#     a flag            a field in the chapter Settings
 
 import math
 import multiprocessing
@@ -1180,7 +1194,6 @@ import time
 import types
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from queue import Empty
 from typing import Annotated, Literal, NamedTuple
@@ -1188,7 +1201,7 @@ from typing import Annotated, Literal, NamedTuple
 import psutil
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import CloudpickleWrapper
-from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat
 from torch.optim.adamw import adamw
 
 Array = np.ndarray
@@ -1202,731 +1215,188 @@ class OutOfTime(Exception):
     """The time that --minutes allows is over."""
 
 
-# == Settings =====================================================================================
-#
-# Where a plain agent has arguments, these agents have one `config`, which never changes in mid-run.
-# `Settings` is an index, so skip it now, and come back to look a name up. Each is also a flag and a
-# keyword of `train`, whose default the chapter Presets may replace. Do read `Config`, below it.
-
-
-def listed(text: object) -> object:
-    return text.split(",") if isinstance(text, str) else text
-
-
-def points(schedule: object) -> object:
-    """Read "0:1,5000:0.05" as pairs. A lone number holds from step 0."""
-    if isinstance(schedule, list | tuple):
-        return schedule
-    return [f"0:{point}".split(":")[-2:] for point in str(schedule).split(",")]
-
-
-def path_as_text(path: object) -> object:
-    return os.fspath(path) if isinstance(path, os.PathLike) else path
-
-
-Share = Annotated[float, Field(ge=0, le=1)]
-Amount = Annotated[FiniteFloat, Field(ge=0)]
-Positive = Annotated[Amount, Field(gt=0)]
-Natural = Annotated[int, Field(ge=0), BeforeValidator(float)]  # so that 1e5 is read too
-Count = Annotated[Natural, Field(ge=1)]
-
-
-class Settings(BaseModel, frozen=True, defer_build=True):
-    # These change nothing that is learned, so a resumed run may change them.
-    steps: Count | None = 1_000_000
-    """the budget, in steps over all parallel environments"""
-    minutes: Positive | None = None
-    """a budget in time, for this command (with --seeds, for each seed)"""
-    stop_at: float | None = None
-    """the goal, if not the game's registered threshold; inf trains on"""
-    device: str = "auto"
-    """cpu, cuda, cuda:N or mps; auto takes cuda, unless the network is small and dense"""
-    label: str | None = None
-    """what plots and tables call this experiment"""
-    log: Annotated[list[Literal["tensorboard", "wandb", "notebook"]], BeforeValidator(listed)] = []
-    """also log to tensorboard, wandb or notebook"""
-    render: bool = False
-    """play an episode in a window after each evaluation"""
-    eval_every: Count | None = None
-    """steps between evaluations; left out, the wait grows with the run"""
-    eval_episodes: Count | None = None
-    """episodes in each evaluation; left out, a few, and more where that decides something"""
-    snapshot_every: Natural = 0
-    """if not 0, keep the policy at step 0 and every N steps, in RUN/snapshots"""
-
-    seed: Natural = 0
-    """the same seed gives the same scores on a CPU, unless workers race"""
-    preset: Literal["classic"] | None = None
-    """classic: the textbook's settings, with our own aids off"""
-    env_args: dict = {}
-    """KEY=VALUE: a keyword argument of the game; repeatable"""
-
-    # What the agent sees, and how it is paid
-    crop: Annotated[tuple[Natural, Natural, Natural, Natural], BeforeValidator(listed)] = (
-        0,
-        0,
-        0,
-        0,
-    )
-    """pixels to cut from a picture's edges, as top,bottom,left,right"""
-    resize: Natural = 0
-    """if not 0, shrink a picture to at most N by N"""
-    grey: bool = False
-    """take the colour out of a picture"""
-    show_action: bool = False
-    """draw the last action into the top row of each frame"""
-    skip: Count = 1
-    """frames of the game for each step"""
-    stack: Count = 1
-    """the latest frames that make up an observation"""
-    masks: bool | None = None
-    """keep to the game's action mask, which is done if it offers one"""
-    noops: Natural = 0
-    """wait for up to N frames at the start, so that episodes differ"""
-    fire: bool = False
-    """press FIRE at the start of each life"""
-    actions: Literal["right", "simple", "complex", "full"] = "right"
-    """Mario's moves: right (5), simple (7), complex (12) or full (14)"""
-    shaping: Literal["score", "progress"] | None = None
-    """pay Mario for score or for progress"""
-    stuck: Count = 40
-    """end Mario's episode after N steps with no progress"""
-    life_ends: bool = False
-    """for learning, a lost life is terminal (the game must report info["lives"])"""
-    life_reward: FiniteFloat = 0.0
-    """for learning, the reward for a lost life"""
-    clip_rewards: bool = False
-    """for learning, hold each reward between -1 and 1"""
-    reward_scale: Positive | None = None
-    """for learning, multiply each reward by this; left out, their unit is measured"""
-    episode_cap: Count | None = None
-    """cut episodes at N steps, in place of the game's own time limit"""
-    idle_cap: Natural = 0
-    """if not 0, cut an episode after N steps with no reward"""
-    score_cap: FiniteFloat | None = None
-    """cut an episode once it has this score"""
-
-    # Every agent
-    copies: Count = 8
-    """parallel environments: copies of the game, played side by side"""
-    gamma: Share = 0.99
-    """the discount: what a reward is worth one step earlier"""
-    lr: Positive = 2e-3
-    """Adam's learning rate"""
-    lr_decay: Natural = 0
-    """if not 0, lr falls as 1/step after N steps, down to a twentieth"""
-    weight_decay: Amount = 0.0
-    """each update also shrinks the weights, by this share times lr"""
-    encoder: Literal["dense", "light", "fine", "nature", "a3c"] = "dense"
-    """dense; or for pictures light, fine, nature (the DQN paper's) or a3c"""
-    hidden: Count = 64
-    """the width of the network's hidden layers"""
-    lstm: bool = False
-    """add an LSTM, for games whose observation is not the whole state"""
-    fade: Share = 0.0
-    """dim by this share whatever stands still in a stack of pictures"""
-    shift: Natural = 0
-    """for learning, move pictures by up to N pixels at random"""
-    init_from: Annotated[str | None, BeforeValidator(path_as_text)] = None
-    """start from this run's best weights, in the layers where they fit"""
-    batch_size: Count = 128
-    """transitions in one gradient step"""
-    actors: Count = 1
-    """worker processes, each with its own environments"""
-    rollout: Count = 8
-    """steps that each environment plays with the same weights"""
-
-    # Agents with a replay
-    replay_size: Count = 100_000
-    """observations that the replay buffer keeps"""
-    warmup: Natural = 500
-    """steps before the first update"""
-    update_every: Count = 8
-    """steps for each update"""
-    n_step: Count = 5
-    """real rewards in a TD target before it bootstraps"""
-    n_step_decay: Natural = 0
-    """if not 0, n falls by one every N steps, until it is 3"""
-    tau: Share = 0.05
-    """how far a soft (Polyak) update moves the target network"""
-    target_every: Natural = 0
-    """if not 0, a hard update instead: a full copy every N steps"""
-    target_acts: bool = False
-    """the policy is the target network, which is steadier"""
-    epsilon: Annotated[list[tuple[Natural, Share]], BeforeValidator(points)] = [
-        (0, 1),
-        (8000, 0.05),
-    ]
-    """the chance of a random action, as step:chance,step:chance"""
-    epsilon_decay: Natural = 0
-    """if not 0, epsilon falls from its first chance to its last as exp(-step/N)"""
-    double: bool = True
-    """let the online network choose the next action, and the target network value it"""
-    dueling: bool = True
-    """learn Q as a state's value plus each action's advantage"""
-    gap: Share = 0.0
-    """advantage learning: at 0.5, the best action's lead in Q doubles"""
-    bins: Natural = 0
-    """if above 1, learn each Q as a histogram with N bins"""
-    value_limit: Positive | None = None
-    """the return of the last bin; left out, the most that gamma allows"""
-    prioritized: bool = False
-    """replay more often the transitions with large TD errors"""
-    alpha: Share = 0.6
-    """how much priorities count: 0 draws all transitions alike"""
-    beta: Share = 0.4
-    """how much of the priorities' bias is corrected at first"""
-    beta_steps: Natural = 1_000_000
-    """beta rises to 1 while N rows are stored; 0 holds it"""
-
-    # Policy gradients
-    batch_episodes: Count = 16
-    """whole episodes in one update"""
-    normalise: bool = True
-    """give the batch's returns a mean of 0 and a standard deviation of 1"""
-    entropy: Amount = 0.0
-    """the bonus for the policy's entropy, which pays it to explore"""
-    gae_lambda: Share = 1.0
-    """how far GAE trusts real rewards over the critic"""
-    value_scale: Amount = 10.0
-    """the critic's output is multiplied by this, for large returns"""
-    value_weight: Amount = 0.02
-    """how much the critic's squared error counts in the loss"""
-    separate: bool = False
-    """give the critic an encoder of its own"""
-    max_grad_norm: Positive | None = None
-    """gradient clipping: a longer gradient is shortened to this"""
-    epochs: Count = 8
-    """passes over each rollout"""
-    clip: Positive = 0.2
-    """PPO's epsilon: how far from 1 it pays to move a probability's ratio"""
-
-    # RBI
-    c_min: Share = 0.1
-    """an action keeps at least this multiple of its chance under the behaviour"""
-    c_max: Annotated[FiniteFloat, Field(ge=1)] = 2.0
-    """an action gets at most this multiple of that chance"""
-    greedy: Share = 0.1
-    """the share of the policy that goes to the highest Q with no bound"""
-    smoothing: Share = 0.00164
-    """each action's chance gives the others this share, so that none dies out"""
-    ladder: Share = 0.4
-    """the environments' epsilons fall from this to its eighth power"""
-    publish_every: Count = 64
-    """steps between new weights for the actors"""
-    sequence: Count = 8
-    """with --lstm, the steps in a replayed sequence"""
-    burn_in: Natural = 4
-    """with --lstm, the steps before a sequence that refresh the hidden state"""
-
-
-FLAGS = Settings.model_fields
-
-
-class Config(Settings, frozen=True, extra="forbid"):
-    """The settings, and the facts of a run that have no flag."""
-
-    algo: str
-    env: str
-    kinds: list[str] = []  # of game, from the widest to the narrowest
-    shown: list[Count] = []  # the shape of one frame: a vector, or (channels, height, width)
-    numbers: Natural = 0  # how many come beside a picture
-    dtype: Literal["uint8", "float32", "float64"] = "float32"  # of a frame
-    faint: bool = False  # its picture's bytes are so small that shrinking would round them to 0
-    choices: list[Natural] = []  # for each *part* of an action; 0 if it is continuous
-    low: Any = 0  # the lowest action, in the game's own numbers and shape...
-    high: Any = 0  # ...and the highest, if it is continuous
-    adapts_n: bool = False  # n_step becomes 1 where no action has a lasting effect
-    lasting_noise: Share = 0  # the most of a Gaussian's noise that a copy keeps for its next step
-    soft_clip: bool = True  # tame inputs that go far beyond those of random play
-    split: bool = True  # of a Dict or Tuple, see pictures as such and drop text
-    lift_limit: bool = False  # remove the game's own time limit
-    default_cap: Count = 5000  # the steps of an episode, if nothing else limits them
-    highest_value: float = 30  # the default for value_limit
-    details: list[str] = []  # what to keep of an episode's last `info`
-    eval_pace: Count = 10_000  # the shortest wait between evaluations, in steps
-    skips_itself: bool = False  # the kind of game sees to --skip
-    slow: bool = False  # an episode takes long, so evaluation plays few
-    processes: bool = False  # a step takes long, so each environment gets a process
-    real_time: bool = False  # the game does not wait for us, so there is no evaluation
-    one_instance: bool = False  # a process can hold only one copy of the game
-    own_network: bool = False  # the encoder is the user's
-    random_score: float | None = None
-    goal: float | None = None  # the game's registered threshold
-    finished: bool = False  # it was solved, or its budget is spent
-    code: str = ""  # a hash of the source that it ran
-    device_used: str = "cpu"
-    versions: dict = {}
-    format: Literal[3] = 3  # of the run's files
-    rules: int = 3  # the format that the run began in: it keeps that one's preparation and network
-
-    @property
-    def aim(self) -> float | None:
-        """The score that solves the game."""
-        return self.goal if self.stop_at is None else self.stop_at
-
-    def changed(self, **changes: Any) -> "Config":
-        return Config(**dict(self) | changes)
-
-    @property
-    def frame_shape(self) -> list[int]:
-        """The numbers beside a picture and the action mask are *packed* with it, in one vector."""
-        extras = 4 * self.numbers + (sum(self.choices) if self.masks else 0)
-        return [math.prod(self.shown) + extras] if extras else self.shown
-
-    @property
-    def obs_shape(self) -> list[int]:
-        """The latest frames, oldest first, are joined along their first axis."""
-        first, *rest = self.frame_shape
-        return [self.stack * first, *rest]
-
-
-# == Processes ====================================================================================
-#
-# One Python process uses one core. To use more, `workers` runs a generator in each of several
-# processes, and yields what they yield. That is all that the agents need of this chapter, so on a
-# first reading, skip its code.
-
-
-def follow(parent: int) -> None:
-    """Set a new process up. Ctrl-C is its parent's business, and it ends when its parent does."""
-
-    def watch() -> None:
-        with suppress(psutil.Error):
-            psutil.Process(parent).wait()
-        time.sleep(3)  # to save, or to close its game
-        os._exit(1)
-
-    if os.getpid() != parent:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        multiprocessing.set_start_method("spawn", force=True)  # its children do not know joblib's
-        threading.Thread(target=watch, daemon=True).start()
-
-
-@contextmanager
-def script_hidden() -> Iterator[None]:
-    """Or each new process would run the user's script again."""
-    script = sys.modules["__main__"]
-    sys.modules["__main__"] = types.ModuleType("__main__")
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = script
-
-
-def fresh_seed() -> int:
-    return int(torch.randint(2**30, ()))  # from torch, so that one seed fixes everything
-
-
-def work(number: int, parent: int, seed: int, queue: Any, job: Callable, shared: object) -> None:
-    follow(parent)
-    torch.set_num_threads(1)
-    torch.manual_seed(seed + number)
-    try:
-        for result in job()(number, shared):
-            queue.put(result)  # which waits while nobody listens
-    except (UserError, OutOfTime, KeyboardInterrupt) as error:  # these need no traceback
-        queue.put(error)
-
-
-def workers(count: int, job: Callable, shared: object) -> Generator:
-    """Run `job(number, shared)` in processes. Tensors in `shared` are the same memory in all."""
-    queue = multiprocessing.get_context("spawn").Queue(count)
-    # Unlike plain pickling, this wrapper can carry a lambda.
-    copied = CloudpickleWrapper(lambda: job)  # type: ignore[type-var]
-    with script_hidden():
-        arguments = os.getpid(), fresh_seed(), queue, copied, shared
-        team = torch.multiprocessing.spawn(work, arguments, count, join=False)
-    try:
-        while not team.join(0):  # which raises a worker's error
-            with suppress(Empty):
-                if isinstance(result := queue.get(timeout=1), BaseException):
-                    raise result
-                yield result
-    finally:
-        for process in team.processes:
-            process.kill()
-    raise ChildProcessError("the workers' games have called sys.exit")
-
-
 # == Parallel environments ========================================================================
 #
 # A plain agent asks its network about one observation at a time, but a network answers a batch
-# almost as quickly. So from here on an agent plays several *parallel environments*, through one of
-# Gymnasium's vector environments. An environment whose episode ends starts the next one at once.
+# almost as quickly. So from here on an agent plays several *parallel environments*, or *copies* of
+# the game, through one of Gymnasium's vector environments. A copy whose episode ends starts the
+# next one at once. Part III prepares each copy, so that its observation is always one array.
 
 
 class Episode(NamedTuple):
+    """How an episode went. An agent only passes these on, to the run that judges it."""
+
     score: float
     length: int = 0
-    cut: bool = False  # by a cap of ours, which neither the game nor the user has asked for
+    cut: bool = False  # we cut it short, though neither the game nor the user set that time limit
     details: dict = {}  # such as whether Mario reached the flag
     peak: float = 0  # its largest reward, if any was above 0
-    gaining: bool = False  # it was paid, and never fined: had it gone on, it would score no less
-    out_of_time: bool = False  # the clock has cut it
-    seed: int = 0  # in evaluation: the seed that plays it again,
-    value: float = math.nan  # the return that the network predicted at its first step,
-    real_return: float = math.nan  # and the discounted return that came
+    gaining: bool = False  # it had rewards above 0 and none below, so more time would not hurt it
+    false_steps: int = 0  # so many of its last steps mean nothing, since the game had frozen
+    # Only evaluation fills in the rest.
+    out_of_time: bool = False  # the deadline of --minutes cut it short
+    seed: int = 0  # which plays it again
+    value: float = math.nan  # the return that the network predicted at its first step
+    real_return: float = math.nan  # the discounted return that really came
+
+
+# An agent's report: the episodes that have ended since its last one, and any numbers worth a curve.
+Reports = Generator[tuple[list[Episode], dict], None, None]
 
 
 class Step(NamedTuple):
-    """What followed one action in each environment."""
+    """What followed one action in each copy. Every array has a row for each copy."""
 
-    reward: Array  # (copies,), like the other arrays
+    reward: Array
     next_obs: Array  # s': the observation that the action led to
-    terminated: Array  # no later reward counts
+    terminated: Array  # no later reward counts: the game is over, or with --life-ends, a life is
     done: Array  # the episode is over, if only because time ran out (it was *truncated*)
-    obs: Array  # what to act on next: s', or the first observation of a new episode
+    obs: Array  # what to act on next: s', or where it is done, the start of a new episode
     episodes: list[Episode]  # those that are done
 
 
-class OneEpisode(gym.Wrapper):
-    """For REINFORCE and evaluation. After its episode, it waits for a reset with a seed."""
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple:
-        self.waiting = seed is None
-        space: Any = self.observation_space
-        self.obs = 0 * space.low if self.waiting else self.env.reset(seed=seed)[0]
-        return self.obs, {}
-
-    def step(self, action: Any) -> tuple:
-        return (self.obs, 0, False, False, {}) if self.waiting else self.env.step(action)
-
-    def cut_short(self) -> Episode | None:
-        if self.waiting:
-            return None
-        return self.get_wrapper_attr("episode_so_far")(cut=True)._replace(out_of_time=True)
-
-
-def centre_and_radius(config: Config) -> tuple[Array, Array]:
-    """They scale a continuous action of ±1 to its bounds. An unbounded part is not scaled."""
-    low, high = np.array([config.low, config.high], float)
-    bounded = high - low < 1e18  # float32's largest number only says that there is no bound
-    radius = np.where(bounded, (high - low) / 2, 1)
-    return np.where(bounded, low + radius, np.clip(0, low, high)), radius
-
-
-def own_actions(config: Config, chosen: Tensor) -> Array:
-    """A batch of a network's actions, in the game's own numbers."""
-    actions = chosen.cpu().numpy()
-    if actions.ndim == 1:  # a Q network numbers every combination of the parts' choices
-        actions = np.array(np.unravel_index(actions, config.choices)).T
-    actions = actions.reshape(-1, *np.shape(config.low))
-    if all(config.choices):
-        return actions + config.low
-    centre, radius = centre_and_radius(config)
-    low, high = np.array([config.low, config.high], float)
-    return (centre + radius * actions).clip(low, high).astype(np.float32)
-
-
 class Envs:
-    """Parallel environments. Between `send` and `receive`, those in processes play on their own."""
+    """Parallel environments. An agent gets them from `make_envs(copies)`."""
 
     def __init__(
         self,
-        make_env: Callable,
+        make_copy: Callable[[], gym.Env],
         config: Config,
         deadline: float,  # after this time, a step raises OutOfTime
         copies: int,
-        processes: bool = False,
-        one_episode: bool = False,
+        processes: bool = False,  # each copy runs in a process of its own
+        one_episode: bool = False,  # a copy whose episode is done waits for the next `reset`
     ) -> None:
-        parent = os.getpid()
-
         def make() -> gym.Env:
-            if processes:
-                follow(parent)
-            return OneEpisode(make_env()) if one_episode else make_env()
+            return OneEpisode(make_copy()) if one_episode else make_copy()
 
         self.config = config
         self.deadline = deadline
         self.processes = processes
-        vector: Callable = SyncVectorEnv
-        if processes:  # a fork server imports torch once, and then starts each in an instant
-            multiprocessing.set_forkserver_preload(["torch", "gymnasium"])
-            method = "forkserver" if sys.platform == "linux" else "spawn"
-            vector = partial(AsyncVectorEnv, context=method)
-        with script_hidden():  # by default, Gymnasium would pass a reset off as a transition
-            self.vector = vector([make] * copies, autoreset_mode=AutoresetMode.SAME_STEP)
+        self.vector = vector_of(make, copies, processes)  # Gymnasium's; see the chapter Processes
 
     def reset(self, count: float = math.inf) -> Array:
-        """Start an episode in every environment, or in the first `count`."""
-        self.seed = fresh_seed()
+        """Start an episode in every copy, or with `one_episode` only in the first `count`."""
+        first_seed = fresh_seed()
+        self.seeds = range(first_seed, first_seed + self.vector.num_envs)
         self.playing = np.arange(self.vector.num_envs) < count  # until that episode is done
-        seeds = [self.seed + i if plays else None for i, plays in enumerate(self.playing)]
+        seeds = [seed if plays else None for seed, plays in zip(self.seeds, self.playing)]
         return self.vector.reset(seed=seeds)[0]
 
+    def step(self, actions: Tensor) -> Step:
+        self.send(actions)
+        return self.receive()
+
     def send(self, actions: Tensor) -> None:
+        """The first half of a step. Copies in processes now play, while the agent may learn."""
         if time.time() > self.deadline:
             raise OutOfTime
-        self.actions = own_actions(self.config, actions)
+        self.actions = game_actions(self.config, actions)
         if self.processes:
             self.vector.step_async(self.actions)
 
     def receive(self) -> Step:
+        """The second half of a step."""
         results = self.vector.step_wait() if self.processes else self.vector.step(self.actions)
         obs, reward, terminated, truncated, info = results
         done = terminated | truncated
         self.playing = self.playing & ~done
         next_obs = obs.copy()
         episodes = []
-        for i in np.flatnonzero(done):  # Gymnasium keeps an episode's end in `info`
+        for i in done.nonzero()[0]:  # obs[i] is of a new episode, and `info` has the old one's end
             next_obs[i] = info["final_obs"][i]
             episodes.append(info["final_info"]["result"][i])
-        terminated = terminated | info.get("life_lost", False)  # see the wrapper Referee
+        if "life_lost" in info:
+            terminated = terminated | info["life_lost"]
         return Step(reward.astype(np.float32), next_obs, terminated, done, obs, episodes)
 
-    def step(self, actions: Tensor) -> Step:
-        self.send(actions)
-        return self.receive()
-
-    def cut_short(self) -> dict[int, Episode]:
-        """With `one_episode`: end the episodes that are under way, and return each one's."""
-        episodes = self.vector.call("cut_short")
-        self.playing = np.zeros_like(self.playing)
-        return {i: episode for i, episode in enumerate(episodes) if episode}
+    def must_receive(self) -> bool:
+        """Whether the game runs on by the clock, and every copy is ready for its next action."""
+        return self.config.real_time and all(pipe.poll() for pipe in self.vector.parent_pipes)
 
     def close(self) -> None:
         with suppress(EOFError, OSError):  # a process may be gone, or its step may hang
             self.vector.close(timeout=3)
 
 
-Reports = Generator[tuple[list[Episode], dict], None, None]  # with any numbers worth a curve
-
-
 # == Networks =====================================================================================
 #
-# Every network here is an *encoder*, which turns an observation into features, perhaps an LSTM, and
-# then an agent's own *heads*. The encoder adds four things to those of Part I.
+# Every agent's network has three stages. An *encoder* turns an observation into *features*, as all
+# but the last layer of Part I's networks do. An LSTM may add what it remembers of earlier steps.
+# And the agent's own *heads* turn the features into Q-values, a policy or a value.
 #
-# Scaling. A speed of 0.01 may matter as much as a height of 500, yet a new network hardly notices
-# it. Declared bounds are often far too wide to help, so we measure the inputs in random play:
-#
-#     input = (observation − mean) / (2·standard deviation)      which is about ±1
-#
-# An outlier, such as 9999 for "nothing in sight", must not set that scale. And good play sees what
-# random play never did, such as a counter that leaps to 5,000. So beyond ±4, an input grows only as
-# a logarithm does. The pixels of a channel share one scale, a sixth of their range. Their mean is
-# the game's backdrop, and with that taken away, what changes stands out.
-#
-# Fading. Pong's ball is one pale pixel, and the digits of its score are forty bright ones, in each
-# frame of the stack. A network learns first from what is loud. So we may take most of the stack's
-# mean frame away. What moves stays bright, and what stands still is dim but not lost.
-#
-# Shifts. A network that has few pictures learns them by heart, unless each is a little different
-# every time. So where it learns, we may shift them (DrQ: Kostrikov et al., 2021).
-#
-# Light layers. On a laptop the time goes into the network's arithmetic. Frames of 42×42 and a few
-# small convolutions are about a tenth of the work of the Nature network at 84×84.
+# An action may have several *parts*, such as a direction and a jump, and `config.choices` has the
+# number of choices in each: [3, 2]. In a board game some choices are illegal, as when a square is
+# taken. Such a game gives an *action mask*, with a 1 for each legal choice. We append it to the
+# observation, so a replay has the next state's mask too. The heads give each illegal action a
+# hugely negative number: no max picks it, and a softmax turns it into 0.
 
-CONVOLUTIONS = {  # each layer's (channels, kernel, stride)
-    "light": [(16, 6, 3), (32, 3, 2)],
-    "fine": [(16, 4, 2), (32, 4, 2), (32, 3, 2)],  # small strides place a ball better
-    "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],  # Mnih et al., 2015
-    "a3c": [(16, 8, 4), (32, 4, 2)],  # Mnih et al., 2016
-}
-
-
-def without_outliers(seen: Tensor) -> Tensor:
-    """Pull in the values that lie far outside each input's middle half. A value counts once,
-    however often it came, so that a sentinel is an outlier even where it is the usual reading."""
-    ordered = seen.sort(dim=0).values
-    ordered[1:][ordered[1:] == ordered[:-1]] = math.nan
-    low, high = ordered.nanquantile(seen.new_tensor([0.25, 0.75]), dim=0, interpolation="lower")
-    width = high - low
-    farthest = torch.maximum(seen.amax(0) - high, low - seen.amin(0))
-    has_outliers = (width > 0) & (farthest > 20 * width)  # a merely long tail is left as it is
-    reach = torch.where(has_outliers, 3 * width, math.inf)
-    return seen.clamp(low - reach, high + reach)
-
-
-class Rescale(nn.Module):
-    """Measures a batch of observations from random play, and scales all later ones alike."""
-
-    def __init__(self, seen: Tensor, soft_clip: bool, pixels: bool = False) -> None:
-        super().__init__()
-        if soft_clip and not pixels:  # which tames the outliers when they come
-            seen = without_outliers(seen)
-        span = seen.amax(0) - seen.amin(0)
-        spread = torch.maximum(2 * seen.std(0), span / 10)  # a rare event stays within ±10
-        if pixels:
-            spread[:] = span.amax((1, 2), keepdim=True) / 6
-        spread[spread == 0] = spread.max() if pixels and spread.any() else 1
-        self.centre = nn.Buffer(seen.mean(0))
-        self.spread = nn.Buffer(spread)
-        self.soft_clip = soft_clip
-
-    def forward(self, obs: Tensor) -> Tensor:
-        inputs = obs.to(self.centre.dtype, copy=True).sub_(self.centre).div_(self.spread).float()
-        if self.soft_clip:
-            clipped = inputs.clamp(-4, 4)
-            inputs = clipped + (inputs - clipped).abs().log1p().copysign(inputs)
-        return inputs
-
-
-class RescalePictures(Rescale):
-    """Also fades and shifts them."""
-
-    def __init__(self, config: Config, seen: Tensor) -> None:
-        super().__init__(seen, config.soft_clip, "pixels" in config.kinds)
-        self.config = config
-
-    def forward(self, obs: Tensor) -> Tensor:
-        config = self.config
-        inputs = super().forward(obs)
-        if config.fade and config.stack > 1:  # one frame shows no motion
-            frames = inputs.unflatten(1, (config.stack, -1))  # a view: (batch, stack, ...)
-            frames -= config.fade * frames.mean(1, keepdim=True)
-        if config.shift and torch.is_grad_enabled():  # for speed, eight groups each move as one
-            moves = torch.randint(-config.shift, config.shift + 1, (8, 2)).tolist()
-            groups = zip(inputs.chunk(8), moves)
-            inputs = torch.cat([nn.functional.pad(g, (x, -x, y, -y)) for g, (x, y) in groups])
-        return inputs
-
-
-def dense(inputs: int, width: int) -> nn.Module:
-    """Two layers. LayerNorm keeps the size of their features from drifting."""
-    layers = nn.Sequential(nn.Flatten())
-    for size in inputs, width:
-        layers.extend([nn.Linear(size, width), nn.LayerNorm(width), nn.ReLU()])
-    return layers
-
-
-def make_encoder(config: Config, seen: Tensor) -> nn.Module:
-    if config.encoder == "dense":
-        rescale = Rescale(seen, config.soft_clip, "pixels" in config.kinds)
-        return nn.Sequential(rescale, dense(seen[0].numel(), config.hidden))
-    if seen.ndim != 4:
-        raise UserError(f"--encoder {config.encoder} needs a picture. Leave it out.")
-    layers = nn.Sequential()
-    activation = nn.ELU if config.encoder == "a3c" else nn.ReLU
-    for outputs, kernel, stride in CONVOLUTIONS[config.encoder]:
-        channels, *sides = layers(seen[0]).shape
-        if min(sides) < 2 * kernel:  # a small grid has no detail to spare
-            kernel = min(3, *sides)
-            stride = 1
-        # Without padding, a stride that does not come out even would miss the last rows.
-        needed = [((kernel - side) % stride + 1) // 2 for side in sides]
-        padding: Any = needed if config.rules > 1 else 0
-        layers.append(nn.Conv2d(channels, outputs, kernel, stride, padding))
-        layers.append(activation(inplace=True))
-    features = layers(seen[0]).numel()
-    if config.encoder == "fine":  # the features' size then holds still, however full the picture
-        layers.extend([nn.Flatten(), nn.LayerNorm(features, elementwise_affine=False)])
-    if config.encoder in ("light", "fine"):  # a second dense layer relates far-apart things
-        layers.append(dense(features, config.hidden))
-    else:
-        layers.extend([nn.Flatten(), nn.Linear(features, config.hidden), activation()])
-    return nn.Sequential(RescalePictures(config, seen), layers)
-
-
-def unpack(config: Config, obs: Tensor) -> tuple[Tensor, Tensor]:
-    """From a batch of observations: the stack of what is shown, and the numbers beside it."""
-    frames = obs.reshape(len(obs), config.stack, -1)
-    size = math.prod(config.shown)
-    shown = frames[..., :size].reshape(len(obs), -1, *config.shown[1:])
-    # Each number came as its four bytes, so that a picture could stay in bytes.
-    numbers = frames[..., size : size + 4 * config.numbers].flatten(1).to(torch.uint8, copy=True)
-    return shown, numbers.view(torch.float32) if config.numbers else numbers
-
-
-class Unpacking(nn.Module):
-    """The encoder for packed observations. A last layer joins a picture's features and numbers."""
-
-    def __init__(self, config: Config, encoder: nn.Module, width: int, numbers: Tensor) -> None:
-        super().__init__()
-        self.config = config
-        self.encoder = encoder
-        if config.numbers:
-            self.rescale = Rescale(numbers, soft_clip=True)
-            self.numbers = dense(numbers.shape[1], 64)
-            self.join = nn.Sequential(nn.Linear(width + 64, width), nn.LayerNorm(width), nn.ReLU())
-
-    def forward(self, obs: Tensor) -> Tensor:
-        shown, numbers = unpack(self.config, obs)
-        features = self.encoder(shown)
-        if not self.config.numbers:
-            return features
-        return self.join(torch.cat([features, self.numbers(self.rescale(numbers))], 1))
-
-
-# In a board game a square may be taken. Such a game gives an *action mask*, with a 1 for each legal
-# choice. It is the end of the observation, so a replay has the next state's mask too. The heads
-# give each illegal action a hugely negative number: no max picks it, and a softmax turns it into 0.
 ILLEGAL = -1e9  # not −∞, since 0·−∞ is NaN
 
 
-class Torso(nn.Module):
-    """What all networks share. A subclass has `add_heads` and `forward`."""
+class Network(nn.Module):
+    """The encoder and the LSTM. An agent's subclass has `add_heads` and `forward`."""
 
     def __init__(self, config: Config, encoder: nn.Module, width: int) -> None:
         super().__init__()
         self.config = config
-        self.axes = len(config.frame_shape)
-        self.encoder = encoder
-        self.add_heads(width)  # type: ignore[operator]
+        self.obs_axes = len(config.obs_shape)  # 1 for a vector, and 3 for a picture
+        self.encoder = encoder  # which gives `width` features; see the chapter Encoders
+        self.add_heads(width)
         self.lstm = nn.LSTMCell(width, width) if config.lstm else None
-        self.hidden_size = 2 * width if config.lstm else 0  # an LSTM's state has two halves
+        self.hidden_size = 2 * width if config.lstm else 0  # an LSTM keeps its output and its cell
+
+    def add_heads(self, width: int) -> None:
+        raise NotImplementedError
+
+    def act(self, obs: Tensor, hidden: Tensor) -> tuple:
+        """As `forward`, but a subclass may leave out the heads that no action depends on."""
+        return self(obs, hidden)
 
     def tensor(self, array: object) -> Tensor:
+        """The array, on the network's device."""
         return torch.as_tensor(array, device=self.config.device_used)
 
-    def features(self, obs: Tensor, hidden: Any, dones: Any = None) -> tuple[Tensor, Tensor]:
-        """Observations come as (batch, ...), or in sequences as (time, batch, ...). An LSTM carries
-        what it has seen in its *hidden state*, which is returned too."""
-        rows = obs.flatten(0, -1 - self.axes)
-        features = self.encoder(rows.float() if self.config.own_network else rows)
-        if self.lstm:
-            outputs = []
-            for t, now in enumerate(features.split(len(hidden))):  # (batch, width)
-                output, cell = self.lstm(now, hidden.chunk(2, 1))
-                outputs.append(output)
-                hidden = torch.cat([output, cell], 1)
-                if dones is not None:
-                    hidden = hidden * ~dones[t, :, None]  # a new episode has no past
-            features = features + torch.cat(outputs)
-        return features.reshape(*obs.shape[: -self.axes], -1), hidden
+    def encode(self, encoder: nn.Module, obs: Tensor) -> Tensor:
+        """Observations come as (batch, ...), or in sequences as (time, batch, ...). An encoder
+        knows only batches, so it gets all the times as one."""
+        if self.config.own_network:  # the user's encoder takes floats, also where ours take bytes
+            obs = obs.float()
+        if obs.ndim == 1 + self.obs_axes:
+            return encoder(obs)
+        return encoder(obs.flatten(0, 1)).unflatten(0, obs.shape[:2])
 
-    def legal_choices(self, obs: Tensor) -> list[Tensor]:
-        """For each part of an action, its mask."""
+    def features(self, obs: Tensor, hidden: Hidden, dones: Tensor | None = None) -> tuple:
+        """The features, and the *hidden state* in which an LSTM carries what it has seen."""
+        features = self.encode(self.encoder, obs)
+        if self.lstm is None or hidden is None:
+            return features, hidden
+        outputs = []
+        for t, now in enumerate(features.view(-1, *features.shape[-2:])):  # (batch, width) each
+            output, cell = self.lstm(now, hidden.chunk(2, dim=1))
+            outputs.append(output)
+            hidden = torch.cat([output, cell], dim=1)
+            if dones is not None:
+                hidden = hidden * ~dones[t, :, None]  # a new episode has no past
+        return features + torch.stack(outputs).view_as(features), hidden  # the memory is an add-on
+
+    def masks(self, obs: Tensor) -> Sequence[Tensor]:
+        """For each part of an action, whether each of its choices is legal."""
         choices = self.config.choices
-        return obs[..., -sum(choices) :].bool().split(choices, -1) if self.config.masks else []
+        return obs[..., -sum(choices) :].bool().split(choices, dim=-1)
 
 
-class Adam:
-    """The optimiser, AdamW. Torch's own class would spend two seconds importing a compiler."""
+Hidden = Tensor | None  # (batch, hidden_size); a network with no LSTM needs none
 
-    def __init__(self, network: Torso) -> None:
-        self.config = network.config
-        self.weights = list(network.parameters())
-        # For each weight: the running means of its gradient and of that squared, and their count.
-        self.moments = [[0 * w.data, 0 * w.data, w.new_zeros(())] for w in self.weights]
 
-    def descend(self, loss: Tensor, step: int, source: list | None = None) -> dict:
-        """One gradient step, at the learning rate that is due at this step of the run.
+class State:
+    """All that an agent changes as it learns."""
 
-        The loss came from our weights, or from their copies in `source`.
-        """
-        config = self.config
-        source = source or self.weights
-        # Big steps find the rough shape quickly. Only small ones can tell close actions apart.
-        lr = config.lr
-        if 0 < config.lr_decay < step:
-            lr *= max(0.05, config.lr_decay / step)
-        loss.backward()
-        if config.max_grad_norm:
-            nn.utils.clip_grad_norm_(source, config.max_grad_norm)
-        rows = zip(self.weights, source, self.moments)
-        used = [(w.data, own.grad, *moments) for w, own, moments in rows if own.grad is not None]
-        weights, gradients, means, squares, counts = map(list, zip(*used))
-        adamw(
-            weights, gradients, means, squares, [], counts,
-            lr=lr, weight_decay=config.weight_decay, beta1=0.9, beta2=0.999, eps=1e-8,
-            amsgrad=False, maximize=False, fused=True,
-        )  # fmt: skip
-        for weight in source:
-            weight.grad = None
-        return {"loss": loss.item(), "lr": lr}
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self.player = network  # the network whose policy is judged and kept
+        self.optimiser = Adam(network)
+        self.steps = 0  # so far, over all the copies
 
 
 # == The replay ===================================================================================
@@ -1934,44 +1404,30 @@ class Adam:
 # Plain DQN stores each frame four times, once in every stack that it is part of. And it sums a
 # transition's n rewards as it stores it, so n can never change.
 #
-# So this replay buffer (Lin, 1992) keeps no separate transitions. A row holds one frame, what the
-# agent did there, and links to the rows before and after. A walk of n links forwards gives n
+# So this replay buffer (Lin, 1992) keeps no separate transitions. A *row* holds one frame, what the
+# agent did there, and links to the rows before and after. A *walk* of n links forwards gives n
 # rewards, and a walk back gives a stack. Each row has a discount of its own, which is 0 where the
-# episode terminated. That takes the place of γ·(1 − terminated).
+# episode terminated. That takes the place of γ·(1 − terminated). Here is a short episode, whose
+# rows lie between those of other copies:
+#
+#     row    obs    action    reward    discount    previous    next
+#      10    s[0]   a[0]      r[0]      γ           10          18
+#      18    s[1]   a[1]      r[1]      0           10          26
+#      26    s[2]             0         1           18          26
+#
+# The last row links to itself, pays nothing and discounts nothing. So a walk that is too long for
+# its episode simply stays there, and does no harm.
 #
 # An n-step target charges an action with the rewards of the next few, also of random ones. If one
 # of those is fined 1,000, that drowns all else. So a walk stops before a *blunder*, a random action
 # that was fined heavily, and bootstraps there.
 
 
-class SumTree:
-    """Draws a row in proportion to its priority, in O(log N). Each node sums the 32 below it."""
-
-    def __init__(self, size: int) -> None:
-        self.levels = [np.zeros((size // 32 + 1, 32))]  # from the leaves up to the root
-        while len(self.levels[-1]) > 1:
-            self.levels.append(np.zeros((len(self.levels[-1]) // 32 + 1, 32)))
-
-    def set(self, rows: Array, priorities: Array | float) -> None:
-        for level in self.levels:
-            level.flat[rows] = priorities
-            rows = rows // 32
-            priorities = level[rows].sum(-1)
-
-    def draw(self, count: int) -> Array:
-        rows = np.zeros(count, int)
-        for level in reversed(self.levels):  # all walk down together, each choosing among 32
-            edges = level[rows].cumsum(1)  # (count, 32)
-            draws = torch.rand(count, 1).numpy() * edges[:, -1:]
-            rows = 32 * rows + (edges <= draws).sum(1)
-        return rows
-
-
 class Batch(NamedTuple):
     """Stretches of n steps, from `obs` to `next_obs`."""
 
     obs: Tensor  # (batch, ...)
-    actions: Tensor  # (batch, 1)
+    actions: Tensor  # (batch, 1): the first of each stretch
     rewards: Tensor  # (n, batch)
     discounts: Tensor  # (n, batch)
     next_obs: Tensor  # (batch, ...)
@@ -1988,110 +1444,112 @@ def walk(rows: Array, links: Array, steps: int) -> Array:
 class Replay:
     """A ring of rows, in which the newest overwrites the oldest."""
 
-    def __init__(self, config: Config, hidden_size: int) -> None:
+    def __init__(self, config: Config) -> None:
         self.config = config
-        size = config.replay_size
+        self.size = config.replay_size
         self.written = 0  # rows so far
-        self.highest = 1.0  # the highest priority so far
-        self.tree = SumTree(size)
-        self.priority = self.tree.levels[0].ravel()[:size]  # the tree's leaves
-        self.obs = np.zeros((size, *config.frame_shape), config.dtype)  # only the newest frame
-        self.action, self.next, self.previous = np.zeros((3, size), np.int64)
-        self.reward, self.discount = np.zeros((2, size), np.float32)
-        self.blunder = np.zeros(size, bool)
-        # RBI also keeps the policy that acted, and the state of its LSTM.
-        actions = math.prod(config.choices) if config.algo == "rbi" else 0
-        self.pi = np.zeros((size, actions), np.float32)
-        self.hidden = np.zeros((size, hidden_size), np.float32)
+        self.obs = np.zeros((self.size, *config.packed_shape), config.dtype)  # one frame each
+        self.action = np.zeros(self.size, np.int64)
+        self.reward = np.zeros(self.size, np.float32)
+        self.discount = np.zeros(self.size, np.float32)
+        self.blunder = np.zeros(self.size, bool)
+        self.previous = np.zeros(self.size, np.int64)
+        self.next = np.zeros(self.size, np.int64)
+        self.priorities = Priorities(config)  # for --prioritized; see the chapter Aids for DQN
+
+    def columns(self) -> dict[str, Array]:
+        """The arrays, by the names under which a run saves them."""
+        columns = dict(obs=self.obs, action=self.action, reward=self.reward, discount=self.discount)
+        links = dict(previous=self.previous, next=self.next)
+        return columns | links | dict(blunder=self.blunder, priority=self.priorities.leaves)
 
     def clear(self, rows: Array) -> None:
-        """Until an action is taken there, a row links to itself, pays nothing and discounts
-        nothing. So a walk that comes to an episode's last observation simply stays there."""
+        """Make them like an episode's last row, at which no action has been taken."""
         self.next[rows] = rows
         self.reward[rows] = 0
         self.discount[rows] = 1
         self.blunder[rows] = False
-        self.prioritize(rows, 0)
+        self.priorities.set(rows, 0)
 
     def begin(self, obs: Array) -> Array:
         """Give each observation a row, and return the rows' numbers."""
-        rows = (self.written + np.arange(len(obs))) % len(self.obs)
+        rows = (self.written + np.arange(len(obs))) % self.size
         self.clear(rows)
         self.previous[rows] = rows
-        self.obs[rows] = obs[:, -self.obs.shape[1] :]
+        frame_length = self.obs.shape[1]
+        self.obs[rows] = obs[:, -frame_length:]  # the newest frame of each stack
         self.written += len(obs)
         return rows
 
     def add(self, rows: Array, actions: Array, step: Step) -> Array:
-        """Record the step that was taken from `rows`, and return the rows to act from next."""
-        following = self.begin(step.next_obs)
-        self.previous[following] = rows
+        """Record the step that each copy took from its row. Returns the rows to act from next."""
+        next_rows = self.begin(step.next_obs)
+        self.next[rows] = next_rows
+        self.previous[next_rows] = rows
         self.action[rows] = actions
         self.reward[rows] = step.reward
         self.discount[rows] = self.config.gamma * ~step.terminated  # a time-out still has a future
-        self.next[rows] = following
-        self.prioritize(rows, self.highest)  # its TD error is unknown, so have it drawn soon
-        for i, episode in zip(np.flatnonzero(step.done), step.episodes):
-            (following[i],) = self.begin(step.obs[[i]])
-            if count := episode.details.get("false_steps"):  # a desktop game had frozen
-                self.clear(walk(rows[i], self.previous, int(count) - 1))
-        return following
+        self.priorities.set(rows, self.priorities.highest)  # no TD error is known, so draw it soon
+        for i, episode in zip(step.done.nonzero()[0], step.episodes):
+            next_rows[i] = self.begin(step.obs[i : i + 1])[0]  # a new episode, with no links yet
+            if episode.false_steps:
+                self.clear(walk(rows[i], self.previous, episode.false_steps - 1))
+        return next_rows
 
     def stacks(self, rows: Array) -> Array:
         """The observations at these rows. An episode's first frame stands in for earlier ones."""
-        history = walk(rows.ravel(), self.previous, self.config.stack - 1)[::-1].T  # (rows, stack)
-        return self.obs[history].reshape(*rows.shape, -1, *self.obs.shape[2:])
+        newest_first = walk(rows.ravel(), self.previous, self.config.stack - 1)  # (stack, rows)
+        frames = self.obs[newest_first[::-1].T]  # (rows, stack, ...), with the oldest first
+        return frames.reshape(*rows.shape, *self.config.obs_shape)
+
+    def is_usable(self, rows: Array) -> Array:
+        """Whether an action was taken at each row, and none of its stack is overwritten."""
+        has_action = self.next[rows] != rows
+        stack = walk(rows, self.previous, self.config.stack - 1)
+        ages = (self.written - 1 - stack) % self.size  # 0 for the newest row
+        is_whole = (ages[1:] >= ages[:-1]).all(axis=0)  # an overwritten frame would be too young
+        return has_action & is_whole
 
     def draw(self, count: int) -> tuple[Array, Array]:
-        """Random rows at which an action was taken, and their importance-sampling weights."""
-        config = self.config
+        """Random rows, and each one's weight in the loss."""
         rows = np.empty(0, int)
-        while len(rows) < count:
-            if config.prioritized:
-                drawn = self.tree.draw(2 * count)
+        while len(rows) < count:  # draw some to spare, since not all are usable
+            if self.config.prioritized:
+                drawn = self.priorities.draw(2 * count)
             else:
-                drawn = torch.randint(min(self.written, len(self.obs)), (2 * count,)).numpy()
-            # Reject a row if a frame of its stack is newer than the next: that was overwritten.
-            ages = (self.written - 1 - walk(drawn, self.previous, config.stack - 1)) % len(self.obs)
-            whole = (ages[1:] >= ages[:-1]).all(0)
-            rows = np.append(rows, drawn[whole & (self.next[drawn] != drawn)])[:count]
-        beta = np.interp(self.written / (config.beta_steps or math.inf), (0, 1), (config.beta, 1))
-        weights = self.priority[rows] ** -beta if config.prioritized else np.ones(count)
-        return rows, (weights / weights.max()).astype(np.float32)
+                drawn = torch.randint(min(self.written, self.size), [2 * count]).numpy()
+            rows = np.append(rows, drawn[self.is_usable(drawn)])[:count]
+        if self.config.prioritized:
+            return rows, self.priorities.weights(rows, self.written)
+        return rows, np.ones(count, np.float32)
 
     def batch(self, rows: Array, n: int, tensor: Callable) -> Batch:
+        """The n steps from each row on. `tensor` takes an array to the network's device."""
         path = walk(rows, self.next, n)  # (n + 1, batch)
-        counts = np.ones((n, len(rows)), bool)  # the first step does, and others up to a blunder
-        counts[1:] = ~np.logical_or.accumulate(self.blunder[path[1:-1]])
-        last_rows = path[counts.sum(0), np.arange(len(rows))]
+        acted_at = path[:-1]
+        blunders = self.blunder[acted_at]
+        blunders[0] = False  # the first action is the one to be valued, whatever it was
+        is_kept = ~np.logical_or.accumulate(blunders)  # the steps before the first blunder
+        last_rows = path[is_kept.sum(axis=0), np.arange(len(rows))]  # where each walk has stopped
         return Batch(
             obs=tensor(self.stacks(rows)),
             actions=tensor(self.action[rows, None]),
-            rewards=tensor(np.where(counts, self.reward[path[:-1]], 0)),
-            discounts=tensor(np.where(counts, self.discount[path[:-1]], 1)),
+            rewards=tensor(np.where(is_kept, self.reward[acted_at], 0)),
+            discounts=tensor(np.where(is_kept, self.discount[acted_at], 1)),
             next_obs=tensor(self.stacks(last_rows)),
         )
 
-    def prioritize(self, rows: Array, priorities: Array | float) -> None:
-        if self.config.prioritized:
-            self.tree.set(rows, priorities)
-            self.highest = float(np.max(priorities, initial=self.highest))
 
+class ReplayState(State):
+    """The state of an agent that also has a target network and a replay."""
 
-def priorities(config: Config, td_errors: Tensor) -> Array:
-    """None may fall to 0, and a NaN would spoil the tree's sums."""
-    return ((td_errors.abs().nan_to_num() + 1e-3) ** config.alpha).cpu().numpy()
-
-
-@dataclass
-class State:
-    """All that an agent changes as it learns."""
-
-    network: Any
-    optimiser: Adam
-    target: Any = None  # the target network and...
-    replay: Any = None  # ...the replay, if it has them
-    steps: int = 0  # so far, over all the environments
+    def __init__(self, network: QNetwork) -> None:
+        super().__init__(network)
+        self.target = copy.deepcopy(network)
+        self.target_weights = list(self.target.parameters())
+        self.replay = network.make_replay()
+        if network.config.target_acts:  # it is an average of recent networks, and so steadier
+            self.player = self.target
 
 
 # Try: python rlgames.py train --algo dqn --steps 30000 --stop-at inf --n-step 1
@@ -2101,161 +1559,162 @@ class State:
 # == Double DQN ===================================================================================
 #
 # To plain DQN this adds parallel environments, that replay, and a *dueling* network (Wang et al.,
-# 2016), whose actions share what any of them teaches about the state:
+# 2016). Its head gives a state's value V and each action's advantage A, so that all actions share
+# what any of them teaches about the state. The TD target is the same as before:
 #
 #     Q(s, a)   = V(s) + A(s, a) − mean A(s, ·)
 #     TD target = r[t] + ... + γⁿ⁻¹·r[t+n−1] + γⁿ·Q_target(s[t+n], argmax Q(s[t+n], ·))
 #
-# Value histograms, which a first reading can pass over: a deep network learns poor features when it
-# regresses on a noisy, moving target, and better ones when it classifies (Farebrother et al.,
-# 2024). So with --bins we cut the range of returns into bins, and a softmax gives each a
-# probability p. The TD target y is smeared over the bins near it. That is *HL-Gauss*:
-#
-#     Q(s, a) = Σ_i p_i·centre_i      loss = −Σ_i P(y + noise falls in bin i)·log p_i
+# A max needs a value for every whole action. So where an action has several parts, each combination
+# of their choices counts as one action.
 
 
-class Output(NamedTuple):
-    """Of any network, for a batch of observations."""
-
-    hidden: Tensor  # the LSTM's state after them
-    q: Any = None  # (batch, actions)
-    logits: Any = None  # of Q's histograms, (batch, actions, bins)
-    pi: Any = None  # the policy, as a distribution
-    value: Any = None  # V, (batch,)
-    log_beta: Any = None  # see the chapter RBI
+class QOutput(NamedTuple):
+    q: Tensor  # (batch, actions)
+    legal: Tensor  # (batch, actions)
+    hidden: Hidden = None  # the LSTM's state after these observations
+    logits: Tensor = torch.empty(0)  # only with --bins; see the next chapter
 
 
-class QNetwork(Torso):
+def dueling(outputs: Tensor, dim: int) -> Tensor:
+    """Along that axis, the first output is V and the others are the actions' advantages."""
+    value, advantages = outputs.tensor_split([1], dim)
+    return advantages + (value - advantages.mean(dim, keepdim=True))
+
+
+class QNetwork(Network):
     def add_heads(self, width: int) -> None:
         config = self.config
-        actions = math.prod(config.choices)  # every combination of the parts' choices
-        self.bins = max(config.bins, 1)
-        self.head = nn.Linear(width, (config.dueling + actions) * self.bins)
-        self.behaviour = nn.Linear(width, actions) if config.algo == "rbi" else None
-        # The bins are evenly spaced in sign(y)·log(1 + |y|): finest near 0, where most values lie.
-        limit = config.value_limit or config.highest_value
-        grid = torch.linspace(-1, 1, self.bins) * math.log1p(limit)
-        self.centres = nn.Buffer(grid.sign() * grid.abs().expm1(), persistent=False)
-        if self.bins > 1:  # all bins are alike at first, so every Q is 0
-            nn.init.zeros_(self.head.weight)
-            nn.init.zeros_(self.head.bias)
+        outputs = config.n_actions + 1 if config.dueling else config.n_actions  # one more for V
+        self.head: nn.Linear
+        if config.bins > 1:
+            self.head = HistogramHead(config, width, outputs)
+        else:
+            self.head = nn.Linear(width, outputs)
 
-    def forward(self, obs: Tensor, hidden: Any = None) -> Output:
+    def forward(self, obs: Tensor, hidden: Hidden = None) -> tuple:
         features, hidden = self.features(obs, hidden)
-        # (batch, actions, bins), with V as one more action. Without --bins, the one bin is Q.
-        logits = self.head(features).view(*features.shape[:-1], -1, self.bins)
-        if self.config.dueling:
-            value, advantages = logits.tensor_split([1], -2)
-            logits = advantages + (value - advantages.mean(-2, keepdim=True))
-        q = logits.softmax(-1) @ self.centres if self.bins > 1 else logits.squeeze(-1)
-        if parts := self.legal_choices(obs):  # a combination is legal if each of its choices is
-            legal = parts[0]
-            for part in parts[1:]:
-                legal = (legal[..., None] & part[..., None, :]).flatten(-2)
-            q = q.masked_fill(~legal, ILLEGAL)
-        log_beta = None
-        if self.behaviour:  # detached, or β's large gradients would drown Q's
-            beta_logits = self.behaviour(features.detach())
-            log_beta = beta_logits.masked_fill(q == ILLEGAL, ILLEGAL).log_softmax(-1)
-        return Output(hidden, q=q, logits=logits, log_beta=log_beta)
+        return self.q_values(obs, features, hidden)
+
+    def q_values(self, obs: Tensor, features: Tensor, hidden: Hidden) -> QOutput:
+        logits = torch.empty(0)
+        if self.config.bins > 1:
+            q, logits = self.head(features)
+        elif self.config.dueling:
+            q = dueling(self.head(features), dim=-1)
+        else:
+            q = self.head(features)
+        if not self.config.masks:
+            return QOutput(q, torch.ones_like(q, dtype=torch.bool), hidden, logits)
+        legal, *later_parts = self.masks(obs)
+        for part in later_parts:  # a combination is legal if each of its choices is
+            legal = (legal[..., :, None] & part[..., None, :]).flatten(-2)
+        return QOutput(q.masked_fill(~legal, ILLEGAL), legal, hidden, logits)
+
+    def as_returns(self, q: Tensor) -> Tensor:
+        """The returns that its outputs stand for. Only RBI's network has to convert them."""
+        return q
+
+    def make_replay(self) -> Replay:
+        return Replay(self.config)
 
 
-def smeared(values: Tensor, centres: Tensor) -> Tensor:
-    """Each value as a histogram, (batch, bins), whose mean is that very value."""
-    bins = torch.arange(len(centres), device=centres.device)
-    widths = torch.where(bins % bins[-1] == 0, 0.01, 0.75)  # the end bins have no room to spread
-    distances = (bins - bins[:, None]) / widths[:, None]
-    bells = (-distances.square() / 2).softmax(1)  # a Gaussian on each bin
-    means = bells @ centres  # not quite the centres, since the bins are uneven
-    upper = torch.searchsorted(means, values).clamp(1, len(bins) - 1)
-    share = (values - means[upper - 1]) / (means[upper] - means[upper - 1])
-    return bells[upper - 1].lerp(bells[upper], share.clamp(0, 1)[:, None])
-
-
-def dqn_loss(config: Config, network: Any, target: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+def dqn_loss(config: Config, network: Network, target: Network, batch: Batch) -> tuple:
     """Each row's loss and TD error."""
     with torch.no_grad():  # the guess moves towards the target, never the other way
         next_q = target(batch.next_obs).q  # (batch, actions)
         choosing_q = network(batch.next_obs).q if config.double else next_q
-        best_action = choosing_q.argmax(1, keepdim=True)
+        best_action = choosing_q.argmax(dim=1, keepdim=True)
         next_value = next_q.gather(1, best_action).squeeze(1)  # (batch,)
-        # With n = 1, this is rewards + γ·(1 − terminated)·next_value.
+        # The return from the first of the n steps. With n = 1: r + γ·(1 − terminated)·next_value
         td_target = discounted_sums(batch.rewards, batch.discounts, next_value)[0]
     output = network(batch.obs)
     q = output.q.gather(1, batch.actions).squeeze(1)  # Q(s, a)
-    if config.gap:  # widen the best action's lead, clear of the noise (Baird, 1999)
-        td_target -= config.gap * (output.q.amax(1) - q).detach()
+    if config.gap:  # advantage learning, as in Part I
+        td_target -= config.gap * (output.q.amax(dim=1) - q).detach()
     if config.bins > 1:
-        logits = output.logits.take_along_dim(batch.actions[..., None], 1).squeeze(1)
-        losses = -(smeared(td_target, network.centres) * logits.log_softmax(1)).sum(1)
+        losses = histogram_losses(config, output.logits, batch.actions, td_target)
     else:  # the Huber loss is a square near 0 and a line further out, so no one error dominates
         losses = nn.functional.huber_loss(q, td_target, reduction="none")
     return losses, td_target - q.detach()
 
 
-def dqn_update(config: Config, state: State) -> dict:
+def current_n(config: Config, step: int) -> int:
+    """Real rewards beat an early guess. But they came from a worse policy, so n may fall to 3."""
+    if not config.n_step_decay or config.n_step <= 3:
+        return config.n_step
+    return max(3, config.n_step - step // config.n_step_decay)
+
+
+def dqn_update(config: Config, state: ReplayState) -> dict:
     """One gradient step on one batch."""
-    n = config.n_step
-    if config.n_step_decay:  # real rewards beat an early guess, but came from a worse policy
-        n = max(n - state.steps // config.n_step_decay, min(n, 3))
     tensor = state.network.tensor
     rows, weights = state.replay.draw(config.batch_size)
-    batch = state.replay.batch(rows, n, tensor)
+    batch = state.replay.batch(rows, current_n(config, state.steps), tensor)
     losses, td_errors = dqn_loss(config, state.network, state.target, batch)
     if config.prioritized:
-        state.replay.prioritize(rows, priorities(config, td_errors))
-    return state.optimiser.descend((tensor(weights) * losses).mean(), state.steps)
+        state.replay.priorities.set(rows, priority_of(config, td_errors))
+    loss = (tensor(weights) * losses).mean()
+    return state.optimiser.descend(loss, state.steps)
 
 
-def updates(config: Config, state: State, update: Callable, new_steps: int) -> Iterator[dict]:
-    """Take the gradient steps that the latest steps have earned, and move the target network.
+def learn_from_replay(
+    config: Config,
+    state: ReplayState,
+    update: Callable,
+    new_steps: int,
+    must_stop: Callable = lambda: False,
+) -> dict:
+    """Take the gradient steps that the newest steps have earned. Returns the last one's numbers.
 
-    Plain DQN copies it now and then, a *hard* update. A *soft* one moves it a little every time.
+    Plain DQN copies the network to the target network now and then, which is a *hard* update. A
+    *soft* one moves it a share τ of the way after every gradient step.
     """
-    for step in range(max(state.steps - new_steps, config.warmup) + 1, state.steps + 1):
-        if config.target_every and step % config.target_every == 0:
+    stats = {}
+    first_step = max(state.steps - new_steps, config.warmup) + 1  # the warm-up earns nothing
+    for step in range(first_step, state.steps + 1):
+        if config.target_every and step % config.target_every == 0:  # the hard update
             state.target.load_state_dict(state.network.state_dict())
         if step % config.update_every == 0:
             stats = update(config, state)
-            if not config.target_every:
-                for old, new in zip(state.target.parameters(), state.optimiser.weights):
+            if not config.target_every:  # the soft update: old += τ·(new − old)
+                for old, new in zip(state.target_weights, state.optimiser.weights):
                     old.data.lerp_(new.data, config.tau)
-            yield stats
+            if must_stop():
+                break
+    return stats
 
 
 def exploration(config: Config, step: int) -> float:
     """ε. It starts high, since a new network's Q-values are worth nothing."""
-    steps, chances = zip(*sorted(config.epsilon))
+    steps, chances = zip(*sorted(config.epsilon))  # from its points, as (step, chance)
     if config.epsilon_decay:
         return chances[-1] + (chances[0] - chances[-1]) * math.exp(-step / config.epsilon_decay)
     return np.interp(step, steps, chances)
 
 
-HEAVY_FINE = 2  # in the rewards' unit, which is about the size of a small one
+HEAVY_FINE = 2  # Part III scales the rewards, so that a small one is about 1
 
 
-def dqn(config: Config, state: State, make_envs: Callable) -> Reports:
+def dqn(config: Config, state: ReplayState, make_envs: Callable) -> Reports:
     """Choose actions, learn from the replay while the games take them, store the step, repeat."""
-    player = state.target if config.target_acts else state.network
+    player = state.player
     with closing(make_envs(config.copies)) as envs:
         obs = envs.reset()
-        rows = state.replay.begin(obs)
+        rows = state.replay.begin(obs)  # each copy's latest row
         while True:
-            epsilon = exploration(config, state.steps)
             with torch.no_grad():
-                q = player(player.tensor(obs)).q.cpu()  # (copies, actions)
-            legal = (q != ILLEGAL).float()
-            random_actions = torch.multinomial(legal, 1).squeeze(1)
+                output = player(player.tensor(obs))
+            epsilon = exploration(config, state.steps)
+            greedy_actions = output.q.argmax(dim=1).cpu()
+            random_actions = torch.multinomial(output.legal.float().cpu(), 1).squeeze(1)
             explores = torch.rand(config.copies) < epsilon
-            actions = torch.where(explores, random_actions, q.argmax(1))  # ε-greedy
+            actions = torch.where(explores, random_actions, greedy_actions)  # ε-greedy
+
             envs.send(actions)
-
-            stats: dict = {}  # the learning is here: each turn of this loop is a gradient step
-            for stats in updates(config, state, dqn_update, config.copies):  # noqa: B007
-                if config.real_time and all(pipe.poll() for pipe in envs.vector.parent_pipes):
-                    break  # such a game cannot wait for the other updates
-
+            stats = learn_from_replay(config, state, dqn_update, config.copies, envs.must_receive)
             step = envs.receive()
+
             state.replay.blunder[rows] = explores.numpy() & (step.reward < -HEAVY_FINE)
             rows = state.replay.add(rows, actions.numpy(), step)
             obs = step.obs
@@ -2270,6 +1729,114 @@ def dqn(config: Config, state: State, make_envs: Callable) -> Reports:
 # beyond what is possible. With --replay-size 64, which is no replay, it never learns the way.
 
 
+# == Aids for DQN =================================================================================
+#
+# Two aids are on by default for Atari, where a step is dear.
+#
+# Prioritized replay is that of Part I. But to read every priority for each draw is too slow for a
+# million rows. So a *sum tree* keeps the sum of each 32 priorities, the sum of each 32 of those,
+# and so on. A draw goes down from the top, and at each level it chooses among only 32.
+#
+# Value histograms. A deep network learns poor features when it regresses on a noisy, moving target,
+# and better ones when it classifies (Farebrother et al., 2024). So with --bins we cut the range of
+# returns into bins, and a softmax gives each a probability p. The TD target y is smeared over the
+# bins near it, as if by Gaussian noise. That is *HL-Gauss*:
+#
+#     Q(s, a) = Σ_i p_i·centre_i      loss = −Σ_i P(y + noise falls in bin i)·log p_i
+
+BRANCHES = 32
+
+
+class Priorities:
+    """The sum tree. A level is an array of groups, and entry k is the sum of group k below it."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.highest = 1.0  # the highest priority so far
+        self.levels = [np.zeros((config.replay_size // BRANCHES + 1, BRANCHES))]  # from the bottom
+        while len(self.levels[-1]) > 1:
+            self.levels.append(np.zeros((len(self.levels[-1]) // BRANCHES + 1, BRANCHES)))
+        self.leaves = self.levels[0].ravel()[: config.replay_size]  # a view: each row's priority
+
+    def set(self, rows: Array, priorities: Array | float) -> None:
+        if not self.config.prioritized:
+            return
+        self.highest = float(np.max(priorities, initial=self.highest))
+        for level in self.levels:
+            level.flat[rows] = priorities
+            rows = rows // BRANCHES  # the groups that have changed, and so the entries above
+            priorities = level[rows].sum(axis=-1)
+
+    def draw(self, count: int) -> Array:
+        """Rows, each with a chance in proportion to its priority."""
+        groups = np.zeros(count, int)  # the top level has only one
+        for level in reversed(self.levels):
+            edges = level[groups].cumsum(axis=1)  # (count, 32): the entries, laid end to end
+            darts = torch.rand(count, 1).numpy() * edges[:, -1:]
+            hit = (edges <= darts).sum(axis=1)
+            groups = BRANCHES * groups + hit  # below the bottom level, these are rows
+        return groups
+
+    def weights(self, rows: Array, written: int) -> Array:
+        """The importance-sampling weights. β rises to 1 as rows are written."""
+        config = self.config
+        progress = written / config.beta_steps if config.beta_steps else 0
+        beta = np.interp(progress, (0, 1), (config.beta, 1))
+        weights = self.leaves[rows] ** -beta
+        return (weights / weights.max()).astype(np.float32)
+
+
+def priority_of(config: Config, td_errors: Tensor) -> Array:
+    """|δ|^α. None may fall to 0, and a NaN would spoil the tree's sums."""
+    return ((td_errors.abs().nan_to_num() + 1e-3) ** config.alpha).cpu().numpy()
+
+
+def bin_centres(config: Config) -> Tensor:
+    """Evenly spaced in sign(y)·log(1 + |y|), and so finest near 0, where most values lie."""
+    limit = config.value_limit or config.highest_value
+    grid = torch.linspace(-1, 1, config.bins) * math.log1p(limit)
+    return grid.sign() * grid.abs().expm1()
+
+
+class HistogramHead(nn.Linear):
+    """Gives the Q-values, and the logits of their histograms as (batch, actions, bins)."""
+
+    def __init__(self, config: Config, width: int, outputs: int) -> None:
+        super().__init__(width, outputs * config.bins)
+        self.config = config
+        self.centres = nn.Buffer(bin_centres(config), persistent=False)
+        nn.init.zeros_(self.weight)  # all bins are alike at first, so every Q is 0
+        nn.init.zeros_(self.bias)
+
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        logits = super().forward(features).unflatten(-1, (-1, self.config.bins))
+        if self.config.dueling:
+            logits = dueling(logits, dim=-2)
+        return logits.softmax(dim=-1) @ self.centres, logits
+
+
+def smeared(values: Tensor, centres: Tensor) -> Tensor:
+    """Each value as a histogram, (batch, bins), whose mean is that very value."""
+    bins = torch.arange(len(centres), device=centres.device)
+    widths = torch.full_like(centres, 0.75)  # of each bell, in bins
+    widths[[0, -1]] = 0.01  # the two end bins have no room to spread
+    distances = (bins - bins[:, None]) / widths[:, None]
+    bells = (-distances.square() / 2).softmax(dim=1)  # (bins, bins): a Gaussian on each bin
+    means = bells @ centres  # not quite the centres, since the bins are uneven
+    # A value lies between the means of two bells. Mix those two, so that the mean is the value.
+    upper = torch.searchsorted(means, values).clamp(1, len(bins) - 1)
+    lower = upper - 1
+    share = (values - means[lower]) / (means[upper] - means[lower])
+    return bells[lower].lerp(bells[upper], share.clamp(0, 1)[:, None])
+
+
+def histogram_losses(config: Config, logits: Tensor, actions: Tensor, td_target: Tensor) -> Tensor:
+    """The cross-entropy between each target's histogram and that of the action that was taken."""
+    taken = logits.take_along_dim(actions[..., None], dim=1).squeeze(1)  # (batch, bins)
+    wanted = smeared(td_target, bin_centres(config).to(td_target.device))
+    return -(wanted * taken.log_softmax(dim=1)).sum(dim=1)
+
+
 # == Action heads =================================================================================
 #
 # Plain REINFORCE chooses among a few actions. Here an action may have several parts, such as a
@@ -2281,42 +1848,63 @@ def dqn(config: Config, state: State, make_envs: Callable) -> Reports:
 # log π describes. Evaluation plays μ.
 #
 # This REINFORCE also divides the returns by their spread, so that a step's size does not depend on
-# the rewards' unit. It stays on-policy: an environment whose episode is over waits for the others.
-
-MOST_INPUTS = 50_000_000  # in a batch of episodes; beyond that, they are learned in pieces
+# the rewards' unit. It stays on-policy: a copy whose episode is over waits for the others.
 
 
-class ActorCritic(Torso):
-    """For REINFORCE, it is only the actor."""
+class SoftmaxHeads(nn.Module):
+    """One layer serves all parts. So each has room for as many choices as the longest has."""
 
+    def __init__(self, width: int, choices: list[int]) -> None:
+        super().__init__()
+        self.layer = nn.Linear(width, len(choices) * max(choices))
+        is_spare = torch.arange(max(choices)) >= torch.tensor(choices)[:, None]
+        self.is_spare = nn.Buffer(is_spare, persistent=False)  # (parts, choices)
+
+    def forward(self, features: Tensor, masks: Sequence[Tensor]) -> Distribution:
+        logits = self.layer(features).unflatten(-1, self.is_spare.shape)  # (batch, parts, choices)
+        logits = logits.masked_fill(self.is_spare, ILLEGAL)
+        for part, legal in enumerate(masks):
+            n_choices = legal.shape[-1]
+            logits[..., part, :n_choices].masked_fill_(~legal, ILLEGAL)
+        return Categorical(logits=logits, validate_args=False)
+
+
+class GaussianHeads(nn.Module):
+    def __init__(self, width: int, parts: int) -> None:
+        super().__init__()
+        self.log_std = nn.Parameter(torch.zeros(parts))  # as a log, σ cannot turn negative
+        self.layer = nn.Linear(width, parts)
+
+    def forward(self, features: Tensor, masks: Sequence[Tensor]) -> Distribution:
+        return Normal(self.layer(features), self.log_std.exp(), validate_args=False)
+
+
+class PolicyOutput(NamedTuple):
+    pi: Independent  # the policy, as a distribution over whole actions
+    hidden: Hidden = None  # the LSTM's state after these observations
+    value: Tensor = torch.empty(0)  # V, (batch,), from a network that has a critic
+
+
+class PolicyNetwork(Network):
     def add_heads(self, width: int) -> None:
         choices = self.config.choices
-        self.critic_encoder = copy.deepcopy(self.encoder) if self.config.separate else None
-        self.actor: Any = nn.Module()
-        log_std = None if all(choices) else nn.Parameter(torch.zeros(len(choices)))
-        self.actor.register_parameter("log_std", log_std)  # as a log, σ cannot turn negative
-        self.actor.layer = nn.Linear(width, len(choices) * max(*choices, 1))
-        self.actor.layer.weight.data *= 0.01  # so that π starts almost the same in every state
-        self.critic = None if self.config.algo == "reinforce" else nn.Linear(width, 1)
-        padding = torch.arange(max(choices)) >= torch.tensor(choices)[:, None]  # of short parts
-        self.padding = nn.Buffer(padding, persistent=False)  # (parts, choices)
-
-    def forward(self, obs: Tensor, hidden: Any = None, dones: Any = None) -> Output:
-        features, hidden = self.features(obs, hidden, dones)
-        outputs = self.actor.layer(features)
-        parts: Any
-        if self.actor.log_std is None:
-            logits = outputs.unflatten(-1, self.padding.shape).masked_fill(self.padding, ILLEGAL)
-            for part, legal in enumerate(self.legal_choices(obs)):
-                logits[..., part, : legal.shape[-1]].masked_fill_(~legal, ILLEGAL)
-            parts = Categorical(logits=logits, validate_args=False)
+        self.actor: SoftmaxHeads | GaussianHeads
+        if self.config.discrete:
+            self.actor = SoftmaxHeads(width, choices)
         else:
-            parts = Normal(outputs, self.actor.log_std.exp(), validate_args=False)
-        if self.critic_encoder:
-            features = self.critic_encoder(obs.float() if self.config.own_network else obs)
-        # Without value_scale, large returns would use up the features that the actor needs.
-        value = self.config.value_scale * self.critic(features)[..., 0] if self.critic else None
-        return Output(hidden, pi=Independent(parts, 1), value=value)  # which sums the parts' logs
+            self.actor = GaussianHeads(width, len(choices))
+        self.actor.layer.weight.data *= 0.01  # so that π starts almost the same in every state
+
+    def pi(self, obs: Tensor, features: Tensor) -> Independent:
+        parts = self.actor(features, self.masks(obs) if self.config.masks else [])
+        return Independent(parts, 1, validate_args=False)  # which sums log π over the parts
+
+    def act(self, obs: Tensor, hidden: Hidden) -> PolicyOutput:
+        features, hidden = self.features(obs, hidden)
+        return PolicyOutput(self.pi(obs, features), hidden)
+
+    def forward(self, obs: Tensor, hidden: Hidden = None) -> PolicyOutput:
+        return self.act(obs, hidden)
 
 
 def normalised(values: Tensor) -> Tensor:
@@ -2324,15 +1912,34 @@ def normalised(values: Tensor) -> Tensor:
     return (values - values.mean()) / (values.std(correction=0) + 1e-8)
 
 
+def reinforce_update(config: Config, state: State, transitions: list[tuple]) -> dict:
+    """One gradient step on all the steps that were played."""
+    network = state.network
+    columns = [network.tensor(np.array(column)) for column in zip(*transitions)]
+    obs, actions, rewards, ends, played = columns  # each (time, copies, ...)
+    # Indexing by `played` leaves out the times at which a copy only waited.
+    returns = discounted_sums(rewards, config.gamma * ~ends)[played]
+    advantages = normalised(returns) if config.normalise else returns
+    pi = network(obs[played]).pi
+    entropy = pi.entropy().mean()
+    policy_loss = -(pi.log_prob(actions[played]) * advantages).mean()
+    loss = policy_loss - config.entropy * entropy
+    return state.optimiser.descend(loss, state.steps) | {"entropy": entropy.item()}
+
+
+MOST_INPUTS = 50_000_000  # numbers that fit in memory; longer episodes are learned in pieces
+
+
 def reinforce(config: Config, state: State, make_envs: Callable) -> Reports:
     """Play whole episodes, take one gradient step on them, forget them, repeat."""
     network = state.network
+    copies = min(config.copies, config.batch_episodes)
     transitions = []
     episodes = 0
-    with closing(make_envs(min(config.copies, config.batch_episodes), one_episode=True)) as envs:
+    with closing(make_envs(copies, one_episode=True)) as envs:
         obs = envs.reset()
         while True:
-            playing = envs.playing
+            playing = envs.playing  # the copies whose episodes were not over before this step
             with torch.no_grad():
                 action = network(network.tensor(obs)).pi.sample().cpu()
             step = envs.step(action)
@@ -2343,17 +1950,9 @@ def reinforce(config: Config, state: State, make_envs: Callable) -> Reports:
             all_done = not envs.playing.any()
 
             stats = {}
-            too_large = len(transitions) * obs.size > MOST_INPUTS
-            if too_large or (all_done and episodes >= config.batch_episodes):
-                columns = (network.tensor(np.array(column)) for column in zip(*transitions))
-                observations, actions, rewards, ends, played = columns  # each (time, copies, ...)
-                returns = discounted_sums(rewards, config.gamma * ~ends)[played]
-                advantages = normalised(returns) if config.normalise else returns
-                pi = network(observations[played]).pi
-                entropy = pi.entropy().mean()
-                policy_loss = -(pi.log_prob(actions[played]) * advantages).mean()
-                loss = policy_loss - config.entropy * entropy
-                stats = state.optimiser.descend(loss, state.steps) | {"entropy": entropy.item()}
+            is_memory_full = len(transitions) * obs.size > MOST_INPUTS
+            if (all_done and episodes >= config.batch_episodes) or is_memory_full:
+                stats = reinforce_update(config, state, transitions)
                 transitions.clear()
                 episodes = 0
             obs = envs.reset() if all_done else step.obs
@@ -2366,13 +1965,32 @@ def reinforce(config: Config, state: State, make_envs: Callable) -> Reports:
 
 # == Actor-critics ================================================================================
 #
-# A3C and PPO both play a *rollout* of a few steps in each environment, and judge each action by its
+# A3C and PPO both play a *rollout* of a few steps in each copy, and judge each action by its
 # advantage, from generalised advantage estimation (GAE). So they share one generator, `rollouts`.
 #
 #     δ[t] = r[t] + γ·V(s') − V(s[t])      A[t] = δ[t] + γ·λ·A[t+1]
 #
 # With λ = 1, A is plain A3C's n-step return minus V(s). To that A3C this one adds GAE, parallel
 # environments in each worker, an encoder that actor and critic share, and an LSTM.
+
+
+class ActorCritic(PolicyNetwork):
+    def add_heads(self, width: int) -> None:
+        # With --separate, the critic's large errors cannot disturb the features of the actor.
+        self.critic_encoder = copy.deepcopy(self.encoder) if self.config.separate else None
+        super().add_heads(width)
+        self.critic = nn.Linear(width, 1)
+
+    def forward(
+        self, obs: Tensor, hidden: Hidden = None, dones: Tensor | None = None
+    ) -> PolicyOutput:
+        features, hidden = self.features(obs, hidden, dones)
+        pi = self.pi(obs, features)
+        if self.critic_encoder is not None:
+            features = self.encode(self.critic_encoder, obs)
+        # With value_scale, the critic reaches large returns while its weights stay small.
+        value = self.config.value_scale * self.critic(features).squeeze(-1)
+        return PolicyOutput(pi, hidden, value)
 
 
 class Rollout(NamedTuple):
@@ -2386,16 +2004,28 @@ class Rollout(NamedTuple):
     returns: Tensor  # what the critic should have said
 
 
+def lasting_noises(config: Config, tensor: Callable) -> Iterator[Tensor]:
+    """For each step, standard Gaussian noise for each copy and each part of an action.
+
+    Independent draws cancel out, so a car that they drive only trembles. To search further, a copy
+    keeps a share of its last noise: the first copy none, and the last the most. That biases the
+    gradient a little.
+    """
+    kept = tensor(torch.linspace(0, config.lasting_noise, config.copies)[:, None])
+    fresh = (1 - kept**2).sqrt()  # so that the variance stays 1
+    noise = tensor(torch.zeros(config.copies, len(config.choices)))
+    while True:
+        noise = kept * noise + fresh * torch.randn_like(noise)
+        yield noise
+
+
 @torch.no_grad()
-def rollouts(config: Config, network: Torso, envs: Envs) -> Iterator:
+def rollouts(config: Config, network: Network, envs: Envs) -> Iterator[tuple]:
     """Yields a rollout, the LSTM's state at its start, and the episodes that ended in it."""
     tensor = network.tensor
     obs = tensor(envs.reset())
     hidden = tensor(torch.zeros(config.copies, network.hidden_size))
-    # A Gaussian's draws cancel out, so a car that they drive only trembles. To search further, each
-    # copy may keep a share of its noise from step to step. That biases the gradient a little.
-    lasting = tensor(torch.linspace(0, config.lasting_noise, config.copies)[:, None])
-    noise = tensor(torch.zeros(config.copies, len(config.choices)))
+    noises = lasting_noises(config, tensor)
     while True:
         first_hidden = hidden
         transitions = []
@@ -2403,27 +2033,29 @@ def rollouts(config: Config, network: Torso, envs: Envs) -> Iterator:
         for _ in range(config.rollout):
             output = network(obs, hidden)
             if config.lasting_noise:
-                noise = lasting * noise + (1 - lasting**2).sqrt() * torch.randn_like(noise)
-                action = output.pi.mean + output.pi.stddev * noise
+                action = output.pi.mean + output.pi.stddev * next(noises)
             else:
                 action = output.pi.sample()
             step = envs.step(action)
+            # The next observation after a time-out is of a new episode. So the discount is 0 there
+            # too, and since the game would have gone on, γ·V(s') is added to the reward instead.
+            discount = config.gamma * tensor(~(step.done | step.terminated))
             reward = tensor(step.reward)
             timed_out = step.done & ~step.terminated
-            if timed_out.any():  # the game would have gone on, so add γ·V(s') to the last reward
+            if timed_out.any():
                 next_value = network(tensor(step.next_obs), output.hidden).value
                 reward += config.gamma * tensor(timed_out) * next_value
-            discount = config.gamma * tensor(~(step.done | step.terminated))
             done = tensor(step.done)
             log_prob = output.pi.log_prob(action)
             transitions.append((obs, action, log_prob, done, output.value, reward, discount))
             obs = tensor(step.obs)
-            hidden = output.hidden * ~done[:, None]
+            hidden = output.hidden * ~done[:, None]  # a new episode has no past
             episodes += step.episodes
 
         columns = map(torch.stack, zip(*transitions))
         observations, actions, log_probs, dones, values, rewards, discounts = columns
-        next_values = torch.cat([values[1:], network(obs, hidden).value[None]])
+        last_value = network(obs, hidden).value
+        next_values = torch.cat([values[1:], last_value[None]])
         td_errors = rewards + discounts * next_values - values
         advantages = discounted_sums(td_errors, config.gae_lambda * discounts)  # GAE
         returns = values + advantages
@@ -2431,31 +2063,32 @@ def rollouts(config: Config, network: Torso, envs: Envs) -> Iterator:
         yield rollout, first_hidden, episodes
 
 
-def a3c_worker(network: Torso, make_envs: Callable, number: int, optimiser: Adam) -> Reports:
-    """`network` is this worker's own. The optimiser, and the weights in it, are everybody's."""
+def a3c_worker(rank: int, network: Network, make_envs: Callable, optimiser: Adam) -> Reports:
+    """`network` is this worker's own copy. The optimiser, with the weights in it, is shared."""
     config = network.config
-    own_weights = list(network.parameters())
-    envs = make_envs(config.copies, processes=config.real_time)
+    local_weights = list(network.parameters())
+    envs = worker_envs(config, make_envs)
     for rollout, hidden, episodes in rollouts(config, network, envs):
         output = network(rollout.obs, hidden, rollout.dones)
         policy_loss = -(output.pi.log_prob(rollout.actions) * rollout.advantages).mean()
         value_loss = nn.functional.mse_loss(output.value, rollout.returns)
         entropy = output.pi.entropy().mean()
         loss = policy_loss + config.value_weight * value_loss - config.entropy * entropy
-        stats = optimiser.descend(loss, step=0, source=own_weights)  # no lock: they seldom collide
-        for own, shared in zip(own_weights, optimiser.weights):  # catch up with all the workers
-            own.data.copy_(shared.data)
+        # The local gradients change the shared weights, with no lock: workers seldom collide.
+        stats = optimiser.descend(loss, gradients_of=local_weights)
+        for local, shared in zip(local_weights, optimiser.weights):  # catch up with all the workers
+            local.data.copy_(shared.data)
         yield episodes, stats | {"entropy": entropy.item()}
 
 
 def a3c(config: Config, state: State, make_envs: Callable) -> Reports:
     """The workers do all the learning. This process only counts their steps."""
-    # The central idea: all processes write to the same weights, and to Adam's moments beside them.
-    state.network.share_memory()
-    # Each worker gets a copy of all that is in `job`, and the very tensors that are in `shared`.
-    job = partial(a3c_worker, state.network, make_envs)
-    with closing(workers(config.actors, job, shared=state.optimiser)) as reports:
-        for report in reports:
+    state.optimiser.share_memory()  # state.network's weights, and Adam's running means for them
+    team = workers(
+        config.actors, a3c_worker, copied=[state.network, make_envs], shared=[state.optimiser]
+    )
+    with closing(team):
+        for report in team:
             state.steps += config.rollout * config.copies
             yield report
 
@@ -2483,7 +2116,7 @@ def a3c(config: Config, state: State, make_envs: Callable) -> Reports:
 # targets, 0 if a constant does as well, and negative if the critic does worse.
 
 
-def ppo_loss(config: Config, output: Output, batch: Rollout) -> tuple[Tensor, dict]:
+def ppo_loss(config: Config, output: PolicyOutput, batch: Rollout) -> tuple[Tensor, dict]:
     """The loss, and the numbers that are worth a curve."""
     ratio = (output.pi.log_prob(batch.actions) - batch.old_log_probs).exp()  # (batch,)
     clipped = ratio.clamp(1 - config.clip, 1 + config.clip)
@@ -2491,6 +2124,7 @@ def ppo_loss(config: Config, output: Output, batch: Rollout) -> tuple[Tensor, di
     value_loss = nn.functional.mse_loss(output.value, batch.returns)
     entropy = output.pi.entropy().mean()
     loss = policy_loss + config.value_weight * value_loss - config.entropy * entropy
+    ratio = ratio.detach()
     return loss, {
         "policy_loss": policy_loss,
         "value_loss": value_loss,
@@ -2505,14 +2139,15 @@ def ppo(config: Config, state: State, make_envs: Callable) -> Reports:
     with closing(make_envs(config.copies)) as envs:
         for rollout, _, episodes in rollouts(config, state.network, envs):
             state.steps += config.rollout * config.copies
-            explained = 1 - rollout.advantages.var() / rollout.returns.var()
+            explained = 1 - rollout.advantages.var() / rollout.returns.var()  # as A = return − V
             rollout = rollout._replace(advantages=normalised(rollout.advantages))
+            columns = [column.flatten(0, 1) for column in rollout]  # (time·copies, ...)
             for _ in range(config.epochs):
-                for rows in torch.randperm(rollout.dones.numel()).split(config.batch_size):
-                    batch = Rollout(*(column.flatten(0, 1)[rows] for column in rollout))
+                for rows in torch.randperm(config.rollout * config.copies).split(config.batch_size):
+                    batch = Rollout(*(column[rows] for column in columns))
                     loss, terms = ppo_loss(config, state.network(batch.obs), batch)
                     stats = state.optimiser.descend(loss, state.steps)
-            terms["explained_variance"] = explained
+            terms["explained_variance"] = explained  # the other terms are the last minibatch's
             yield episodes, stats | {name: term.item() for name, term in terms.items()}
 
 
@@ -2531,12 +2166,12 @@ def ppo(config: Config, state: State, make_envs: Callable) -> Reports:
 #     π  =  argmax Σ_a π(a)·Q(s, a)      such that  c_min·β(a) ≤ π(a) ≤ c_max·β(a)
 #
 # The agent plays π, β learns to follow it, and so the policy improves in bounded steps. Q learns
-# the value of π, off-policy. *Value rescaling* by h lets it do without clipped rewards (Pohlen et
-# al., 2018), so the TD target is:
+# the value of π, off-policy. The network learns h(Q), where h is much like a square root. That is
+# *value rescaling*, which does without clipped rewards (Pohlen et al., 2018). So the TD target is:
 #
 #     h( r[t] + ... + γⁿ⁻¹·r[t+n−1] + γⁿ·h⁻¹(Σ_a π(a)·Q_target(s[t+n], a)) )
 #
-# Workers that only play, the *actors*, feed one learner's prioritized replay. Each environment
+# Workers that only play, the *actors*, feed one learner's prioritized replay. Each copy of the game
 # has its own ε, the chance of straying from π. With --greedy 1, π is the greedy policy and the
 # target is double DQN's. What is left is the idea of Ape-X (Horgan et al., 2018).
 #
@@ -2547,159 +2182,239 @@ def ppo(config: Config, state: State, make_envs: Callable) -> Reports:
 #     time:   | burn-in | the sequence, whose rows are learned | n more steps, for the targets |
 
 
-def max_reroute(beta: Tensor, q: Tensor, c_min: float, c_max: float) -> Tensor:
-    """Give each action its least, then hand out the rest from the best action down.
-
-    With β = (0.7, 0.2, 0.1), Q = (0, 1, 5) and bounds of 0.5 and 1.5, π is (0.55, 0.3, 0.15).
-    """
-    order = q.argsort(dim=-1, descending=True, stable=True)  # (batch, actions), like all here
-    room = (c_max - c_min) * beta.gather(-1, order)
-    left = 1 - c_min - (room.cumsum(-1) - room)  # once the better actions have had their fill
-    extra = left.clamp(min=0).minimum(room)
-    return (c_min * beta).scatter_add(-1, order, extra)
-
-
-def smooth(policy: Tensor, epsilon: float | Tensor, q: Tensor) -> Tensor:
-    """Move a share ε of each action's chance to the other legal actions."""
-    legal = (q != ILLEGAL).float()
-    count = legal.sum(-1, keepdim=True)
-    share = epsilon * count / (count - 1).clamp(min=1)  # as an even spread gives some of it back
-    return policy.lerp(legal / count, share)
-
-
-def improve(config: Config, output: Output) -> Tensor:
-    """π: the rerouted behaviour, and a little greed, which lets a rare action recover quickly."""
-    q = output.q
-    beta = smooth(output.log_beta.exp(), config.smoothing, q)
-    safe = max_reroute(beta, q, config.c_min, config.c_max)
-    return safe.lerp(nn.functional.one_hot(q.argmax(-1), q.shape[-1]).to(q), config.greedy)
-
-
 def rescale_value(x: Tensor) -> Tensor:
     """h(x) = sign(x)·(√(|x|+1) − 1) + x/1000, with no subtraction in which to lose digits."""
     return x / ((x.abs() + 1).sqrt() + 1) + x / 1000
 
 
 def unscale_value(y: Tensor) -> Tensor:
-    """h⁻¹. With u = √(|x|+1) − 1, h is a quadratic: |y| = 1.002·u + u²/1000."""
-    u = y / (0.501 + (0.501**2 + y.abs() / 1000).sqrt())  # its root, with y's sign
+    """h⁻¹. With u = √(|x|+1) − 1, |x| is u·(u + 2), and h is |y| = 1.002·u + u²/1000."""
+    u = y / (0.501 + (0.501**2 + y.abs() / 1000).sqrt())  # that quadratic's root, with y's sign
     return u * (u.abs() + 2)
 
 
-def unroll(network: Torso, replay: Replay, starts: Array) -> Iterator[Output]:
-    """Run the LSTM along sequences. Yields its outputs at their rows, and then those n steps on."""
-    config = network.config
+class BehaviourOutput(NamedTuple):
+    """The first three are (batch, actions)."""
+
+    q: Tensor
+    legal: Tensor
+    log_beta: Tensor
+    hidden: Hidden = None
+
+
+class BehaviourNetwork(QNetwork):
+    """A Q network with a second head, for β."""
+
+    def add_heads(self, width: int) -> None:
+        super().add_heads(width)
+        self.behaviour = nn.Linear(width, self.config.n_actions)
+
+    def forward(self, obs: Tensor, hidden: Hidden = None) -> BehaviourOutput:
+        features, hidden = self.features(obs, hidden)
+        output = self.q_values(obs, features, hidden)
+        logits = self.behaviour(features.detach())  # or β's large gradients would drown Q's
+        log_beta = logits.masked_fill(~output.legal, ILLEGAL).log_softmax(dim=-1)
+        return BehaviourOutput(output.q, output.legal, log_beta, hidden)
+
+    def as_returns(self, q: Tensor) -> Tensor:
+        return unscale_value(q)
+
+    def make_replay(self) -> Replay:
+        return BehaviourReplay(self.config, self.hidden_size)
+
+
+class BehaviourReplay(Replay):
+    """A row also keeps the policy that acted there, and the hidden state of the actor's LSTM."""
+
+    def __init__(self, config: Config, hidden_size: int) -> None:
+        super().__init__(config)
+        self.pi = np.zeros((self.size, config.n_actions), np.float32)
+        self.hidden = np.zeros((self.size, hidden_size), np.float32)
+
+    def columns(self) -> dict[str, Array]:
+        return super().columns() | dict(pi=self.pi, hidden=self.hidden)
+
+
+class BehaviourState(ReplayState):
+    replay: BehaviourReplay
+
+
+def max_reroute(beta: Tensor, q: Tensor, c_min: float, c_max: float) -> Tensor:
+    """Give each action its least, c_min·β. Then hand out the rest, from the best action down.
+
+    With β = (0.7, 0.2, 0.1), Q = (0, 1, 5) and bounds of 0.5 and 1.5, π is (0.55, 0.3, 0.15).
+    """
+    best_first = q.argsort(dim=-1, descending=True, stable=True)  # (batch, actions), like all here
+    room = (c_max - c_min) * beta.gather(-1, best_first)  # how much more each action may get
+    room_of_better = room.cumsum(dim=-1) - room
+    left = 1 - c_min - room_of_better  # once the better actions have had their fill
+    extra = left.clamp(min=0).minimum(room)
+    return (c_min * beta).scatter_add(-1, best_first, extra)  # each extra goes to its own action
+
+
+def smooth(policy: Tensor, epsilon: float | Tensor, legal: Tensor) -> Tensor:
+    """Move a share ε of each action's chance to the other legal actions."""
+    count = legal.float().sum(dim=-1, keepdim=True)
+    uniform = legal / count
+    # Mixing with `uniform` gives each action 1/count of its own share back, so mix in a bit more.
+    share = epsilon * count / (count - 1).clamp(min=1)
+    return policy.lerp(uniform, share)
+
+
+def improve(config: Config, output: BehaviourOutput) -> Tensor:
+    """π: the rerouted behaviour, and a little greed, which lets a rare action recover quickly."""
+    beta = smooth(output.log_beta.exp(), config.smoothing, output.legal)
+    rerouted = max_reroute(beta, output.q, config.c_min, config.c_max)
+    greedy = nn.functional.one_hot(output.q.argmax(dim=-1), output.q.shape[-1]).float()
+    return rerouted.lerp(greedy, config.greedy)
+
+
+def burnt_in(network: Network, replay: BehaviourReplay, starts: Array) -> Tensor:
+    """The hidden state at each sequence's start, refreshed by the steps before it."""
     tensor = network.tensor
-    hidden = tensor(replay.hidden[starts])
-    if config.burn_in:
-        past = walk(starts, replay.previous, config.burn_in)[::-1]  # (time, sequences)
-        has_past = (replay.next[past[:-1]] == past[1:]).all(0)  # not so at an episode's start
-        burnt_in = network(tensor(replay.stacks(past[:-1])), tensor(replay.hidden[past[0]]))
-        hidden = torch.where(tensor(has_past[:, None]), burnt_in.hidden.detach(), hidden)
-    path = walk(starts, replay.next, config.sequence + config.n_step - 1)
-    output = network(tensor(replay.stacks(path)), hidden)  # (time, sequences, actions)
-    last_time = (replay.next[path] != path).sum(0)  # a walk waits at an end, but an LSTM does not
-    for ahead in 0, config.n_step:
-        times = np.minimum(ahead + np.arange(config.sequence)[:, None], last_time)
-        rows = times.ravel(), np.resize(np.arange(len(starts)), times.size)  # (time, sequence)
-        yield Output(hidden, q=output.q[rows], log_beta=output.log_beta[rows])
+    stored = tensor(replay.hidden[starts])
+    if not network.config.burn_in:
+        return stored
+    path = walk(starts, replay.previous, network.config.burn_in)[::-1]  # oldest first
+    earlier = path[:-1]  # (time, sequences)
+    refreshed = network(tensor(replay.stacks(earlier)), tensor(replay.hidden[earlier[0]])).hidden
+    has_past = (replay.next[earlier] == path[1:]).all(axis=0)  # not so near an episode's start
+    return torch.where(tensor(has_past[:, None]), refreshed.detach(), stored)
 
 
-def rbi_update(config: Config, state: State) -> dict:
+def unroll(network: Network, replay: BehaviourReplay, starts: Array) -> tuple:
+    """Run the LSTM along sequences. Returns its outputs at their rows, and those n steps later."""
+    config = network.config
+    hidden = burnt_in(network, replay, starts)
+    path = walk(starts, replay.next, config.sequence + config.n_step - 1)  # (time, sequences)
+    output = network(network.tensor(replay.stacks(path)), hidden)  # (time, sequences, actions)
+    # A walk stays at an episode's last row, but an LSTM that sees it again and again does change.
+    # So for all later times, we take the output from when it first came there.
+    last_time = (replay.next[path] != path).sum(axis=0)
+    sequences = np.arange(len(starts))
+
+    def rows_from(first_time: int) -> BehaviourOutput:
+        times = np.minimum(first_time + np.arange(config.sequence)[:, None], last_time)
+        return BehaviourOutput(
+            q=output.q[times, sequences].flatten(0, 1),
+            legal=output.legal[times, sequences].flatten(0, 1),
+            log_beta=output.log_beta[times, sequences].flatten(0, 1),
+        )
+
+    return rows_from(0), rows_from(config.n_step)
+
+
+def sequence_errors(errors: Tensor, has_action: Tensor) -> Tensor:
+    """Of (time, sequences). A sequence ranks mostly by its worst row, which a mean would drown."""
+    errors = errors * has_action
+    mean = errors.sum(dim=0) / has_action.sum(dim=0)
+    return 0.9 * errors.amax(dim=0) + 0.1 * mean
+
+
+def rbi_update(config: Config, state: BehaviourState) -> dict:
     """One gradient step. Without an LSTM, a sequence is one row."""
     network = state.network
     replay = state.replay
     tensor = network.tensor
     length = config.sequence if config.lstm else 1
     starts, weights = replay.draw(max(1, config.batch_size // length))
-    rows = walk(starts, replay.next, length - 1)  # (length, sequences)
+    rows = walk(starts, replay.next, length - 1)  # (time, sequences)
+    has_action = replay.next[rows] != rows  # not so past an episode's end
     batch = replay.batch(rows.ravel(), config.n_step, tensor)
     if config.lstm:
         now, later = unroll(network, replay, starts)
+        with torch.no_grad():
+            _, later_target = unroll(state.target, replay, starts)
     else:
         now = network(batch.obs)
-    with torch.no_grad():
-        if config.lstm:
-            _, target = unroll(state.target, replay, starts)
-        else:
+        with torch.no_grad():
             later = network(batch.next_obs)
-            target = state.target(batch.next_obs)
+            later_target = state.target(batch.next_obs)
+
+    with torch.no_grad():
         pi = improve(config, later)  # today's, not the actor's of long ago
-        next_value = unscale_value((pi * target.q).sum(1))  # (batch,)
+        next_value = unscale_value((pi * later_target.q).sum(dim=1))  # (batch,)
         td_target = rescale_value(discounted_sums(batch.rewards, batch.discounts, next_value)[0])
     q = now.q.gather(1, batch.actions).squeeze(1)
-    played = tensor(replay.pi[rows.ravel()])  # the π that the actor had at each row
     q_losses = nn.functional.huber_loss(q, td_target, reduction="none")
-    beta_losses = -(played * now.log_beta).sum(1)  # the cross-entropy, least where β is `played`
-    acted = replay.next[rows] != rows  # rows past an episode's end weigh nothing
-    loss = (tensor(weights * acted).ravel() * (q_losses + beta_losses)).mean()
+    played = tensor(replay.pi[rows.ravel()])  # the π that the actor had at each row
+    beta_losses = -(played * now.log_beta).sum(dim=1)  # cross-entropy: least where β is `played`
+    row_weights = tensor(weights * has_action).ravel()
+    loss = (row_weights * (q_losses + beta_losses)).mean()
 
-    # The errors are relative: 1 matters more where the value is 2 than where it is 200.
-    errors = ((td_target - q).abs() + 0.01) / ((played * now.q).sum(1).abs() + 0.01)
-    errors = errors.detach().view(rows.shape) * tensor(acted)
-    # A sequence ranks mostly by its worst row, or a long one would drown its one error.
-    mixed = 0.9 * errors.amax(0) + 0.1 * errors.sum(0) / tensor(acted).sum(0)
-    replay.prioritize(rows, priorities(config, mixed) * acted)
-    entropy = -played.xlogy(played).sum(1).mean()
+    # The priorities are relative: an error of 1 matters more where V is 2 than where it is 200.
+    value = (played * now.q).sum(dim=1)
+    errors = ((td_target - q).abs() + 0.01) / (value.abs() + 0.01)
+    errors = sequence_errors(errors.detach().view(rows.shape), tensor(has_action))
+    replay.priorities.set(rows, priority_of(config, errors) * has_action)
+    entropy = -played.xlogy(played).sum(dim=1).mean()  # −Σ π·log π
     return state.optimiser.descend(loss, state.steps) | {"entropy": entropy.item()}
 
 
 @torch.no_grad()
-def rbi_actor(network: Torso, make_envs: Callable, number: int, shared: tuple) -> Generator:
+def rbi_actor(
+    rank: int, network: Network, make_envs: Callable, weights: dict, has_learned: Tensor
+) -> Generator:
     """Fetch the learner's weights, play a rollout, and yield it as arrays."""
     config = network.config
-    weights, published = shared
-    # Bold environments find new things, and careful ones get far. A lone one is careful.
-    powers = torch.linspace(8, 1, config.actors * config.copies)[number :: config.actors, None]
+    # Bold copies find new things, and careful ones get far. So their ε go from ladder⁸ up to
+    # ladder¹, and the actors take them in turn.
+    powers = torch.linspace(8, 1, config.actors * config.copies)
+    epsilons = config.ladder ** powers[rank :: config.actors, None]
     hidden = torch.zeros(config.copies, network.hidden_size)
-    envs = make_envs(config.copies, processes=config.real_time)
+    envs = worker_envs(config, make_envs)
     obs = envs.reset()
     while True:
         network.load_state_dict(weights)
         transitions = []
         for _ in range(config.rollout):
             output = network(torch.as_tensor(obs), hidden)
-            legal = output.q != ILLEGAL
-            uniform = legal / legal.sum(1, keepdim=True)  # what the first updates see
-            pi = improve(config, output) if published else uniform
-            actions = torch.multinomial(smooth(pi, config.ladder**powers, output.q), 1).squeeze(1)
+            if has_learned:
+                pi = improve(config, output)
+            else:  # until then, all legal actions are alike
+                pi = output.legal / output.legal.sum(dim=1, keepdim=True)
+            actions = torch.multinomial(smooth(pi, epsilons, output.legal), 1).squeeze(1)
             step = envs.step(actions)
             transitions.append((obs, actions.numpy(), pi.numpy(), hidden.numpy(), step))
             obs = step.obs
             hidden = output.hidden * torch.as_tensor(~step.done[:, None])
-        yield number, transitions
+        yield rank, transitions
 
 
-def rbi(config: Config, state: State, make_envs: Callable) -> Reports:
+def rbi(config: Config, state: BehaviourState, make_envs: Callable) -> Reports:
     """The learner: store what an actor has played, learn from the replay, publish, repeat.
 
     An actor waits until its rollouts are taken, and each rollout earns a fixed number of updates.
     So no queue grows, and neither side runs ahead, whichever is the slower.
     """
     replay = state.replay
-    player = copy.deepcopy(state.network).cpu().eval().share_memory()
-    published = torch.tensor(False).share_memory_()
-    job = partial(rbi_actor, player, make_envs)
+    published = copy.deepcopy(state.network).cpu().eval().share_memory()  # which the actors read
+    has_learned = torch.tensor(False).share_memory_()
+    shared = [published.state_dict(), has_learned]
+    team = workers(config.actors, rbi_actor, copied=[published, make_envs], shared=shared)
     new_steps = config.rollout * config.copies
-    rows = {}  # where each actor's environments are in the replay...
-    written = [-math.inf] * config.actors  # ...and how many rows had been written by then
-    with closing(workers(config.actors, job, shared=(player.state_dict(), published))) as team:
-        for number, transitions in team:
+    rows: dict[int, Array] = {}  # for each actor: its copies' latest rows...
+    written: dict[int, int] = {}  # ...and how many rows the replay had written by then
+    with closing(team):
+        for rank, transitions in team:
             episodes = []
             for obs, actions, pi, hidden, step in transitions:
-                if replay.written - written[number] > config.replay_size / 2:  # they may be gone
-                    rows[number] = replay.begin(obs)
-                replay.pi[rows[number]] = pi
-                replay.hidden[rows[number]] = hidden
-                rows[number] = replay.add(rows[number], actions, step)
-                written[number] = replay.written
+                # If an actor was silent for long, the ring may be about to overwrite its rows.
+                if rank not in rows or replay.written - written[rank] > replay.size / 2:
+                    rows[rank] = replay.begin(obs)
+                replay.pi[rows[rank]] = pi
+                replay.hidden[rows[rank]] = hidden
+                rows[rank] = replay.add(rows[rank], actions, step)
+                written[rank] = replay.written
                 episodes += step.episodes
+            before = state.steps
             state.steps += new_steps
-            stats = list(updates(config, state, rbi_update, new_steps))
-            if state.steps > config.warmup and state.steps % config.publish_every < new_steps:
-                player.load_state_dict(state.network.state_dict())  # into the shared memory
-                published.fill_(True)
-            yield episodes, stats[-1] if stats else {}
+            stats = learn_from_replay(config, state, rbi_update, new_steps)
+            is_due = state.steps // config.publish_every > before // config.publish_every
+            if is_due and state.steps > config.warmup:
+                published.load_state_dict(state.network.state_dict())
+                has_learned.fill_(True)
+            yield episodes, stats
 
 
 def blind_cartpole() -> gym.Env:
@@ -2712,32 +2427,646 @@ def blind_cartpole() -> gym.Env:
 # and again without the last flag. Only with a memory can it tell which way the pole is moving.
 
 
+# == Encoders =====================================================================================
+#
+# The agents are complete. The rest of this part is what they stand on, beginning with the encoder,
+# which turns an observation into features. It adds four things to the networks of Part I.
+#
+# Scaling. As in Part I, we measure each input in random play, since declared bounds are often far
+# too wide to help:
+#
+#     input = (observation − mean) / (2·standard deviation)      which is about ±1
+#
+# An outlier, such as 9999 for "nothing in sight", must not set that scale. And good play sees what
+# random play never did, such as a counter that leaps to 5,000. So beyond ±4, an input grows only as
+# a logarithm does: a *soft clip*. The pixels of a channel share one scale, a sixth of their range.
+# Their mean is the game's backdrop, and with that taken away, what changes stands out.
+#
+# Fading. Pong's ball is one pale pixel, and the digits of its score are forty bright ones, in each
+# frame of the stack. A network learns first from what is loud. So we may take most of the stack's
+# mean frame away. What moves stays bright, and what stands still is dim but not lost.
+#
+# Shifts. A network that has few pictures learns them by heart, unless each is a little different
+# every time. So where it learns, we may shift them (DrQ: Kostrikov et al., 2021).
+#
+# Light layers. On a laptop the time goes into the network's arithmetic. Frames of 42×42 and a few
+# small convolutions are about a tenth of the work of the Nature network at 84×84.
+
+
+def without_outliers(seen: Tensor) -> Tensor:
+    """Pull in the values that lie far outside each input's middle half. `seen` is (batch, ...)."""
+    # A value counts once, however often it came. Or 9999 would pass for normal where it is usual.
+    ordered = seen.sort(dim=0).values
+    is_repeat = ordered[1:] == ordered[:-1]
+    ordered[1:][is_repeat] = math.nan  # which nanquantile leaves out
+    low, high = ordered.nanquantile(seen.new_tensor([0.25, 0.75]), dim=0, interpolation="lower")
+    width = high - low
+    farthest = torch.maximum(seen.amax(dim=0) - high, low - seen.amin(dim=0))
+    has_outliers = (width > 0) & (farthest > 20 * width)  # a merely long tail is left as it is
+    reach = torch.where(has_outliers, 3 * width, math.inf)
+    return seen.clamp(low - reach, high + reach)
+
+
+class Rescale(nn.Module):
+    """Measures a batch of observations from random play, and scales all later ones alike."""
+
+    def __init__(self, seen: Tensor, soft_clip: bool, pixels: bool = False) -> None:
+        super().__init__()
+        if soft_clip and not pixels:  # without the clip, an outlier would then be a huge input
+            seen = without_outliers(seen)
+        span = seen.amax(dim=0) - seen.amin(dim=0)
+        spread = torch.maximum(2 * seen.std(dim=0), span / 10)  # a rare event stays within ±10
+        fallback = 1.0  # for an input that never changed
+        if pixels:  # (channels, height, width)
+            spread[:] = span.amax(dim=(1, 2), keepdim=True) / 6
+            fallback = spread.max().item() or 1.0
+        spread[spread == 0] = fallback
+        self.centre = nn.Buffer(seen.mean(dim=0))
+        self.spread = nn.Buffer(spread)
+        self.soft_clip = soft_clip
+
+    def forward(self, obs: Tensor) -> Tensor:
+        centre = self.centre
+        inputs = obs.to(centre.dtype, copy=True)  # so that the next line may work in place
+        inputs = inputs.sub_(centre).div_(self.spread).float()
+        if self.soft_clip:
+            clipped = inputs.clamp(-4, 4)
+            excess = (inputs - clipped).abs()
+            inputs = clipped + excess.log1p().copysign(inputs)
+        return inputs
+
+
+def shifted(pictures: Tensor, most: int) -> Tensor:
+    """Moved at random, by up to so many pixels each way. For speed, eight groups move as wholes."""
+    moves = torch.randint(-most, most + 1, (8, 2)).tolist()
+    groups = []
+    for group, (x, y) in zip(pictures.chunk(8), moves):
+        groups.append(nn.functional.pad(group, (x, -x, y, -y)))  # a negative padding crops
+    return torch.cat(groups)
+
+
+class RescalePictures(Rescale):
+    """Also fades and shifts them."""
+
+    def __init__(self, config: Config, seen: Tensor) -> None:
+        super().__init__(seen, config.soft_clip, "pixels" in config.kinds)
+        self.config = config
+
+    def forward(self, obs: Tensor) -> Tensor:
+        config = self.config
+        inputs = super().forward(obs)
+        if config.fade and config.stack > 1:  # one frame shows no motion
+            frames = inputs.unflatten(1, (config.stack, -1))  # (batch, stack, ...)
+            frames -= config.fade * frames.mean(dim=1, keepdim=True)  # a view, so `inputs` changes
+        is_learning = torch.is_grad_enabled()  # actions and TD targets are found under no_grad
+        if config.shift and is_learning:
+            inputs = shifted(inputs, config.shift)
+        return inputs
+
+
+def dense(inputs: int, width: int) -> nn.Module:
+    """Two layers. LayerNorm keeps the size of their features from drifting."""
+    layers = nn.Sequential(nn.Flatten())
+    for size in inputs, width:
+        layers.extend([nn.Linear(size, width), nn.LayerNorm(width), nn.ReLU()])
+    return layers
+
+
+CONVOLUTIONS = {  # each layer's (channels, kernel, stride)
+    "light": [(16, 6, 3), (32, 3, 2)],
+    "fine": [(16, 4, 2), (32, 4, 2), (32, 3, 2)],  # small strides place a ball better
+    "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],  # Mnih et al., 2015
+    "a3c": [(16, 8, 4), (32, 4, 2)],  # Mnih et al., 2016
+}
+
+
+def padding_for(side: int, kernel: int, stride: int) -> int:
+    """At each edge. Without it, strides that do not come out even would miss the last pixels."""
+    lacking = (kernel - side) % stride
+    return math.ceil(lacking / 2)
+
+
+def convolutions(config: Config, picture: Tensor) -> nn.Module:
+    """The layers for pictures such as this one, which we pass through them to find their sizes."""
+    layers = nn.Sequential()
+    activation = nn.ELU if config.encoder == "a3c" else nn.ReLU
+    for outputs, kernel, stride in CONVOLUTIONS[config.encoder]:
+        channels, height, width = layers(picture).shape
+        if min(height, width) < 2 * kernel:  # a small grid has no detail to spare
+            kernel = min(3, height, width)
+            stride = 1
+        padding = padding_for(height, kernel, stride), padding_for(width, kernel, stride)
+        if config.first_format == 1:  # a run of the first release keeps its network
+            padding = 0, 0
+        layers.append(nn.Conv2d(channels, outputs, kernel, stride, padding))
+        layers.append(activation(inplace=True))
+    features = layers(picture).numel()
+    if config.encoder == "fine":  # the features' size then holds still, however full the picture
+        layers.extend([nn.Flatten(), nn.LayerNorm(features, elementwise_affine=False)])
+    if config.encoder in ("light", "fine"):  # a second dense layer relates far-apart things
+        return layers.append(dense(features, config.hidden))
+    return layers.extend([nn.Flatten(), nn.Linear(features, config.hidden), activation()])
+
+
+def make_encoder(config: Config, seen: Tensor) -> nn.Module:
+    """`seen` is a batch of observations from random play."""
+    if config.encoder == "dense":
+        rescale = Rescale(seen, config.soft_clip, "pixels" in config.kinds)
+        return nn.Sequential(rescale, dense(seen[0].numel(), config.hidden))
+    if seen.ndim != 4:
+        raise UserError(f"--encoder {config.encoder} needs a picture. Leave it out.")
+    return nn.Sequential(RescalePictures(config, seen), convolutions(config, seen[0]))
+
+
+class Unpacking(nn.Module):
+    """For an observation that is *packed* with a mask, or that has numbers beside its picture.
+
+    `encoder` gets the frames. The numbers have a small one, and a last layer joins the two.
+    """
+
+    def __init__(self, config: Config, encoder: nn.Module, width: int, numbers: Tensor) -> None:
+        super().__init__()
+        self.config = config
+        self.encoder = encoder
+        if config.numbers:
+            self.rescale = Rescale(numbers, soft_clip=True)
+            self.numbers = dense(numbers.shape[1], 64)
+            self.join = nn.Sequential(nn.Linear(width + 64, width), nn.LayerNorm(width), nn.ReLU())
+
+    def forward(self, obs: Tensor) -> Tensor:
+        frames, numbers = unpack(self.config, obs)  # see the chapter Packing
+        features = self.encoder(frames)
+        if not self.config.numbers:
+            return features
+        return self.join(torch.cat([features, self.numbers(self.rescale(numbers))], dim=1))
+
+
+# == The optimiser ================================================================================
+#
+# It is AdamW: Adam, with *weight decay*, which shrinks every weight a little at each update. To
+# build torch's own class would take two seconds, as it imports a compiler. So we keep Adam's
+# running means ourselves, and call the function that torch's class would call.
+
+
+class Adam:
+    def __init__(self, network: Network) -> None:
+        self.config = network.config
+        self.weights = list(network.parameters())
+        # For each weight: the running means of its gradient and of that squared, and their count.
+        self.moments = [
+            [torch.zeros_like(weight), torch.zeros_like(weight), weight.new_zeros(())]
+            for weight in self.weights
+        ]
+
+    def share_memory(self) -> None:
+        """Move the weights and their moments to memory that several processes can write to."""
+        for weight, moments in zip(self.weights, self.moments):
+            for tensor in weight, *moments:
+                tensor.share_memory_()
+
+    def learning_rate(self, step: int) -> float:
+        """Big steps find the rough shape quickly. Only small ones can tell close actions apart."""
+        config = self.config
+        if config.lr_decay and step > config.lr_decay:
+            return config.lr * max(0.05, config.lr_decay / step)
+        return config.lr
+
+    def descend(self, loss: Tensor, step: int = 0, gradients_of: list | None = None) -> dict:
+        """One gradient step, at the rate that is due at this step of the run.
+
+        If the loss came from a copy of the network, `gradients_of` are that copy's weights.
+        """
+        sources = gradients_of or self.weights
+        lr = self.learning_rate(step)
+        loss.backward()
+        if self.config.max_grad_norm:
+            nn.utils.clip_grad_norm_(sources, self.config.max_grad_norm, foreach=True)
+        gradients = {i: w.grad for i, w in enumerate(sources) if w.grad is not None}  # not frozen
+        means, squares, counts = zip(*(self.moments[i] for i in gradients))
+        adamw(
+            params=[self.weights[i].data for i in gradients],
+            grads=list(gradients.values()),
+            exp_avgs=list(means),
+            exp_avg_sqs=list(squares),
+            state_steps=list(counts),
+            lr=lr,
+            weight_decay=self.config.weight_decay,
+            fused=True,  # all in one call, which is quicker
+            # The rest are the defaults of torch's class.
+            beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, max_exp_avg_sqs=[], maximize=False,
+        )  # fmt: skip
+        for weight in sources:
+            weight.grad = None
+        return {"loss": loss.item(), "lr": lr}
+
+
+# == Processes ====================================================================================
+#
+# One Python process uses one core. To use more, `workers` runs a generator in each of several
+# processes, and `vector_of` can give each copy of a slow game a process. Either way, a new process
+# must not outlive its parent, and must not run the user's script all over again.
+
+
+def fresh_seed() -> int:
+    return int(torch.randint(2**30, ()))  # from torch, so that one seed fixes everything
+
+
+def tie_to_parent(parent: int) -> None:
+    """Set a new process up. Ctrl-C is its parent's business, and it ends when its parent does."""
+
+    def end_with_parent() -> None:
+        with suppress(psutil.Error):  # it is gone already
+            psutil.Process(parent).wait()
+        time.sleep(3)  # to save, or to close its game
+        os._exit(1)
+
+    if os.getpid() != parent:  # libraries also call us in the parent itself
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        # joblib, which runs --seeds, has a way of its own to start processes. Ours do not know it.
+        multiprocessing.set_start_method("spawn", force=True)
+        threading.Thread(target=end_with_parent, daemon=True).start()
+
+
+@contextmanager
+def script_hidden() -> Iterator[None]:
+    """A new process imports its parent's script, which would train again. Show it an empty one."""
+    script = sys.modules["__main__"]
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = script
+
+
+def run_worker(
+    rank: int, parent: int, seed: int, queue: multiprocessing.Queue, get_job: Callable, shared: list
+) -> None:
+    tie_to_parent(parent)
+    torch.set_num_threads(1)
+    torch.manual_seed(seed + rank)
+    job, copied = get_job()
+    try:
+        for result in job(rank, *copied, *shared):
+            queue.put(result)  # which waits while the queue is full
+    except (UserError, OutOfTime, KeyboardInterrupt) as error:  # these need no traceback
+        queue.put(error)
+
+
+def workers(count: int, job: Callable, copied: list, shared: list) -> Generator:
+    """Run the generator `job(rank, *copied, *shared)` in processes, and yield what they yield.
+
+    Each gets its own copy of all that is in `copied`. Tensors in `shared` are the same in all.
+    """
+    queue = multiprocessing.get_context("spawn").Queue(count)
+    # Torch hands a tensor to a new process by sharing it. This wrapper copies, even a lambda.
+    get_job = CloudpickleWrapper(lambda: (job, copied))  # type: ignore[type-var]
+    with script_hidden():
+        arguments = os.getpid(), fresh_seed(), queue, get_job, shared
+        team = torch.multiprocessing.spawn(run_worker, arguments, count, join=False)
+    try:
+        while not team.join(timeout=0):  # which raises a worker's error
+            with suppress(Empty):
+                result = queue.get(timeout=1)
+                if isinstance(result, BaseException):
+                    raise result
+                yield result
+    finally:
+        for process in team.processes:
+            process.kill()
+    raise ChildProcessError("the workers' games have called sys.exit")  # or they would never end
+
+
+def worker_envs(config: Config, make_envs: Callable) -> Envs:
+    """A worker has a core already. Its copies need processes only if they cannot take turns."""
+    return make_envs(config.copies, processes=config.real_time)
+
+
+def vector_of(make_copy: Callable, copies: int, processes: bool) -> Any:
+    """One of Gymnasium's vector environments. By default it would start a new episode with the
+    *next* step, and so pass a reset off as a transition."""
+    if not processes:
+        return SyncVectorEnv([make_copy] * copies, autoreset_mode=AutoresetMode.SAME_STEP)
+    parent = os.getpid()
+
+    def make_in_process() -> gym.Env:
+        tie_to_parent(parent)
+        return make_copy()
+
+    # A fork server imports torch once, and then starts each process in an instant.
+    multiprocessing.set_forkserver_preload(["torch", "gymnasium"])
+    method = "forkserver" if sys.platform == "linux" else "spawn"
+    with script_hidden():
+        return AsyncVectorEnv(
+            [make_in_process] * copies, context=method, autoreset_mode=AutoresetMode.SAME_STEP
+        )
+
+
+# == Settings =====================================================================================
+#
+# This is an index of `config`. Each setting is a flag, and a keyword of `train`. Its default here
+# holds unless the chapter Presets replaces it. The groups are those of `train --algo dqn --help`.
+# The library pydantic reads each value, also from text, and checks it against its type.
+
+
+def option(default: object, help: str) -> Any:
+    return Field(default, description=help)
+
+
+def comma_list(text: object) -> object:
+    return text.split(",") if isinstance(text, str) else text
+
+
+def schedule_points(text: object) -> object:
+    """Read "0:1,5000:0.05" as pairs. A lone number holds from step 0."""
+    if isinstance(text, list | tuple):
+        return text
+    return [point.split(":") if ":" in point else (0, point) for point in str(text).split(",")]
+
+
+def path_as_text(path: object) -> object:
+    return os.fspath(path) if isinstance(path, os.PathLike) else path
+
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Amount = Annotated[FiniteFloat, Field(ge=0)]
+Positive = Annotated[Amount, Field(gt=0)]
+Natural = Annotated[int, Field(ge=0), BeforeValidator(float)]  # so that 1e5 is read too
+Count = Annotated[Natural, Field(ge=1)]
+Margins = Annotated[tuple[Natural, Natural, Natural, Natural], BeforeValidator(comma_list)]
+Schedule = Annotated[list[tuple[Natural, Share]], BeforeValidator(schedule_points)]
+Logs = Annotated[list[Literal["tensorboard", "wandb", "notebook"]], BeforeValidator(comma_list)]
+PathText = Annotated[str | None, BeforeValidator(path_as_text)]
+
+
+class Group(BaseModel):
+    """Some settings. A subclass's docstring is their heading in --help."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)  # deferred: until used
+
+
+class RunSettings(Group):
+    """the run (a resumed one may change these)"""
+
+    steps: Count | None = option(1_000_000, "the budget, in steps over all parallel environments")
+    minutes: Positive | None = option(None, "a budget in time, for each seed of this command")
+    stop_at: float | None = option(None, "the goal, if not the game's own threshold; inf trains on")
+    device: str = option("auto", "cpu, cuda, cuda:N or mps; auto takes cuda for a large network")
+    label: str | None = option(None, "what plots and tables call this experiment")
+    log: Logs = option([], "also log to tensorboard, wandb or notebook")
+    render: bool = option(False, "play an episode in a window after each evaluation")
+    eval_every: Count | None = option(None, "steps between evaluations; left out, the wait grows")
+    eval_episodes: Count | None = option(None, "episodes in each evaluation; left out, a few")
+    snapshot_every: Natural = option(0, "keep the policy at step 0 and every N steps; 0: never")
+
+
+class GameSettings(Group):
+    """the game, and what the agent sees of it"""
+
+    env_args: dict = option({}, "a keyword argument of the game; repeatable")
+    crop: Margins = option((0, 0, 0, 0), "pixels to cut from a picture, as top,bottom,left,right")
+    resize: Natural = option(0, "if not 0, shrink a picture to at most N by N")
+    grey: bool = option(False, "take the colour out of a picture")
+    show_action: bool = option(False, "draw the last action into the top row of each frame")
+    skip: Count = option(1, "frames of the game for each step")
+    stack: Count = option(1, "the latest frames that make up an observation")
+    masks: bool | None = option(None, "keep to the game's action mask, as is done if it has one")
+    noops: Natural = option(0, "wait for up to N frames at the start, so that episodes differ")
+    fire: bool = option(False, "press FIRE at the start of each life")
+    actions: Literal["right", "simple", "complex", "full"] = option(
+        "right", "Mario's moves: right (5), simple (7), complex (12) or full (14)"
+    )
+    stuck: Count = option(40, "end Mario's episode after N steps with no progress")
+    episode_cap: Count | None = option(None, "cut episodes at N steps, in place of its own limit")
+    idle_cap: Natural = option(0, "if not 0, cut an episode after N steps with no reward")
+    score_cap: FiniteFloat | None = option(None, "cut an episode once it has this score")
+
+
+class RewardSettings(Group):
+    """the rewards that are learned from (scores stay the game's own)"""
+
+    shaping: Literal["score", "progress"] | None = option(None, "pay Mario for score or progress")
+    life_ends: bool = option(False, 'a lost life is terminal; the game must report info["lives"]')
+    life_reward: FiniteFloat = option(0.0, "the reward for a lost life")
+    clip_rewards: bool = option(False, "hold each reward between -1 and 1")
+    reward_scale: Positive | None = option(None, "multiply rewards by it; left out, it is measured")
+
+
+class NetworkSettings(Group):
+    """the network"""
+
+    encoder: Literal["dense", "light", "fine", "nature", "a3c"] = option(
+        "dense", "dense; or for pictures light, fine, nature (the DQN paper's) or a3c"
+    )
+    hidden: Count = option(64, "the width of the network's hidden layers")
+    lstm: bool = option(False, "add an LSTM, for games whose observation is not the whole state")
+    fade: Share = option(0.0, "dim by this share whatever stands still in a stack of pictures")
+    shift: Natural = option(0, "for learning, move pictures by up to N pixels at random")
+    init_from: PathText = option(None, "start from this run's best weights, where they fit")
+
+
+class LearningSettings(Group):
+    """learning"""
+
+    seed: Natural = option(0, "the same seed gives the same scores on a CPU, unless workers race")
+    preset: Literal["classic"] | None = option(None, "classic: textbook settings, and no aids")
+    gamma: Share = option(0.99, "the discount: what a reward is worth one step earlier")
+    lr: Positive = option(2e-3, "Adam's learning rate")
+    lr_decay: Natural = option(0, "if not 0, lr falls as 1/step after N steps, to a twentieth")
+    weight_decay: Amount = option(0.0, "each update shrinks the weights, by this share times lr")
+    batch_size: Count = option(128, "transitions in one gradient step")
+    copies: Count = option(8, "parallel environments: copies of the game, played side by side")
+    actors: Count = option(1, "worker processes, each with its own environments")
+    rollout: Count = option(8, "steps that each environment plays with the same weights")
+
+
+class ReplaySettings(Group):
+    """the replay"""
+
+    replay_size: Count = option(100_000, "observations that the replay buffer keeps")
+    warmup: Natural = option(500, "steps before the first update")
+    update_every: Count = option(8, "steps for each update")
+    prioritized: bool = option(False, "replay more often the transitions with large TD errors")
+    alpha: Share = option(0.6, "how much priorities count: 0 draws all transitions alike")
+    beta: Share = option(0.4, "how much of the priorities' bias is corrected at first")
+    beta_steps: Natural = option(1_000_000, "beta rises to 1 while N rows are stored; 0 holds it")
+
+
+class ValueSettings(Group):
+    """Q-values, their targets, and exploration"""
+
+    epsilon: Schedule = option(
+        [(0, 1), (8000, 0.05)], "a random action's chance, as step:chance,..."
+    )
+    epsilon_decay: Natural = option(0, "if not 0, epsilon falls to its last chance as exp(-step/N)")
+    n_step: Count = option(5, "real rewards in a TD target before it bootstraps")
+    n_step_decay: Natural = option(0, "if not 0, n falls by one every N steps, until it is 3")
+    double: bool = option(True, "the network chooses the next action, and the target values it")
+    dueling: bool = option(True, "learn Q as a state's value plus each action's advantage")
+    tau: Share = option(0.05, "how far a soft (Polyak) update moves the target network")
+    target_every: Natural = option(0, "if not 0, a hard update instead: a full copy every N steps")
+    target_acts: bool = option(False, "the policy is the target network, which is steadier")
+    gap: Share = option(0.0, "advantage learning: at 0.5, the best action's lead in Q doubles")
+    bins: Natural = option(0, "if above 1, learn each Q as a histogram with N bins")
+    value_limit: Positive | None = option(
+        None, "the last bin's return; left out, the most possible"
+    )
+
+
+class GradientSettings(Group):
+    """policy gradients"""
+
+    batch_episodes: Count = option(16, "whole episodes in one update")
+    normalise: bool = option(True, "give a batch's returns a mean of 0 and a spread of 1")
+    entropy: Amount = option(0.0, "the bonus for the policy's entropy, which pays it to explore")
+    gae_lambda: Share = option(1.0, "how far GAE trusts real rewards over the critic")
+    value_scale: Amount = option(10.0, "the critic's output is multiplied by it, for large returns")
+    value_weight: Amount = option(0.02, "how much the critic's squared error counts in the loss")
+    separate: bool = option(False, "give the critic an encoder of its own")
+    max_grad_norm: Positive | None = option(None, "a longer gradient is clipped to this length")
+    epochs: Count = option(8, "passes over each rollout")
+    clip: Positive = option(0.2, "PPO's epsilon: how far from 1 it pays to move a ratio")
+
+
+class RbiSettings(Group):
+    """RBI"""
+
+    c_min: Share = option(0.1, "an action keeps at least this multiple of its behaviour's chance")
+    c_max: Annotated[FiniteFloat, Field(ge=1)] = option(2.0, "and it gets at most this multiple")
+    greedy: Share = option(0.1, "the share of the policy that goes to the highest Q with no bound")
+    smoothing: Share = option(0.00164, "each action gives the others this share, so none dies out")
+    ladder: Share = option(0.4, "the environments' epsilons fall from this to its eighth power")
+    publish_every: Count = option(64, "steps between new weights for the actors")
+    sequence: Count = option(8, "with --lstm, the steps in a replayed sequence")
+    burn_in: Natural = option(4, "with --lstm, steps before a sequence that refresh the memory")
+
+
+class Settings(
+    RunSettings,
+    LearningSettings,
+    ValueSettings,
+    ReplaySettings,
+    GradientSettings,
+    RbiSettings,
+    NetworkSettings,
+    GameSettings,
+    RewardSettings,
+):
+    """All of them."""
+
+
+FLAGS = Settings.model_fields
+
+
+class Config(Settings):
+    """The settings, and the *facts* of a run, which have no flag."""
+
+    algo: str
+    env: str
+
+    # What the game's spaces show (Part III)
+    kinds: list[str] = []  # of game, from the widest to the narrowest, such as pixels and atari
+    frame_shape: list[Count] = []  # a vector's [length], or a picture's [channels, height, width]
+    dtype: Literal["uint8", "float32", "float64"] = "float32"  # of a frame
+    numbers: Natural = 0  # how many come beside a picture
+    choices: list[Natural] = []  # how many each part of an action has; 0 if it is continuous
+    low: Any = 0  # the lowest action, in the game's own numbers and shape...
+    high: Any = 0  # ...and the highest, if it is continuous
+    goal: float | None = None  # the game's registered threshold
+
+    # What the presets know of its kind
+    slow: bool = False  # an episode takes long, so evaluation plays few
+    processes: bool = False  # a step takes long, so each copy gets a process
+    real_time: bool = False  # the game runs on by the clock, and does not wait for our actions
+    skips_itself: bool = False  # the kind's own wrappers see to --skip
+    details: list[str] = []  # what to keep of an episode's last `info`
+    eval_pace: Count = 10_000  # the shortest wait between evaluations, in steps
+    soft_clip: bool = True  # tame inputs that go far beyond those of random play
+    lift_limit: bool = False  # remove the game's own time limit
+    adapts_n: bool = False  # n_step becomes 1 where no action has a lasting effect
+    lasting_noise: Share = 0  # the most of a Gaussian's noise that a copy keeps for its next step
+
+    # What random play shows
+    random_score: float | None = None
+    default_cap: Count = 5000  # the steps of an episode, if nothing else limits them
+    highest_value: float = 30  # the default for value_limit
+    faint: bool = False  # its picture's bytes are so small that shrinking would round them to 0
+    one_instance: bool = False  # a process can hold only one copy of the game
+
+    # The run itself (Part IV)
+    own_network: bool = False  # the encoder is the user's
+    split: bool = True  # of a Dict or Tuple, see pictures as such; if not, all goes into a vector
+    finished: bool = False  # it was solved, or its budget is spent
+    code: str = ""  # a hash of the source that it ran
+    device_used: str = "cpu"
+    versions: dict = {}  # of Python and the libraries
+    format: Literal[3] = 3  # of the run's files
+    first_format: int = 3  # the one that it began in, whose preparation and network it keeps
+
+    def changed(self, **changes: object) -> Config:
+        return Config.model_validate(dict(self) | changes)
+
+    @property
+    def aim(self) -> float | None:
+        """The score that solves the game."""
+        return self.goal if self.stop_at is None else self.stop_at
+
+    @property
+    def discrete(self) -> bool:
+        return 0 not in self.choices
+
+    @property
+    def n_actions(self) -> int:
+        """Every combination of the parts' choices."""
+        return math.prod(self.choices)
+
+    @property
+    def packed_shape(self) -> list[int]:
+        """A frame's, once the numbers beside it and the action mask are packed with it."""
+        extras = BYTES_PER_NUMBER * self.numbers + (sum(self.choices) if self.masks else 0)
+        return [math.prod(self.frame_shape) + extras] if extras else self.frame_shape
+
+    @property
+    def obs_shape(self) -> list[int]:
+        """What a network gets: the latest frames, oldest first, joined along their first axis."""
+        first, *rest = self.packed_shape
+        return [self.stack * first, *rest]
+
+
 # == Presets ======================================================================================
 #
-# An agent is a row of AGENTS: its loop, its network, and the settings that are for it but not for
-# all. Its defaults are rows of PRESETS. A row applies if the run has every word of its name. A
-# run's words are its agent, the kinds of its game, its --preset and each flag that changes a
-# default. A later word wins, so DQN on Pong gets "dqn", "pixels", "dqn pixels", "ale", "atari" and
-# "dqn atari", in that order. Defaults depend on the kind of game, and never on a game's name.
+# An agent is a row of AGENTS, and its defaults are rows of PRESETS. A run has some *words*: its
+# agent, the kinds of its game, its --preset, and each of its flags as name=value. A row applies if
+# the run has every word of its name, and a lower row wins. So DQN on Pong gets "dqn", "pixels",
+# "dqn pixels", "ale", "atari" and "dqn atari". No default depends on a game's name.
 
 
 class Agent(NamedTuple):
     loop: Callable
-    network: type[Torso]  # a QNetwork also gets a target network and a replay
-    settings: str  # names, between spaces; any agent whose row lacks one of them then refuses it
+    network: type[Network]  # a QNetwork also gets a target network and a replay
+    settings: str  # the flags that are for it but not for all agents, between spaces
+    presets: str = ""  # its word in PRESETS, so that a copy of the row keeps the same defaults
+    shares_weights: bool = False  # among processes, which needs them in main memory
+    players: Callable[[Config], int] = lambda config: 0  # processes that play while it learns
 
 
-REPLAYING = "lr_decay batch_size replay_size warmup update_every n_step tau target_every "
-REPLAYING += "prioritized alpha beta beta_steps"
-CRITIC = "rollout entropy gae_lambda value_scale value_weight max_grad_norm"
-VALUING = "n_step_decay target_acts epsilon epsilon_decay double dueling gap bins value_limit"
-REROUTING = "actors rollout lstm c_min c_max greedy smoothing ladder publish_every sequence burn_in"
+def dqn_players(config: Config) -> int:
+    return config.copies if config.processes else 0
+
+
+REPLAY_FLAGS = """lr_decay batch_size replay_size warmup update_every n_step tau target_every
+    prioritized alpha beta beta_steps"""
+DQN_FLAGS = "n_step_decay target_acts epsilon epsilon_decay double dueling gap bins value_limit"
+RBI_FLAGS = "actors rollout lstm c_min c_max greedy smoothing ladder publish_every sequence burn_in"
+CRITIC_FLAGS = "rollout entropy gae_lambda value_scale value_weight max_grad_norm"
+PPO_FLAGS = "lr_decay batch_size epochs clip separate"
 AGENTS = {
-    "reinforce": Agent(reinforce, ActorCritic, "batch_episodes normalise entropy"),
-    "dqn": Agent(dqn, QNetwork, f"{REPLAYING} {VALUING}"),
-    "a3c": Agent(a3c, ActorCritic, f"{CRITIC} actors lstm"),
-    "ppo": Agent(ppo, ActorCritic, f"{CRITIC} lr_decay batch_size epochs clip separate"),
-    "rbi": Agent(rbi, QNetwork, f"{REPLAYING} {REROUTING}"),
+    "reinforce": Agent(reinforce, PolicyNetwork, "batch_episodes normalise entropy", "reinforce"),
+    "dqn": Agent(dqn, QNetwork, f"{REPLAY_FLAGS} {DQN_FLAGS}", "dqn", players=dqn_players),
+    "a3c": Agent(a3c, ActorCritic, f"{CRITIC_FLAGS} actors lstm", "a3c", shares_weights=True),
+    "ppo": Agent(ppo, ActorCritic, f"{CRITIC_FLAGS} {PPO_FLAGS}", "ppo"),
+    "rbi": Agent(
+        rbi, BehaviourNetwork, f"{REPLAY_FLAGS} {RBI_FLAGS}", "rbi", players=lambda c: c.actors
+    ),
 }
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -2792,6 +3121,20 @@ PRESETS: dict[str, dict[str, Any]] = {
     "ppo mario": dict(copies=8),
     "rbi mario": dict(gamma=0.95, copies=2, actors=2),
 
+    # On the desktop (Part V) steps are scarce. A small dense network makes many updates between two
+    # of them, and weight decay keeps it from learning so few pictures by heart.
+    "desktop": dict(steps=300_000, eval_pace=800, encoder="dense", resize=24, show_action=True,
+        idle_cap=600, gamma=0.9, copies=8, lstm=False, update_every=2, slow=True, real_time=True,
+        processes=True, details=["late", "mishaps", "false_steps"]),
+    "dqn desktop": dict(gamma=0.95, replay_size=300_000, n_step=2, n_step_decay=0,
+        epsilon="0:1,6000:0.01", warmup=500, lr=5e-4, weight_decay=0.5),
+    # If REINFORCE were shown its last action, the first thing that it would learn is to repeat it.
+    "reinforce desktop": dict(lr=7e-4, entropy=0.01, show_action=False),
+    "a3c desktop": dict(copies=4),
+    "rbi desktop": dict(gamma=0.95),
+    "following": dict(stack=1),  # that view shows the player's speed, so one frame is enough
+    "window": dict(one_instance=True, copies=1, actors=1, update_every=1, eval_pace=100),
+
     # The papers' settings. On Atari, their DQN needs 7 GB, and over a day on two cores.
     "classic": dict(gamma=0.99, lr_decay=0, weight_decay=0, fade=0, shift=0, alpha=0.6, beta=0.4),
     "classic pixels": dict(encoder="nature", hidden=512, resize=84, grey=True, stack=4),
@@ -2810,32 +3153,32 @@ PRESETS: dict[str, dict[str, Any]] = {
         lasting_noise=0),
     "classic rbi": dict(n_step=3, update_every=16, target_every=40_000, publish_every=1600),
     "classic rbi lstm=True": dict(n_step=5, gamma=0.997, sequence=80, burn_in=40, batch_size=1280),
-
-    # A default must not undo what a flag asks for.
-    "minutes": dict(steps=None),
-    "episode_cap": dict(lift_limit=True),
-    "n_step": dict(n_step_decay=0, adapts_n=False),
-    "target_every": dict(target_acts=False),
-    "clip_rewards=False": dict(bins=0, reward_scale=None),  # returns might pass the last bin
-    "lstm=True": dict(shift=0),  # the pictures of a sequence would jitter, which looks like motion
 }  # fmt: skip
 
 
 def preset(algo: str, kinds: list[str], given: dict) -> dict:
-    """The defaults for a run. `given` has the values of its flags, as Settings has read them."""
+    """The defaults for a run. `given` has the values of the user's flags."""
+    words = {algo, AGENTS[algo].presets, *kinds, given.get("preset")}
+    words |= {f"{name}={value}" for name, value in given.items()}
+    defaults: dict = {}
+    for name, row in PRESETS.items():
+        if words.issuperset(name.split()):
+            defaults |= row
 
-    def defaults_for(words: list) -> dict:
-        names = [name for name in PRESETS if set(name.split()) <= set(words)]
-        names.sort(key=lambda name: max(map(words.index, name.split())))
-        return {setting: value for name in names for setting, value in PRESETS[name].items()}
-
-    words = [algo, *kinds, given.get("preset")]
-    usual = {name: field.default for name, field in FLAGS.items()} | defaults_for(words)
-    for name, value in given.items():
-        # A flag that repeats its default asks for nothing, but these two also say "and hold it".
-        if value != usual.get(name) or name in ("n_step", "episode_cap"):
-            words += [name, f"{name}={value}"]
-    return defaults_for(words)
+    # A default must not undo what a flag asks for.
+    if "minutes" in given:
+        defaults["steps"] = None
+    if "episode_cap" in given:
+        defaults["lift_limit"] = True
+    if "n_step" in given:
+        defaults |= dict(n_step_decay=0, adapts_n=False)
+    if given.get("target_every"):  # after a hard update, the target network is no average
+        defaults["target_acts"] = False
+    if given.get("clip_rewards") is False and defaults.get("clip_rewards"):
+        defaults |= dict(bins=0, reward_scale=None)  # returns might pass the last bin
+    if given.get("lstm"):  # shifted pictures of a sequence would jitter, which looks like motion
+        defaults["shift"] = 0
+    return defaults
 
 
 # ##################################### PART III. ENVIRONMENTS ####################################
@@ -2850,6 +3193,7 @@ import runpy
 import traceback
 import warnings
 from contextlib import ExitStack, redirect_stderr
+from dataclasses import dataclass
 from functools import cache, reduce
 from itertools import islice
 from operator import getitem
@@ -2864,6 +3208,58 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 # one-hot. A picture is cropped and shrunk, and gets its channels first, as torch wants them. Text
 # is left out. A value that does not fit its declared space would be spoiled on the way, so we
 # check.
+
+
+def centre_and_radius(config: Config) -> tuple[Array, Array]:
+    """They scale a continuous action of ±1 to its bounds. An unbounded part is not scaled."""
+    low, high = np.array([config.low, config.high], float)
+    bounded = high - low < 1e18  # float32's largest number only says that there is no bound
+    radius = np.where(bounded, (high - low) / 2, 1)
+    return np.where(bounded, low + radius, np.clip(0, low, high)), radius
+
+
+def game_actions(config: Config, chosen: Tensor) -> Array:
+    """A batch of a network's actions, in the game's own numbers."""
+    actions = chosen.cpu().numpy()
+    if actions.ndim == 1:  # a Q network numbers every combination of the parts' choices
+        actions = np.array(np.unravel_index(actions, config.choices)).T
+    actions = actions.reshape(-1, *np.shape(config.low))
+    if config.discrete:
+        return actions + config.low
+    centre, radius = centre_and_radius(config)
+    low, high = np.array([config.low, config.high], float)
+    return (centre + radius * actions).clip(low, high).astype(np.float32)
+
+
+class OneEpisode(gym.Wrapper):
+    """For REINFORCE and evaluation. After its episode, it waits for a reset with a seed."""
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple:
+        self.waiting = seed is None
+        space: Any = self.observation_space
+        self.obs = 0 * space.low if self.waiting else self.env.reset(seed=seed)[0]
+        return self.obs, {}
+
+    def step(self, action: Any) -> tuple:
+        return (self.obs, 0, False, False, {}) if self.waiting else self.env.step(action)
+
+    def cut_short(self) -> Episode | None:
+        if self.waiting:
+            return None
+        return self.get_wrapper_attr("episode_so_far")(cut=True)._replace(out_of_time=True)
+
+
+def unpack(config: Config, obs: Tensor) -> tuple[Tensor, Tensor]:
+    """From a batch of observations: the stack of what is shown, and the numbers beside it."""
+    frames = obs.reshape(len(obs), config.stack, -1)
+    size = math.prod(config.frame_shape)
+    shown = frames[..., :size].reshape(len(obs), -1, *config.frame_shape[1:])
+    # Each number came as its four bytes, so that a picture could stay in bytes.
+    numbers = frames[..., size : size + 4 * config.numbers].flatten(1).to(torch.uint8, copy=True)
+    return shown, numbers.view(torch.float32) if config.numbers else numbers
+
+
+BYTES_PER_NUMBER = 4
 
 
 def parts_of(space: Any, path: tuple = ()) -> Iterator[tuple]:
@@ -2913,7 +3309,7 @@ def frame_of(config: Config, pictures: list[Array]) -> Array:
     frame = pictures[0]
     height, width, _ = frame.shape
     if len(pictures) > 1:
-        if config.rules > 2:  # before, it was the first's size
+        if config.first_format > 2:  # before, it was the first's size
             height, width = np.max([picture.shape[:2] for picture in pictures], axis=0).tolist()
         enlarge = partial(cv2.resize, dsize=(width, height), interpolation=cv2.INTER_NEAREST)
         frame = np.dstack([*map(enlarge, pictures)])
@@ -2985,20 +3381,22 @@ class Observe(gym.Wrapper):
         whole = env.observation_space
         is_grid = isinstance(whole, Box) and len(whole.shape) in (2, 3)
         for path, space in parts_of(whole):
-            if is_grid or (is_picture(space, config.rules) and (config.split or not path)):
+            if is_grid or (is_picture(space, config.first_format) and (config.split or not path)):
                 self.pictures.append((path, space))
             elif space.shape is not None or (isinstance(space, spaces.Text) and not config.split):
                 self.others.append((path, space))
         count = sum(spaces.flatdim(space) for _, space in self.others)
-        facts: dict = dict(shown=whole.shape if isinstance(whole, Box) and whole.shape else [count])
+        facts: dict = dict(
+            frame_shape=whole.shape if isinstance(whole, Box) and whole.shape else [count]
+        )
         if self.pictures:
             frame = frame_of(config, [space.low for _, space in self.pictures])
-            facts = dict(shown=frame.shape, dtype=frame.dtype.name, numbers=count)
+            facts = dict(frame_shape=frame.shape, dtype=frame.dtype.name, numbers=count)
         elif not count:
             raise UserError(f"{config.env} has observations with no numbers in them. Add a Box.")
         self.config = config = config.changed(**facts, **action_facts(env.action_space))
         low, high = (0, 255) if config.dtype == "uint8" else (-1e30, 1e30)
-        self.shape = config.frame_shape
+        self.shape = config.packed_shape
         self.observation_space = Box(low, high, self.shape, np.dtype(config.dtype).type)
         self.action_space = env.action_space
         self.legal: list[Array] = []  # for each part of an action, its mask, if one was given
@@ -3046,7 +3444,9 @@ class Observe(gym.Wrapper):
 
     def step(self, action: Any) -> tuple:
         own: Any = self.action_space
-        if self.config.rules == 1 and not isinstance(own, Box):  # such a policy counts from 0
+        if self.config.first_format == 1 and not isinstance(
+            own, Box
+        ):  # such a policy counts from 0
             action = np.reshape(action, own.shape) + self.config.low
         if isinstance(own, Discrete):
             action = int(action)
@@ -3104,6 +3504,7 @@ class Referee(gym.Wrapper):
             cut=cut,
             details={name: float(self.info[name]) for name in self.config.details},
             peak=self.peak,
+            false_steps=self.info["false_steps"] if self.config.real_time else 0,
             gaining=self.score > 0 and not self.fined,
         )
 
@@ -3385,7 +3786,7 @@ def raw_env(game: Game, config: Config, draws: bool = False) -> gym.Env:
         raise UserError(f"{config.env} gives a {type(env)}, not one gymnasium.Env with spaces.")
     if draws and not env.render_mode and "rgb_array" in env.metadata.get("render_modes", ()):
         env.unwrapped.render_mode = "rgb_array"  # its factory takes no such argument
-    return without_normalisers(env) if config.rules > 1 else env
+    return without_normalisers(env) if config.first_format > 1 else env
 
 
 # == Kinds of game ================================================================================
@@ -3587,7 +3988,7 @@ def random_play(env: Any, config: Config) -> tuple[dict, float, Array]:
 def try_out(game: Game, config: Config) -> tuple[Config, float, tuple]:
     """Returns the config with what was found, the rewards' unit, and observations, unpacked."""
     # The trial has no cap of ours, looks for a mask, and keeps every digit.
-    may_mask = config.masks is not False and all(config.choices)
+    may_mask = config.masks is not False and config.discrete
     dtype = config.dtype if "pixels" in config.kinds or config.dtype == "uint8" else "float64"
     trial = config.changed(default_cap=1e15, masks=may_mask, dtype=dtype)
     make_env = partial(prepare, game, trial, training=True)
@@ -3707,48 +4108,76 @@ def reading(path: object) -> Iterator[None]:
         raise UserError(f"cannot use {path}: {' '.join(reason.split()):.300}") from error
 
 
-def from_format_1(saved: dict) -> dict:
-    old = saved["config"]
+def config_from_format_1(old: dict) -> dict:
+    """That format stored only the flags, so the other facts come from the presets of its kind."""
     kinds = [old["kind"]]
     if old["kind"] in ("atari", "mario", "desktop"):
         kinds.insert(0, "pixels")
     defaults = preset(old["algo"], kinds, {"shaping": old["shaping"]})
-    config = {name: defaults[name] for name in defaults if name in old or name not in FLAGS}
-    config |= dict(masks=False, split=False, soft_clip=False)  # the first release had none
-    config |= {k: v for k, v in old.items() if k in Config.model_fields and v not in (None, [], ())}
+    config = {name: value for name, value in defaults.items() if name in old or name not in FLAGS}
+    config |= dict(masks=False, split=False, soft_clip=False)  # unless it stored them below
+    for name, value in old.items():
+        if name in Config.model_fields and value not in (None, [], ()):
+            config[name] = value
     config |= dict(format=2, rules=1, kinds=kinds, code=str(old.get("code")))
-    if old["minutes"]:
+    if old["minutes"]:  # then even None, for no limit, was meant
         config["steps"] = old["steps"]
     if "reward_unit" in old:  # which was measured
         config["reward_scale"] = None
     if config.get("env_args", {}).get("obs_type") == "ram":  # which had no frame skip
         config["env_args"].setdefault("frameskip", 1)
-    first, *rest = old["spaces"]["observation"]
-    frame = old["spaces"].get("packed", {"shape": [first // old["stack"], *rest], "numbers": 0})
-    choices = np.array(old["spaces"]["action"])
-    low, high = np.array(old["spaces"].get("bounds", [0 * choices] * 2), old["spaces"].get("dtype"))
+
+    stored = old["spaces"]
+    first, *rest = stored["observation"]  # of a whole stack
+    frame = stored.get("packed", {"shape": [first // old["stack"], *rest], "numbers": 0})
+    choices = np.array(stored["action"])
+    no_bounds = [np.zeros_like(choices), np.zeros_like(choices)]
+    low, high = np.array(stored.get("bounds", no_bounds), stored.get("dtype"))
     config |= dict(shown=frame["shape"], numbers=frame["numbers"], choices=choices.ravel().tolist())
-    config |= dict(low=low.tolist(), high=high.tolist())
+    return config | dict(low=low.tolist(), high=high.tolist())
 
-    def renamed(tree: Any) -> Any:  # RBI had another class of LSTM, and another word for its state
-        if not isinstance(tree, dict):
-            return tree
-        names = (re.sub(r"^(lstm.*)_l0", r"\1", re.sub("^memory$", "hidden", k)) for k in tree)
-        return dict(zip(names, map(renamed, tree.values())))
 
-    return renamed(saved) | {"config": config, "reward_unit": old.get("reward_unit", 1)}
+def with_lstm_cell(tree: Any) -> Any:
+    """In format 1, RBI had another class of LSTM, and another word for its hidden state."""
+    if not isinstance(tree, dict):
+        return tree
+    renamed = {}
+    for name, branch in tree.items():
+        if name.startswith("lstm"):
+            name = name.removesuffix("_l0")
+        renamed["hidden" if name == "memory" else name] = with_lstm_cell(branch)
+    return renamed
+
+
+def from_format_1(saved: dict) -> dict:
+    old = saved["config"]
+    saved = with_lstm_cell(saved)
+    return saved | dict(config=config_from_format_1(old), reward_unit=old.get("reward_unit", 1))
+
+
+def from_format_2(saved: dict) -> dict:
+    config = saved["config"] | {"format": 3}
+    config["frame_shape"] = config.pop("shown")
+    config["first_format"] = config.pop("rules")
+    if config.get("slow"):  # its random play had too few episodes
+        config["random_score"] = None
+    if replay := saved.get("state", {}).get("replay"):  # it had columns that nothing read
+        columns = replay["columns"].items()
+        replay["columns"] = {name: c for name, c in columns if c.numel() and name != "time"}
+        replay["highest"] = replay.get("highest") or 1.0
+    return saved | {"config": config}
 
 
 def migrate(saved: dict) -> dict:
     """Turn a checkpoint of any release, or just its {"config": ...}, into one of today's."""
+    algo = saved["config"]["algo"]
+    if saved["config"]["format"] > 3 or algo not in AGENTS:
+        raise ValueError(f"this rlgames lacks its agent, {algo}, or its format. Upgrade.")
     if saved["config"]["format"] == 1:
         saved = from_format_1(saved)
-    config = saved["config"]
-    if config["format"] > 3 or config["algo"] not in AGENTS:
-        raise ValueError(f"this rlgames lacks its agent, {config['algo']}, or its format. Upgrade.")
-    if config["format"] == 2 and config.get("slow"):  # its random play had too few episodes
-        config = config | {"random_score": None}
-    return saved | {"config": checked(config | {"format": 3})}
+    if saved["config"]["format"] == 2:
+        saved = from_format_2(saved)
+    return saved | {"config": checked(saved["config"])}
 
 
 def read_config(folder: Path) -> Config:
@@ -3792,7 +4221,7 @@ def claim(folder: Path) -> Any:
 # game as it was prepared in training.
 
 
-def build_network(config: Config, own: Callable | None, seen: tuple = ()) -> Torso:
+def build_network(config: Config, own: Callable | None, seen: tuple = ()) -> Network:
     """`seen` is from random play, unpacked. A network whose weights will be loaded needs none."""
     if bool(own) != config.own_network:
         raise UserError("a run needs the same network= that it began with, or none if it had none.")
@@ -3802,23 +4231,30 @@ def build_network(config: Config, own: Callable | None, seen: tuple = ()) -> Tor
     features = encoder.eval()(shown[:1].float())
     if features.ndim != 2:
         raise UserError(f"network= must give (batch, features), not {features.shape}. Flatten it.")
-    if config.frame_shape != config.shown:
+    if config.packed_shape != config.frame_shape:
         encoder = Unpacking(config, encoder, features.shape[1], numbers)
     return AGENTS[config.algo].network(config, encoder, features.shape[1])
+
+
+def gumbel_noises(seeds: Sequence[int], shape: Sequence[int]) -> Iterator[Tensor]:
+    """For each step, noise of this shape from each seed. It is made for some steps at a time."""
+    generators = [np.random.default_rng([seed, 1]) for seed in seeds]  # a game has the bare seed
+    while True:
+        noises = [generator.gumbel(size=(16, *shape)) for generator in generators]
+        yield from torch.from_numpy(np.stack(noises, axis=1))
 
 
 class Policy:
     """Call it with an observation of the prepared game, and it gives the game's own action.
 
     From Q-values it takes the highest, from a softmax it draws, and from a Gaussian the mean.
-    `outputs` then has a batch of one: of q_values, of probabilities, or of means and spreads.
     """
 
-    def __init__(self, network: Any, reward_unit: float) -> None:
+    def __init__(self, network: Network, reward_unit: float) -> None:
         self.network = network.eval()
         self.config = network.config
         self.reward_unit = reward_unit  # 0, until a reward has been seen
-        self.outputs: dict = {}
+        self.output: Any = None  # the network's latest
         self.reset()
 
     def reset(self, seeds: Sequence[int] = ()) -> None:
@@ -3826,49 +4262,60 @@ class Policy:
 
         Given a seed for each episode of a batch, a policy draws the same alone as in that batch.
         """
-        # With the bare seed, the policy's draws would be those of the game.
-        self.generators = [np.random.default_rng([seed, 1]) for seed in seeds]
+        choices = self.config.choices
+        self.noises = gumbel_noises(seeds, (len(choices), max(choices))) if seeds else None
         self.hidden = self.network.tensor(torch.zeros(len(seeds) or 1, self.network.hidden_size))
 
-    def draw(self, parts: Categorical) -> Tensor:
-        if not self.generators:
-            return parts.sample()
-        # The highest of logits + Gumbel noise is a draw from their softmax.
-        logits = parts.logits.cpu()
-        noise = np.array([each.gumbel(size=logits.shape[1:]) for each in self.generators])
-        return (logits + torch.from_numpy(noise)).argmax(-1)
+    def __call__(self, obs: object) -> int | Array:
+        shape = self.config.obs_shape
+        batch = np.array(obs, "float64" if self.config.dtype == "float64" else "float32")
+        if batch.size != math.prod(shape):
+            raise UserError(f"the policy needs observations of {shape}. Use make_env(run=...).")
+        (action,) = game_actions(self.config, self.act(batch.reshape(1, *shape)))
+        return int(action) if isinstance(action, np.integer) else np.asarray(action)
 
     @torch.inference_mode()
-    def act(self, obs: Array) -> tuple[Tensor, Array]:
-        """For a batch: the actions, and the returns that the network expects, or else NaN."""
-        output = self.network(self.network.tensor(obs), self.hidden)
-        self.hidden = output.hidden
-        unit = self.reward_unit or 1
-        if output.q is not None:
-            q = unit * (output.q if output.log_beta is None else unscale_value(output.q))
-            if self.config.masks:
-                q[output.q == ILLEGAL] = -math.inf
-            self.outputs = {"q_values": q}
-            values, actions = q.max(1)
-            return actions, values.cpu().numpy()
-        values = np.full(len(obs), np.nan) if output.value is None else output.value.cpu().numpy()
-        parts = output.pi.base_dist
-        if all(self.config.choices):
-            self.outputs = {"probabilities": parts.probs[:, ~self.network.padding]}
-            return self.draw(parts), unit * values
-        centre, radius = torch.tensor(np.reshape(centre_and_radius(self.config), (2, -1)))
-        means = centre + radius * parts.mean.cpu()
-        self.outputs = {"means": means, "spreads": radius * parts.stddev.cpu()}
-        return parts.mean, unit * values
+    def act(self, obs: Array) -> Tensor:
+        """The network's actions for a batch."""
+        self.output = self.network.act(self.network.tensor(obs), self.hidden)
+        self.hidden = self.output.hidden
+        if isinstance(self.network, QNetwork):
+            return self.output.q.argmax(dim=1)
+        parts = self.output.pi.base_dist
+        if not self.config.discrete:
+            return parts.mean
+        if self.noises is None:
+            return parts.sample()
+        # The highest of logits + Gumbel noise is a draw from their softmax.
+        return (parts.logits.cpu() + next(self.noises)).argmax(dim=-1)
 
-    def __call__(self, obs: Any) -> Any:
-        shape = self.config.obs_shape
-        if np.size(obs) != math.prod(shape):
-            raise UserError(f"the policy needs observations of {shape}. Use make_env(run=...).")
-        floats = np.promote_types(self.config.dtype, "float32")
-        chosen, _ = self.act(np.array(obs, floats).reshape(1, *shape))
-        action = own_actions(self.config, chosen)[0]
-        return int(action) if isinstance(action, np.integer) else np.asarray(action)
+    @torch.inference_mode()
+    def values(self, obs: Array) -> Array:
+        """The returns that the network expects from a batch, in the game's own unit."""
+        output = self.network(self.network.tensor(obs), self.hidden)
+        if isinstance(self.network, QNetwork):
+            values = self.network.as_returns(output.q.amax(dim=1))
+        elif isinstance(self.network, ActorCritic):
+            values = output.value
+        else:  # it has no value function
+            values = torch.full([len(obs)], math.nan)
+        return (self.reward_unit or 1) * values.cpu().numpy()
+
+    @property
+    def outputs(self) -> dict[str, Tensor]:
+        """What the latest action came from, as a batch of one: q_values, or probabilities, or means
+        and spreads. They are in the game's own units."""
+        if self.output is None:
+            return {}
+        if isinstance(self.network, QNetwork):
+            q = (self.reward_unit or 1) * self.network.as_returns(self.output.q)
+            return {"q_values": q.masked_fill(~self.output.legal, -math.inf)}
+        parts = self.output.pi.base_dist
+        if self.config.discrete:
+            each_part = [parts.probs[:, i, :count] for i, count in enumerate(self.config.choices)]
+            return {"probabilities": torch.cat(each_part, dim=1)}
+        centre, radius = (torch.tensor(x.ravel()) for x in centre_and_radius(self.config))
+        return {"means": centre + radius * parts.mean.cpu(), "spreads": radius * parts.stddev.cpu()}
 
     def save(self, path: Path, **saved: object) -> None:
         saved |= dict(config=self.config.model_dump(), reward_unit=self.reward_unit)
@@ -3910,7 +4357,7 @@ def game_of(config: Config, env: Game, env_args: dict | None = None) -> tuple[Ga
     config = config.changed(env=name_of(env), env_args=config.env_args | (env_args or {}))
     with prepare(env, config) as prepared:
         found = observer(prepared).config
-    shapes = "observations of {0.shown} (+{0.numbers} numbers) and actions of {0.choices}"
+    shapes = "observations of {0.frame_shape} (+{0.numbers} numbers) and actions of {0.choices}"
     wanted, seen = map(shapes.format, (config, found))
     if wanted != seen:
         raise UserError(f"this run needs a game with {wanted}, not {seen}. See --env.")
@@ -4000,8 +4447,8 @@ def check_request(config: Config) -> None:
     outputs = sum(config.choices)
     copies = config.copies * config.actors
     needed = 0  # bytes
-    if AGENTS[config.algo].network is QNetwork:
-        if not all(config.choices):
+    if issubclass(AGENTS[config.algo].network, QNetwork):
+        if not config.discrete:
             raise UserError(f"{config.algo} cannot choose continuous actions. Use --algo ppo.")
         if config.warmup >= (config.steps or math.inf):
             raise UserError(f"--warmup {config.warmup} leaves none of the --steps for learning.")
@@ -4025,16 +4472,12 @@ def check_request(config: Config) -> None:
 
 def is_small(config: Config) -> bool:
     """Handing its work to a GPU, or to several threads, would take longer than doing it."""
-    return config.encoder == "dense" and (math.prod(config.shown) < 4000 or config.real_time)
+    return config.encoder == "dense" and (math.prod(config.frame_shape) < 4000 or config.real_time)
 
 
 def thread_count(config: Config) -> int:
     """Torch's threads leave a core to each process that plays while the agent learns."""
-    players = 0
-    if config.algo == "rbi":
-        players = config.actors
-    elif config.algo == "dqn" and config.processes:
-        players = config.copies
+    players = AGENTS[config.algo].players(config)
     return 1 if is_small(config) else max(1, torch.get_num_threads() - players)
 
 
@@ -4048,7 +4491,7 @@ def usable_gpus() -> list[str]:
 
 
 def pick_device(config: Config) -> str:
-    if config.algo == "a3c":  # which shares its weights in main memory
+    if AGENTS[config.algo].shares_weights:
         return "cpu"
     if config.device == "cpu" or (config.device == "auto" and is_small(config)):
         return "cpu"
@@ -4082,50 +4525,49 @@ def first_policy(game: Game, config: Config, own: Callable | None) -> Policy:
     return Policy(network, reward_unit)
 
 
-def new_state(network: Any) -> State:
+def new_state(network: Network) -> State:
     config = network.config
-    if config.algo == "a3c" and "running_mean" in str(list(network.state_dict())):
-        raise UserError("A3C's workers cannot share BatchNorm's means. Use LayerNorm.")
+    has_batch_norm = any(name.endswith("running_mean") for name, _ in network.named_buffers())
+    if has_batch_norm and AGENTS[config.algo].shares_weights:
+        raise UserError("workers cannot share BatchNorm's means. Use LayerNorm.")
     network.train().to(config.device_used)
     # On a CPU, convolutions are faster with their numbers in another order. But `view` refuses it.
     if config.device_used == "cpu" and not config.own_network:
-        network.to(memory_format=torch.channels_last)
-    state = State(network, Adam(network))
-    if isinstance(network, QNetwork):
-        state.target = copy.deepcopy(network)
-        state.replay = Replay(config, network.hidden_size)
-    return state
+        network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return ReplayState(network) if isinstance(network, QNetwork) else State(network)
 
 
-def state_dict(state: State) -> dict:
+def saved_state(state: State) -> dict:
     """What last.pt keeps of an agent. The tensors are views of its own numbers, and not copies."""
     saved: dict = dict(steps=state.steps, network=state.network.state_dict())
     saved["optimiser"] = {"moments": state.optimiser.moments}
-    if replay := state.replay:
-        arrays = {name: a for name, a in vars(replay).items() if isinstance(a, Array)}
-        columns = {name: torch.from_numpy(a[: replay.written]) for name, a in arrays.items()}
-        saved["replay"] = dict(written=replay.written, highest=replay.highest, columns=columns)
+    if isinstance(state, ReplayState):
+        replay = state.replay
+        columns = {
+            name: torch.from_numpy(column[: replay.written])  # only the rows that are in use
+            for name, column in replay.columns().items()
+        }
+        highest = replay.priorities.highest
+        saved["replay"] = dict(written=replay.written, highest=highest, columns=columns)
         saved["target"] = state.target.state_dict()
     return saved
 
 
-def fill(own: Any, saved: Any) -> None:
-    """Copy saved tensors into ours, through any dicts and lists."""
-    if isinstance(own, Tensor):
-        own.copy_(saved)
-    elif isinstance(own, dict | list):
-        for key in own.keys() & saved.keys() if isinstance(own, dict) else range(len(own)):
-            fill(own[key], saved[key])
-
-
-def restore(state: State, saved: dict) -> None:
+def restore_state(state: State, saved: dict) -> None:
     state.steps = saved["steps"]
-    if replay := state.replay:
+    state.network.load_state_dict(saved["network"])
+    for ours, theirs in zip(state.optimiser.moments, saved["optimiser"]["moments"], strict=True):
+        for moment, saved_moment in zip(ours, theirs):
+            moment.copy_(saved_moment)
+    if isinstance(state, ReplayState):
+        state.target.load_state_dict(saved["target"])
+        replay = state.replay
         replay.written = saved["replay"]["written"]
-        replay.highest = saved["replay"].get("highest") or 1.0
-    fill(state_dict(state), saved)
-    if replay:  # to set one leaf under each node renews all the tree's sums
-        replay.prioritize(np.arange(0, len(replay.obs), 32), replay.priority[::32])
+        for name, column in saved["replay"]["columns"].items():
+            replay.columns()[name][: len(column)] = column.numpy()
+        replay.priorities.highest = saved["replay"]["highest"]
+        one_of_each_group = np.arange(0, replay.size, BRANCHES)  # to set it renews the group's sum
+        replay.priorities.set(one_of_each_group, replay.priorities.leaves[one_of_each_group])
 
 
 # == Evaluation ===================================================================================
@@ -4203,24 +4645,34 @@ class Evaluator:
         """One episode in each environment. To take the first few to end would favour short ones."""
         envs = self.envs
         obs = envs.reset(count)
-        seeds = range(envs.seed, envs.seed + len(obs))
-        policy.reset(seeds)
-        actions, predicted = policy.act(obs)
-        obtained = np.zeros(len(obs))
-        discounts = np.ones(len(obs))
+        policy.reset(envs.seeds)
+        predicted = policy.values(obs)
+        returns = np.zeros(len(obs))  # so far, and discounted
+        discounts = np.ones(len(obs))  # of the next reward
         while envs.playing.any():
-            step = envs.step(actions)
-            actions, values = policy.act(step.next_obs)
-            obtained += discounts * step.reward
+            step = envs.step(policy.act(obs))
+            obs = step.next_obs
+            returns += discounts * step.reward
             discounts *= envs.config.gamma * ~step.terminated
-            ended = dict(zip(np.flatnonzero(step.done).tolist(), step.episodes))
+            ended = dict(zip(step.done.nonzero()[0].tolist(), step.episodes))
             if not self.has_time():
-                ended |= envs.cut_short()
+                ended |= self.cut_short()
+            # A value does not stop at a time-out, so the return beside it may not either.
+            if any(discounts[i] for i in ended):
+                real_returns = returns + discounts * np.nan_to_num(policy.values(obs))
+            else:
+                real_returns = returns
             for i, episode in ended.items():
                 self.steps += episode.length
-                # A value does not stop at a time-out, so the return beside it may not either.
-                real_return = obtained[i] + discounts[i] * np.nan_to_num(values[i])
-                yield episode._replace(seed=seeds[i], value=predicted[i], real_return=real_return)
+                yield episode._replace(
+                    seed=envs.seeds[i], value=predicted[i], real_return=real_returns[i]
+                )
+
+    def cut_short(self) -> dict[int, Episode]:
+        """End the episodes that are under way, and return each by its copy's number."""
+        episodes = self.envs.vector.call("cut_short")
+        self.envs.playing = np.zeros_like(self.envs.playing)
+        return {i: episode for i, episode in enumerate(episodes) if episode}
 
     def play(self, player: Player, count: int) -> None:
         """Add so many episodes to the player's, or fewer if time runs out."""
@@ -4862,12 +5314,12 @@ class Run:
                     yield episodes, stats
                     peak = max([0, *(episode.peak for episode in episodes)])
             self.reward_unit = unit * peak / 10
-            if self.state.replay:
+            if isinstance(self.state, ReplayState):
                 self.state.replay.reward *= 10 / peak
 
     def policy(self) -> Policy:
         """A copy of the agent's, which holds still while workers change the original."""
-        player = copy.deepcopy(self.state.target if self.config.target_acts else self.state.network)
+        player = copy.deepcopy(self.state.player)
         if not all(weight.isfinite().all() for weight in self.state.optimiser.weights):
             raise UserError(
                 "the weights became NaN or infinite. The last good checkpoint is kept. Start again "
@@ -4938,8 +5390,10 @@ class Run:
 
     def save(self, finished: bool = False) -> None:
         policy = self.policy()
-        state = state_dict(self.state)
-        if self.config.algo == "a3c":  # whose workers would change it while it is written
+        state = saved_state(self.state)
+        if AGENTS[
+            self.config.algo
+        ].shares_weights:  # whose workers would change it while it is written
             state = copy.deepcopy(state)
         window = [episode[:4] for episode in self.latest]
         progress = dict(rows=self.rows, window=window, episodes=self.episodes.count)
@@ -5126,9 +5580,6 @@ def train_run(run: Run, progress: Callable, whole: Path) -> str:
         return finish(run)
 
 
-RESUMABLE = "steps minutes stop_at device label log render eval_every eval_episodes snapshot_every"
-
-
 def code_after_resume(folder: Path, env: Game, config: Config) -> str:
     """A run that goes on with other code is like no run of either, so its hash tells of both."""
     if callable(env) or config.own_network:
@@ -5159,7 +5610,7 @@ def renewed(folder: Path, env: Game, given: dict) -> tuple[Game, Config]:
     if given.keys() & {"steps", "minutes"}:  # a new budget takes the place of the whole old one
         given = dict(steps=None, minutes=None) | given
     config = checked(dict(stored) | given)
-    for name in given.keys() - RESUMABLE.split():
+    for name in given.keys() - RunSettings.model_fields.keys():
         if getattr(config, name) != getattr(stored, name):
             raise UserError(f"a resumed run keeps its {flag(name)}. Leave it out, or start anew.")
     game, config = game_of(config, env)
@@ -5178,7 +5629,7 @@ def open_run(folder: Path, game: Game, config: Config, own: Callable | None, beg
     if not best_alone:
         saved = read_checkpoint(last)
         with reading(last):
-            restore(run.state, saved["state"])
+            restore_state(run.state, saved["state"])
             run.rows = saved["progress"]["rows"]
             if not config.real_time:  # where they would be taken for a judgement of today's game
                 run.latest += itertools.starmap(Episode, saved["progress"].get("window", []))
@@ -5255,7 +5706,9 @@ def train_seeds(configs: dict[Path, Config], game: Game, own: Callable | None, l
     at_once = max(1, joblib.cpu_count() // (config.actors + config.processes))
     if config.real_time or config.device_used != "cpu":  # each process would claim a GPU's memory
         at_once = 1
-    parallel = joblib.Parallel(at_once, batch_size=1, initializer=follow, initargs=[os.getpid()])
+    parallel = joblib.Parallel(
+        at_once, batch_size=1, initializer=tie_to_parent, initargs=[os.getpid()]
+    )
     heading = f"Training {config.algo} on {config.env}: {len(paths)} unfinished seeds"
     with on_signals(exit_for), futures.ThreadPoolExecutor(1) as thread, ExitStack() as stack:
         stack.callback(lock.release)  # on any way out, that tells the jobs to save and stop
@@ -6087,21 +6540,6 @@ KINDS |= {
     "following": Kind(lambda env: isinstance(env, DesktopGame) and env.profile.player),
     "window": Kind(lambda env: isinstance(env, DesktopGame) and env.one_instance),
 }
-PRESETS |= {
-    # Steps are scarce here. A small dense network makes many updates between two beats, and weight
-    # decay keeps it from learning so few pictures by heart.
-    "desktop": dict(steps=300_000, eval_pace=800, encoder="dense", resize=24, show_action=True,
-        idle_cap=600, gamma=0.9, copies=8, lstm=False, update_every=2, slow=True, real_time=True,
-        processes=True, details=["late", "mishaps", "false_steps"]),
-    "dqn desktop": dict(gamma=0.95, replay_size=300_000, n_step=2, n_step_decay=0,
-        epsilon="0:1,6000:0.01", warmup=500, lr=5e-4, weight_decay=0.5),
-    # If REINFORCE were shown its last action, the first thing that it would learn is to repeat it.
-    "reinforce desktop": dict(lr=7e-4, entropy=0.01, show_action=False),
-    "a3c desktop": dict(copies=4),
-    "rbi desktop": dict(gamma=0.95),
-    "following": dict(stack=1),  # that view shows the player's speed, so one frame is enough
-    "window": dict(one_instance=True, copies=1, actors=1, update_every=1, eval_pace=100),
-}  # fmt: skip
 
 
 # == Calibrating ==================================================================================
@@ -6302,7 +6740,7 @@ def course_chapters() -> dict[str, tuple[str, list[str]]]:
 def imports_for(needed: set[str]) -> str:
     """Those of Part I, with only the names that are needed."""
     source = Path(__file__).read_text("utf-8")
-    block = source[source.index("import ") : source.index("\n# == The problem")]
+    block = source[source.index("import argparse") : source.index("\n# == The problem")]
     kept = []
     for line in block.splitlines():
         start, word, names = line.partition("import ")
@@ -6352,7 +6790,8 @@ def extract(algo: str, plain: bool = False, out: Path | None = None) -> None:
 
 # == Command line =================================================================================
 #
-# Each command is a function, and argparse calls it. The fields of Settings are train's flags.
+# Each command is a function above, whose arguments have the names of its flags. So the parser only
+# has to collect them, and `main` calls the function and turns what it raises into an exit code.
 
 
 class Parser(argparse.ArgumentParser):
@@ -6369,28 +6808,60 @@ def key_and_value(text: str) -> tuple[str, object]:
     return key, value
 
 
-ENV_ARG = dict(dest="env_args", action="append", type=key_and_value, metavar="KEY=VALUE")
+ENV_ARG: dict = dict(dest="env_args", action="append", type=key_and_value, metavar="KEY=VALUE")
+COMMON_SETTINGS = ["steps", "minutes", "stop_at", "seed", "lr"]
 
 
-def add_settings(add: Callable, words: list[str]) -> None:
-    """--help shows the common ones. With --algo, it shows that agent's, with its real defaults."""
-    shown = dict.fromkeys("steps minutes stop_at seed preset env_args device label log".split(), "")
-    asked = dict(re.findall(r"--(\w+)[ =]([^-\s]\S*)", " ".join(words)))
-    if "algo" in asked and {"-h", "--help"} & {*words}:
-        env = asked.get("env", "CartPole-v1")
-        config = configure(asked["algo"], env, {"preset": asked.get("preset")})
-        defaults = dict(config) | {"stop_at": config.goal}
-        defaults["epsilon"] = ",".join(f"{step}:{chance:g}" for step, chance in config.epsilon)
-        shown = {name: f" ({defaults[name]})" for name in settings_for(config)}
-    special = {"log": dict(action="extend", nargs="*"), "env_args": ENV_ARG}
-    _, source = SOURCE.decode().split("class Settings", 1)
-    helps = dict(re.findall(r'(?ms)^    (\w+): .*?"""(.*?)"""', source.split("FLAGS")[0]))
-    for name, field in FLAGS.items():
-        options: Any = special.get(name, {"metavar": "X"})
-        if field.annotation in (bool, bool | None):
-            options = {"action": argparse.BooleanOptionalAction}
-        text = f"{helps.get(name, '')}{shown[name]}" if name in shown else argparse.SUPPRESS
-        add(flag(name), help=re.sub(r" \((None|\[]|{})\)", "", text), **options)
+def defaults_to_show(words: list[str]) -> dict:
+    """For `train --help`: the settings to list, by name, with their defaults.
+
+    Those depend on the agent and the game. Without --algo, we list only what every run has.
+    """
+    parser = Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument("-h", "--help", action="store_true")
+    parser.add_argument("--algo")
+    parser.add_argument("--env", default="CartPole-v1")
+    parser.add_argument("--preset")
+    asked, _ = parser.parse_known_args(words)
+    if not (asked.help and asked.algo):
+        return dict.fromkeys([*COMMON_SETTINGS, "device", "label", "log", "preset", "env_args"])
+    config = configure(asked.algo, asked.env, {"preset": asked.preset})
+    defaults = dict(config) | {"stop_at": config.goal}
+    defaults["epsilon"] = ",".join(f"{step}:{chance:g}" for step, chance in config.epsilon)
+    return {name: defaults[name] for name in settings_for(config)}
+
+
+def add_setting(add: Callable, name: str, defaults: dict) -> None:
+    """Its value stays text, for Settings to read. Only one that is in `defaults` is listed."""
+    field = FLAGS[name]
+    text = field.description if name in defaults else argparse.SUPPRESS
+    if defaults.get(name) not in (None, [], {}):
+        text = f"{text} ({defaults[name]})"
+    if name == "env_args":
+        add(flag(name), help=text, **ENV_ARG)
+    elif name == "log":
+        add(flag(name), help=text, action="extend", nargs="*", metavar="X")
+    elif field.annotation in (bool, bool | None):
+        add(flag(name), help=text, action=argparse.BooleanOptionalAction)
+    else:
+        add(flag(name), help=text, metavar="X")
+
+
+def add_train_flags(parser: argparse.ArgumentParser, words: list[str]) -> None:
+    defaults = defaults_to_show(words)
+    add = parser.add_argument
+    add("--algo", choices=AGENTS, help="the agent; if in doubt, dqn")
+    add("--env", help="a Gymnasium id (CartPole-v1), package:Id, file.py:Factory or profile.toml")
+    for name in COMMON_SETTINGS:
+        add_setting(add, name, defaults)
+    add("--seeds", nargs="+", metavar="N", help="a run for each seed, in OUT/seed-N")
+    add("--out", help="the run's folder (a new one in runs/)")
+    add("--resume", metavar="RUN", help="carry on a run, or all seeds in a folder")
+    for group in Settings.__bases__:
+        add = parser.add_argument_group(group.__doc__).add_argument
+        for name in inspect.get_annotations(group):
+            if name not in COMMON_SETTINGS:
+                add_setting(add, name, defaults)
 
 
 def eval_command(runs: list[Path], as_json: bool = False, **options: Any) -> None:
@@ -6412,25 +6883,22 @@ def make_parser(words: list[str]) -> Parser:
     parser = Parser(description="Teach an agent to play a game. Start with: train --algo dqn")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def add_command(name: str, call: Callable, job: str) -> Callable:
+    def add_command(name: str, call: Callable, job: str) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=job, description=job, allow_abbrev=False)
         sub.set_defaults(call=call)
         sub.argument_default = argparse.SUPPRESS  # the function's own defaults hold
-        return sub.add_argument
+        return sub
 
-    add = add_command("train", train, "train an agent; --algo and --env add their flags to --help")
-    add("--algo", choices=AGENTS, help="the agent; if in doubt, dqn")
-    add("--env", help="a Gymnasium id (CartPole-v1), package:Id, file.py:Factory or profile.toml")
-    add("--out", help="the run's folder (a new one in runs/)")
-    add("--resume", metavar="RUN", help="carry on a run, or all seeds in a folder")
-    add("--seeds", nargs="+", help="a run for each seed, in OUT/seed-N")
-    add_settings(add, words)
+    job = "train an agent; --algo and --env add their flags to --help"
+    add_train_flags(add_command("train", train, job), words)
 
-    add_to_eval = add_command("eval", eval_command, "score the best and the last policy")
+    job = "score the best and the last policy"
+    add_to_eval = add_command("eval", eval_command, job).add_argument
     add_to_eval("runs", type=Path, nargs="+", help="runs or .pt files; several give a table")
     add_to_eval("--episodes", type=int, help="how many (100, or 20 of a slow game)")
     add_to_eval("--json", dest="as_json", action="store_true", help="print one object")
-    add_to_watch = add_command("watch", watch_command, "see a run's best policy play an episode")
+    job = "see a run's best policy play an episode"
+    add_to_watch = add_command("watch", watch_command, job).add_argument
     add_to_watch("run", help="a run's folder, or a .pt file")
     add_to_watch("--record", dest="path", help="a .gif or .webp, and no window")
     for add in add_to_eval, add_to_watch:
@@ -6438,19 +6906,22 @@ def make_parser(words: list[str]) -> Parser:
         add("--env-arg", help="change a keyword argument of the game", **ENV_ARG)
         add("--seed", type=int, help="picks the episodes (0)")
 
-    add = add_command("plot", plot, "draw runs on one chart, with seeds as a mean and a band")
+    job = "draw runs on one chart, with seeds as a mean and a band"
+    add = add_command("plot", plot, job).add_argument
     add("runs", nargs="+", help="runs, folders of runs, or patterns")
     add("--out", dest="path", help="the chart (plot.png)")
     add("--x", choices=X_LABELS, help="the horizontal axis (step); episode draws episodes.csv")
     add("--columns", nargs="+", help="of metrics.csv or episodes.csv (the scores)")
     add("--smooth", type=int, help="average each seed's curve over so many points, or episodes")
 
-    add = add_command("extract", extract, "write one lesson of the course as a stand-alone script")
+    job = "write one lesson of the course as a stand-alone script"
+    add = add_command("extract", extract, job).add_argument
     add("algo", choices=LESSONS | AGENTS)
     add("--plain", action="store_true", help="the function alone, with no parts for pictures")
     add("--out", type=Path, help="the script (the lesson's name, as a .py)")
 
-    add = add_command("calibrate", calibrate, "make a desktop game's profile, by questions")
+    job = "make a desktop game's profile, by questions"
+    add = add_command("calibrate", calibrate, job).add_argument
     add("path", type=Path, help="a .toml file to make, or to add to")
     return parser
 

@@ -164,7 +164,7 @@ def outputs(run, obs):
 
 
 def config(**settings):
-    return rl.Config(**dict(algo="dqn", env="", shown=[1], choices=[2]) | settings)
+    return rl.Config(**dict(algo="dqn", env="", frame_shape=[1], choices=[2]) | settings)
 
 
 @pytest.fixture
@@ -526,105 +526,7 @@ def test_a_gaussian_policy_moves_to_the_best_corner_and_the_game_gets_actions_in
     assert mean.min() > 1
 
 
-# == Settings ==
-
-
-@seeded_property
-@given(
-    st.fixed_dictionaries(
-        {"steps": st.integers(1, 10**9), "gamma": st.floats(0, 1), "label": st.text()},
-        optional={"stop_at": st.floats(allow_nan=False), "double": st.booleans()},
-    )
-)
-def test_a_setting_is_the_same_as_a_keyword_as_a_flag_and_in_config_json(keywords):
-    words = ["train"]
-    for name, value in keywords.items():
-        switch = "--double" if value else "--no-double"
-        words.append(switch if name == "double" else f"--{name.replace('_', '-')}={value}")
-    flags = vars(rl.make_parser(words).parse_args(words))
-    made = config(**{name: flags[name] for name in keywords})
-    assert dict(made).items() >= keywords.items()
-    assert rl.Config(**json.loads(made.model_dump_json())) == made
-
-
-@each(
-    "flags, cause",
-    [
-        ("", "--algo"),
-        ("--algo dqn --lr -1", "--lr -1"),
-        ("--algo dqn --steps 1.5", "--steps 1.5"),
-        ("--algo dqn --epsilon 0:2", "--epsilon"),
-        ("--algo dqn --clip 0.1", "no setting --clip"),
-        ("--algo dqn --resize 10", "no setting --resize"),
-        ("--algo dqn --encoder nature", "needs a picture"),
-        ("--algo dqn --env Pendulum-v1", "--algo ppo"),
-        ("--algo dqn --env CartPol-v1", "Did you mean: `CartPole`"),
-        ("--algo dqn --env nowhere.py:Game", "nowhere.py"),
-        ("--algo dqn --env-arg size=3", "size"),
-        ("--algo dqn --env-arg size", "--env-arg"),
-        ("--algo dqn --steps 100", "--warmup"),
-        ("--algo dqn --replay-size 10", "--replay-size"),
-        ("--algo dqn --replay-size 1e13", "GB"),
-        ("--algo ppo --hidden 1e7", "GB"),
-        ("--algo dqn --device tpu", "--device cpu"),
-        ("--algo dqn --seed 1 --seeds 1 2", "--seeds"),
-        ("--resume nowhere", "nowhere"),
-    ],
-)
-def test_bad_input_gets_one_line_that_names_the_cause_and_writes_nothing(flags, cause, command):
-    assert cause in command(f"train {flags}", code=2)
-    assert not os.listdir()
-
-
-# == Processes ==
-
-
-@slow
-@each("fault, cause", [(lambda: 1 / 0, "ZeroDivisionError"), (partial(os._exit, 7), "code 7")])
-def test_a_workers_failure_arrives_with_its_cause_after_a_save(fault, cause):
-    parent = os.getpid()
-    with pytest.raises(Exception, match=cause):
-        train("a3c", one_room(lambda *_: os.getpid() == parent or fault()), out="run")
-    assert last("run")["state"]["steps"] == 0
-
-
-@slow
-def test_a_script_needs_no_guard_and_may_register_its_own_game():
-    ending = "gym.register('Mine-v0', Doors); import rlgames; print('script')\n"
-    Path("mine.py").write_text(
-        f"{DOORS}{ending}rlgames.train('a3c', 'Mine-v0', steps=500, actors=1)"
-    )
-    printed = subprocess.check_output([sys.executable, "mine.py"], text=True)
-    assert printed.count("script") == 1 and "Budget spent" in printed
-
-
-@slow
-@posix
-def test_no_worker_outlives_a_killed_parent():
-    with start("train --algo a3c --actors 1 --stop-at inf") as parent:
-        next(line for line in parent.stderr if "step=" in line)
-        family = psutil.Process(parent.pid).children(recursive=True)
-        parent.kill()
-    assert family
-    wait_for(lambda: not any(p.is_running() and p.status() != "zombie" for p in family))
-
-
 # == Networks ==
-
-
-@each("encoder", ["light", "fine", "nature", "a3c"])
-@each("side", [17, 20, 41, 42, 59])
-def test_every_pixel_reaches_the_features(encoder, side):
-    torch.manual_seed(0)
-    pictures = torch.rand(8, 1, side, side + 3)
-    network = rl.make_encoder(config(encoder=encoder), pictures)
-    network(pictures.requires_grad_()).square().sum().backward()
-    assert pictures.grad.abs().sum(0).all()
-
-
-def test_the_nature_network_has_its_published_size():
-    network = rl.make_encoder(config(encoder="nature", hidden=512), torch.rand(2, 4, 84, 84))
-    assert sum(weight.numel() for weight in network.parameters()) == 1_684_128
 
 
 def spot(game, shape=(20, 20), top=255, dtype=np.uint8):
@@ -672,40 +574,6 @@ SIGHTS = {
 }
 
 
-@each("sight", SIGHTS)
-def test_the_cue_is_learned_in_any_space_and_any_unit(sight):
-    game = quiz(seen=SIGHTS[sight][0], show=SIGHTS[sight][1])
-    run = train(env=game, steps=600)
-    assert score(run, game) == 1
-    pictures = sight not in (
-        "tiny unit",
-        "timestamp",
-        "choices",
-        "table",
-        "table of shares",
-        "floats for choices",
-    )
-    assert (config_json(run)["encoder"] == "light") == pictures
-
-
-@each("share", [0.2, 0.8])
-def test_a_sentinel_does_not_set_an_inputs_scale(share):
-    torch.manual_seed(0)
-    seen = torch.where(torch.rand(500, 1) < share, 9999, 10 * torch.rand(500, 1))
-    near, far, nothing = rl.Rescale(seen, soft_clip=True)(torch.tensor([[0.0], [10], [9999]]))
-    assert 0.5 < far - near < 2 and far < nothing < 12
-
-
-@each("stack, seen", [(2, [0.2, 0.6, 0.2, -0.4]), (1, [1, 1, 1, 0])])
-def test_fading_dims_what_stands_still_in_each_colour_of_a_stack(stack, seen):
-    settings = config(encoder="light", fade=0.8, stack=stack, soft_clip=False)
-    rescale, _ = rl.make_encoder(settings, torch.zeros(2, 4, 9, 9))
-    pictures = torch.ones(1, 4, 9, 9)  # two frames, of which the second has lost a colour
-    pictures[0, 3] = 0
-    assert rescale(pictures)[0, :, 0, 0].tolist() == approx(seen)
-    assert pictures.sum() == 3 * 81
-
-
 def recall(game, action):
     return float(game.t == 2 and action == game.first_cue)
 
@@ -719,27 +587,12 @@ def test_an_lstm_recalls_a_cue_that_is_no_longer_shown(algo, steps):
     assert score(train(algo, game, lstm=True, steps=steps), game) > 0.85
 
 
-def test_our_adam_takes_the_steps_of_torchs():
-    ours, theirs = nn.Linear(3, 1), nn.Linear(3, 1)
-    theirs.load_state_dict(ours.state_dict())
-    ours.config = config(lr=0.1, weight_decay=0.2, lr_decay=2, max_grad_norm=1)
-    adam, oracle = rl.Adam(ours), torch.optim.AdamW(theirs.parameters(), weight_decay=0.2)
-    for step, lr in (1, 0.1), (2, 0.1), (4, 0.05), (1000, 0.005):
-        adam.descend(ours(torch.ones(3)).square().sum(), step)
-        oracle.param_groups[0]["lr"] = lr
-        oracle.zero_grad()
-        theirs(torch.ones(3)).square().sum().backward()
-        nn.utils.clip_grad_norm_(theirs.parameters(), 1)
-        oracle.step()
-    assert ours.weight.tolist()[0] == approx(theirs.weight.tolist()[0], abs=1e-6)
-
-
 # == The replay ==
 
 
 def filled_replay(ends, **settings):
     """Each frame is a new number, and pays itself. Returns the replay and a list of episodes."""
-    replay = rl.Replay(config(gamma=0.5, **settings), 0)
+    replay = rl.Replay(config(gamma=0.5, **settings))
     episodes = [[1]]
     rows = replay.begin(np.ones((1, 1)))
     for end in ends:
@@ -786,16 +639,6 @@ def test_a_walk_stops_before_a_blunder_but_a_blunder_has_its_own_target():
     assert batch.next_obs.ravel().tolist() == [3, 3, 6]
 
 
-@each("beta_steps, beta", [(0, 0.4), (200, 0.7), (50, 1)])
-def test_rows_are_drawn_by_their_priorities_and_the_weights_undo_that(beta_steps, beta):
-    torch.manual_seed(0)
-    replay, _ = filled_replay([""] * 99, replay_size=2000, prioritized=True, beta_steps=beta_steps)
-    replay.prioritize(np.arange(99), np.where(np.arange(99) == 70, 98, 1))
-    rows, weights = replay.draw(4000)
-    assert np.mean(rows == 70) == approx(0.5, abs=0.03)
-    assert sorted(set(weights)) == approx([98**-beta, 1])
-
-
 @seeded_property
 @given(st.lists(st.tuples(st.floats(-9, 9), st.sampled_from([0, 0.5, 1])), min_size=1, max_size=9))
 def test_returns_are_those_of_a_naive_loop(steps):
@@ -813,21 +656,11 @@ def test_returns_are_those_of_a_naive_loop(steps):
 @each("double, td_target", [(True, 2.8), (False, 10)])
 def test_the_double_and_the_plain_target_have_their_worked_values(double, td_target):
     def network(*q):
-        return lambda obs: rl.Output(None, q=torch.tensor([q]))
+        return lambda obs: rl.QOutput(torch.tensor([q]), None)
 
     batch = rl.Batch(None, torch.tensor([[0]]), torch.ones(1, 1), torch.tensor([[0.9]]), None)
     loss, error = rl.dqn_loss(config(double=double), network(1.0, 5), network(10.0, 2), batch)
     assert error == approx(td_target - 1) and loss == approx(td_target - 1.5)  # Huber's line
-
-
-def test_a_targets_histogram_has_the_target_as_its_mean_on_the_real_grid():
-    centres = rl.QNetwork(config(bins=51, highest_value=100 / 3), nn.Identity(), 1).centres
-    values = torch.tensor([-33, -1, 0, 0.01, 0.1, 0.5, 7, 32, 99])
-    histograms = rl.smeared(values, centres)
-    assert (histograms @ centres).tolist() == approx(
-        [*values[:-1].tolist(), 100 / 3], rel=1e-4, abs=1e-6
-    )
-    assert histograms.sum(1).tolist() == approx([1] * 9) and histograms[4].max() < 0.6
 
 
 @each(
@@ -844,18 +677,6 @@ def test_q_bootstraps_at_a_time_out_but_not_at_a_death(dies, more, q):
     run = train(env=one_room(dies=dies), gamma=0.5, **more)
     assert outputs(run, [1]) == approx(q, abs=0.06)
     assert metrics(run)[-1]["real_return"] == approx(metrics(run)[-1]["value"], abs=0.05)
-
-
-def test_histograms_do_not_inflate_a_small_value():
-    game = one_room(lambda *_: 0.01, dies=False)  # Q = 0.01 / (1 − 0.9)
-    run = train(env=game, bins=51, gamma=0.9, reward_scale=1, tau=0.5, steps=2000)
-    assert outputs(run, [1]) == approx([0.1, 0.1], abs=0.01)
-
-
-def test_the_bins_reach_as_far_as_the_discount_allows():
-    game = one_room(lambda *_: 1, rounds=50, dies=False)
-    run = train(env=game, bins=51, gamma=0.98, n_step=50, tau=0.5)
-    assert outputs(run, [1]) == approx([50, 50], abs=2)
 
 
 def test_both_schedules_of_epsilon_pass_through_their_points():
@@ -898,12 +719,47 @@ def test_the_max_in_a_target_leaves_out_the_illegal_actions():
     assert outputs(run, [1, 1, 1, 1]) == approx([1.5, 2.5], abs=0.1)
 
 
+# == Aids for DQN ==
+
+
+@each("beta_steps, beta", [(0, 0.4), (200, 0.7), (50, 1)])
+def test_rows_are_drawn_by_their_priorities_and_the_weights_undo_that(beta_steps, beta):
+    torch.manual_seed(0)
+    replay, _ = filled_replay([""] * 99, replay_size=2000, prioritized=True, beta_steps=beta_steps)
+    replay.priorities.set(np.arange(99), np.where(np.arange(99) == 70, 98, 1))
+    rows, weights = replay.draw(4000)
+    assert np.mean(rows == 70) == approx(0.5, abs=0.03)
+    assert sorted(set(weights)) == approx([98**-beta, 1])
+
+
+def test_a_targets_histogram_has_the_target_as_its_mean_on_the_real_grid():
+    centres = rl.bin_centres(config(bins=51, highest_value=100 / 3))
+    values = torch.tensor([-33, -1, 0, 0.01, 0.1, 0.5, 7, 32, 99])
+    histograms = rl.smeared(values, centres)
+    assert (histograms @ centres).tolist() == approx(
+        [*values[:-1].tolist(), 100 / 3], rel=1e-4, abs=1e-6
+    )
+    assert histograms.sum(1).tolist() == approx([1] * 9) and histograms[4].max() < 0.6
+
+
+def test_histograms_do_not_inflate_a_small_value():
+    game = one_room(lambda *_: 0.01, dies=False)  # Q = 0.01 / (1 − 0.9)
+    run = train(env=game, bins=51, gamma=0.9, reward_scale=1, tau=0.5, steps=2000)
+    assert outputs(run, [1]) == approx([0.1, 0.1], abs=0.01)
+
+
+def test_the_bins_reach_as_far_as_the_discount_allows():
+    game = one_room(lambda *_: 1, rounds=50, dies=False)
+    run = train(env=game, bins=51, gamma=0.98, n_step=50, tau=0.5)
+    assert outputs(run, [1]) == approx([50, 50], abs=2)
+
+
 # == Action heads ==
 
 
 @each("actions", [MultiDiscrete([3, 2]), MultiBinary((1, 2)), Discrete(3, start=-1)])
 @each("algo", ["reinforce", "dqn"])
-def test_a_policy_gives_the_games_own_actions_where_all_parts_must_be_right(algo, actions):
+def test_a_policy_gives_the_games_game_actions_where_all_parts_must_be_right(algo, actions):
     best = np.ones(actions.shape, actions.dtype) if actions.shape else -1
     game = one_room(lambda game, action: float(np.array_equal(action, best)), actions=actions)
     run = train(algo, game)
@@ -920,7 +776,7 @@ def test_a_draw_beyond_the_bounds_reaches_the_game_clipped_and_keeps_its_own_log
     pi = rl.ActorCritic(box, nn.Identity(), 1).requires_grad_(False)
     pi.actor.layer.bias.zero_()
     assert pi(torch.zeros(1, 1)).pi.log_prob(torch.tensor([[2.0]])) == approx(-2.919, abs=1e-3)
-    assert rl.own_actions(box, torch.tensor([[2.0]])).tolist() == [[1]]
+    assert rl.game_actions(box, torch.tensor([[2.0]])).tolist() == [[1]]
 
 
 @each(
@@ -996,7 +852,7 @@ def test_the_clip_ends_the_gain_only_on_the_side_that_the_advantage_asks_for(
 ):
     chance = torch.tensor([0.5 * ratio], requires_grad=True)
     one = torch.ones(1)
-    output = rl.Output(None, pi=torch.distributions.Bernoulli(chance), value=one)
+    output = rl.PolicyOutput(pi=torch.distributions.Bernoulli(chance), value=one)
     batch = rl.Rollout(None, one, (one / 2).log(), None, advantage * one, 3 * one)
     loss, terms = rl.ppo_loss(config(value_weight=0.5), output, batch)
     loss.backward()
@@ -1044,7 +900,9 @@ def test_on_a_bandit_a_greedy_step_can_lose_where_a_rerouted_one_gains(chance, g
 
 def test_the_policy_smooths_over_the_legal_actions_then_reroutes_then_adds_greed():
     q = torch.tensor([0, 1, rl.ILLEGAL])
-    output = rl.Output(None, q=q, log_beta=torch.tensor([1.0, 0, 0]).log())
+    output = rl.BehaviourOutput(
+        q, torch.tensor([True, True, False]), log_beta=torch.tensor([1.0, 0, 0]).log()
+    )
     assert rl.improve(config(smoothing=0.1), output).tolist() == approx([0.72, 0.28, 0])
 
 
@@ -1056,7 +914,7 @@ def test_value_rescaling_gives_the_worked_values_and_is_undone_in_float32():
 
 def test_a_replayed_sequence_gives_what_the_whole_episode_would():
     rbi = config(algo="rbi", lstm=True, sequence=3, burn_in=2, n_step=2)
-    network = rl.QNetwork(rbi, nn.Linear(1, 4), 4).requires_grad_(False)
+    network = rl.BehaviourNetwork(rbi, nn.Linear(1, 4), 4).requires_grad_(False)
     replay, _ = filled_replay([""] * 6 + ["truncated"], replay_size=20)
     replay.hidden = np.ones((20, 8), np.float32)  # stale, but for the first row's and the third's
     replay.hidden[0] = 0
@@ -1075,6 +933,159 @@ def test_rbi_bootstraps_at_a_time_out_and_earns_a_fixed_number_of_updates():
     assert last(run)["state"]["optimiser"]["moments"][0][2] == (2048 - 128) / 8
 
 
+# == Encoders ==
+
+
+@each("encoder", ["light", "fine", "nature", "a3c"])
+@each("side", [17, 20, 41, 42, 59])
+def test_every_pixel_reaches_the_features(encoder, side):
+    torch.manual_seed(0)
+    pictures = torch.rand(8, 1, side, side + 3)
+    network = rl.make_encoder(config(encoder=encoder), pictures)
+    network(pictures.requires_grad_()).square().sum().backward()
+    assert pictures.grad.abs().sum(0).all()
+
+
+def test_the_nature_network_has_its_published_size():
+    network = rl.make_encoder(config(encoder="nature", hidden=512), torch.rand(2, 4, 84, 84))
+    assert sum(weight.numel() for weight in network.parameters()) == 1_684_128
+
+
+@each("sight", SIGHTS)
+def test_the_cue_is_learned_in_any_space_and_any_unit(sight):
+    game = quiz(seen=SIGHTS[sight][0], show=SIGHTS[sight][1])
+    run = train(env=game, steps=600)
+    assert score(run, game) == 1
+    pictures = sight not in (
+        "tiny unit",
+        "timestamp",
+        "choices",
+        "table",
+        "table of shares",
+        "floats for choices",
+    )
+    assert (config_json(run)["encoder"] == "light") == pictures
+
+
+@each("share", [0.2, 0.8])
+def test_a_sentinel_does_not_set_an_inputs_scale(share):
+    torch.manual_seed(0)
+    seen = torch.where(torch.rand(500, 1) < share, 9999, 10 * torch.rand(500, 1))
+    near, far, nothing = rl.Rescale(seen, soft_clip=True)(torch.tensor([[0.0], [10], [9999]]))
+    assert 0.5 < far - near < 2 and far < nothing < 12
+
+
+@each("stack, seen", [(2, [0.2, 0.6, 0.2, -0.4]), (1, [1, 1, 1, 0])])
+def test_fading_dims_what_stands_still_in_each_colour_of_a_stack(stack, seen):
+    settings = config(encoder="light", fade=0.8, stack=stack, soft_clip=False)
+    rescale, _ = rl.make_encoder(settings, torch.zeros(2, 4, 9, 9))
+    pictures = torch.ones(1, 4, 9, 9)  # two frames, of which the second has lost a colour
+    pictures[0, 3] = 0
+    assert rescale(pictures)[0, :, 0, 0].tolist() == approx(seen)
+    assert pictures.sum() == 3 * 81
+
+
+# == The optimiser ==
+
+
+def test_our_adam_takes_the_steps_of_torchs():
+    ours, theirs = nn.Linear(3, 1), nn.Linear(3, 1)
+    theirs.load_state_dict(ours.state_dict())
+    ours.config = config(lr=0.1, weight_decay=0.2, lr_decay=2, max_grad_norm=1)
+    adam, oracle = rl.Adam(ours), torch.optim.AdamW(theirs.parameters(), weight_decay=0.2)
+    for step, lr in (1, 0.1), (2, 0.1), (4, 0.05), (1000, 0.005):
+        adam.descend(ours(torch.ones(3)).square().sum(), step)
+        oracle.param_groups[0]["lr"] = lr
+        oracle.zero_grad()
+        theirs(torch.ones(3)).square().sum().backward()
+        nn.utils.clip_grad_norm_(theirs.parameters(), 1)
+        oracle.step()
+    assert ours.weight.tolist()[0] == approx(theirs.weight.tolist()[0], abs=1e-6)
+
+
+# == Processes ==
+
+
+@slow
+@each("fault, cause", [(lambda: 1 / 0, "ZeroDivisionError"), (partial(os._exit, 7), "code 7")])
+def test_a_workers_failure_arrives_with_its_cause_after_a_save(fault, cause):
+    parent = os.getpid()
+    with pytest.raises(Exception, match=cause):
+        train("a3c", one_room(lambda *_: os.getpid() == parent or fault()), out="run")
+    assert last("run")["state"]["steps"] == 0
+
+
+@slow
+def test_a_script_needs_no_guard_and_may_register_its_own_game():
+    ending = "gym.register('Mine-v0', Doors); import rlgames; print('script')\n"
+    Path("mine.py").write_text(
+        f"{DOORS}{ending}rlgames.train('a3c', 'Mine-v0', steps=500, actors=1)"
+    )
+    printed = subprocess.check_output([sys.executable, "mine.py"], text=True)
+    assert printed.count("script") == 1 and "Budget spent" in printed
+
+
+@slow
+@posix
+def test_no_worker_outlives_a_killed_parent():
+    with start("train --algo a3c --actors 1 --stop-at inf") as parent:
+        next(line for line in parent.stderr if "step=" in line)
+        family = psutil.Process(parent.pid).children(recursive=True)
+        parent.kill()
+    assert family
+    wait_for(lambda: not any(p.is_running() and p.status() != "zombie" for p in family))
+
+
+# == Settings ==
+
+
+@seeded_property
+@given(
+    st.fixed_dictionaries(
+        {"steps": st.integers(1, 10**9), "gamma": st.floats(0, 1), "label": st.text()},
+        optional={"stop_at": st.floats(allow_nan=False), "double": st.booleans()},
+    )
+)
+def test_a_setting_is_the_same_as_a_keyword_as_a_flag_and_in_config_json(keywords):
+    words = ["train"]
+    for name, value in keywords.items():
+        switch = "--double" if value else "--no-double"
+        words.append(switch if name == "double" else f"--{name.replace('_', '-')}={value}")
+    flags = vars(rl.make_parser(words).parse_args(words))
+    made = config(**{name: flags[name] for name in keywords})
+    assert dict(made).items() >= keywords.items()
+    assert rl.Config(**json.loads(made.model_dump_json())) == made
+
+
+@each(
+    "flags, cause",
+    [
+        ("", "--algo"),
+        ("--algo dqn --lr -1", "--lr -1"),
+        ("--algo dqn --steps 1.5", "--steps 1.5"),
+        ("--algo dqn --epsilon 0:2", "--epsilon"),
+        ("--algo dqn --clip 0.1", "no setting --clip"),
+        ("--algo dqn --resize 10", "no setting --resize"),
+        ("--algo dqn --encoder nature", "needs a picture"),
+        ("--algo dqn --env Pendulum-v1", "--algo ppo"),
+        ("--algo dqn --env CartPol-v1", "Did you mean: `CartPole`"),
+        ("--algo dqn --env nowhere.py:Game", "nowhere.py"),
+        ("--algo dqn --env-arg size=3", "size"),
+        ("--algo dqn --env-arg size", "--env-arg"),
+        ("--algo dqn --steps 100", "--warmup"),
+        ("--algo dqn --replay-size 10", "--replay-size"),
+        ("--algo dqn --replay-size 1e13", "GB"),
+        ("--algo ppo --hidden 1e7", "GB"),
+        ("--algo dqn --device tpu", "--device cpu"),
+        ("--algo dqn --seed 1 --seeds 1 2", "--seeds"),
+        ("--resume nowhere", "nowhere"),
+    ],
+)
+def test_bad_input_gets_one_line_that_names_the_cause_and_writes_nothing(flags, cause, command):
+    assert cause in command(f"train {flags}", code=2)
+    assert not os.listdir()
+
+
 # == Presets ==
 
 
@@ -1083,7 +1094,7 @@ def test_the_classic_preset_is_the_papers_dqn_and_a_flag_overrules_it():
     made = rl.configure("dqn", "PongNoFrameskip-v4", dict(preset="classic", lr=0.5))
     paper = dict(encoder="nature", hidden=512, replay_size=10**6, warmup=50_000, batch_size=32)
     paper |= dict(n_step=1, gap=0, bins=0, shift=0, dueling=False, target_acts=False, gamma=0.99)
-    assert dict(made).items() >= (paper | dict(lr=0.5, lr_decay=0, shown=[1, 84, 84])).items()
+    assert dict(made).items() >= (paper | dict(lr=0.5, lr_decay=0, frame_shape=[1, 84, 84])).items()
 
 
 def test_a_default_does_not_undo_what_a_flag_asks_for():
@@ -1523,7 +1534,7 @@ def test_a_released_run_plays_as_it_did_and_resumes_whole(run):
         pairs = zip(tensors(before[part]), tensors(after[part]), strict=True)
         assert all(torch.equal(*pair) for pair in pairs)
     for name, column in before.get("replay", {}).get("columns", {}).items():
-        if name != "time":
+        if name != "time" and column.numel():
             assert (after["replay"]["columns"][name.replace("memory", "hidden")] == column).all()
     if game not in EMULATORS:
         rl.train(**quick | {"steps": before["steps"] + 50})
@@ -1968,7 +1979,7 @@ def test_a_seeded_policy_draws_by_its_probabilities():
     policy = rl.Policy(rl.build_network(config(algo="ppo", choices=[3]), None), 1)
     policy.network.actor.layer.bias.data = torch.tensor([0.1, 0.2, 0.7]).log()
     policy.reset(range(3000))
-    actions, _ = policy.act(np.zeros((3000, 1), np.float32))
+    actions = policy.act(np.zeros((3000, 1), np.float32))
     assert (actions.ravel().bincount() / 3000).tolist() == approx([0.1, 0.2, 0.7], abs=0.025)
 
 
@@ -2950,9 +2961,9 @@ def test_the_contents_follow_the_chapters_and_so_do_these_tests():
     assert tested == [name for name in names if name in tested]
 
 
-def test_no_definition_uses_a_name_that_is_defined_below_it():
+def test_no_definition_of_the_course_uses_a_name_that_is_defined_below_it():
     above = set(dir(builtins)) | {"__file__"}
-    for node in ast.parse(SOURCE).body:
+    for node in ast.parse(SOURCE.partition(" PART II.")[0]).body:
         scopes = [top := symtable.symtable(ast.unparse(node), "rlgames.py", "exec")]
         above |= {s.get_name() for s in top.get_symbols() if s.is_assigned() or s.is_imported()}
         for scope in scopes:
