@@ -21,10 +21,12 @@ are what `train` runs. To find a chapter, search for its name after "# == ".
     II.  Agents        Parallel environments, Networks, The replay, Double DQN, Aids for DQN,
                        Action heads, Actor-critics, PPO on rollouts, RBI, Encoders, The optimiser,
                        Processes, Settings, Presets
-    III. Environments  Observations, Scores and shaping, Atari, Mario, Making environments,
+    III. Environments  The list of wrappers, Guards, Observations, Packing, Actions,
+                       Scores and caps, Reward shaping, Atari, Mario, Making environments,
                        Kinds of game, Random play
-    IV.  Running       Files, Policies, Starting a run, Evaluation, Recordings, Charts and tables,
-                       Training, The train command
+    IV.  Running       Training, Evaluation, Playing for a score, Metrics, Policies, Files,
+                       Older runs, Starting a run, Devices and threads, Resuming, Several seeds,
+                       Recordings, Experiments, Charts, Tables
     V.   The desktop   Reading a score, Profiles, Screen and keyboard, A program as an environment,
                        Windows and virtual displays, Desktop games, Calibrating
     VI.  Commands      Extracting, Command line
@@ -3194,161 +3196,476 @@ import traceback
 import warnings
 from contextlib import ExitStack, redirect_stderr
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import cache
 from itertools import islice
-from operator import getitem
+from typing import TypeVar
 
 from gymnasium import spaces, wrappers
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
+# == The list of wrappers =========================================================================
+#
+# A *wrapper* is an environment around another one. It passes `step` and `reset` on to the inner
+# one, and changes one thing on the way. `prepare` puts them around a game, each around those before
+# it. So an observation or a reward goes down this list to the agent, and an action goes up it.
+#
+# The chapters that follow have them in the same order. Those that begin with `wrappers.` come with
+# Gymnasium.
+
+Game = str | Callable | EnvSpec  # a name, a function that makes it, or Gymnasium's record of an id
+
+
+def prepare(game: Game, config: Config, training: bool = False, draws: bool = False) -> gym.Env:
+    """One copy of the game. With `training` it is for Envs, and with `draws` it can be filmed."""
+    env = with_kind_wrappers(game, config, draws)  # such as Atari's no-ops, frame skip and FIRE
+    if config.skip > 1 and not config.skips_itself:
+        env = wrappers.RepeatAction(env, config.skip)  # fewer decisions, each with more effect
+    env = CheckSteps(env)  # a faulty game gets a clear message, and not a crash far away
+
+    # What the agent sees
+    env = SortParts(env, config)  # any observation becomes at most one picture, and numbers
+    if len(config.frame_shape) > 1:  # it has a picture
+        env = ShrinkPicture(env, config)  # a small one is enough, and far quicker to learn from
+        if config.show_action:
+            env = ShowAction(env)  # what an action does may depend on the one before
+    if config.masks:
+        env = AddMask(env, config)  # so that no illegal action is chosen
+    env = Pack(env, config)  # a replay and a vector environment want one array
+    if config.stack > 1:
+        env = wrappers.FrameStackObservation(env, config.stack)  # one frame shows no motion
+        env = wrappers.ReshapeObservation(env, tuple(config.obs_shape))  # frames become channels
+
+    # What it does
+    env = FitActions(env)  # the game gets its own type, within its own bounds
+    if config.first_format == 1:
+        env = counting_from_zero(env)  # as a policy of the first release does
+
+    # A wrapper of your own goes here. It changes the game for evaluation and the scores too.
+
+    # When an episode ends, and what it has scored
+    if config.episode_cap:
+        env = wrappers.TimeLimit(env, config.episode_cap)
+    if config.score_cap is not None:
+        env = CapScore(env, config.score_cap)  # a good player might go on for hours
+    env = CutEpisodes(env, config)  # and so might one that goes in circles
+    env = KeepScore(env, config)  # here, so that it adds up the game's own rewards
+    if not training:
+        return env
+
+    # What the learner is paid
+    if config.shaping:
+        env = ShapedReward(env)  # Mario's own score would teach too little
+    if config.clip_rewards:
+        env = wrappers.ClipReward(env, -1, 1)  # one learning rate then suits every game
+    if config.life_ends or config.life_reward:
+        env = LoseLives(env, config.life_reward)  # a lost life is felt at once
+    if scale := config.reward_scale:
+        env = wrappers.TransformReward(env, lambda reward: scale * float(reward))  # to about 1
+
+    env = GuardTorchSeed(env)  # a game that seeds torch would make exploration repeat itself
+    return ReportToEnvs(env, config)  # `info` becomes what Envs reads, and nothing else
+
+
+def with_kind_wrappers(game: Game, config: Config, draws: bool = False) -> gym.Env:
+    """The game itself, in the wrappers that only its kinds need; see the chapter Kinds of game."""
+    env = raw_env(game, config, draws)
+    for layer in layers_of(env):
+        if config.lift_limit and isinstance(layer, wrappers.TimeLimit):
+            layer._max_episode_steps = sys.maxsize
+    for kind in config.kinds:
+        env = KINDS[kind].wrap(env, config)
+    return CloseAlone(env)
+
+
+def described(game: Game, config: Config) -> Config:
+    """The config, with the facts about the game's spaces that `prepare` and the networks need."""
+    with with_kind_wrappers(game, config) as env:
+        facts = observation_facts(env.observation_space, config) | action_facts(env.action_space)
+        # Mostly random play finds this out, but a game may also know it of itself.
+        facts["one_instance"] = getattr(env.unwrapped, "one_instance", config.one_instance)
+    return config.changed(**facts)
+
+
+def layers_of(env: gym.Env) -> list[gym.Env]:
+    """All its wrappers from the outside in, and then the game."""
+    return [env, *layers_of(env.env)] if isinstance(env, gym.Wrapper) else [env]
+
+
+Layer = TypeVar("Layer")
+
+
+def find_layers(env: gym.Env, kind: type[Layer]) -> list[Layer]:
+    return [layer for layer in layers_of(env) if isinstance(layer, kind)]
+
+
+# == Guards =======================================================================================
+#
+# People write their own games, and make slips in them. Left alone, a reward of NaN would show only
+# minutes later, as weights of NaN. So the innermost wrappers stop what would do harm further out.
+
+
+class CheckSteps(gym.Wrapper):
+    """Whatever the game gives, a reward is one float, an end is a bool and `info` is a dict."""
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple:
+        if options:
+            obs, info = self.env.reset(seed=seed, options=options)
+        else:  # many games' reset has no such argument
+            obs, info = self.env.reset(seed=seed)
+        return obs, info or {}
+
+    def step(self, action: object) -> tuple:
+        result = self.env.step(action)
+        if len(result) != 5:
+            raise UserError("step must return obs, reward, terminated, truncated and info.")
+        obs, reward, terminated, truncated, info = result
+        paid = np.asarray(reward, float)
+        if paid.size != 1 or not math.isfinite(paid.item()):
+            raise UserError(f"a reward must be one finite number, and the game gave {reward}.")
+        return obs, paid.item(), bool(terminated), bool(truncated), info or {}
+
+
+class CloseAlone(gym.Wrapper):
+    """Many games call pygame.quit as they close. But all copies in a process share one pygame, so
+    while one closes, that function does nothing. pygame ends itself when the process does."""
+
+    def close(self) -> None:
+        loaded = [sys.modules[name] for name in ("pygame", "pygame.display") if name in sys.modules]
+        with ExitStack() as stack:
+            for module in loaded:
+                stack.callback(setattr, module, "quit", module.quit)  # to put it back
+                vars(module)["quit"] = lambda: None
+            with suppress(Exception, SystemExit):  # we are done with it, so a failure does no harm
+                self.env.close()
+
+
+class GuardTorchSeed(gym.Wrapper):
+    """If a game's reset seeds torch with a constant, the agent would draw the same actions in every
+    episode. So we draw a seed before the reset, and give it to torch afterwards."""
+
+    def reset(self, **options: Any) -> tuple:
+        seed = fresh_seed()
+        result = self.env.reset(**options)
+        torch.default_generator.manual_seed(seed)
+        return result
+
+
 # == Observations =================================================================================
 #
-# An observation may be a vector, a choice, a picture, or a Dict or Tuple of those. A choice goes
-# one-hot. A picture is cropped and shrunk, and gets its channels first, as torch wants them. Text
-# is left out. A value that does not fit its declared space would be spoiled on the way, so we
-# check.
+# An observation may be a vector, a choice, a picture, or a Dict or Tuple of those. We sort its
+# parts into two kinds. Pictures go to convolutions, and several become the channels of one. All
+# else is *numbers*, where a choice goes one-hot. Text is left out.
+#
+# A part is found by its *path*, the keys that lead to it: obs["arm"][1] has the path ("arm", 1).
 
 
-def centre_and_radius(config: Config) -> tuple[Array, Array]:
-    """They scale a continuous action of ±1 to its bounds. An unbounded part is not scaled."""
-    low, high = np.array([config.low, config.high], float)
-    bounded = high - low < 1e18  # float32's largest number only says that there is no bound
-    radius = np.where(bounded, (high - low) / 2, 1)
-    return np.where(bounded, low + radius, np.clip(0, low, high)), radius
+@dataclass
+class Parts:
+    """An observation, on its way from the wrapper SortParts to the wrapper Pack."""
+
+    original: object  # as the game gave it
+    numbers: list[Array]
+    picture: Array  # (height, width, channels), or empty; ShrinkPicture puts the channels first
+    mask: Array  # empty, until AddMask fills it in
 
 
-def game_actions(config: Config, chosen: Tensor) -> Array:
-    """A batch of a network's actions, in the game's own numbers."""
-    actions = chosen.cpu().numpy()
-    if actions.ndim == 1:  # a Q network numbers every combination of the parts' choices
-        actions = np.array(np.unravel_index(actions, config.choices)).T
-    actions = actions.reshape(-1, *np.shape(config.low))
-    if config.discrete:
-        return actions + config.low
-    centre, radius = centre_and_radius(config)
-    low, high = np.array([config.low, config.high], float)
-    return (centre + radius * actions).clip(low, high).astype(np.float32)
+NOTHING = np.empty(0, np.uint8)
 
 
-class OneEpisode(gym.Wrapper):
-    """For REINFORCE and evaluation. After its episode, it waits for a reset with a seed."""
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple:
-        self.waiting = seed is None
-        space: Any = self.observation_space
-        self.obs = 0 * space.low if self.waiting else self.env.reset(seed=seed)[0]
-        return self.obs, {}
-
-    def step(self, action: Any) -> tuple:
-        return (self.obs, 0, False, False, {}) if self.waiting else self.env.step(action)
-
-    def cut_short(self) -> Episode | None:
-        if self.waiting:
-            return None
-        return self.get_wrapper_attr("episode_so_far")(cut=True)._replace(out_of_time=True)
-
-
-def unpack(config: Config, obs: Tensor) -> tuple[Tensor, Tensor]:
-    """From a batch of observations: the stack of what is shown, and the numbers beside it."""
-    frames = obs.reshape(len(obs), config.stack, -1)
-    size = math.prod(config.frame_shape)
-    shown = frames[..., :size].reshape(len(obs), -1, *config.frame_shape[1:])
-    # Each number came as its four bytes, so that a picture could stay in bytes.
-    numbers = frames[..., size : size + 4 * config.numbers].flatten(1).to(torch.uint8, copy=True)
-    return shown, numbers.view(torch.float32) if config.numbers else numbers
-
-
-BYTES_PER_NUMBER = 4
-
-
-def parts_of(space: Any, path: tuple = ()) -> Iterator[tuple]:
-    """The parts of a Dict or Tuple, however nested, each after the keys that lead to it."""
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-            yield from parts_of(part, (*path, key))
+def spaces_in(space: gym.Space, path: tuple = ()) -> Iterator[tuple[tuple, gym.Space]]:
+    """The path and the space of each part, however deeply Dicts and Tuples are nested."""
+    if isinstance(space, spaces.Dict):
+        for key, part in space.items():
+            yield from spaces_in(part, (*path, key))
+    elif isinstance(space, spaces.Tuple):
+        for index, part in enumerate(space):
+            yield from spaces_in(part, (*path, index))
     else:
         yield path, space
 
 
 def channels_last(picture: Array) -> Array:
-    """As (height, width, channels). The channels are the odd axis out, or else the shorter one."""
-    if picture.ndim == 4:  # a stack of pictures
-        return np.dstack([*map(channels_last, picture)])
-    a, b, c = np.atleast_3d(picture).shape
-    channels_first = a != b and (b == c > 1 or a < c)
-    return picture.transpose(1, 2, 0) if channels_first else np.atleast_3d(picture)
+    """As (height, width, channels). Games give that, or the channels first, or none."""
+    if picture.ndim == 4:  # a stack of pictures, whose channels we join
+        return np.dstack([channels_last(frame) for frame in picture])
+    if picture.ndim < 3:
+        return np.atleast_3d(picture)
+    first, middle, last = picture.shape
+    if first == middle:  # as in 84×84×3
+        return picture
+    if middle == last > 1 or first < last:  # as in 32×8×8, or 3×60×80
+        return picture.transpose(1, 2, 0)
+    return picture
 
 
-def is_picture(space: gym.Space, rules: int = 3) -> bool:
-    """Large enough to be worth a convolution, and no table, whose columns have their own units."""
-    most_axes = 4 if rules > 1 else 3  # a run keeps the rules that it began with
+def is_picture(space: gym.Space, first_format: int = 3) -> bool:
+    """Large enough to be worth a convolution, and no table, whose columns have their own units.
+
+    A stored run gets the answer of the release that it began in.
+    """
+    most_axes = 3 if first_format == 1 else 4
     if not isinstance(space, Box) or not 2 <= len(space.shape) <= most_axes:
         return False
-    if min(channels_last(space.low).shape[:2]) <= 16:
+    height, width, _ = channels_last(space.low).shape
+    if min(height, width) <= 16:
         return False
     if len(space.shape) > 2:  # it has channels
         return True
-    if rules == 1:
+    if first_format == 1:
         return space.is_bounded() and space.low.min() >= 0
-    height, width = space.shape
     if min(height, width) >= 64:
         return True
-    is_table = rules > 2 and space.dtype.kind == "f" and height != width  # as of days by prices
-    return np.abs([space.low, space.high]).max() <= 255 and not is_table
+    if first_format > 2 and space.dtype.kind == "f" and height != width:  # as of days by prices
+        return False
+    return np.abs([space.low, space.high]).max() <= 255
 
 
-def frame_of(config: Config, pictures: list[Array]) -> Array:
-    """As (channels, height, width). Several become the channels of one, at the largest's size."""
-    import cv2
-
-    if config.faint or any(picture.dtype != np.uint8 for picture in pictures):
-        # Then bytes go from 0 to 1.
-        pictures = [(p / 255 if p.dtype == np.uint8 else p).astype(config.dtype) for p in pictures]
-    pictures = [*map(channels_last, pictures)]
-    frame = pictures[0]
-    height, width, _ = frame.shape
-    if len(pictures) > 1:
-        if config.first_format > 2:  # before, it was the first's size
-            height, width = np.max([picture.shape[:2] for picture in pictures], axis=0).tolist()
-        enlarge = partial(cv2.resize, dsize=(width, height), interpolation=cv2.INTER_NEAREST)
-        frame = np.dstack([*map(enlarge, pictures)])
-    top, bottom, left, right = config.crop
-    frame = frame[top : -bottom or None, left : -right or None]
-    if not frame.size:
-        raise UserError(f"--crop leaves nothing of a picture {height} high and {width} wide.")
-    if config.grey and frame.shape[2] == 3:
-        frame = cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY)[..., None]
-    size = [min(side, config.resize or side) for side in frame.shape[1::-1]]
-    planes = frame.transpose(2, 0, 1)
-    # Averaging over areas keeps a ball that is smaller than one of the new pixels, as a shade.
-    return np.array([cv2.resize(plane, size, interpolation=cv2.INTER_AREA) for plane in planes])
+def is_grid(space: gym.Space) -> bool:
+    """A matrix, with channels or without. It keeps its shape, even if it is no picture."""
+    return isinstance(space, Box) and len(space.shape) in (2, 3)
 
 
-def fitted(obs: Any, path: tuple, space: Any) -> Any:
-    """One part of an observation, as an array."""
+def sort_spaces(whole: gym.Space, config: Config) -> tuple[list, list]:
+    """The (path, space) of each part that is handled as a picture, and of each of the others."""
+    if is_grid(whole) or is_picture(whole, config.first_format):
+        return [((), whole)], []
+    pictures = []
+    numbers = []
+    for path, space in spaces_in(whole):
+        has_fixed_size = space.shape is not None  # unlike text, or a graph
+        if config.split and is_picture(space, config.first_format):
+            pictures.append((path, space))
+        elif has_fixed_size or (isinstance(space, spaces.Text) and not config.split):
+            numbers.append((path, space))
+    return pictures, numbers
+
+
+def checked_box(part: object, space: Box) -> Array:
+    array = np.asarray(part).reshape(space.shape)
+    if np.count_nonzero(np.isfinite(array)) < array.size:  # which is quicker than all()
+        raise ValueError('it is NaN or infinite. For "nothing there", give a large number')
+    if space.dtype != np.uint8 or array.dtype == np.uint8:
+        return array
+    # Bytes were declared, and another type came. Rounding is harmless, unless it takes all away.
+    as_bytes = array.astype(np.uint8)
+    if np.abs(array - as_bytes).max() > min(1, array.max() / 2):
+        raise ValueError(f"bytes cannot hold {array.max():g}")
+    return as_bytes
+
+
+def checked_choice(part: Any, space: gym.Space) -> Array:
+    """As a one-hot vector."""
+    if part not in space:
+        is_whole = space.shape is not None and np.array_equal(part, np.round(part))
+        if is_whole:  # whole numbers are often kept in floats
+            part = np.reshape(part, space.shape or ()).astype(np.int64)
+        if part not in space:
+            raise ValueError(f"{part} is not in {space}")
+    return np.asarray(spaces.flatten(space, part))
+
+
+def checked_part(obs: Any, path: tuple, space: gym.Space) -> Array:
+    """One part of an observation. One that does not fit its space would be spoiled on the way."""
     try:
-        part = reduce(getitem, path, obs)
-        if not isinstance(space, Box):
-            if space.shape is not None and np.array_equal(part, np.round(part)):
-                # Whole numbers are often kept in floats.
-                part = np.reshape(part, space.shape).astype(np.int64)
-            if part not in space:
-                raise ValueError(f"{part} is not in {space}")
-            return spaces.flatten(space, part)
-        array = np.asarray(part).reshape(space.shape)
-        if np.count_nonzero(np.isfinite(array)) < array.size:
-            raise ValueError('it is NaN or infinite. For "nothing there", give a large number')
-        if array.dtype == space.dtype or space.dtype != np.uint8:
-            return array
-        if abs(array - array.astype(np.uint8)).max() > min(1, array.max() / 2):
-            raise ValueError(f"bytes cannot hold {array.max():g}")
-        return array.astype(np.uint8)
+        for key in path:
+            obs = obs[key]
+        return checked_box(obs, space) if isinstance(space, Box) else checked_choice(obs, space)
     except (LookupError, TypeError, ValueError) as error:
         raise UserError(f"an observation does not fit its observation_space: {error}") from error
 
 
-def action_facts(space: Any) -> dict:
+def joined_pictures(config: Config, pictures: list[Array]) -> Array:
+    """As one, (height, width, channels), at the size of the largest."""
+    import cv2
+
+    if config.faint or any(picture.dtype != np.uint8 for picture in pictures):
+        # The result is of floats, so bytes become shares of 255.
+        pictures = [p / 255 if p.dtype == np.uint8 else p for p in pictures]
+        pictures = [picture.astype(config.dtype) for picture in pictures]
+    pictures = [channels_last(picture) for picture in pictures]
+    if len(pictures) == 1:
+        return pictures[0]
+    height, width, _ = np.max([picture.shape for picture in pictures], axis=0).tolist()
+    if config.first_format < 3:  # such a run keeps the size of the first
+        height, width, _ = pictures[0].shape
+    resize = partial(cv2.resize, dsize=(width, height), interpolation=cv2.INTER_NEAREST)
+    return np.dstack([resize(picture) for picture in pictures])
+
+
+class SortParts(gym.ObservationWrapper):
+    def __init__(self, env: gym.Env, config: Config) -> None:
+        super().__init__(env)
+        self.config = config
+        self.pictures, self.numbers = sort_spaces(env.observation_space, config)
+
+    def observation(self, obs: object) -> Parts:
+        numbers = [checked_part(obs, path, space) for path, space in self.numbers]
+        picture = NOTHING
+        if self.pictures:
+            pictures = [checked_part(obs, path, space) for path, space in self.pictures]
+            picture = joined_pictures(self.config, pictures)
+        return Parts(obs, numbers, picture, mask=NOTHING)
+
+
+def shrunk(config: Config, picture: Array) -> Array:
+    """Cropped, grey and small, as far as the flags ask, and with the channels first for torch."""
+    import cv2
+
+    height, width, channels = picture.shape
+    top, bottom, left, right = config.crop
+    if top + bottom >= height or left + right >= width:
+        raise UserError(f"--crop leaves nothing of a picture {height} high and {width} wide.")
+    picture = picture[top : height - bottom, left : width - right]
+    if config.grey and channels == 3:
+        picture = cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY)[..., None]
+    height, width, _ = picture.shape
+    if config.resize:
+        height = min(height, config.resize)
+        width = min(width, config.resize)
+    # Averaging over areas keeps a ball that is smaller than one of the new pixels, as a shade.
+    resize = partial(cv2.resize, dsize=(width, height), interpolation=cv2.INTER_AREA)
+    return np.array([resize(channel) for channel in picture.transpose(2, 0, 1)])
+
+
+class ShrinkPicture(gym.ObservationWrapper):
+    def __init__(self, env: gym.Env, config: Config) -> None:
+        super().__init__(env)
+        self.config = config
+
+    def observation(self, parts: Parts) -> Parts:
+        parts.picture = shrunk(self.config, parts.picture)
+        return parts
+
+
+class ShowAction(gym.Wrapper):
+    """Mario jumps only if A was released in the step before, which no picture shows. So the top row
+    of the picture becomes a row of lamps, one for each action, and the last action's is lit."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        _, space = find_layers(env, SortParts)[0].pictures[0]
+        self.white = np.nan_to_num(space.high.max(), posinf=1)
+
+    def step(self, action: object) -> tuple:
+        parts, *rest = self.env.step(action)
+        lamps = np.array(spaces.flatten(self.action_space, action))  # one-hot
+        width = parts.picture.shape[2]
+        lamp_of_pixel = np.arange(width) * len(lamps) // width
+        parts.picture[:, 0] = self.white * lamps[lamp_of_pixel]
+        return parts, *rest
+
+
+class AddMask(gym.Wrapper):
+    """Looks for an action mask in the three places where games put one."""
+
+    def __init__(self, env: gym.Env, config: Config) -> None:
+        super().__init__(env)
+        self.choices = config.choices
+        self.legal: list[Array] = []  # the latest mask of each part of an action, if one was given
+
+    def offered(self, obs: object, info: dict) -> Any:
+        mask = info.get("action_mask")
+        if mask is None and isinstance(obs, dict):
+            mask = obs.get("action_mask")
+        if mask is None and self.has_wrapper_attr("action_masks"):  # as in sb3-contrib
+            mask = self.get_wrapper_attr("action_masks")
+        return mask() if callable(mask) else mask
+
+    def mask(self, obs: object, info: dict) -> Array:
+        """One flag for each choice of each part."""
+        mask = self.offered(obs, info)
+        self.legal = []
+        if mask is None:
+            return np.ones(sum(self.choices), bool)
+        in_parts = np.ndim(mask[0]) > 0  # it has an array for each part of an action
+        flags = np.concatenate(list(mask) if in_parts else [mask], axis=None) != 0
+        if len(flags) != sum(self.choices):
+            raise UserError(
+                f"a mask has {len(flags)} flags, not {sum(self.choices)}. Give a 0 or a 1 for each "
+                "choice, or use --no-masks."
+            )
+        for part in np.split(flags, np.cumsum(self.choices)[:-1]):
+            # Where no choice is legal, as at a game's end, all count as legal: a max needs one.
+            self.legal.append(part if part.any() else np.ones_like(part))
+        return np.concatenate(self.legal)
+
+    def reset(self, **options: Any) -> tuple:
+        parts, info = self.env.reset(**options)
+        parts.mask = self.mask(parts.original, info)
+        return parts, info
+
+    def step(self, action: object) -> tuple:
+        parts, reward, terminated, truncated, info = self.env.step(action)
+        parts.mask = self.mask(parts.original, info)
+        return parts, reward, terminated, truncated, info
+
+
+def observation_facts(space: gym.Space, config: Config) -> dict:
+    """The shape of a frame, as the wrappers above will give it."""
+    pictures, numbers = sort_spaces(space, config)
+    count = sum(spaces.flatdim(part) for _, part in numbers)
+    if pictures:
+        darkest = [part.low for _, part in pictures]  # any picture would do
+        frame = shrunk(config, joined_pictures(config, darkest))
+        return dict(frame_shape=frame.shape, dtype=frame.dtype.name, numbers=count)
+    if not count:
+        raise UserError(f"{config.env} has observations with no numbers in them. Add a Box.")
+    return dict(frame_shape=space.shape if isinstance(space, Box) and space.shape else [count])
+
+
+# == Packing ======================================================================================
+#
+# The replay and the parallel environments are simple because an observation is one array. Most
+# games have just a picture or just numbers, and that is the *frame*. Any more is packed with it
+# into one vector, which the network takes apart again:
+#
+#     | the frame | the numbers beside a picture | the action mask |
+#
+# A picture must stay in bytes, or a replay would be four times as large. But a byte cannot hold a
+# number such as 0.3. So each number beside a picture travels as the four bytes of its float32.
+
+BYTES_PER_NUMBER = 4
+
+
+class Pack(gym.ObservationWrapper):
+    def __init__(self, env: gym.Env, config: Config) -> None:
+        super().__init__(env)
+        self.shape = config.packed_shape
+        self.dtype = np.dtype(config.dtype)
+        low, high = (0, 255) if config.dtype == "uint8" else (-1e30, 1e30)
+        self.observation_space = Box(low, high, self.shape, self.dtype.type)
+
+    def observation(self, parts: Parts) -> Array:
+        """A new array, so that a game which reuses its own does no harm."""
+        if parts.picture.size:
+            as_bytes = [part.astype(np.float32).ravel().view(np.uint8) for part in parts.numbers]
+            pieces = [parts.picture, *as_bytes, parts.mask]
+        else:
+            pieces = [*parts.numbers, parts.mask]
+        return np.concatenate(pieces, axis=None, dtype=self.dtype).reshape(self.shape)
+
+
+def unpack(config: Config, obs: Tensor) -> tuple[Tensor, Tensor]:
+    """From a batch of observations: the stacks of frames, and the numbers beside them."""
+    packed = obs.reshape(len(obs), config.stack, -1)
+    frame_end = math.prod(config.frame_shape)
+    frames = packed[..., :frame_end].reshape(len(obs), -1, *config.frame_shape[1:])
+    if not config.numbers:
+        return frames, torch.empty(len(obs), 0)
+    numbers_end = frame_end + BYTES_PER_NUMBER * config.numbers
+    as_bytes = packed[..., frame_end:numbers_end].flatten(1).to(torch.uint8, copy=True)
+    return frames, as_bytes.view(torch.float32)
+
+
+# == Actions ======================================================================================
+#
+# A network's choices count from 0, and its continuous actions are about ±1. A game may count from
+# −1, or want a force between 200 and 400. `game_actions` converts a whole batch, for Envs and for a
+# trained policy. Then the wrapper gives each action the very type that the game has declared.
+
+
+def action_facts(space: gym.Space) -> dict:
     if isinstance(space, Box):
         return dict(choices=[0] * space.low.size, low=space.low.tolist(), high=space.high.tolist())
     if isinstance(space, MultiBinary):
@@ -3359,190 +3676,234 @@ def action_facts(space: Any) -> dict:
     return dict(choices=np.ravel(choices).tolist(), low=space.start.tolist())
 
 
-def close_game(env: gym.Env) -> None:
-    """All copies in a process share one pygame, so none may end it. It ends itself at exit.
-
-    We are done with this copy, so it does no harm if its `close` fails, or calls sys.exit.
-    """
-    with ExitStack() as stack, suppress(Exception, SystemExit):
-        for module in filter(None, map(sys.modules.get, ["pygame", "pygame.display"])):
-            stack.callback(vars(module).update, quit=module.quit)
-            vars(module).update(quit=lambda: None)
-        env.close()
+def centre_and_radius(config: Config) -> tuple[Array, Array]:
+    """They scale a continuous action of ±1 to its bounds. An unbounded part is not scaled."""
+    low, high = np.array([config.low, config.high], float)
+    bounded = high - low < 1e18  # float32's largest number only says that there is no bound
+    radius = np.where(bounded, (high - low) / 2, 1)
+    nearest_to_zero = np.minimum(np.maximum(low, 0), high)
+    return np.where(bounded, low + radius, nearest_to_zero), radius
 
 
-class Observe(gym.Wrapper):
-    """Makes one fresh array of each observation. Its `config` describes the game's spaces."""
+def game_actions(config: Config, chosen: Tensor) -> Array:
+    """A batch of a network's actions, in the game's own numbers."""
+    actions = chosen.cpu().numpy()
+    if actions.ndim == 1:  # a Q network numbers every combination of the parts' choices
+        actions = np.array(np.unravel_index(actions, config.choices)).T  # (batch, parts)
+    low = np.asarray(config.low)
+    actions = actions.reshape(-1, *low.shape)
+    if config.discrete:
+        return actions + low
+    centre, radius = centre_and_radius(config)
+    return (centre + radius * actions).clip(low, config.high).astype(np.float32)
 
-    def __init__(self, env: Any, config: Config) -> None:
+
+class FitActions(gym.ActionWrapper):
+    def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
-        self.pictures = []
-        self.others = []
-        whole = env.observation_space
-        is_grid = isinstance(whole, Box) and len(whole.shape) in (2, 3)
-        for path, space in parts_of(whole):
-            if is_grid or (is_picture(space, config.first_format) and (config.split or not path)):
-                self.pictures.append((path, space))
-            elif space.shape is not None or (isinstance(space, spaces.Text) and not config.split):
-                self.others.append((path, space))
-        count = sum(spaces.flatdim(space) for _, space in self.others)
-        facts: dict = dict(
-            frame_shape=whole.shape if isinstance(whole, Box) and whole.shape else [count]
+        self.action_space = env.action_space  # or each look at it would ask every inner wrapper
+
+    def action(self, action: Any) -> int | Array:
+        space = self.action_space
+        if isinstance(space, Discrete):
+            return int(action)
+        if np.dtype(space.dtype).kind != "f":
+            action = np.rint(action)
+        action = np.array(action, space.dtype).reshape(space.shape or ())
+        if isinstance(space, Box):
+            action.clip(space.low, space.high, out=action)
+        return action
+
+
+def counting_from_zero(env: gym.Env) -> gym.Env:
+    space = copy.deepcopy(env.action_space)
+    if not isinstance(space, Discrete | MultiDiscrete):
+        return env
+    start = space.start
+    space.start = start - start
+    return wrappers.TransformAction(env, lambda a: np.reshape(a, start.shape) + start, space)
+
+
+# == Scores and caps ==============================================================================
+#
+# An episode that never ends is never scored, so each must end somehow. A cap *truncates* it, as a
+# time-out does: the game could have gone on, so the agent still bootstraps from its last state.
+#
+# If the user has set the cap, it is a rule of the game. If it is only our precaution, we say that
+# it has *cut* the episode. The score of such an episode is not the whole truth, and Part IV takes
+# care with it.
+
+
+class CapScore(gym.Wrapper):
+    def __init__(self, env: gym.Env, cap: float) -> None:
+        super().__init__(env)
+        self.cap = cap
+
+    def reset(self, **options: Any) -> tuple:
+        self.score = 0.0
+        return self.env.reset(**options)
+
+    def step(self, action: object) -> tuple:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self.score += float(reward)
+        return obs, reward, terminated, truncated or self.score >= self.cap, info
+
+
+class CutEpisodes(gym.Wrapper):
+    """In a game with no time limit, after very many steps. And after a long time with no reward."""
+
+    def __init__(self, env: gym.Env, config: Config) -> None:
+        super().__init__(env)
+        self.most_steps = math.inf if find_layers(env, wrappers.TimeLimit) else config.default_cap
+        self.most_idle = config.idle_cap or math.inf
+
+    def reset(self, **options: Any) -> tuple:
+        self.steps = 0
+        self.idle = 0  # steps since the last reward
+        self.has_cut = False
+        return self.env.reset(**options)
+
+    def step(self, action: object) -> tuple:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self.steps += 1
+        self.idle = 0 if reward else self.idle + 1
+        if self.steps >= self.most_steps or self.idle >= self.most_idle:
+            self.has_cut = not (terminated or truncated)
+            truncated = True
+        return obs, reward, terminated, truncated, info
+
+
+class KeepScore(gym.Wrapper):
+    def __init__(self, env: gym.Env, config: Config) -> None:
+        super().__init__(env)
+        self.config = config
+        self.cutter = find_layers(env, CutEpisodes)[0]
+
+    def reset(self, **options: Any) -> tuple:
+        self.score = 0.0
+        self.was_fined = False
+        return self.env.reset(**options)
+
+    def step(self, action: object) -> tuple:
+        obs, reward, terminated, truncated, self.info = self.env.step(action)
+        self.score += float(reward)
+        self.was_fined |= float(reward) < 0
+        return obs, reward, terminated, truncated, self.info
+
+    def episode_so_far(self) -> Episode:
+        episode = Episode(
+            score=self.score,
+            length=self.cutter.steps,
+            cut=self.cutter.has_cut,
+            details={name: float(self.info[name]) for name in self.config.details},
+            gaining=self.score > 0 and not self.was_fined,
         )
-        if self.pictures:
-            frame = frame_of(config, [space.low for _, space in self.pictures])
-            facts = dict(frame_shape=frame.shape, dtype=frame.dtype.name, numbers=count)
-        elif not count:
-            raise UserError(f"{config.env} has observations with no numbers in them. Add a Box.")
-        self.config = config = config.changed(**facts, **action_facts(env.action_space))
-        low, high = (0, 255) if config.dtype == "uint8" else (-1e30, 1e30)
-        self.shape = config.packed_shape
-        self.observation_space = Box(low, high, self.shape, np.dtype(config.dtype).type)
-        self.action_space = env.action_space
-        self.legal: list[Array] = []  # for each part of an action, its mask, if one was given
-
-    def mask(self, obs: Any, info: dict) -> Array:
-        choices = self.config.choices
-        mask = (obs | info if isinstance(obs, dict) else info).get("action_mask")
-        if mask is None and self.has_wrapper_attr("action_masks"):
-            mask = self.get_wrapper_attr("action_masks")
-            mask = mask() if callable(mask) else mask
-        self.legal = []
-        if mask is None:
-            return np.ones(sum(choices), bool)
-        in_parts = np.ndim(mask[0]) > 0  # one array for each part of an action
-        flags = np.concatenate(list(mask) if in_parts else [mask], axis=None) != 0
-        if len(flags) != sum(choices):
-            raise UserError(
-                f"a mask has {len(flags)} flags, not {sum(choices)}. Give a 0 or a 1 for each "
-                "choice, or use --no-masks."
-            )
-        # Where no choice is legal, as at a game's end, all count as legal: a max needs one.
-        self.legal = [part | ~part.any() for part in np.split(flags, np.cumsum(choices)[:-1])]
-        return np.concatenate(self.legal)
-
-    def see(self, obs: Any, info: dict, action: Any = None) -> Array:
-        config = self.config
-        packed = [fitted(obs, *part) for part in self.others]
-        if self.pictures:
-            frame = frame_of(config, [fitted(obs, *part) for part in self.pictures])
-            if config.show_action and action is not None:
-                # Mario jumps only if A was released in the step before, which no picture shows.
-                lamps = np.array(spaces.flatten(self.action_space, action))  # one-hot
-                width = frame.shape[2]
-                white = np.nan_to_num(self.pictures[0][1].high.max(), posinf=1)
-                frame[:, 0] = white * lamps[np.arange(width) * len(lamps) // width]
-            packed = [frame, *(part.astype(np.float32).ravel().view(np.uint8) for part in packed)]
-        if config.masks:
-            packed.append(self.mask(obs, info))
-        return np.concatenate(packed, axis=None, dtype=config.dtype).reshape(self.shape)
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple:
-        obs, info = self.env.reset(seed=seed, **{"options": options} if options else {})
-        info = info or {}
-        return self.see(obs, info), info
-
-    def step(self, action: Any) -> tuple:
-        own: Any = self.action_space
-        if self.config.first_format == 1 and not isinstance(
-            own, Box
-        ):  # such a policy counts from 0
-            action = np.reshape(action, own.shape) + self.config.low
-        if isinstance(own, Discrete):
-            action = int(action)
-        else:  # in the game's own shape and type
-            action = np.rint(action) if own.dtype.kind != "f" else action
-            action = np.array(action, own.dtype).reshape(own.shape)
-        if isinstance(own, Box):
-            action.clip(own.low, own.high, out=action)
-        if len(result := self.env.step(action)) != 5:
-            raise UserError("step must return obs, reward, terminated, truncated and info.")
-        obs, reward, terminated, truncated, info = result
-        paid = np.asarray(reward, float)
-        if paid.size != 1 or not math.isfinite(paid.item()):
-            raise UserError(f"a reward must be one finite number, and the game gave {reward}.")
-        info = info or {}
-        return self.see(obs, info, action), paid.item(), bool(terminated), bool(truncated), info
-
-    def close(self) -> None:
-        close_game(self.env)
+        for kind in self.config.kinds:
+            episode = KINDS[kind].amend(episode, self.info)
+        return episode
 
 
-# == Scores and shaping ===========================================================================
+def episode_so_far(env: gym.Env) -> Episode:
+    return find_layers(env, KeepScore)[0].episode_so_far()
+
+
+# == Reward shaping ===============================================================================
 #
 # An agent is judged by the game's own score. But the rewards that teach best may be others. Clipped
 # to ±1, they suit one learning rate in every game. And a lost life, taken as terminal, is felt at
 # once and not when the last one goes. That is *reward shaping*, and only the learner gets it.
 
 
-class Referee(gym.Wrapper):
-    """Keeps the score, shapes the rewards, and ends an episode at a cap, as a time-out does."""
+class ShapedReward(gym.Wrapper):
+    """Pays what the game itself proposes for a learner."""
 
-    def __init__(self, env: gym.Env, config: Config, cap: float, training: bool) -> None:
+    def step(self, action: object) -> tuple:
+        obs, _, terminated, truncated, info = self.env.step(action)
+        return obs, float(info["shaped_reward"]), terminated, truncated, info
+
+
+class LoseLives(gym.Wrapper):
+    """Pays for a lost life, and tells of it. The episode goes on, to show the later lives."""
+
+    def __init__(self, env: gym.Env, life_reward: float) -> None:
         super().__init__(env)
-        self.config = config
-        self.cap = cap
-        self.training = training  # then it pays shaped rewards, and `info` has only what Envs reads
+        self.life_reward = life_reward
 
     def reset(self, **options: Any) -> tuple:
-        seed = fresh_seed() if self.training else None
         obs, info = self.env.reset(**options)
-        if seed:  # a game may have seeded torch with a constant
-            torch.default_generator.manual_seed(seed)
-        self.score = 0.0
-        self.peak = 0.0
-        self.length = 0
-        self.idle = 0  # steps since the last reward
-        self.fined = False
         self.lives = info.get("lives", 0)
-        return obs, {} if self.training else info
+        return obs, info
 
-    def episode_so_far(self, cut: bool) -> Episode:
-        return Episode(
-            score=self.info["score"] if self.config.real_time else self.score,
-            length=self.length,
-            cut=cut,
-            details={name: float(self.info[name]) for name in self.config.details},
-            peak=self.peak,
-            false_steps=self.info["false_steps"] if self.config.real_time else 0,
-            gaining=self.score > 0 and not self.fined,
-        )
-
-    def step(self, action: Any) -> tuple:
-        config = self.config
+    def step(self, action: object) -> tuple:
         obs, reward, terminated, truncated, info = self.env.step(action)
-        self.info = info
-        self.score += float(reward)
-        self.fined |= float(reward) < 0
-        self.length += 1
-        self.idle = 0 if reward else self.idle + 1
-        shaped = float(info["shaped_reward"] if config.shaping else reward)
-        if config.clip_rewards:
-            shaped = max(-1, min(shaped, 1))
-        news: dict = {}
-        if (config.life_ends or config.life_reward) and "lives" in info:
-            if info["lives"] < self.lives:
-                shaped += config.life_reward
-                news["life_lost"] = config.life_ends  # the game goes on, to show its later lives
-            self.lives = info["lives"]
-        shaped *= config.reward_scale or 1
-        self.peak = max(self.peak, shaped)
+        lives = info.get("lives", self.lives)
+        life_lost = bool(lives < self.lives)
+        self.lives = lives
+        if life_lost:
+            reward = float(reward) + self.life_reward
+        return obs, reward, terminated, truncated, info | {"life_lost": life_lost}
 
-        truncated |= config.score_cap is not None and self.score >= config.score_cap
-        cut = self.length >= self.cap or 0 < config.idle_cap <= self.idle
-        if terminated or truncated or cut:
-            self.result = news["result"] = self.episode_so_far(cut=not (terminated or truncated))
-        if self.training:
-            return obs, shaped, terminated, truncated or cut, news
-        return obs, reward, terminated, truncated or cut, info
+
+class ReportToEnvs(gym.Wrapper):
+    """A game's `info` may be large, and its keys may clash with ours. So Envs gets a new one: at an
+    episode's end its `result`, and with --life-ends `life_lost`, which Envs takes for terminal."""
+
+    def __init__(self, env: gym.Env, config: Config) -> None:
+        super().__init__(env)
+        self.life_ends = config.life_ends
+        self.keeper = find_layers(env, KeepScore)[0]
+
+    def reset(self, **options: Any) -> tuple:
+        self.peak = 0.0  # the largest reward that the learner got
+        obs, _ = self.env.reset(**options)
+        return obs, {}
+
+    def step(self, action: object) -> tuple:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self.peak = max(self.peak, float(reward))
+        news: dict = {}
+        if self.life_ends and info["life_lost"]:
+            news["life_lost"] = True
+        if terminated or truncated:
+            news["result"] = self.keeper.episode_so_far()._replace(peak=self.peak)
+        return obs, reward, terminated, truncated, news
+
+
+class OneEpisode(gym.Wrapper):
+    """Envs adds this for REINFORCE and for evaluation, which want one episode from each copy.
+
+    A vector environment resets a copy by itself, with no seed. After such a reset, this copy only
+    waits, and shows zeros. `Envs.reset` gives it a seed, and then it plays again.
+    """
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.zeros = np.zeros(env.observation_space.shape or (), env.observation_space.dtype)
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple:
+        self.is_waiting = seed is None
+        return (self.zeros, {}) if self.is_waiting else self.env.reset(seed=seed)
+
+    def step(self, action: object) -> tuple:
+        return (self.zeros, 0, False, False, {}) if self.is_waiting else self.env.step(action)
+
+    def cut_short(self) -> Episode | None:
+        """Its episode, if the deadline comes while that is under way."""
+        if self.is_waiting:
+            return None
+        return episode_so_far(self)._replace(cut=True, out_of_time=True)
 
 
 # == Atari ========================================================================================
 #
 # The Atari 2600's games are the field's common yardstick (Bellemare et al., 2013). We prepare them
-# as in the chapter Pixels, but Referee does the clipping and the lives, and Observe the shrinking.
+# as in the chapter Pixels. Only the no-ops, max-and-skip and FIRE are particular to Atari. The
+# shrinking, the stack, the clipping and the lives are in the list of wrappers, for any game.
+#
 # Ids such as ALE/Pong-v5 add *sticky actions*: in one frame of four, the joystick stays as it was
 # (Machado et al., 2018), so that no game can be learned by heart. NoFrameskip-v4 ids do not.
+
+FIRE = 1  # the number of that action
 
 
 class Fire(gym.Wrapper):
@@ -3550,35 +3911,47 @@ class Fire(gym.Wrapper):
 
     def reset(self, **options: Any) -> tuple:
         self.env.reset(**options)
-        obs, *_, info = self.env.step(1)  # action 1 is FIRE
+        obs, *_, info = self.env.step(FIRE)
         self.lives = info["lives"]
         return obs, info
 
     def step(self, action: int) -> tuple:
         obs, reward, terminated, truncated, info = self.env.step(action)
         if info["lives"] < self.lives and not (terminated or truncated):
-            obs, more, terminated, truncated, info = self.env.step(1)
-            reward += more  # type: ignore[operator]
+            obs, more, terminated, truncated, info = self.env.step(FIRE)
+            reward = float(reward) + float(more)
         self.lives = info["lives"]
         return obs, reward, terminated, truncated, info
 
 
 def atari(env: Any, config: Config) -> gym.Env:
-    """Random starts, skipped frames and FIRE. The screen keeps its size: Observe shrinks it."""
     console = env.unwrapped
-    if config.lift_limit:
+    if config.lift_limit:  # the emulator has a time limit of its own
         console.ale.setInt("max_num_frames_per_episode", 0)
         console.load_game()
     buttons = console.get_action_meanings()
     height, width, *colours = env.observation_space.shape
     env = wrappers.AtariPreprocessing(
         env,
-        noop_max=config.noops if "NOOP" in buttons else 0,
-        frame_skip=config.skip if console._frameskip == 1 else 1,  # never skip twice
-        screen_size=(width, height),
+        noop_max=config.noops if "NOOP" in buttons else 0,  # a wait, so that episodes differ
+        # It shows the max of the last two frames, since some sprites are in only every other one.
+        frame_skip=config.skip if console._frameskip == 1 else 1,  # unless the emulator skips
+        screen_size=(width, height),  # as it is: ShrinkPicture comes later
         grayscale_obs=config.grey or not colours,
     )
-    return Fire(env) if config.fire and buttons[1] == "FIRE" else env
+    return Fire(env) if config.fire and buttons[FIRE] == "FIRE" else env
+
+
+def is_ale(game: Game) -> bool:
+    """Whether it is one of the ids of ALE, the Atari emulator."""
+    return isinstance(game, EnvSpec) and str(game.entry_point).startswith("ale_py")
+
+
+def ale_arguments(game: EnvSpec, config: Config) -> dict:
+    """We skip frames ourselves, and a grey one is six times as quick to fetch."""
+    if (game.kwargs | config.env_args).get("obs_type") == "ram":  # its memory, and not its screen
+        return {}
+    return dict(frameskip=1, obs_type="grayscale" if config.grey else "rgb")
 
 
 # == Mario ========================================================================================
@@ -3599,12 +3972,13 @@ MOVES = {
 
 
 def mario_reward(
-    shaping: Any, moved: int, points: int, seconds: int, won: bool, lost: bool
+    shaping: str | None, moved: int, points: int, seconds: int, won: bool, lost: bool
 ) -> float:
     """Both pay for pixels and points, and fine for time and death. One pays for the flag too."""
     if shaping == "progress":
-        return moved / 2 + min(0.5, points / 1000) - seconds / 100 - lost
-    return (moved + points / 40 - seconds + 350 * won - 50 * lost) / 10
+        return moved / 2 + min(0.5, points / 1000) - seconds / 100 - (1 if lost else 0)
+    ending = 350 if won else -50 if lost else 0
+    return (moved + points / 40 - seconds + ending) / 10
 
 
 class Mario(gym.Env):
@@ -3619,12 +3993,14 @@ class Mario(gym.Env):
             from nes_py._rom import ROM
 
         # Before Python 3.13 the packages do their sums in single bytes, which overflow in NumPy 2.
+        # So we have them read the console's memory, and the cartridge's header, as plain ints.
         class Level(SuperMarioBrosEnv):
-            def _ram_buffer(self) -> memoryview:  # whose items are plain ints
+            def _ram_buffer(self) -> memoryview:
                 return memoryview(super()._ram_buffer())
 
         ROM.header = property(lambda rom: rom.raw_data[:16].astype(int))
-        self.nes = Level(target=tuple(map(int, config.env.split("-")[1:3])))
+        _, world, stage, _ = config.env.split("-")
+        self.nes = Level(target=(int(world), int(stage)))  # the console
         self.config = config
         self.observation_space = Box(0, 255, self.nes.screen.shape, np.uint8)
         self.action_space = Discrete(len(self.get_action_meanings()))
@@ -3632,12 +4008,13 @@ class Mario(gym.Env):
     def get_action_meanings(self) -> list[str]:
         return MOVES[self.config.actions].split()
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple:
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple:
         super().reset(seed=seed)
         self.nes.reset()
-        for _ in range(1 + self.np_random.integers(self.config.noops + 1)):
+        noops = self.np_random.integers(self.config.noops + 1)
+        for _ in range(1 + noops):  # one at least, since only a step tells where he is
             *_, self.info = self.nes.step(0)
-        self.place = self.info["x_pos"]
+        self.place = self.info["x_pos"]  # how far he has walked, with no leaps through pipes
         self.furthest = 0
         self.stuck = 0  # steps since the last progress
         return self.nes.screen, {"lives": 1}
@@ -3665,7 +4042,8 @@ class Mario(gym.Env):
         points = info["score"] - before["score"]
         seconds = max(0, before["time"] - info["time"])
         shaped = mario_reward(self.config.shaping, moved, points, seconds, won, lost)
-        facts = dict(shaped_reward=shaped, completed=won, game_score=info["score"], lives=1 - lost)
+        facts = dict(shaped_reward=shaped, completed=won, game_score=info["score"])
+        facts["lives"] = 0 if lost else 1
         return self.nes.screen, progress, over, False, info | facts
 
     def render(self) -> Any:
@@ -3682,38 +4060,38 @@ class Mario(gym.Env):
 # copies, some in other processes, so each process finds the game by itself. A slip in the user's
 # own file gets its traceback, and a name that leads nowhere gets one line.
 
-Game = Any  # a name, a function, or Gymnasium's record of an id
 MARIO_IDS = r"SuperMarioBros-[1-8]-[1-4]-v0"
-NAMED: dict[str, Callable] = {MARIO_IDS: Mario}  # for a name of this pattern: config in, game out
+NAMED: dict[str, Callable[[Config], gym.Env]] = {  # games that we know by the pattern of their name
+    MARIO_IDS: Mario,
+    r"(?i).*\.toml": lambda config: DesktopGame(config.env),  # see Part V
+}
 
 
 @contextmanager
 def seeded(*numbers: int) -> Iterator[None]:
     """Seed the generators that an agent or a game may use, and afterwards put them back."""
-    seed = hash(numbers) % 2**32
+    seed = hash(numbers) % 2**32  # any few numbers make one seed
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(gpus), ExitStack() as stack:
+    with torch.random.fork_rng(gpus), ExitStack() as stack:  # the first puts torch's back
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
-        for set_seed in random.seed, np.random.seed, torch.default_generator.manual_seed:
-            set_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
         if gpus:  # each has a generator of its own
             torch.cuda.manual_seed_all(seed)
         yield
 
 
-@cache
-def run_file(path: Path, modified: int) -> dict:
-    """The names in a user's file, once for each version. It may import the files beside it."""
-    sys.path += map(str, path.parents[:2])
-    return runpy.run_path(str(path), run_name=f"{path.parent.name}.{path.stem}")
-
-
 def registered(game: Game) -> Game:
-    """Gymnasium's record of an id, which a new process may lack. Any other game stays as it is."""
-    if "ale_py" in str(game) or (isinstance(game, str) and game not in gym.registry):
+    """For an id, Gymnasium's record of it. Any other game stays as it is.
+
+    We hand that record to new processes, which may not know an id that the user has registered.
+    """
+    is_unknown = isinstance(game, str) and game not in gym.registry
+    if is_unknown or is_ale(game):
         try:
-            import ale_py  # which registers its ids
+            import ale_py  # which registers Atari's ids
 
             ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # or it prints a banner
         except ImportError:
@@ -3722,22 +4100,25 @@ def registered(game: Game) -> Game:
     return gym.registry.get(game, game) if isinstance(game, str) else game
 
 
+@cache
+def run_file(path: Path, modified: int) -> dict:
+    """The names in a user's file. The cache runs it again only if `modified` says it was edited."""
+    sys.path += [str(path.parent), str(path.parent.parent)]  # for `import x` and `from . import x`
+    return runpy.run_path(str(path), run_name=f"{path.parent.name}.{path.stem}")
+
+
 def factory_of(game: Game, config: Config) -> Callable:
-    """A function that takes the game's arguments."""
+    """A function that takes the game's arguments, and makes it."""
     game = registered(game)
     if callable(game):
         return game
     make = partial(gym.make, disable_env_checker=True)
     if isinstance(game, EnvSpec):
-        in_ram = (game.kwargs | config.env_args).get("obs_type") == "ram"
-        if "ale_py" not in str(game.entry_point) or in_ram:
-            return partial(make, game)
-        # We skip Atari's frames ourselves, and a grey one is six times as quick to fetch.
-        return partial(make, game, frameskip=1, obs_type="grayscale" if config.grey else "rgb")
+        return partial(make, game, **ale_arguments(game, config) if is_ale(game) else {})
     for pattern, make_named in NAMED.items():
         if re.fullmatch(pattern, game):
             return partial(make_named, config)
-    place, _, name = game.rpartition(":")
+    place, _, name = game.rpartition(":")  # as in file.py:Factory or package:Id
     names = {}
     if place.endswith(".py"):
         path = Path(place).expanduser().resolve()
@@ -3748,73 +4129,83 @@ def factory_of(game: Game, config: Config) -> Callable:
     return names.get(name) or partial(make, name)  # or it is an id that the import has registered
 
 
-def without_normalisers(env: Any) -> gym.Env:
-    """Their running means differ in each copy and are never saved, and we scale by ourselves.
-    The clip that usually lies right above one goes with it."""
+def make_game(factory: Callable, config: Config, draws: bool) -> gym.Env:
+    if draws:  # many games load their sprites only if they are asked for pictures now
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):
+            return factory(**{"render_mode": "rgb_array"} | config.env_args)
+    return factory(**config.env_args)  # also if it has refused to draw
+
+
+def is_users_slip(error: Exception, game: Game, config: Config) -> bool:
+    """Whether the error came from the user's own code, which deserves its traceback."""
+    files = [Path(frame.filename).name for frame in traceback.extract_tb(error.__traceback__)]
+    return callable(game) or any(file in config.env for file in files)
+
+
+def cannot_make(error: Exception, config: Config) -> UserError:
+    message = f"cannot make {config.env} (see --env and --env-arg in train --help): {error}"
+    place, _, name = config.env.rpartition(":")
+    is_package = hasattr(sys.modules.get(place), "__path__")
+    if is_package and isinstance(error, gym.error.UnregisteredEnv):
+        message += f" If a submodule registers it, name that one: {place}.SUBMODULE:{name}"
+    return UserError(message)
+
+
+def without_normalisers(env: gym.Env) -> gym.Env:
+    """Take Gymnasium's normalising wrappers out. Their running means differ in each copy and are
+    never saved, and we scale by ourselves. The clip that usually lies around one goes with it."""
     if not isinstance(env, gym.Wrapper):
         return env
     inner = without_normalisers(env.env)
-    clips = wrappers.TransformObservation, wrappers.TransformReward
-    normalisers = wrappers.NormalizeObservation, wrappers.NormalizeReward
-    if isinstance(env, normalisers) or (inner is not env.env and type(env) in clips):
+    is_normaliser = isinstance(env, wrappers.NormalizeObservation | wrappers.NormalizeReward)
+    is_clip = type(env) in (wrappers.TransformObservation, wrappers.TransformReward)
+    wrapped_a_normaliser = inner is not env.env
+    if is_normaliser or (is_clip and wrapped_a_normaliser):
         return inner
     env.env = inner
     return env
 
 
 def raw_env(game: Game, config: Config, draws: bool = False) -> gym.Env:
-    """The game as its author made it. Every copy of a run draws the same level as it is made."""
-    env = None
+    """The game as its author made it."""
     try:
-        with seeded(config.seed):
-            factory = factory_of(game, config)
-            if draws:  # many games load their sprites only if they are asked for pictures now
-                with suppress(Exception), warnings.catch_warnings(action="ignore"):
-                    env = factory(**{"render_mode": "rgb_array"} | config.env_args)
-            env = env or factory(**config.env_args)
+        with seeded(config.seed):  # a level that is drawn now must be the same in every copy
+            env = make_game(factory_of(game, config), config, draws)
     except (gym.error.Error, ImportError, OSError, TypeError) as error:
-        files = [Path(frame.filename).name for frame in traceback.extract_tb(error.__traceback__)]
-        if callable(game) or any(file in config.env for file in files):  # it is the user's own
+        if is_users_slip(error, game, config):
             raise
-        message = f"cannot make {config.env} (see --env and --env-arg in train --help): {error}"
-        place, _, name = config.env.rpartition(":")
-        is_package = hasattr(sys.modules.get(place), "__path__")
-        if is_package and isinstance(error, gym.error.UnregisteredEnv):
-            message += f" If a submodule registers it, name that one: {place}.SUBMODULE:{name}"
-        raise UserError(message) from error
+        raise cannot_make(error, config) from error
     if not (isinstance(env, gym.Env) and hasattr(env, "observation_space")):
         raise UserError(f"{config.env} gives a {type(env)}, not one gymnasium.Env with spaces.")
     if draws and not env.render_mode and "rgb_array" in env.metadata.get("render_modes", ()):
         env.unwrapped.render_mode = "rgb_array"  # its factory takes no such argument
-    return without_normalisers(env) if config.first_format > 1 else env
+    return env if config.first_format == 1 else without_normalisers(env)
 
 
 # == Kinds of game ================================================================================
 #
-# A *kind* of game is a row of KINDS: how to recognise it, the wrappers that it needs first, and the
-# settings that are for it alone. Its defaults are a row of PRESETS with the same name. A game has
-# every kind that matches, from the widest to the narrowest. `prepare` puts all wrappers together.
+# Atari needs other wrappers and other defaults than CartPole does. So we sort games into *kinds*.
+# A kind is a row of KINDS, and its defaults are a row of PRESETS with the same name. A game has
+# every kind that matches it, from the widest to the narrowest: Pong is a vector, a grid, pixels,
+# ale and atari. Later kinds overrule earlier ones.
 
 
 class Kind(NamedTuple):
     matches: Callable  # is given the game before our wrappers; its attributes are in env.unwrapped
-    settings: str = ""  # names, between spaces, which other kinds of game then refuse
+    settings: str = ""  # the flags that are for it but not for all games, between spaces
     wrap: Callable = lambda env, config: env  # in evaluation too, so it may change the score
-
-
-def layers_of(env: gym.Env) -> list[gym.Env]:
-    return [env, *layers_of(env.env)] if isinstance(env, gym.Wrapper) else [env]
+    amend: Callable = lambda episode, info: episode  # corrects an Episode, from its last `info`
 
 
 def has_picture(env: gym.Env) -> bool:
-    return any(is_picture(part) for _, part in parts_of(env.observation_space))
+    return any(is_picture(part) for _, part in spaces_in(env.observation_space))
 
 
 def has_symbols(env: gym.Env) -> bool:
     """An observation is one or more choices, such as the number of a square."""
     space = env.observation_space
-    parts = [part for _, part in parts_of(space) if part.shape is not None]
-    whole_numbers = all(part.dtype.kind in "iu" for part in parts)
+    parts = [part for _, part in spaces_in(space) if part.shape is not None]
+    whole_numbers = all(np.issubdtype(part.dtype, np.integer) for part in parts)
     return whole_numbers and not (isinstance(space, Box) or has_picture(env))
 
 
@@ -3824,196 +4215,218 @@ def shows_atari(env: gym.Env) -> bool:
     return hasattr(env.unwrapped, "ale") and env.observation_space is screen and is_picture(screen)
 
 
-PICTURES = "crop resize grey show_action"
+PICTURE_FLAGS = "crop resize grey show_action"
 KINDS = {
     "vector": Kind(lambda env: True),  # any game, unless a later row knows better
     "continuous": Kind(lambda env: isinstance(env.action_space, Box)),
     "symbols": Kind(has_symbols),
-    "grid": Kind(lambda env: len(env.observation_space.shape or ()) in (2, 3), PICTURES),
-    "pixels": Kind(has_picture, PICTURES),
-    "ale": Kind(lambda env: hasattr(env.unwrapped, "ale")),
-    "atari": Kind(shows_atari, "noops fire", atari),
+    "grid": Kind(lambda env: is_grid(env.observation_space), PICTURE_FLAGS),
+    "pixels": Kind(has_picture, PICTURE_FLAGS),
+    "ale": Kind(lambda env: hasattr(env.unwrapped, "ale")),  # also if it shows its memory
+    "atari": Kind(shows_atari, "noops fire", wrap=atari),
     "mario": Kind(lambda env: isinstance(env, Mario), "noops actions shaping stuck"),
+    # Part V: a program on the desktop, whose view may follow the player, perhaps in the one window
+    "desktop": Kind(
+        lambda env: isinstance(env.unwrapped, DesktopGame),
+        wrap=lambda env, config: checked_for_desktop(env, config),
+        amend=lambda episode, info: as_on_screen(episode, info),
+    ),
+    "following": Kind(lambda env: isinstance(env, DesktopGame) and env.profile.player),
+    "window": Kind(lambda env: isinstance(env, DesktopGame) and env.one_instance),
 }
-
-
-def observer(prepared: gym.Env) -> Observe:
-    return next(layer for layer in layers_of(prepared) if isinstance(layer, Observe))
-
-
-def prepare(game: Game, config: Config, training: bool = False, draws: bool = False) -> gym.Env:
-    env = raw_env(game, config, draws)
-    cap: float = math.inf if config.episode_cap else config.default_cap
-    for layer in layers_of(env):
-        if isinstance(layer, wrappers.TimeLimit):
-            cap = math.inf
-            if config.lift_limit:
-                layer._max_episode_steps = sys.maxsize
-    for kind in config.kinds:
-        env = KINDS[kind].wrap(env, config)
-    if config.skip > 1 and not config.skips_itself:
-        env = wrappers.RepeatAction(env, config.skip)
-    env = Observe(env, config)
-    if config.stack > 1:
-        shape = tuple(observer(env).config.obs_shape)
-        env = wrappers.ReshapeObservation(wrappers.FrameStackObservation(env, config.stack), shape)
-    if config.episode_cap:
-        env = wrappers.TimeLimit(env, config.episode_cap)
-    # A wrapper of your own goes here. It changes the game for evaluation and the scores too.
-    return Referee(env, config, cap, training)
 
 
 # == Random play ==================================================================================
 #
-# Before training, we play at random. That gives the score to beat and the scale of the inputs. It
-# gives the *unit* of the rewards too. A learner is paid in that unit, so it is all the same whether
-# a game pays in cents or in millions. It is the lower quartile of their sizes, where they are not
-# 0: beside the mean, which a large fine sets, the small rewards would vanish. And random play shows
-# whether the game has a mask, how long its episodes are, and whether copies leave each other alone.
-
-MOST_RANDOM_STEPS = 20_000
-COSTLY_STEP = 0.002  # seconds
+# Before training, we play at random, and that answers many questions about a game that we have
+# never seen. What is the score to beat? What is the scale of each input? Has it an action mask, how
+# long are its episodes, and do its copies leave each other alone?
+#
+# It gives the *unit* of the rewards too. A learner is paid in that unit, so it is all the same
+# whether a game pays in cents or in millions. It is the lower quartile of the sizes of the rewards
+# that are not 0. Their mean would be set by one large fine, and the small rewards would vanish.
 
 
 def random_steps(env: gym.Env, seed: int, moves_seed: int) -> Iterator[tuple]:
-    """Legal moves, for ever. Yields each step's observation, reward and `info`."""
-    observe = observer(env)
-    actions = copy.deepcopy(env.action_space)  # which all copies of a game may share
+    """Legal moves, for ever. Yields each step's observation and reward, and its Episode or None."""
+    maskers = find_layers(env, AddMask)  # one, or none
+    actions = copy.deepcopy(env.action_space)  # as all copies of a game may share that object
     actions.seed(moves_seed)
+    lowest = action_facts(actions)["low"]
     env.reset(seed=seed)
     while True:
         action = actions.sample()
-        if observe.legal:
-            chosen = [actions.np_random.choice(np.flatnonzero(part)) for part in observe.legal]
-            action = np.reshape(chosen, np.shape(action)) + observe.config.low
-        obs, reward, _, _, info = env.step(action)
-        if "result" in info:
+        if maskers and maskers[0].legal:
+            chosen = [actions.np_random.choice(np.flatnonzero(part)) for part in maskers[0].legal]
+            action = np.reshape(chosen, np.shape(action)) + lowest
+        obs, reward, terminated, truncated, info = env.step(action)
+        if terminated or truncated:
             env.reset()
-        yield obs, reward, info
+        yield obs, reward, info.get("result")
 
 
-def trace(env: gym.Env, count: int, twin_steps: Iterator | None = None) -> list[tuple]:
-    """What one seed's random actions see and earn. A second copy may take a step after each."""
-    seen = []
+def trace(
+    env: gym.Env, count: int, seed: int = 0, moves_seed: int = 0, twin: Iterator | None = None
+) -> Array:
+    """What some random steps see and earn, to compare with other such steps: (count, 2).
+
+    An observation is boiled down to one number. A second copy, the `twin`, may step in between.
+    """
+    rows: list[tuple] = []
+    blend = np.cos(np.arange(spaces.flatdim(env.observation_space)))  # no two weights are alike
     with seeded():
-        for obs, reward, _ in islice(random_steps(env, 0, 0), count):
-            seen.append((hash(obs.tobytes()), reward))
-            if twin_steps:
-                with seeded(len(seen)):  # to share a generator does no harm
-                    next(twin_steps)
-    return seen
+        for obs, reward, _ in islice(random_steps(env, seed, moves_seed), count):
+            rows.append(((blend * obs.ravel()).sum(), reward))
+            if twin:
+                with seeded(len(rows)):  # copies may share NumPy's generator, which does no harm
+                    next(twin)
+    return np.array(rows)
 
 
-def allows_copies(env: gym.Env, make_env: Callable) -> bool:
-    """Play one seed's actions alone, and again while a second copy plays."""
+def allows_copies(env: gym.Env, make_copy: Callable) -> bool:
+    """Copies spoil each other if they keep their state in one place, such as a global variable."""
     alone = trace(env, 20)
-    with suppress(Exception), make_env() as twin:
-        unspoiled = trace(env, 20, random_steps(twin, 1, 1)) == alone
-        return unspoiled or trace(env, 20) != alone  # a game may never repeat anyway
-    return False
+    with suppress(Exception), make_copy() as other:
+        in_company = trace(env, 20, twin=random_steps(other, seed=1, moves_seed=1))
+        if np.array_equal(in_company, alone):
+            return True
+        return not np.array_equal(trace(env, 20), alone)  # then it never repeats, even alone
+    return False  # a second copy could not even be made
 
 
 def repeats(env: gym.Env) -> bool:
     """Whether the seed decides an episode. Not so in a game that goes through levels in turn."""
     began = time.time()
-    opening = trace(env, 20)
+    first = trace(env, 20)
     count = 200 if time.time() < began + 0.1 else 20  # a costly game gets the shorter trial
-    again = trace(env, count)
-    env.reset()  # or we might come round to the same level once more
-    return again[:20] == opening and trace(env, count) == again
+    second = trace(env, count)
+    if not np.array_equal(second[:20], first):
+        # A physics engine may keep a little of the last episode. Beside the seed, that is nothing.
+        drift = np.abs(second[:5] - first[:5]).sum()
+        effect_of_seed = np.abs(trace(env, 5, seed=1) - first[:5]).sum()
+        return 0 < drift < effect_of_seed / 20
+    env.reset()  # in case the levels have happened to come round to the same one
+    return np.array_equal(trace(env, count), second)
 
 
 def actions_last(env: gym.Env) -> bool:
     """Whether an action changes what is seen next, unlike in a quiz or a stock market."""
-
-    def sights(moves_seed: int) -> list[int]:
-        with seeded():
-            steps = islice(random_steps(env, 0, moves_seed), 40)
-            return [hash(obs.tobytes()) for obs, _, _ in steps]
-
-    seen = sights(0)
-    return len(set(seen)) == 1 or sights(1) != seen  # a still picture shows nothing either way
+    seen = trace(env, 40)[:, 0]
+    seen_with_other_moves = trace(env, 40, moves_seed=1)[:, 0]
+    is_still = len(set(seen)) == 1  # which shows nothing either way
+    return is_still or not np.array_equal(seen, seen_with_other_moves)
 
 
-def registered_goal(raw: gym.Env) -> float | None:
-    """The game's threshold, unless a wrapper may have changed its rewards."""
-    for layer in layers_of(raw)[:-1]:
-        if isinstance(layer, gym.RewardWrapper) or "gymnasium" not in type(layer).step.__module__:
-            return None
-    return getattr(raw.unwrapped.spec, "reward_threshold", None)
+class RandomPlay(NamedTuple):
+    seen: Array  # a batch of observations
+    rewards: list[float]
+    episodes: list[Episode]
+    has_masks: bool
+    seconds: float
 
 
-def random_play(env: Any, config: Config) -> tuple[dict, float, Array]:
-    """Returns the facts that were found, the rewards' unit, and a batch of observations."""
+MOST_RANDOM_STEPS = 20_000
+MOST_SEEN = 10_000_000  # numbers, in the observations that we keep
+COSTLY_STEP = 0.002  # seconds
+
+
+def random_play(env: gym.Env, config: Config) -> RandomPlay:
+    """It lasts for some steps, and then until three episodes have ended."""
     seen: list[Array] = []
-    sizes: list[float] = []  # of the rewards
+    rewards = []
     episodes = []
-    masks = False
-    least = 400 if config.slow else 2000  # steps; it goes on until it has three episodes
+    has_masks = False
+    maskers = find_layers(env, AddMask)
+    least_steps = 400 if config.slow else 2000
+    patience = 25 if config.slow else 5  # seconds
+    most_seconds = 6 * (config.minutes or math.inf)  # a tenth of the budget
     began = time.time()
     seed = fresh_seed()
-    for obs, reward, info in random_steps(env, seed, seed):
-        if len(seen) * obs.size < 10_000_000:
+    for obs, reward, episode in random_steps(env, seed, seed):
+        if len(seen) * obs.size < MOST_SEEN:
             seen.append(obs)
-        sizes.append(abs(reward))
-        if "result" in info:
-            episodes.append(info["result"])
-        masks |= bool(observer(env).legal)
-        if len(sizes) >= (least if len(episodes) > 2 else MOST_RANDOM_STEPS):
+        rewards.append(reward)
+        if episode:
+            episodes.append(episode)
+        has_masks |= any(masker.legal for masker in maskers)
+        steps = len(rewards)
+        if (steps >= least_steps and len(episodes) >= 3) or steps >= MOST_RANDOM_STEPS:
             break
         # A count ends it alike on any computer. The clock is a last resort, for a very slow game.
-        patience = (25 if config.slow else 5) + COSTLY_STEP * len(sizes)
-        if time.time() - began > min(patience, 6 * (config.minutes or math.inf)):
+        if time.time() - began > min(patience + COSTLY_STEP * steps, most_seconds):
             break
-    unit = float(np.quantile([size for size in sizes if size] or [0], 0.25))
-    if config.reward_scale or config.clip_rewards:
-        unit = 1
-    facts: dict = {"masks": masks}
+    return RandomPlay(np.array(seen), rewards, episodes, has_masks, time.time() - began)
+
+
+def reward_unit_of(config: Config, played: RandomPlay) -> float:
+    """0, if no reward has been seen."""
+    if config.reward_scale or config.clip_rewards:  # the flags have set it
+        return 1
+    sizes = [abs(reward) for reward in played.rewards if reward]
+    return float(np.quantile(sizes, 0.25)) if sizes else 0
+
+
+def facts_from(config: Config, played: RandomPlay) -> dict:
+    episodes = played.episodes
+    facts: dict = {"masks": played.has_masks}
+
     # No return can be higher than that of the largest reward at every step.
-    facts["highest_value"] = max(1, max(sizes) / (unit or 1)) / max(1 - config.gamma, 1 / 5000)
+    largest_reward = max(map(abs, played.rewards)) / (reward_unit_of(config, played) or 1)
+    facts["highest_value"] = max(1, largest_reward) / max(1 - config.gamma, 1 / 5000)
+
     longest = max([episode.length for episode in episodes], default=0)
-    facts["default_cap"] = max(config.default_cap, 4 * longest)
-    if time.time() - began > COSTLY_STEP * len(sizes) and not config.slow:  # so is evaluation
+    facts["default_cap"] = max(config.default_cap, 4 * longest)  # our cap lies well above its end
+    is_costly = played.seconds > COSTLY_STEP * len(played.rewards)
+    if is_costly and not config.slow:  # then evaluation is costly too, so it must be rare
         facts["eval_pace"] = max(config.eval_pace, 15 * (longest or config.default_cap))
-    scores = [episode.score for episode in episodes]
+
     if any(episode.peak for episode in episodes):  # prizes are near, so there is no need to search
         facts["lasting_noise"] = 0
-    if scores and np.mean(scores) >= (config.goal or 0):  # such a goal says nothing of this game
-        facts["goal"] = None
+    scores = [episode.score for episode in episodes]
+    if scores and config.goal is not None and np.mean(scores) >= config.goal:
+        facts["goal"] = None  # a goal that random play reaches says nothing of this game
     if len(scores) >= 10 and not any(episode.cut for episode in episodes):  # or it may be far off
         facts["random_score"] = np.mean(scores)
-    return facts, unit, np.array(seen)
+    return facts
 
 
-def try_out(game: Game, config: Config) -> tuple[Config, float, tuple]:
+def check_api(game: gym.Env) -> None:
+    has_arguments = bool(inspect.signature(game.reset).parameters)
+    if not (has_arguments and isinstance(game.reset(), tuple)):
+        raise UserError("the game is for the old gym. reset(seed=...) must return (obs, info).")
+
+
+def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Tensor]]:
     """Returns the config with what was found, the rewards' unit, and observations, unpacked."""
-    # The trial has no cap of ours, looks for a mask, and keeps every digit.
-    may_mask = config.masks is not False and config.discrete
-    dtype = config.dtype if "pixels" in config.kinds or config.dtype == "uint8" else "float64"
-    trial = config.changed(default_cap=1e15, masks=may_mask, dtype=dtype)
-    make_env = partial(prepare, game, trial, training=True)
-    with make_env() as env:
-        takes_seed = inspect.signature(env.unwrapped.reset).parameters
-        if not (config.slow or (takes_seed and isinstance(env.unwrapped.reset(), tuple))):
-            raise UserError("the game is for the old gym. reset(seed=...) must return (obs, info).")
-        facts, reward_unit, seen = random_play(env, config)
-        if not (config.slow or allows_copies(env, make_env)):
+    # The trial has no cap of ours, looks for a mask, and keeps every digit of a vector.
+    may_mask = config.discrete and config.masks is not False
+    has_pixels = "pixels" in config.kinds
+    dtype = config.dtype if has_pixels or config.dtype == "uint8" else "float64"
+    trial = config.changed(default_cap=10**15, masks=may_mask, dtype=dtype)
+    make_copy = partial(prepare, game, trial, training=True)
+    with make_copy() as env:
+        if not config.slow:  # the slow kinds are known to us, and to probe them would take long
+            check_api(env.unwrapped)
+        played = random_play(env, config)
+        facts = facts_from(config, played)
+        if not config.slow and not allows_copies(env, make_copy):
             facts |= dict(one_instance=True, copies=1)
         # If later rewards owe nothing to an action, then in its TD target they are only noise.
-        if config.adapts_n and not (config.slow or actions_last(env)):
+        if not config.slow and config.adapts_n and not actions_last(env):
             facts["n_step"] = 1
-    shown, numbers = unpack(trial, torch.as_tensor(seen))
-    if "pixels" in config.kinds and dtype == "uint8" and shown.max() < 16:
+    frames, numbers = unpack(trial, torch.as_tensor(played.seen))
+    if has_pixels and dtype == "uint8" and frames.max() < 16:  # try again, with floats
         return try_out(game, config.changed(faint=True, dtype="float32"))
-    if shown.abs().max() > 1e5:  # a float32's seven digits are too few for a timestamp
+    if frames.abs().max() > 1e5:  # a float32's seven digits are too few for a timestamp
         facts["dtype"] = dtype
-    return config.changed(**facts), reward_unit, (shown, numbers)
+    return config.changed(**facts), reward_unit_of(config, played), (frames, numbers)
 
 
 # ######################################## PART IV. RUNNING #######################################
 #
-# The learning is all above. What follows makes it a tool: one loop that evaluates, saves and draws
-# for any agent and any game.
+# The learning is all above. What follows makes it a tool. The first chapter has the one loop that
+# runs any agent on any game, and the others have what that loop calls: who judges the policy, what
+# is logged, and how it is all saved, started and resumed. Films and charts come last.
 
 import base64
 import glob
@@ -4024,224 +4437,758 @@ import subprocess
 import uuid
 import zipfile
 from concurrent import futures
+from typing import TYPE_CHECKING
 
 import filelock
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 from pydantic import ValidationError
 from tqdm import tqdm
 
-# == Files ========================================================================================
+if TYPE_CHECKING:  # these are slow to import, so that waits until they are needed
+    from matplotlib.axes import Axes
+    from pandas import DataFrame, Series
+
+# == Training =====================================================================================
 #
-# A run's folder must survive a crash at any instant, so each file is written beside its place and
-# then renamed. And it may have come from a stranger, so it is read as data and never as code, and
-# none of its links is written through.
+# An agent's loop would play and learn for ever, and leave nothing behind. Its policy gets worse as
+# well as better, so the last one is often not the best. And a laptop's lid may close at any moment.
+# So between the agent's reports, a *run* judges the policy, logs and saves. It ends when the game
+# is solved or a budget is spent. If Ctrl-C, a signal or an error ends it sooner, it saves first.
 
 
-def warn(text: str) -> None:
-    tqdm.write(text, file=sys.stderr)  # clear of the progress bar
+def learn(run: Run, show_progress: Callable[[float], None]) -> None:
+    """The loop of every run."""
+    judge = run.judge
+    metrics = run.metrics
+    clock = run.clock
+    while not (judge.solved or run.share_spent() >= 1):
+        before = run.state.steps
+        try:
+            episodes, stats = run.play_and_learn()
+        except OutOfTime:
+            break
+        step = run.state.steps
+        metrics.note(step, episodes, stats)
+        judge.note(episodes)
+
+        if judge.is_look_due(step):
+            metrics.add_row(step, run.look(clock.deadline_of_looks))
+        elif metrics.is_row_due(step):
+            metrics.add_row(step, evaluation={})
+
+        run.save_snapshot_if_due(before, step)
+        if clock.is_save_due():
+            with unless_in_use(), clock.saving():
+                run.save()
+        show_progress(run.share_spent())
+
+    run.stop_agent()
+    clock.begin_closing()
+    if run.state.steps > judge.last_look:  # the last policy may be the best
+        metrics.add_row(run.state.steps, run.look(clock.after_share_of_closing(0.4)))
 
 
-def say(text: str) -> None:
-    try:
-        print(text, flush=True)
-    except BrokenPipeError:  # the reader has had enough, as `head` does
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+def train_run(run: Run, show_progress: Callable[[float], None], folder_to_resume: Path) -> str:
+    """Learn, save whatever happens, and finish. Returns the result in words."""
+    config = run.config
+    with ExitStack() as stack:
+        stack.enter_context(seeded(config.seed, run.state.steps))
+        stack.enter_context(on_signals(raise_exit))
+        stack.enter_context(torch_threads(thread_count(config)))
+        run.metrics.open_logs(stack)
+        run.judge.begin(stack, run.state.steps)
+        finished = False
+        try:
+            if run.state.steps == 0:  # so that the folder is a run from the start
+                with unless_in_use():
+                    run.save()
+                if config.snapshot_every:
+                    run.save_snapshot(0)
+            learn(run, show_progress)
+            finished = True
+        finally:
+            with on_signals(signal.SIG_IGN):  # a second Ctrl-C must not spoil the save
+                run.stop_agent()
+                run.save(finished)
+            if not finished:
+                resume = command_line(config, "train", "--resume", folder_to_resume)
+                say(f"Saved at step {run.state.steps:,}. To go on: {resume}")
+        return finish(run)
 
 
-def flag(name: object) -> str:
-    return f"--{name}".replace("_", "-").replace("-args", "-arg")
+def finish(run: Run) -> str:
+    """Score and record the best policy. Returns the run's result in words."""
+    config = run.config
+    judge = run.judge
+    policy = judge.best.policy if judge.best else run.policy()
+    episodes = judge.closing_episodes(policy, run.clock.after_share_of_closing(0.7))
+    top = max(episodes, key=lambda episode: rank([episode]), default=Episode(0))
+    filmed = WithBars(run.game, config, policy)
+    keep_episode(run.folder, filmed, top, run.clock.after_share_of_closing(1))
+
+    words = f"{'Solved' if judge.solved else 'Budget spent'} after {run.state.steps:,} steps. "
+    if episodes:
+        words += f"The best policy {in_words(episodes, judge.source)}."
+    else:
+        words += "No episode has ended yet, so there is no score."
+    if judge.best and judge.best.episodes and any(episode.out_of_time for episode in episodes):
+        words += f" Where it was judged, it averaged {means_of(judge.best.episodes)['score']:.5g}."
+    if config.random_score is not None:
+        words += f" Random play scores {config.random_score:.4g}."
+    return words
 
 
-def checked(values: dict) -> Config:
-    try:
-        return Config(**values)
-    except ValidationError as error:
-        slip = error.errors()[0]
-        raise UserError(f"{flag(slip['loc'][0])} {slip['input']!s:.80}: {slip['msg']}.") from None
+# Random play may have missed a game's real prize. One of so many units makes us change the unit...
+HUGE_PRIZE = 1000
+PRIZE_IN_NEW_UNITS = 10  # ...so that it becomes so many
 
 
-class FileInUse(UserError):
-    """Windows will not replace a file that another program has open."""
+class Run:
+    """An agent at work on a game, with all that watches over it."""
+
+    def __init__(self, folder: Path, game: Game, policy: Policy, began: float) -> None:
+        self.folder = folder
+        self.game = game
+        self.config = config = policy.config
+        self.state = new_state(policy.network)
+        self.reward_unit = policy.reward_unit  # 0, until a reward has been seen
+        self.clock = Clock(began, config.minutes)
+        self.judge = TrainingJudge(game, config) if config.real_time else Judge(game, config)
+        self.metrics = Metrics(folder, config)
+        self.saved_best: Player | None = None  # the one that best.pt holds
+        self.reports: Reports | None = None  # the agent's loop, while it is going
+
+    def share_spent(self) -> float:
+        """Of the budget in steps or of that in minutes, whichever is nearer its end."""
+        return max(self.state.steps / (self.config.steps or math.inf), self.clock.share_spent())
+
+    @property
+    def measures_unit(self) -> bool:
+        return not (self.config.reward_scale or self.config.clip_rewards)
+
+    def start_agent(self) -> Reports:
+        config = self.config
+        paid = config  # the config of the learner's environments
+        if self.measures_unit:
+            paid = config.changed(reward_scale=1 / (self.reward_unit or 1))
+        make_copy = partial(prepare, self.game, paid, training=True)
+        deadline = self.clock.deadline
+        make_envs = partial(Envs, make_copy, config, deadline, processes=config.processes)
+        return AGENTS[config.algo].loop(config, self.state, make_envs)
+
+    def stop_agent(self) -> None:
+        """That closes its environments and workers. What it has learned stays in `state`."""
+        reports = self.reports
+        self.reports = None
+        if reports:
+            reports.close()
+
+    def play_and_learn(self) -> tuple[list[Episode], dict]:
+        """Let the agent go on until its next report."""
+        if self.reports is None:
+            self.reports = self.start_agent()
+        episodes, stats = next(self.reports)
+        if not math.isfinite(stats.get("loss", 0)):
+            self.check_weights()
+        # A huge fine changes no unit, for once it is avoided, it no longer matters.
+        prize = max([episode.peak for episode in episodes], default=0)
+        is_huge = prize > (HUGE_PRIZE if self.reward_unit else 0)
+        if is_huge and self.measures_unit and not self.config.real_time:  # which cannot restart
+            self.change_unit(prize)
+        return episodes, stats
+
+    def change_unit(self, prize: float) -> None:
+        self.reward_unit = (self.reward_unit or 1) * prize / PRIZE_IN_NEW_UNITS
+        if isinstance(self.state, ReplayState):
+            self.state.replay.reward *= PRIZE_IN_NEW_UNITS / prize
+        self.stop_agent()  # it starts again, with environments that pay in the new unit
+
+    def check_weights(self) -> None:
+        if not all(weight.isfinite().all() for weight in self.state.optimiser.weights):
+            raise UserError(
+                "the weights became NaN or infinite. The last good checkpoint is kept. Start again "
+                "with a lower --lr, or with smaller rewards."
+            )
+
+    def policy(self) -> Policy:
+        """A copy of the agent's, which holds still while the original goes on learning."""
+        network = copy.deepcopy(self.state.player)
+        self.check_weights()
+        return Policy(network, self.reward_unit)
+
+    def look(self, deadline: float) -> dict:
+        """Have the policy judged, and keep it if it is the best. Returns columns of metrics.csv."""
+        challenger = Player(self.policy(), episodes=[])
+        # With random numbers of its own, a look changes nothing that the agent learns afterwards.
+        with seeded(self.config.seed, self.state.steps, 0):
+            if self.config.render:
+                show(WithBars(self.game, self.config, challenger.policy), fresh_seed())
+            self.judge.look(challenger, self.state.steps, deadline)
+        if self.judge.best is challenger:
+            with unless_in_use():
+                self.save_best()
+        return evaluation_columns(challenger.episodes[: self.config.eval_episodes])
+
+    def save_snapshot(self, step: int) -> None:
+        with unless_in_use():
+            self.policy().save(self.folder / "snapshots" / f"{step}.pt")
+
+    def save_snapshot_if_due(self, before: int, step: int) -> None:
+        """It is due if the steps have passed a multiple of --snapshot-every, which names it."""
+        every = self.config.snapshot_every
+        if every and step // every > before // every:
+            self.save_snapshot(step // every * every)
+
+    def save_best(self) -> None:
+        best = self.judge.best or Player(self.policy(), [])  # until one is judged, the latest
+        record = means_of(best.episodes) | {"episodes": len(best.episodes)}
+        best.policy.save(self.folder / "best.pt", best=record)
+        self.saved_best = best
+
+    def save(self, finished: bool = False) -> None:
+        policy = self.policy()
+        state = saved_state(self.state)
+        if AGENTS[self.config.algo].shares_weights:  # workers would change it while it is written
+            state = copy.deepcopy(state)
+        with unless_in_use():  # first, so that it has every episode that last.pt counts
+            self.metrics.episode_file.save()
+        write_config(self.folder, self.config.changed(finished=finished))
+        try:
+            policy.save(self.folder / "last.pt", state=state, progress=self.metrics.progress())
+        finally:  # the best policy must not be lost just because last.pt is in use
+            if self.judge.best is None or self.judge.best is not self.saved_best:
+                self.save_best()
+        self.metrics.save()
 
 
-def write(path: Path, data: Any) -> None:
-    """`data` is bytes, or a function that writes to a file."""
-    draft = path.with_name(f".{path.name}.part")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.unlink(missing_ok=True)  # it may be a link
-        with open(draft, "xb") as file:
-            data(file) if callable(data) else file.write(data)
-            file.flush()
-            os.fsync(file)
-        for _ in range(20):  # a virus scanner, or `eval`, soon lets go
-            with suppress(PermissionError):
-                draft.replace(path)
-                return
-            time.sleep(0.1)
-    except (OSError, RuntimeError) as error:  # torch.save calls a full disk a RuntimeError
-        raise UserError(f"cannot write {path}: {error.__context__ or error}") from error
-    raise FileInUse(f"cannot replace {path}, which is in use. Its new version is {draft.name}.")
+SAVE_EVERY = 20  # seconds
+
+
+class Clock:
+    """--minutes is for the whole command, but a run cannot simply stop dead at the deadline.
+
+    It still has to *close*: to look at its last policy, to score the best, and to film it. So only
+    the learning stops at the deadline, and closing gets some overtime. With starting up and saving,
+    that is within a tenth of --minutes, or ten seconds.
+    """
+
+    def __init__(self, began: float, minutes: float | None) -> None:
+        self.began = began
+        self.deadline = began + 60 * (minutes or math.inf)
+        tenth = 6 * (minutes or 0)
+        overtime = max(5, tenth - 6)  # starting up and saving need the other seconds
+        self.end = self.deadline + overtime
+        self.deadline_of_looks = self.deadline + 0.4 * overtime  # any look may turn out the last
+        self.next_save = time.time() + SAVE_EVERY
+
+    def share_spent(self) -> float:
+        return (time.time() - self.began) / (self.deadline - self.began)
+
+    def is_save_due(self) -> bool:
+        return time.time() > self.next_save
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """A large replay takes long to save, and that must stay a small share of the time."""
+        start = time.time()
+        self.next_save = start + SAVE_EVERY
+        yield
+        self.next_save = max(self.next_save, start + 30 * (time.time() - start))
+
+    def begin_closing(self) -> None:
+        """Whatever --minutes allows, closing may take as long as the run did, or half a minute."""
+        now = time.time()
+        self.end = min(self.end, now + max(30, now - self.began))
+
+    def after_share_of_closing(self, share: float) -> float:
+        """The deadline of a job that gets this share of the time left, and a moment at least."""
+        now = time.time()
+        return now + share * max(1, self.end - now)
+
+
+def raise_exit(number: int, _: object) -> None:
+    """Handles a signal. Left to itself, SIGTERM would end the process with no chance to save."""
+    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
 
 @contextmanager
-def unless_in_use() -> Iterator[None]:
-    """That is no reason to stop training. A later save writes the file again."""
-    try:
+def on_signals(handler: Callable | signal.Handlers, spare_default: bool = False) -> Iterator[None]:
+    """Meanwhile, it handles Ctrl-C, SIGTERM, a closed terminal and Windows' Ctrl-Break.
+
+    A signal that is ignored, as by nohup, stays so. With `spare_default`, so does one that has no
+    handler yet.
+    """
+    spared = [signal.SIG_IGN, signal.SIG_DFL] if spare_default else [signal.SIG_IGN]
+    with ExitStack() as stack:
+        for number in signal.Signals:
+            ends_us = number.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")
+            if ends_us and signal.getsignal(number) not in spared:
+                with suppress(ValueError):  # only the main thread gets signals
+                    previous = signal.signal(number, handler)
+                    stack.callback(signal.signal, number, previous)
         yield
-    except FileInUse as error:
-        warn(f"rlgames: {error}")
 
 
-def write_config(folder: Path, config: Config) -> None:
-    values = json.loads(json.dumps(config.model_dump()), parse_constant=str)  # JSON lacks infinity
-    write(folder / "config.json", json.dumps(values, indent=2).encode())
+# == Evaluation ===================================================================================
+#
+# Training scores mix old policies with new ones, and with exploration. A fair score comes from one
+# policy on fresh episodes. The mean of n scores is off by about a *standard error*: their standard
+# deviation / √n.
+#
+# Now and then in training we take a quick *look* at the policy: a few episodes. Of many looks, some
+# are bound to be lucky. If we kept the policy with the highest look, we would keep the luckiest,
+# and a truly better one could never replace it. So a look alone decides nothing:
+#
+# - A look that reaches the goal only earns a long *test*. To solve the game, that test must clear
+#   the goal by three standard errors.
+# - The best policy so far, best.pt, is replaced only by a *challenger* that beats it in a *match*.
+#   If chance could explain the challenger's lead, both play more episodes.
+
+SURE = 3  # standard errors: chance seldom gives a lead so large
 
 
-@contextmanager
-def reading(path: object) -> Iterator[None]:
-    """Whatever goes wrong in making sense of this, pass its own words on in one line."""
-    try:
-        yield
-    except Exception as error:
-        reason = f"it has no {error}" if isinstance(error, KeyError) else str(error)
-        raise UserError(f"cannot use {path}: {' '.join(reason.split()):.300}") from error
+@dataclass
+class Player:
+    """A policy, and the episodes by which it is judged."""
+
+    policy: Policy
+    episodes: list[Episode]
+
+    @property
+    def steps(self) -> int:
+        return sum(episode.length for episode in self.episodes)
 
 
-def config_from_format_1(old: dict) -> dict:
-    """That format stored only the flags, so the other facts come from the presets of its kind."""
-    kinds = [old["kind"]]
-    if old["kind"] in ("atari", "mario", "desktop"):
-        kinds.insert(0, "pixels")
-    defaults = preset(old["algo"], kinds, {"shaping": old["shaping"]})
-    config = {name: value for name, value in defaults.items() if name in old or name not in FLAGS}
-    config |= dict(masks=False, split=False, soft_clip=False)  # unless it stored them below
-    for name, value in old.items():
-        if name in Config.model_fields and value not in (None, [], ()):
-            config[name] = value
-    config |= dict(format=2, rules=1, kinds=kinds, code=str(old.get("code")))
-    if old["minutes"]:  # then even None, for no limit, was meant
-        config["steps"] = old["steps"]
-    if "reward_unit" in old:  # which was measured
-        config["reward_scale"] = None
-    if config.get("env_args", {}).get("obs_type") == "ram":  # which had no frame skip
-        config["env_args"].setdefault("frameskip", 1)
+class Judge:
+    """Keeps a run's best policy, and says whether that has solved the game."""
 
-    stored = old["spaces"]
-    first, *rest = stored["observation"]  # of a whole stack
-    frame = stored.get("packed", {"shape": [first // old["stack"], *rest], "numbers": 0})
-    choices = np.array(stored["action"])
-    no_bounds = [np.zeros_like(choices), np.zeros_like(choices)]
-    low, high = np.array(stored.get("bounds", no_bounds), stored.get("dtype"))
-    config |= dict(shown=frame["shape"], numbers=frame["numbers"], choices=choices.ravel().tolist())
-    return config | dict(low=low.tolist(), high=high.tolist())
+    source = "fresh"  # the episodes of the closing score, in a word
 
+    def __init__(self, game: Game, config: Config) -> None:
+        self.game = game
+        self.config = config
+        self.best: Player | None = None  # once a policy has been judged
+        self.solved = False
+        self.last_look = 0  # its step
+        self.wait = config.eval_pace  # in steps, so that a seed repeats on any computer
 
-def with_lstm_cell(tree: Any) -> Any:
-    """In format 1, RBI had another class of LSTM, and another word for its hidden state."""
-    if not isinstance(tree, dict):
-        return tree
-    renamed = {}
-    for name, branch in tree.items():
-        if name.startswith("lstm"):
-            name = name.removesuffix("_l0")
-        renamed["hidden" if name == "memory" else name] = with_lstm_cell(branch)
-    return renamed
+    def begin(self, stack: ExitStack, step: int) -> None:
+        """Make its environments, which last until the stack closes."""
+        self.last_look = step
+        self.evaluator = stack.enter_context(closing(Evaluator(self.game, self.config)))
 
+    def restore_best(self, policy: Policy, record: dict) -> None:
+        """For a resumed run. The game may have changed since, so the policy has to play again."""
+        self.best = Player(policy, episodes=[])
 
-def from_format_1(saved: dict) -> dict:
-    old = saved["config"]
-    saved = with_lstm_cell(saved)
-    return saved | dict(config=config_from_format_1(old), reward_unit=old.get("reward_unit", 1))
+    def note(self, episodes: list[Episode]) -> None:
+        """Is given the training episodes, which only the judge of a real-time game needs."""
 
+    def is_look_due(self, step: int) -> bool:
+        return step >= self.last_look + (self.config.eval_every or self.wait)
 
-def from_format_2(saved: dict) -> dict:
-    config = saved["config"] | {"format": 3}
-    config["frame_shape"] = config.pop("shown")
-    config["first_format"] = config.pop("rules")
-    if config.get("slow"):  # its random play had too few episodes
-        config["random_score"] = None
-    if replay := saved.get("state", {}).get("replay"):  # it had columns that nothing read
-        columns = replay["columns"].items()
-        replay["columns"] = {name: c for name, c in columns if c.numel() and name != "time"}
-        replay["highest"] = replay.get("highest") or 1.0
-    return saved | {"config": config}
+    def plan_next_look(self, step: int, earned: float) -> None:
+        """Looks grow rarer as the run goes on. And a costly one has `earned` a longer wait."""
+        pace = self.config.eval_pace
+        usual = min(max(step // 4, pace), 10 * pace)
+        self.last_look = step
+        self.wait = max(usual, int(earned))
 
+    def look(self, challenger: Player, step: int, deadline: float) -> None:
+        evaluator = self.evaluator
+        evaluator.deadline = deadline
+        counts = evaluator.counts
+        goal = self.config.aim
+        if self.best and not self.best.episodes:  # the run was resumed
+            evaluator.add_episodes(self.best, counts.closing)
+        evaluator.add_episodes(challenger, self.config.eval_episodes or counts.look)
+        reaches_goal = clears(challenger.episodes, goal, errors=0)
+        solves = reaches_goal and passes_test(evaluator, challenger, goal)
+        self.plan_next_look(step, counts.wait_per_step * challenger.steps)
+        if not challenger.episodes:  # there was no time
+            return
+        if self.best is None or beats(evaluator, challenger, self.best):
+            self.best = challenger
+            self.solved = solves
+        elif solves:  # but "Solved" is said of the best policy, so that must pass the test too
+            self.solved = passes_test(evaluator, self.best, goal)
 
-def migrate(saved: dict) -> dict:
-    """Turn a checkpoint of any release, or just its {"config": ...}, into one of today's."""
-    algo = saved["config"]["algo"]
-    if saved["config"]["format"] > 3 or algo not in AGENTS:
-        raise ValueError(f"this rlgames lacks its agent, {algo}, or its format. Upgrade.")
-    if saved["config"]["format"] == 1:
-        saved = from_format_1(saved)
-    if saved["config"]["format"] == 2:
-        saved = from_format_2(saved)
-    return saved | {"config": checked(saved["config"])}
+    def closing_episodes(self, policy: Policy, deadline: float) -> list[Episode]:
+        """For the run's last words. Those that made it the best were probably lucky."""
+        evaluator = self.evaluator
+        evaluator.deadline = deadline
+        player = Player(policy, episodes=[])
+        if self.config.minutes:  # a few first, since time may run out
+            evaluator.add_episodes(player, evaluator.counts.look)
+        evaluator.add_episodes(player, evaluator.counts.closing - len(player.episodes))
+        return player.episodes
 
 
-def read_config(folder: Path) -> Config:
-    with reading(path := folder / "config.json"):
-        return migrate({"config": json.loads(path.read_bytes())})["config"]
+def clears(episodes: list[Episode], goal: float | None, errors: float) -> bool:
+    """Whether their mean is at the goal, by so many standard errors."""
+    if goal is None or not episodes:
+        return False
+    if any(episode.cut and not episode.gaining for episode in episodes):
+        return False  # had we not cut it, it might have lost its score again
+    margin = errors * standard_error(episodes) if errors else 0
+    return means_of(episodes)["score"] - margin >= goal
 
 
-def read_checkpoint(run: str | Path) -> dict:
-    """A run's folder stands for its best.pt."""
-    path = Path(run).expanduser()
-    if path.is_dir():
-        path /= "best.pt"
-        if not path.exists():
-            raise UserError(f"{run} has no best.pt. Name one run of train, such as one seed's.")
-    if path.is_file() and not zipfile.is_zipfile(path):
-        raise UserError(f"{path} is no checkpoint, or is damaged. Name the folder of a run.")
-    with reading(path), zipfile.ZipFile(path) as archive:
-        if archive.testzip():  # torch stores checksums, but does not look at them
-            raise ValueError("its checksum is wrong")
-        # Mapped, not read, so that memory need not hold a replay twice.
-        saved = torch.load(path, "cpu", weights_only=True, mmap=True)
-        if "config" not in saved:
-            raise ValueError("train did not write it. A script scores its networks with --load.")
-        return migrate(saved)
+def passes_test(evaluator: Evaluator, player: Player, goal: float | None) -> bool:
+    """The long test. Its episodes double for as long as they may yet clear the goal."""
+    counts = evaluator.counts
+    earlier = len(player.episodes)  # those earned it the test, perhaps by luck, so they are no part
+    evaluator.add_episodes(player, counts.first_test)
+    while True:
+        test = player.episodes[earlier:]
+        if len(test) >= counts.least_test and clears(test, goal, errors=SURE):
+            return True
+        is_promising = clears(test, goal, errors=1)
+        if not is_promising or len(test) >= counts.most or not evaluator.has_time():
+            return False
+        evaluator.add_episodes(player, len(test))
 
 
-def claim(folder: Path) -> Any:
-    """Be the only process that writes here. The system lifts the lock if we are killed."""
-    for path in *folder.glob("*"), *folder.glob("*/*"):
-        hard_link = path.name == ".lock" and path.lstat().st_nlink > 1
-        if hard_link or not path.resolve().is_relative_to(folder.resolve()):
-            raise UserError(f"{path} is a link that may lead out of the run. Remove it.")
-    with reading(folder), suppress(filelock.Timeout):
-        return filelock.FileLock(folder / ".lock", timeout=0).acquire()
-    raise UserError(f"another process is training in {folder}. Stop it, or wait.")
+def is_close(one: Player, other: Player) -> bool:
+    """Whether chance may explain the difference between their mean scores."""
+    ones = [episode.score for episode in one.episodes]
+    others = [episode.score for episode in other.episodes]
+    spread = max(np.std(ones), np.std(others))  # a few equal scores do not show that it is steady
+    error = spread * math.sqrt(1 / len(ones) + 1 / len(others))  # of that difference
+    return abs(np.mean(ones) - np.mean(others)) <= SURE * error
+
+
+def beats(evaluator: Evaluator, challenger: Player, best: Player) -> bool:
+    """The match. A challenger must lead clearly, or keep its lead until both have played enough."""
+    counts = evaluator.counts
+    # Where the clock has cut an episode, the best may be better than it looks, and a challenger
+    # that is ever fined may be worse. Then there is no fair match, and the best stays.
+    if not best.episodes or any(episode.out_of_time for episode in best.episodes):
+        return False
+    if any(episode.out_of_time and not episode.gaining for episode in challenger.episodes):
+        return False
+
+    def leads() -> bool:
+        return rank(challenger.episodes) > rank(best.episodes)
+
+    def has_played_enough(player: Player) -> bool:
+        count = len(player.episodes)
+        has_both = count >= counts.match and player.steps >= counts.match_steps
+        return has_both or count >= counts.most
+
+    if len(challenger.episodes) < counts.look and leads():  # too few to show their spread
+        evaluator.add_episodes(challenger, counts.look - len(challenger.episodes))
+    if is_close(challenger, best) and not leads():  # the best plays on, so that its luck wears off
+        evaluator.add_episodes(best, counts.look)
+    while leads() and is_close(challenger, best) and evaluator.has_time():
+        less_known = min(best, challenger, key=lambda player: len(player.episodes))
+        if has_played_enough(less_known):
+            break
+        evaluator.add_episodes(less_known, len(less_known.episodes))  # twice as many
+    return leads()
+
+
+def means_of(episodes: Sequence[Episode]) -> dict[str, float]:
+    """Of the score, and of each detail."""
+    rows = [{"score": episode.score} | episode.details for episode in episodes]
+    return {name: float(np.mean([row[name] for row in rows])) for name in rows[0]} if rows else {}
+
+
+def standard_error(episodes: list[Episode]) -> float:
+    scores = [episode.score for episode in episodes]
+    return statistics.stdev(scores) / len(scores) ** 0.5 if len(scores) > 1 else math.nan
+
+
+def rank(episodes: list[Episode]) -> tuple[float, float]:
+    """A higher rank is better. In Mario, the share of episodes that reach the flag counts first."""
+    means = means_of(episodes)
+    return means.get("completed", 0), means.get("score", -math.inf)
+
+
+def in_words(episodes: list[Episode], source: str = "fresh") -> str:
+    means = means_of(episodes)
+    text = f"scored {means.pop('score'):.5g} ± {standard_error(episodes):.4g} (standard error) "
+    text += f"over {len(episodes)} {source} episodes"
+    text += "".join(f", {name} {mean:.3g}" for name, mean in means.items())
+    out_of_time = sum(episode.out_of_time for episode in episodes)
+    capped = sum(episode.cut and not episode.out_of_time for episode in episodes)
+    if out_of_time:
+        text += f"; time ran out, and cut {out_of_time} of them short"
+    if capped:
+        text += f"; our cap cut {capped} of them short (see --episode-cap and --idle-cap)"
+    return text
+
+
+# == Playing for a score ==========================================================================
+#
+# The judge needs episodes in which nothing is learned, in environments that are not the agent's.
+# They are played in *rounds*, one episode in each of several copies. To take the first 20 episodes
+# that end, from copies that play on, would be quicker, but it would favour the short ones.
+
+
+class Counts(NamedTuple):
+    """How many episodes evaluation plays."""
+
+    copies: int  # side by side
+    look: int
+    first_test: int  # the long test begins with so many...
+    least_test: int  # ...and to pass, it needs so many
+    match: int  # a match that stays close goes on until each side has so many...
+    match_steps: int  # ...and so many steps in them, since short episodes cost little
+    most: int  # of a test or a match
+    closing: int  # for a run's closing score, and for the best policy's after a resume
+    command: int  # for `eval`
+    wait_per_step: float  # each step of a look earns so many steps of training before the next
+
+
+USUAL_COUNTS = Counts(copies=20, look=5, first_test=20, least_test=40, match=10, match_steps=3000,
+    most=160, closing=20, command=100, wait_per_step=0.25)  # fmt: skip
+SLOW_COUNTS = Counts(copies=4, look=4, first_test=20, least_test=20, match=8, match_steps=0,
+    most=20, closing=8, command=20, wait_per_step=4)  # fmt: skip
+
+
+def counts_for(make_copy: Callable, config: Config) -> Counts:
+    counts = SLOW_COUNTS if config.slow else USUAL_COUNTS
+    if config.one_instance:
+        counts = counts._replace(copies=1)
+    if config.slow:
+        return counts
+    with seeded(), make_copy() as env:
+        if repeats(env):
+            return counts
+    # Each new copy might begin at the first level. So one plays on, and a look sees more levels.
+    return counts._replace(copies=1, look=counts.closing, match=counts.closing)
+
+
+class Evaluator:
+    """Has environments of its own, in which any policy can play."""
+
+    def __init__(self, game: Game, config: Config) -> None:
+        make_copy = partial(prepare, game, config, training=True)
+        self.counts = counts_for(make_copy, config)
+        processes = config.processes or config.one_instance  # the agent has this one's instance
+        copies = self.counts.copies
+        self.envs = Envs(make_copy, config, math.inf, copies, processes, one_episode=True)
+        self.deadline = math.inf  # at this time, the episodes that are under way are cut
+
+    def has_time(self) -> bool:
+        return time.time() < self.deadline
+
+    def add_episodes(self, player: Player, count: int) -> None:
+        """Have its policy play so many more, or fewer if time runs out."""
+        wanted = len(player.episodes) + count
+        while len(player.episodes) < wanted and self.has_time():
+            episodes = self.play_round(player.policy, wanted - len(player.episodes))
+            # A round that the clock has cut scores too low, so it counts only for want of another.
+            was_cut = any(episode.out_of_time for episode in episodes)
+            if not was_cut or not player.episodes:
+                player.episodes += episodes
+
+    def play_round(self, policy: Policy, count: int) -> list[Episode]:
+        """So many episodes, or one in each copy. Each also tells how well the policy knows its own
+        worth: the return that it predicted at the start, and the one that came."""
+        envs = self.envs
+        obs = envs.reset(count)
+        policy.reset(envs.seeds)
+        predicted = policy.values(obs)
+        returns = np.zeros(len(obs))  # so far, and discounted
+        discounts = np.ones(len(obs))  # of the next reward
+        episodes = []
+        while envs.playing.any():
+            step = envs.step(policy.act(obs))
+            obs = step.next_obs
+            returns += discounts * step.reward
+            discounts *= envs.config.gamma * ~step.terminated
+            ended = dict(zip(step.done.nonzero()[0].tolist(), step.episodes))  # by copy
+            if not self.has_time():
+                ended |= self.cut_short()
+            if not ended:
+                continue
+            # A predicted return does not stop at a time-out, so the real one bootstraps there.
+            real = returns + discounts * np.nan_to_num(policy.values(obs))
+            for i, episode in ended.items():
+                seed = envs.seeds[i]
+                episodes.append(
+                    episode._replace(seed=seed, value=predicted[i], real_return=real[i])
+                )
+        return episodes
+
+    def cut_short(self) -> dict[int, Episode]:
+        """End the episodes that are under way, and return each by its copy's number."""
+        episodes = self.envs.vector.call("cut_short")  # of the wrapper OneEpisode
+        self.envs.playing = np.zeros_like(self.envs.playing)
+        return {i: episode for i, episode in enumerate(episodes) if episode}
+
+    def close(self) -> None:
+        self.envs.close()
+
+
+# == Metrics ======================================================================================
+#
+# A score does not say why an agent fails, but its curves often do. An agent may report thousands of
+# times a second, which is far too much to keep. So a row of metrics.csv has the means since the row
+# before, and rows grow rarer as the run goes on. Only episodes.csv keeps every episode.
+
+FIRST_COLUMNS = "step", "seconds", "score", "eval_score", "eval_std"  # of metrics.csv
+
+
+def columns_of(rows: list[dict]) -> list[str]:
+    """The names in any row, each once."""
+    return list(dict.fromkeys(itertools.chain(FIRST_COLUMNS, *rows)))
+
+
+def evaluation_columns(episodes: list[Episode]) -> dict:
+    if not episodes:
+        return {}
+    columns = {f"eval_{name}": mean for name, mean in means_of(episodes).items()}
+    return columns | dict(
+        eval_std=np.std([episode.score for episode in episodes]),
+        value=np.mean([episode.value for episode in episodes]),
+        real_return=np.mean([episode.real_return for episode in episodes]),
+    )
+
+
+class Metrics:
+    def __init__(self, folder: Path, config: Config) -> None:
+        self.folder = folder
+        self.config = config
+        self.rows: list[dict] = []
+        self.latest: deque[Episode] = deque(maxlen=20)  # training episodes, whose mean is `score`
+        self.episode_file = EpisodeFile(folder / "episodes.csv")
+        self.stats: dict[str, list] = {}  # what the agent has reported since the last row
+        self.last_plain_row = 0  # the step of the last row that had no evaluation
+        self.started = time.time()  # as if all the commands of a resumed run had been one
+        self.logs: list[Callable] = []  # each is given every new row
+
+    def note(self, step: int, episodes: list[Episode], stats: dict) -> None:
+        """Take in one report of the agent's."""
+        self.latest += episodes
+        self.episode_file.add(step, episodes)
+        for name, value in stats.items():
+            self.stats.setdefault(name, []).append(value)
+
+    def is_row_due(self, step: int) -> bool:
+        """The step that spends the budget gets its row from the last look."""
+        gap = max(250, self.last_plain_row // 100)
+        return self.last_plain_row + gap <= step < (self.config.steps or math.inf)
+
+    def add_row(self, step: int, evaluation: dict) -> None:
+        if not evaluation:
+            self.last_plain_row = step
+        row = {"seconds": time.time() - self.started} | means_of(self.latest) | evaluation
+        row |= {name: np.mean(values) for name, values in self.stats.items()}
+        rounded = {name: float(f"{x:.7g}") for name, x in row.items() if not math.isnan(x)}
+        self.rows.append({"step": step} | rounded)
+        self.stats.clear()
+        for log in self.logs:
+            log(self.rows[-1])
+
+    def progress(self) -> dict:
+        """What last.pt keeps of it."""
+        window = [(e.score, e.length, e.cut, e.details) for e in self.latest]
+        return dict(rows=self.rows, window=window, episodes=self.episode_file.count)
+
+    def restore(self, step: int, progress: dict) -> None:
+        self.rows = progress["rows"]
+        self.last_plain_row = step
+        if self.rows:
+            self.started -= self.rows[-1]["seconds"]
+        for score, length, cut, details in progress.get("window", []):
+            self.latest.append(Episode(score, length, cut, details))
+        self.episode_file.rewind(progress.get("episodes", 0))
+
+    def save(self) -> None:
+        """Write metrics.csv and curves.png. If a viewer has one open, last.pt has the rows too."""
+        text = io.StringIO()
+        writer = csv.DictWriter(text, columns_of(self.rows), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(self.rows)
+        with unless_in_use():
+            write(self.folder / "metrics.csv", text.getvalue().encode())
+        if self.rows:
+            with unless_in_use():
+                draw_curves(self.folder / "curves.png", self.config, self.rows)
+
+    def open_logs(self, stack: ExitStack) -> None:
+        """Those of --log, which take the same rows somewhere else as they come."""
+        openers = dict(tensorboard=tensorboard_log, wandb=wandb_log, notebook=notebook_log)
+        with blamed_on("--log"):
+            self.logs = [openers[name](self, stack) for name in set(self.config.log)]
+
+
+def tensorboard_log(metrics: Metrics, stack: ExitStack) -> Callable:
+    from torch.utils.tensorboard import SummaryWriter
+
+    writer = stack.enter_context(SummaryWriter(metrics.folder / "tensorboard", flush_secs=5))
+
+    def log(row: dict) -> None:
+        for name, value in row.items():
+            writer.add_scalar(name, value, row["step"])
+
+    return log
+
+
+def wandb_log(metrics: Metrics, stack: ExitStack) -> Callable:
+    import wandb
+
+    project = os.getenv("WANDB_PROJECT", "rlgames")
+    logger = wandb.init(project=project, dir=metrics.folder, config=dict(metrics.config))
+    stack.enter_context(logger)
+    return lambda row: logger.log(row, step=row["step"])
+
+
+def notebook_log(metrics: Metrics, stack: ExitStack) -> Callable:
+    from IPython import display
+
+    place = display.display("The curves will appear here.", display_id=True)
+
+    def redraw(row: dict) -> None:
+        if place and "eval_score" in row:
+            draw_curves(metrics.folder / "curves.png", metrics.config, metrics.rows)
+            place.update(display.Image(metrics.folder / "curves.png"))
+
+    return redraw
+
+
+class EpisodeFile:
+    """episodes.csv. It may grow very long, so a save only adds the new rows to its end."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.count = 0  # of the run's episodes so far
+        self.unsaved: list[str] = []  # lines
+
+    def add(self, step: int, episodes: list[Episode]) -> None:
+        for episode in episodes:
+            self.count += 1
+            self.unsaved.append(f"{self.count},{step},{episode.score},{episode.length}\n")
+
+    def save(self) -> None:
+        if not self.path.exists():
+            write(self.path, b"episode,step,score,length\n")
+        try:
+            with open(self.path, "a", newline="") as file:
+                file.writelines(self.unsaved)
+        except PermissionError:
+            raise FileInUse(f"cannot add to {self.path}, which is in use.") from None
+        except OSError as error:
+            raise UserError(f"cannot write {self.path}: {error}") from error
+        self.unsaved.clear()
+
+    def rewind(self, count: int) -> None:
+        """A killed run may have saved rows after its last checkpoint. Those are played anew."""
+        self.count = count
+        if self.path.exists():
+            table = read_table(self.path, rows=count)
+            table = table[table["episode"] <= count].astype(dict(episode=int, step=int, length=int))
+            write(self.path, table.to_csv(index=False, lineterminator="\n").encode())
 
 
 # == Policies =====================================================================================
 #
-# Once it is trained, an agent is only a network, with no optimiser and no exploration. It needs the
-# game as it was prepared in training.
-
-
-def build_network(config: Config, own: Callable | None, seen: tuple = ()) -> Network:
-    """`seen` is from random play, unpacked. A network whose weights will be loaded needs none."""
-    if bool(own) != config.own_network:
-        raise UserError("a run needs the same network= that it began with, or none if it had none.")
-    shown, numbers = seen or unpack(config, torch.zeros(2, *config.obs_shape))
-    shown = shown.double() if config.dtype == "float64" else shown.float()
-    encoder = own(tuple(shown.shape[1:])) if own else make_encoder(config, shown)
-    features = encoder.eval()(shown[:1].float())
-    if features.ndim != 2:
-        raise UserError(f"network= must give (batch, features), not {features.shape}. Flatten it.")
-    if config.packed_shape != config.frame_shape:
-        encoder = Unpacking(config, encoder, features.shape[1], numbers)
-    return AGENTS[config.algo].network(config, encoder, features.shape[1])
-
-
-def gumbel_noises(seeds: Sequence[int], shape: Sequence[int]) -> Iterator[Tensor]:
-    """For each step, noise of this shape from each seed. It is made for some steps at a time."""
-    generators = [np.random.default_rng([seed, 1]) for seed in seeds]  # a game has the bare seed
-    while True:
-        noises = [generator.gumbel(size=(16, *shape)) for generator in generators]
-        yield from torch.from_numpy(np.stack(noises, axis=1))
+# Once it is trained, an agent is only a network, with no optimiser and no exploration. That is what
+# the judge plays, what best.pt holds, and what `load` gives a user. A policy is of no use on the
+# raw game, as it has only ever seen the prepared one. So `make_env` prepares it in the same way.
 
 
 class Policy:
@@ -4322,219 +5269,209 @@ class Policy:
         write(path, partial(torch.save, saved | {"weights": self.network.state_dict()}))
 
 
+def gumbel_noises(seeds: Sequence[int], shape: Sequence[int]) -> Iterator[Tensor]:
+    """For each step, noise of this shape from each seed. It is made for some steps at a time."""
+    generators = [np.random.default_rng([seed, 1]) for seed in seeds]  # a game has the bare seed
+    while True:
+        noises = [generator.gumbel(size=(16, *shape)) for generator in generators]
+        yield from torch.from_numpy(np.stack(noises, axis=1))
+
+
+def build_network(config: Config, own_encoder: Callable | None, seen: tuple = ()) -> Network:
+    """`own_encoder` is the user's `network=`, if any. `seen` is from random play, unpacked, and
+    gives the scale of the inputs. A network whose weights will be loaded needs none."""
+    if bool(own_encoder) != config.own_network:
+        raise UserError("a run needs the same network= that it began with, or none if it had none.")
+    frames, numbers = seen or unpack(config, torch.zeros(2, *config.obs_shape))
+    frames = frames.double() if config.dtype == "float64" else frames.float()
+    encoder = own_encoder(tuple(frames.shape[1:])) if own_encoder else make_encoder(config, frames)
+    features = encoder.eval()(frames[:1].float())  # of one observation, to see how many there are
+    if features.ndim != 2:
+        raise UserError(f"network= must give (batch, features), not {features.shape}. Flatten it.")
+    width = features.shape[1]
+    if config.masks or config.numbers:
+        encoder = Unpacking(config, encoder, width, numbers)
+    return AGENTS[config.algo].network(config, encoder, width)
+
+
 def load(run: str | Path, *, network: Callable | None = None) -> Policy:
     """The best policy of a run, or the one in a .pt file. Nothing in the run is executed.
 
     `network` is the factory that `train` was given, if any.
     """
     saved = read_checkpoint(run)
-    with seeded():
+    with seeded():  # new weights are random, and the caller's generator is to be left alone
         built = build_network(saved["config"].changed(device_used="cpu"), network)
-    with reading(run):
+    with blamed_on(run):
         built.load_state_dict(saved["weights"])
     return Policy(built, saved["reward_unit"])
 
 
-def name_of(env: Game) -> str:
-    return getattr(env, "__name__", "game").strip("<>") if callable(env) else str(env)
+def name_of(game: Game) -> str:
+    """A function goes by its name, which for a lambda is "<lambda>"."""
+    return getattr(game, "__name__", "game").strip("<>") if callable(game) else str(game)
 
 
 def is_trusted(config: Config) -> bool:
-    """Any name but a registered id can run code, and any argument but a plain one may be a path."""
-    known = re.fullmatch(MARIO_IDS, config.env) or isinstance(registered(config.env), EnvSpec)
+    """Whether we may make a stored run's game unasked, though the run may be a stranger's.
+
+    Any name but a registered id can run code, and any argument but a plain word may be a path.
+    """
+    is_known = re.fullmatch(MARIO_IDS, config.env) or isinstance(registered(config.env), EnvSpec)
     texts = [str(value) for value in config.env_args.values() if not isinstance(value, float)]
-    return bool(known and re.fullmatch(r"[\w-]*", "".join(texts)))
+    return bool(is_known) and all(re.fullmatch(r"[\w-]*", text) for text in texts)
 
 
-def game_of(config: Config, env: Game, env_args: dict | None = None) -> tuple[Game, Config]:
-    """The game for a stored run, and the config with which to play it."""
+def game_of(config: Config, env: Game | None, env_args: dict | None = None) -> tuple[Game, Config]:
+    """The game for a stored run, and the config with which to play it. `env` is the user's word."""
     if not (env or is_trusted(config)):
         raise UserError(
             f"this run played {config.env!r} with {config.env_args}, and a run may not make us "
             "execute code. If you trust that game, name it again with --env."
         )
-    env = env or config.env
-    config = config.changed(env=name_of(env), env_args=config.env_args | (env_args or {}))
-    with prepare(env, config) as prepared:
-        found = observer(prepared).config
-    shapes = "observations of {0.frame_shape} (+{0.numbers} numbers) and actions of {0.choices}"
-    wanted, seen = map(shapes.format, (config, found))
-    if wanted != seen:
-        raise UserError(f"this run needs a game with {wanted}, not {seen}. See --env.")
-    alone = getattr(prepared.unwrapped, "one_instance", config.one_instance)
-    return registered(env), config.changed(dtype=found.dtype, one_instance=alone)
+    game = env or config.env
+    config = config.changed(env=name_of(game), env_args=config.env_args | (env_args or {}))
+    found = described(game, config)
+    if spaces_in_words(found) != spaces_in_words(config):
+        raise UserError(
+            f"this run needs a game with {spaces_in_words(config)}, "
+            f"not {spaces_in_words(found)}. See --env."
+        )
+    return registered(game), config.changed(dtype=found.dtype, one_instance=found.one_instance)
 
 
-def make_env(env: Game = None, *, run: str | Path, env_args: dict | None = None) -> gym.Env:
+def spaces_in_words(config: Config) -> str:
+    observations = f"observations of {config.frame_shape} (+{config.numbers} numbers)"
+    return f"{observations} and actions of {config.choices}"
+
+
+def make_env(env: Game | None = None, *, run: str | Path, env_args: dict | None = None) -> gym.Env:
     """The game as a run prepared it, for a policy from `load`: with its own rewards, and whole
     episodes. `env` is needed unless the run played a registered id."""
-    return prepare(*game_of(read_checkpoint(run)["config"], env, env_args), draws=True)
+    game, config = game_of(read_checkpoint(run)["config"], env, env_args)
+    return prepare(game, config, draws=True)
 
 
-# == Starting a run ===============================================================================
+# == Files ========================================================================================
 #
-# A new run's config comes from the presets, the user's flags and what playing the game shows. All
-# that can be checked is checked before anything is written.
-
-SOURCE = Path(__file__).read_bytes()  # as it was when it was imported
-
-
-def imported_names(path: Path) -> Iterator[str]:
-    """The dotted name of all that a Python file imports."""
-    for node in ast.walk(ast.parse(path.read_bytes())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module or ''}.{alias.name}".lstrip(".") for alias in node.names)
+# A crash in the middle of a save would leave half a file, and the good one would be gone. So each
+# file is written beside its place and then renamed, which happens in one instant. A run's folder
+# may also have come from a stranger. So it is read as data and never as code, and none of its links
+# is written through.
 
 
-def with_own_imports(path: Path) -> list[Path]:
-    """A Python file, those that it imports from its own folder or the one above, and so on."""
-    files = [path]
-    for file in files:  # which grows as we go
-        for name, place in itertools.product(imported_names(file), file.parents[:2]):
-            for word in name.split("."):  # a.b.c may be in a.py, a/b.py or a/b/c.py
-                place /= word
-                modules = place.with_suffix(".py"), place / "__init__.py"
-                files += [module for module in modules if module.is_file() and module not in files]
-    return files
+def warn(text: str) -> None:
+    tqdm.write(text, file=sys.stderr)  # clear of the progress bar
 
 
-def code_hash(env: Game, config: Config) -> str:
-    """Of this file and the game's, comments aside. Runs that differ in it are never averaged."""
-    if callable(env) or config.own_network:  # we cannot see all that a function depends on
-        return uuid.uuid4().hex[:8]
-    place = config.env.rpartition(":")[0] or config.env
-    path = Path(getattr(sys.modules.get(place), "__file__", None) or place).expanduser().resolve()
-    game = path.read_bytes() if path.is_file() else b""
-    if game and path.suffix == ".py":
-        files = [path] if "site-packages" in path.parts else with_own_imports(path)
-        game = "".join(ast.dump(ast.parse(file.read_bytes())) for file in files).encode()
-    return hashlib.sha256(re.sub(rb"\s*#.*", b"", SOURCE) + game).hexdigest()[:8]
+def say(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # the reader has had enough, as `head` does, so the rest goes nowhere
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def settings_for(config: Config) -> list[str]:
-    """All but those of other agents and other kinds of game."""
-    rows: dict = {**AGENTS, **KINDS}
-    special = " ".join(row.settings for row in rows.values()).split()
-    own = " ".join(rows[name].settings for name in (config.algo, *config.kinds)).split()
-    return [name for name in FLAGS if name in own or name not in special]
+@contextmanager
+def blamed_on(what: object) -> Iterator[None]:
+    """Turn any error in the block into one line, which says that we cannot use this, and why."""
+    try:
+        yield
+    except Exception as error:
+        reason = f"it has no {error}" if isinstance(error, KeyError) else str(error)
+        one_line = " ".join(reason.split())
+        raise UserError(f"cannot use {what}: {one_line[:300]}") from error
 
 
-def configure(algo: Any, env: Game, given: dict, own_network: bool = False) -> Config:
-    """The config of a new run, but for what random play will show."""
-    if algo not in AGENTS:
-        raise UserError(f"choose an agent with --algo: {', '.join(AGENTS)}.")
-    with reading("--env-arg, which takes only numbers, words and lists"):
-        ast.literal_eval(repr(given.get("env_args")))
-    facts: dict = dict(algo=algo, env=name_of(env), own_network=own_network, split=not own_network)
-    asked = checked(given | facts)
-    given = {name: getattr(asked, name) for name in given}  # as values, where they were text
-    raw = raw_env(env, asked)
-    facts["kinds"] = [name for name, kind in KINDS.items() if kind.matches(raw)]
-    facts["goal"] = registered_goal(raw)
-    close_game(raw)
-    config = checked(preset(algo, facts["kinds"], given) | given | facts)
-    if foreign := given.keys() - settings_for(config):
-        raise UserError(f"{algo} on {config.env} has no setting {flag(min(foreign))}.")
-    with closing(prepare(env, config.changed(masks=False))) as prepared:
-        return observer(prepared).config.changed(masks=config.masks)
+class FileInUse(UserError):
+    """Windows will not replace a file that another program has open."""
 
 
-def check_request(config: Config) -> None:
-    """Refuse what cannot work, or cannot fit into this computer."""
-    inputs = math.prod(config.obs_shape)
-    outputs = sum(config.choices)
-    copies = config.copies * config.actors
-    needed = 0  # bytes
-    if issubclass(AGENTS[config.algo].network, QNetwork):
-        if not config.discrete:
-            raise UserError(f"{config.algo} cannot choose continuous actions. Use --algo ppo.")
-        if config.warmup >= (config.steps or math.inf):
-            raise UserError(f"--warmup {config.warmup} leaves none of the --steps for learning.")
-        rollout = config.rollout if "rollout" in settings_for(config) else 1
-        if config.replay_size < (least := 2 * copies * (config.stack + rollout)):
-            raise UserError(f"--replay-size must be {least} or more, with so many --copies.")
-        outputs = math.prod(config.choices) * max(config.bins, 1)
-        frame_bytes = inputs // config.stack * np.dtype(config.dtype).itemsize
-        needed = config.replay_size * (frame_bytes + 50)
-    batch = max(config.batch_size, copies * config.rollout)
-    needed += (inputs + config.hidden + outputs) * (32 * config.hidden + 16 * batch)
-    if needed > psutil.virtual_memory().total:
-        raise UserError(
-            f"with {inputs:,} inputs and {outputs:,} outputs, this needs {needed / 1e9:,.0f} GB of "
-            "memory. Lower --replay-size, --hidden, --copies or --resize, split a large Discrete "
-            "into a MultiDiscrete, or use --algo ppo."
-        )
-    if config.real_time and (config.render or (config.one_instance and copies > 1)):
-        raise UserError("a desktop game cannot wait for --render, and one window is one copy.")
+@contextmanager
+def unless_in_use() -> Iterator[None]:
+    """A file that is in use is no reason to stop training. A later save writes it again."""
+    try:
+        yield
+    except FileInUse as error:
+        warn(f"rlgames: {error}")
 
 
-def is_small(config: Config) -> bool:
-    """Handing its work to a GPU, or to several threads, would take longer than doing it."""
-    return config.encoder == "dense" and (math.prod(config.frame_shape) < 4000 or config.real_time)
+def write(path: Path, data: bytes | Callable) -> None:
+    """`data` is the bytes, or a function that writes them to an open file."""
+    draft = path.with_name(f".{path.name}.part")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.unlink(missing_ok=True)  # it may be a link
+        with open(draft, "xb") as file:
+            if callable(data):
+                data(file)
+            else:
+                file.write(data)
+            file.flush()
+            os.fsync(file)  # or after a power cut, the renamed file might be empty
+        for _ in range(20):  # a virus scanner, or `eval`, soon lets go
+            with suppress(PermissionError):
+                draft.replace(path)
+                return
+            time.sleep(0.1)
+    except (OSError, RuntimeError) as error:  # torch.save calls a full disk a RuntimeError
+        raise UserError(f"cannot write {path}: {error.__context__ or error}") from error
+    raise FileInUse(f"cannot replace {path}, which is in use. Its new version is {draft.name}.")
 
 
-def thread_count(config: Config) -> int:
-    """Torch's threads leave a core to each process that plays while the agent learns."""
-    players = AGENTS[config.algo].players(config)
-    return 1 if is_small(config) else max(1, torch.get_num_threads() - players)
+def write_config(folder: Path, config: Config) -> None:
+    # JSON has no infinity, as in --stop-at inf. This round trip turns it into the text "Infinity".
+    values = json.loads(json.dumps(config.model_dump()), parse_constant=str)
+    write(folder / "config.json", json.dumps(values, indent=2).encode())
 
 
-def usable_gpus() -> list[str]:
-    """CUDA's. A card may be too old for torch's build, and so may its driver."""
-    if not torch.cuda.is_available():
-        return []
-    oldest = min(map(int, re.findall(r"sm_(\d+)", str(torch.cuda.get_arch_list()))), default=0)
-    cards = range(torch.cuda.device_count())
-    return [f"cuda:{i}" for i in cards if torch.cuda.get_device_capability(i) >= divmod(oldest, 10)]
+def read_config(folder: Path) -> Config:
+    path = folder / "config.json"
+    with blamed_on(path):
+        return migrate({"config": json.loads(path.read_bytes())})["config"]
 
 
-def pick_device(config: Config) -> str:
-    if AGENTS[config.algo].shares_weights:
-        return "cpu"
-    if config.device == "cpu" or (config.device == "auto" and is_small(config)):
-        return "cpu"
-    gpus = usable_gpus()
-    if gpus and config.device in ("auto", "cuda"):
-        return gpus[0]
-    if config.device == "auto":  # a Mac's GPU is taken only if it is asked for
-        return "cpu"
-    found = ["cpu", *gpus, "mps"] if torch.backends.mps.is_available() else ["cpu", *gpus]
-    if config.device not in found:
-        raise UserError(f"torch cannot use {config.device} here. Use --device {' or '.join(found)}")
-    if config.device == "mps" and config.dtype == "float64":
-        raise UserError("this game's numbers need float64, which mps lacks. Use --device cpu.")
-    return config.device
+def read_checkpoint(run: str | Path) -> dict:
+    """A .pt file. A run's folder stands for its best.pt."""
+    path = Path(run).expanduser()
+    if path.is_dir():
+        path /= "best.pt"
+        if not path.exists():
+            raise UserError(f"{run} has no best.pt. Name one run of train, such as one seed's.")
+    if path.is_file() and not zipfile.is_zipfile(path):
+        raise UserError(f"{path} is no checkpoint, or is damaged. Name the folder of a run.")
+    with blamed_on(path), zipfile.ZipFile(path) as archive:
+        if archive.testzip():  # torch stores checksums, but does not look at them
+            raise ValueError("its checksum is wrong")
+        # weights_only runs no code. mmap leaves it on the disk, or a replay would be here twice.
+        saved = torch.load(path, "cpu", weights_only=True, mmap=True)
+        if "config" not in saved:
+            raise ValueError("train did not write it. A script scores its networks with --load.")
+        return migrate(saved)
 
 
-def first_policy(game: Game, config: Config, own: Callable | None) -> Policy:
-    """An agent's before its first step. Its config has the facts that random play has shown."""
-    with seeded(config.seed):
-        config, reward_unit, seen = try_out(game, config)
-        pick_device(config)  # which may refuse the numbers that random play has shown
-        network = build_network(config, own, seen)
-    if config.init_from:
-        shapes = {name: weight.shape for name, weight in network.named_parameters()}
-        weights = read_checkpoint(config.init_from)["weights"]
-        fitting = {name: w for name, w in weights.items() if shapes.get(name) == w.shape}
-        network.load_state_dict(fitting, strict=False)
-        warn(f"{len(fitting)} of {len(shapes)} tensors of weights come from {config.init_from}.")
-    if not np.isfinite(np.append(config.low, config.high)).all():
-        warn("An action with no bound is explored in units of 1. For another size, bound it.")
-    return Policy(network, reward_unit)
+def refuse_links(folder: Path) -> None:
+    for path in *folder.glob("*"), *folder.glob("*/*"):
+        leads_out = not path.resolve().is_relative_to(folder.resolve())
+        is_hard_link = path.name == ".lock" and path.lstat().st_nlink > 1  # it is opened in place
+        if leads_out or is_hard_link:
+            raise UserError(f"{path} is a link that may lead out of the run. Remove it.")
 
 
-def new_state(network: Network) -> State:
-    config = network.config
-    has_batch_norm = any(name.endswith("running_mean") for name, _ in network.named_buffers())
-    if has_batch_norm and AGENTS[config.algo].shares_weights:
-        raise UserError("workers cannot share BatchNorm's means. Use LayerNorm.")
-    network.train().to(config.device_used)
-    # On a CPU, convolutions are faster with their numbers in another order. But `view` refuses it.
-    if config.device_used == "cpu" and not config.own_network:
-        network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return ReplayState(network) if isinstance(network, QNetwork) else State(network)
+def lock_folder(folder: Path) -> filelock.AcquireReturnProxy:
+    """For a `with` block, in which no other process may train here. If we are killed, the system
+    lifts the lock."""
+    refuse_links(folder)
+    with blamed_on(folder), suppress(filelock.Timeout):
+        return filelock.FileLock(folder / ".lock", timeout=0).acquire()
+    raise UserError(f"another process is training in {folder}. Stop it, or wait.")
+
+
+def is_locked(folder: Path) -> bool:
+    try:
+        with filelock.FileLock(folder / ".lock", timeout=0):
+            return False
+    except filelock.Timeout:
+        return True
 
 
 def saved_state(state: State) -> dict:
@@ -4570,341 +5507,770 @@ def restore_state(state: State, saved: dict) -> None:
         replay.priorities.set(one_of_each_group, replay.priorities.leaves[one_of_each_group])
 
 
-# == Evaluation ===================================================================================
+# == Older runs ===================================================================================
 #
-# Training scores mix old policies with new ones, and with exploration. A fair score comes from one
-# policy on fresh episodes. The mean of n scores is off by about a *standard error*: their standard
-# deviation / √n.
+# A run that took hours must still open after an upgrade. Each release's files have a *format*, and
+# `migrate` takes them from one format to the next as they are read.
+
+
+def migrate(saved: dict) -> dict:
+    """Turn a checkpoint of any release, or just its {"config": ...}, into one of today's."""
+    algo = saved["config"]["algo"]
+    if saved["config"]["format"] > 3 or algo not in AGENTS:
+        raise ValueError(f"this rlgames lacks its agent, {algo}, or its format. Upgrade.")
+    if saved["config"]["format"] == 1:
+        saved = from_format_1(saved)
+    if saved["config"]["format"] == 2:
+        saved = from_format_2(saved)
+    return saved | {"config": checked(saved["config"])}
+
+
+def config_from_format_1(old: dict) -> dict:
+    """That format stored only the flags, so the other facts come from the presets of its kind."""
+    kinds = [old["kind"]]
+    if old["kind"] in ("atari", "mario", "desktop"):
+        kinds.insert(0, "pixels")
+    defaults = preset(old["algo"], kinds, {"shaping": old["shaping"]})
+    config = {name: value for name, value in defaults.items() if name in old or name not in FLAGS}
+    config |= dict(masks=False, split=False, soft_clip=False)  # unless it stored them below
+    for name, value in old.items():
+        if name in Config.model_fields and value not in (None, [], ()):
+            config[name] = value
+    config |= dict(format=2, rules=1, kinds=kinds, code=str(old.get("code")))
+    if old["minutes"]:  # then even None, for no limit, was meant
+        config["steps"] = old["steps"]
+    if "reward_unit" in old:  # which was measured
+        config["reward_scale"] = None
+    if config.get("env_args", {}).get("obs_type") == "ram":  # which had no frame skip
+        config["env_args"].setdefault("frameskip", 1)
+
+    stored = old["spaces"]
+    first, *rest = stored["observation"]  # of a whole stack
+    frame = stored.get("packed", {"shape": [first // old["stack"], *rest], "numbers": 0})
+    choices = np.array(stored["action"])
+    no_bounds = [np.zeros_like(choices), np.zeros_like(choices)]
+    low, high = np.array(stored.get("bounds", no_bounds), stored.get("dtype"))
+    config |= dict(shown=frame["shape"], numbers=frame["numbers"], choices=choices.ravel().tolist())
+    return config | dict(low=low.tolist(), high=high.tolist())
+
+
+def with_lstm_cell(tree: Any) -> Any:
+    """In format 1, RBI had another class of LSTM, and another word for its hidden state."""
+    if not isinstance(tree, dict):
+        return tree
+    renamed = {}
+    for name, branch in tree.items():
+        if name.startswith("lstm"):
+            name = name.removesuffix("_l0")
+        renamed["hidden" if name == "memory" else name] = with_lstm_cell(branch)
+    return renamed
+
+
+def from_format_1(saved: dict) -> dict:
+    old = saved["config"]
+    saved = with_lstm_cell(saved)
+    return saved | dict(config=config_from_format_1(old), reward_unit=old.get("reward_unit", 1))
+
+
+def from_format_2(saved: dict) -> dict:
+    config = saved["config"] | {"format": 3}
+    config["frame_shape"] = config.pop("shown")
+    config["first_format"] = config.pop("rules")
+    if config.get("slow"):  # its random play had too few episodes
+        config["random_score"] = None
+    if replay := saved.get("state", {}).get("replay"):  # it had columns that nothing read
+        columns = replay["columns"].items()
+        replay["columns"] = {name: c for name, c in columns if c.numel() and name != "time"}
+        replay["highest"] = replay.get("highest") or 1.0
+    return saved | {"config": config}
+
+
+# == Starting a run ===============================================================================
 #
-# Now and then in training we take a quick *look* at the policy: a few episodes. Of many looks, some
-# are bound to be lucky, so a look alone decides nothing:
+# A slip in a flag should cost a second, and not leave half a run behind. So a new run is worked out
+# in full before anything is written. Its config comes from three sources: the presets for its agent
+# and its kinds of game, the user's flags, and what random play shows.
+
+
+def train(
+    algo: str | None = None,
+    env: Game | None = None,
+    *,
+    out: str | Path | None = None,
+    resume: str | Path | None = None,
+    network: Callable | None = None,
+    seeds: Sequence[int] | Array | int | None = None,
+    **settings: object,
+) -> Path:
+    """Train an agent, and return the folder of its run. Every flag of `train` is a keyword.
+
+    `env` is a Gymnasium id (CartPole-v1 by default), any other name that --env takes, or a function
+    that makes the game, and `env_args` is a dict of its arguments. `network` takes an observation's
+    shape and returns your own encoder: a torch Module from a float batch to (batch, features).
+    With `seeds`, the folder holds one run for each.
+    """
+    given = {name: value for name, value in settings.items() if value is not None}
+    all_seeds = np.ravel(seeds).tolist() if isinstance(seeds, Array | int) else list(seeds or [])
+    if resume and (all_seeds or out not in (None, resume)):
+        raise UserError("a resumed run keeps its --out and its --seeds. Leave them out.")
+    if all_seeds and "seed" in given:
+        raise UserError("give --seed or --seeds, but not both.")
+    if resume:
+        folder = Path(resume).expanduser()
+        config = resume_run(folder, env, network, given | ({"algo": algo} if algo else {}))
+    else:
+        folder, config = start_run(algo, env or "CartPole-v1", network, given, out, all_seeds)
+    if not (callable(env) or network):  # which a command line cannot name
+        say(f"Next: {command_line(config, 'eval' if seed_folders(folder) else 'watch', folder)}")
+    return folder
+
+
+RECORDS = "config.json", "metrics.csv", "episodes.csv", "*.pt", "seed-*/*"  # any shows a run
+
+
+def start_run(
+    algo: str | None,
+    env: Game,
+    own_encoder: Callable | None,
+    given: dict,
+    out: str | Path | None,
+    seeds: list[int],
+) -> tuple[Path, Config]:
+    began = time.time()
+    game = registered(env)
+    config = configure(algo, env, given, own_network=bool(own_encoder))
+    check_request(config)
+    versions = {library.__name__: str(library.__version__) for library in (torch, gym, np)}
+    versions |= dict(rlgames=__version__, python=sys.version)
+    config = config.changed(
+        code=code_hash(env, config), versions=versions, device_used=pick_device(config)
+    )
+    each_seed = [checked(dict(config) | {"seed": seed}) for seed in seeds]
+    policy = first_policy(game, config, own_encoder)  # with seeds, only to meet any fault now
+
+    folder = Path(out).expanduser() if out else new_folder(config)
+    with lock_folder(folder) as lock:
+        if any(file for pattern in RECORDS for file in folder.glob(pattern)):
+            raise UserError(f"{folder} already holds a run. Use another --out, or --resume.")
+        if seeds:
+            configs = {folder / f"seed-{each.seed}": each for each in each_seed}
+            train_seeds(configs, game, own_encoder, lock)
+        else:
+            train_alone(Run(folder, game, policy, began))
+    return folder, config
+
+
+def flag(name: object) -> str:
+    return "--env-arg" if name == "env_args" else f"--{name}".replace("_", "-")
+
+
+def checked(values: dict) -> Config:
+    """The config of these values. pydantic's first complaint about them becomes one line."""
+    try:
+        return Config(**values)
+    except ValidationError as error:
+        slip = error.errors()[0]
+        value = str(slip["input"])[:80]
+        raise UserError(f"{flag(slip['loc'][0])} {value}: {slip['msg']}.") from None
+
+
+def settings_for(config: Config) -> list[str]:
+    """The settings that apply to a run: all but those of other agents and other kinds of game."""
+
+    def names_in_rows(rows: list) -> set[str]:
+        return {name for row in rows for name in row.settings.split()}
+
+    special = names_in_rows([*AGENTS.values(), *KINDS.values()])
+    ours = names_in_rows([AGENTS[config.algo], *(KINDS[kind] for kind in config.kinds)])
+    return [name for name in FLAGS if name in ours or name not in special]
+
+
+def registered_goal(raw: gym.Env) -> float | None:
+    """The game's threshold, unless a wrapper may have changed its rewards."""
+    for wrapper in find_layers(raw, gym.Wrapper):
+        is_gymnasiums = type(wrapper).step.__module__.startswith("gymnasium")
+        if isinstance(wrapper, gym.RewardWrapper) or not is_gymnasiums:
+            return None
+    return getattr(raw.unwrapped.spec, "reward_threshold", None)
+
+
+def configure(algo: str | None, env: Game, given: dict, own_network: bool = False) -> Config:
+    """The config of a new run, but for what random play will show."""
+    if algo is None or algo not in AGENTS:
+        raise UserError(f"choose an agent with --algo: {', '.join(AGENTS)}.")
+    with blamed_on("--env-arg, which takes only numbers, words and lists"):
+        ast.literal_eval(repr(given.get("env_args")))  # nothing else could be saved as data
+    facts: dict = dict(algo=algo, env=name_of(env), own_network=own_network, split=not own_network)
+    asked = checked(given | facts)  # with no presets yet, but enough to make the game
+    given = {name: getattr(asked, name) for name in given}  # as values, where they were text
+
+    raw = raw_env(env, asked)
+    facts["kinds"] = [name for name, kind in KINDS.items() if kind.matches(raw)]
+    facts["goal"] = registered_goal(raw)
+    CloseAlone(raw).close()
+
+    config = checked(preset(algo, facts["kinds"], given) | given | facts)  # the later ones win
+    if foreign := given.keys() - settings_for(config):
+        raise UserError(f"{algo} on {config.env} has no setting {flag(min(foreign))}.")
+    return described(env, config)
+
+
+def check_request(config: Config) -> None:
+    """Refuse what cannot work, or cannot fit into this computer."""
+    inputs = math.prod(config.obs_shape)
+    outputs = sum(config.choices)
+    copies = config.copies * config.actors
+    replay_bytes = 0
+    if issubclass(AGENTS[config.algo].network, QNetwork):
+        if not config.discrete:
+            raise UserError(f"{config.algo} cannot choose continuous actions. Use --algo ppo.")
+        if config.warmup >= (config.steps or math.inf):
+            raise UserError(f"--warmup {config.warmup} leaves none of the --steps for learning.")
+        # Each copy's latest stack must outlast the rows that are written before it acts again.
+        rollout = config.rollout if "rollout" in settings_for(config) else 1
+        least = 2 * copies * (config.stack + rollout)
+        if config.replay_size < least:
+            raise UserError(f"--replay-size must be {least} or more, with so many --copies.")
+        outputs = config.n_actions * max(config.bins, 1)
+        frame_bytes = math.prod(config.packed_shape) * np.dtype(config.dtype).itemsize
+        replay_bytes = config.replay_size * (frame_bytes + 50)  # the other columns take about 50
+
+    # Roughly: a weight takes 32 bytes with its gradient, moments and copies, and an activation 16.
+    units = inputs + config.hidden + outputs
+    batch = max(config.batch_size, copies * config.rollout)
+    needed = replay_bytes + 32 * units * config.hidden + 16 * units * batch
+    if needed > psutil.virtual_memory().total:
+        raise UserError(
+            f"with {inputs:,} inputs and {outputs:,} outputs, this needs {needed / 1e9:,.0f} GB of "
+            "memory. Lower --replay-size, --hidden, --copies or --resize, split a large Discrete "
+            "into a MultiDiscrete, or use --algo ppo."
+        )
+
+
+def first_policy(game: Game, config: Config, own_encoder: Callable | None) -> Policy:
+    """An agent's before its first step. Its config has the facts that random play has shown."""
+    with seeded(config.seed):
+        config, reward_unit, seen = try_out(game, config)
+        pick_device(config)  # again, as it may refuse the dtype that random play has asked for
+        network = build_network(config, own_encoder, seen)
+    if config.init_from:
+        shapes = {name: weight.shape for name, weight in network.named_parameters()}
+        weights = read_checkpoint(config.init_from)["weights"]
+        fitting = {name: w for name, w in weights.items() if shapes.get(name) == w.shape}
+        network.load_state_dict(fitting, strict=False)
+        warn(f"{len(fitting)} of {len(shapes)} tensors of weights come from {config.init_from}.")
+    if not np.isfinite(np.append(config.low, config.high)).all():
+        warn("An action with no bound is explored in units of 1. For another size, bound it.")
+    return Policy(network, reward_unit)
+
+
+def new_state(network: Network) -> State:
+    config = network.config
+    has_batch_norm = any(name.endswith("running_mean") for name, _ in network.named_buffers())
+    if has_batch_norm and AGENTS[config.algo].shares_weights:
+        raise UserError("workers cannot share BatchNorm's means. Use LayerNorm.")
+    network.train().to(config.device_used)
+    # On a CPU, convolutions are faster with their numbers in another order. But `view` refuses it.
+    if config.device_used == "cpu" and not config.own_network:
+        network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return ReplayState(network) if isinstance(network, QNetwork) else State(network)
+
+
+def new_folder(config: Config) -> Path:
+    """A folder under runs/ that is ours alone, even if other runs start at the same moment."""
+    last_word = re.split(r"[:/\\]", config.env)[-1]
+    game = re.sub(r"\W+", "-", last_word)
+    number = 1
+    while True:
+        folder = Path("runs", f"{game}-{config.algo}-{number}")
+        with blamed_on(folder), suppress(FileExistsError):
+            folder.mkdir(parents=True)  # which only one process can do
+            return folder
+        number += 1
+
+
+def command_line(config: Config, *words: object) -> str:
+    """A command for a run, the way that this user starts the program."""
+    as_script = Path(sys.argv[0]).name == Path(__file__).name
+    line = ["python", sys.argv[0]] if as_script else ["rlgames"]
+    line += map(str, words)
+    if not is_trusted(config):
+        line += ["--env", config.env]
+    return subprocess.list2cmdline(line) if os.name == "nt" else shlex.join(line)
+
+
+def progress_bar(heading: str, total: int) -> tqdm:
+    warn(heading)
+    layout = "{percentage:3.0f}%|{bar}| {elapsed}{postfix}"
+    pause = 0.2 if sys.stderr.isatty() else 2
+    return tqdm(total=total, bar_format=layout, mininterval=pause, miniters=0)
+
+
+def train_alone(run: Run) -> None:
+    """One run, in this process."""
+    config = run.config
+    if run.state.steps >= (config.steps or math.inf):
+        warn(f"This run has had its {config.steps:,} steps. To train on, raise --steps, the total.")
+    heading = f"Training {config.algo} on {config.env} ({config.kinds[-1]}), "
+    with progress_bar(f"{heading}on device {config.device_used}, in {run.folder}", 1) as bar:
+
+        def show_progress(spent: float) -> None:
+            was_drawn = bar.update(min(spent, 1) - bar.n)
+            if was_drawn:  # which is only a few times a second
+                bar.set_postfix({"step": f"{run.state.steps:,}"} | means_of(run.metrics.latest))
+
+        words = train_run(run, show_progress, run.folder)
+    say(words)
+
+
+# == Devices and threads ==========================================================================
 #
-# - The best policy so far, best.pt, is replaced only by one that has beaten it in a fair *match*.
-# - A look that reaches the goal only earns a long *test*. To solve the game, that test must clear
-#   the goal by three standard errors.
-
-SURE = 3  # standard errors: chance seldom gives a lead so large
+# A GPU, or several threads, pay only for a large network. For a small one, to hand the work over
+# takes longer than to do it, and CartPole would train several times more slowly.
 
 
-class Counts(NamedTuple):
-    """How many episodes evaluation plays."""
-
-    copies: int  # side by side
-    look: int
-    fair: int  # for a run's closing score, and for the best policy's after a resume
-    match: int  # at least, for each side of a match that stays close
-    test: int  # at least, to solve a game
-    most: int  # of a test
-    match_steps: int  # a close match of short episodes goes on until each side has so many steps
+def is_small(config: Config) -> bool:
+    return config.encoder == "dense" and math.prod(config.frame_shape) < 4000
 
 
-USUAL_COUNTS = Counts(copies=20, look=5, fair=20, match=10, test=40, most=160, match_steps=3000)
-SLOW_COUNTS = Counts(copies=4, look=4, fair=8, match=8, test=20, most=20, match_steps=0)
-
-
-def counts_for(make_env: Callable, config: Config) -> Counts:
-    counts = SLOW_COUNTS if config.slow else USUAL_COUNTS
-    if config.one_instance:
-        counts = counts._replace(copies=1)
-    if config.slow:
-        return counts
-    with seeded(), make_env() as env:
-        if repeats(env):
-            return counts
-    # Each new copy might begin at the first level. So one plays on, and a look sees more levels.
-    return counts._replace(copies=1, look=counts.fair, match=counts.fair)
-
-
-@dataclass
-class Player:
-    """A policy, and the episodes by which it is judged."""
-
-    policy: Policy
-    episodes: list[Episode]
-
-    @property
-    def steps(self) -> int:
-        return sum(episode.length for episode in self.episodes)
-
-
-class Evaluator:
-    """Has environments of its own, in which a policy plays and learns nothing."""
-
-    def __init__(self, game: Game, config: Config) -> None:
-        make = partial(prepare, game, config, training=True)
-        self.counts = counts_for(make, config)
-        processes = config.processes or config.one_instance
-        self.envs = Envs(make, config, math.inf, self.counts.copies, processes, one_episode=True)
-        self.deadline = math.inf  # at this time, the episodes that are under way are cut
-        self.steps = 0  # that it has played
-
-    def has_time(self) -> bool:
-        return time.time() < self.deadline
-
-    def play_round(self, policy: Policy, count: int) -> Iterator[Episode]:
-        """One episode in each environment. To take the first few to end would favour short ones."""
-        envs = self.envs
-        obs = envs.reset(count)
-        policy.reset(envs.seeds)
-        predicted = policy.values(obs)
-        returns = np.zeros(len(obs))  # so far, and discounted
-        discounts = np.ones(len(obs))  # of the next reward
-        while envs.playing.any():
-            step = envs.step(policy.act(obs))
-            obs = step.next_obs
-            returns += discounts * step.reward
-            discounts *= envs.config.gamma * ~step.terminated
-            ended = dict(zip(step.done.nonzero()[0].tolist(), step.episodes))
-            if not self.has_time():
-                ended |= self.cut_short()
-            # A value does not stop at a time-out, so the return beside it may not either.
-            if any(discounts[i] for i in ended):
-                real_returns = returns + discounts * np.nan_to_num(policy.values(obs))
-            else:
-                real_returns = returns
-            for i, episode in ended.items():
-                self.steps += episode.length
-                yield episode._replace(
-                    seed=envs.seeds[i], value=predicted[i], real_return=real_returns[i]
-                )
-
-    def cut_short(self) -> dict[int, Episode]:
-        """End the episodes that are under way, and return each by its copy's number."""
-        episodes = self.envs.vector.call("cut_short")
-        self.envs.playing = np.zeros_like(self.envs.playing)
-        return {i: episode for i, episode in enumerate(episodes) if episode}
-
-    def play(self, player: Player, count: int) -> None:
-        """Add so many episodes to the player's, or fewer if time runs out."""
-        wanted = len(player.episodes) + count
-        while len(player.episodes) < wanted and self.has_time():
-            episodes = list(self.play_round(player.policy, wanted - len(player.episodes)))
-            # A round that the clock has cut scores too low, so it counts only for want of another.
-            if not (player.episodes and any(episode.out_of_time for episode in episodes)):
-                player.episodes += episodes
+def thread_count(config: Config) -> int:
+    """Torch's threads leave a core to each process that plays while the agent learns."""
+    players = AGENTS[config.algo].players(config)
+    return 1 if is_small(config) else max(1, torch.get_num_threads() - players)
 
 
 @contextmanager
-def evaluating(game: Game, config: Config) -> Iterator[Evaluator]:
-    """Meanwhile, torch has the threads that suit the run."""
-    with ExitStack() as stack:
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(thread_count(config))
-        evaluator = Evaluator(game, config)
-        stack.callback(evaluator.envs.close)
-        yield evaluator
+def torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
-def means_of(episodes: Any) -> dict[str, float]:
-    """Of the score, and of each detail."""
-    rows = [{"score": episode.score} | episode.details for episode in episodes]
-    return {name: float(np.mean([row[name] for row in rows])) for name in rows[0]} if rows else {}
+def usable_gpus() -> list[str]:
+    """CUDA's. A card may be too old for torch's build, and so may its driver."""
+    if not torch.cuda.is_available():
+        return []
+    # A build lists the cards that it is for: sm_75 means those of capability 7.5.
+    built_for = [re.match(r"sm_(\d+)(\d)", name) for name in torch.cuda.get_arch_list()]
+    oldest = min([(int(match[1]), int(match[2])) for match in built_for if match], default=(0, 0))
+    cards = range(torch.cuda.device_count())
+    return [f"cuda:{i}" for i in cards if torch.cuda.get_device_capability(i) >= oldest]
 
 
-def standard_error(episodes: list[Episode]) -> float:
-    scores = [episode.score for episode in episodes]
-    return statistics.stdev(scores) / len(scores) ** 0.5 if len(scores) > 1 else math.nan
+def pick_device(config: Config) -> str:
+    if AGENTS[config.algo].shares_weights:  # which must then be in main memory
+        return "cpu"
+    if config.device == "cpu" or (config.device == "auto" and is_small(config)):
+        return "cpu"
+    gpus = usable_gpus()
+    if gpus and config.device in ("auto", "cuda"):
+        return gpus[0]
+    if config.device == "auto":  # a Mac's GPU is taken only if it is asked for
+        return "cpu"
+    found = ["cpu", *gpus, "mps"] if torch.backends.mps.is_available() else ["cpu", *gpus]
+    if config.device not in found:
+        raise UserError(f"torch cannot use {config.device} here. Use --device {' or '.join(found)}")
+    if config.device == "mps" and config.dtype == "float64":
+        raise UserError("this game's numbers need float64, which mps lacks. Use --device cpu.")
+    return config.device
 
 
-def rank(episodes: list[Episode]) -> tuple[float, float]:
-    """A higher rank is better. In Mario, the share of episodes that reach the flag counts first."""
-    means = means_of(episodes)
-    return means.get("completed", 0), means.get("score", -math.inf)
+# == Resuming =====================================================================================
+#
+# A run goes on from last.pt, which has all that the agent had learned, with its replay. It may get
+# a new budget, but no new settings: its curves would then show two experiments as one.
+#
+# For the same reason a run keeps a *hash* of its code, and of its game's. Students edit both
+# between runs, and `plot` must not average the runs from before an edit with those after it.
 
 
-def in_words(episodes: list[Episode], which: str = "fresh") -> str:
-    means = means_of(episodes)
-    text = f"scored {means.pop('score'):.5g} ± {standard_error(episodes):.4g} (standard error) "
-    text += f"over {len(episodes)} {which} episodes"
-    text += "".join(f", {name} {mean:.3g}" for name, mean in means.items())
-    if late := sum(episode.out_of_time for episode in episodes):
-        text += f"; time ran out, and cut {late} of them short"
-    if cut := sum(episode.cut for episode in episodes) - late:
-        text += f"; our cap cut {cut} of them short (see --episode-cap and --idle-cap)"
-    return text
+def resume_run(folder: Path, env: Game | None, own_encoder: Callable | None, given: dict) -> Config:
+    """The folder is of one run, or holds one for each of several seeds."""
+    began = time.time()
+    has_seeds = bool(seed_folders(folder))
+    configs = {}  # by folder
+    for path in seed_folders(folder) if has_seeds else [folder]:
+        game, config = resumed_config(path, env, given)
+        if not (has_seeds and config.finished):  # a finished seed is left as it is
+            config = config.changed(code=code_after_resume(path, game, config))
+        configs[path] = config
+    with lock_folder(folder) as lock:
+        if has_seeds:
+            train_seeds(configs, game, own_encoder, lock)
+        else:
+            train_alone(open_run(folder, game, configs[folder], own_encoder, began))
+    return config
 
 
-def clears(episodes: list[Episode], goal: float | None, errors: float) -> bool:
-    """Whether their mean is at the goal, by so many standard errors.
-
-    An episode that we cut might have lost its score again, unless it had only been gaining.
-    """
-    if goal is None or not episodes or any(e.cut and not e.gaining for e in episodes):
-        return False
-    margin = errors * standard_error(episodes) if errors else 0
-    return means_of(episodes)["score"] - margin >= goal
-
-
-def passes_test(evaluator: Evaluator, player: Player, goal: float | None) -> bool:
-    """The long test. Its episodes double for as long as they may yet clear the goal."""
-    counts = evaluator.counts
-    earlier = len(player.episodes)  # those earned it the test, perhaps by luck, so they are no part
-    evaluator.play(player, 20)
-    while True:
-        test = player.episodes[earlier:]
-        if len(test) >= counts.test and clears(test, goal, SURE):
-            return True
-        if len(test) >= counts.most or not clears(test, goal, 1) or not evaluator.has_time():
-            return False
-        evaluator.play(player, len(test))
-
-
-def is_close(one: Player, other: Player) -> bool:
-    """Whether chance may explain the difference between their mean scores."""
-    scores = [[episode.score for episode in player.episodes] for player in (one, other)]
-    spread = max(map(np.std, scores))  # a few equal scores do not show that a policy is steady
-    error = spread * math.sqrt(1 / len(one.episodes) + 1 / len(other.episodes))
-    return abs(np.mean(scores[0]) - np.mean(scores[1])) <= SURE * error
+def resumed_config(folder: Path, env: Game | None, given: dict) -> tuple[Game, Config]:
+    """The game and the config with which a stored run goes on."""
+    stored = read_config(folder)
+    for records in folder / "metrics.csv", folder / "episodes.csv":
+        if records.exists() and not (folder / "last.pt").exists():
+            raise UserError(
+                f"{folder} has no last.pt, so it cannot go on from where its {records.name} ends. "
+                "Put that file back, or train anew with another --out."
+            )
+    if (folder / "best.pt").exists():  # which keeps a tuple as such, where JSON makes a list of it
+        stored = stored.changed(env_args=read_checkpoint(folder)["config"].env_args)
+    if "steps" in given or "minutes" in given:  # a new budget takes the place of the whole old one
+        given = dict(steps=None, minutes=None) | given
+    config = checked(dict(stored) | given)
+    for name in given:
+        may_change = name in RunSettings.model_fields
+        if not may_change and getattr(config, name) != getattr(stored, name):
+            raise UserError(f"a resumed run keeps its {flag(name)}. Leave it out, or start anew.")
+    game, config = game_of(config, env)
+    has_more_to_do = "steps" in given or "stop_at" in given
+    finished = config.finished and not has_more_to_do
+    return game, config.changed(finished=finished, device_used=pick_device(config))
 
 
-def beats(evaluator: Evaluator, challenger: Player, best: Player) -> bool:
-    """The match. A challenger must lead clearly, or keep its lead until both have played enough."""
-    counts = evaluator.counts
-    # Where the clock has cut an episode, the best may be better than it looks, and a challenger
-    # that is ever fined may be worse.
-    if not best.episodes or any(episode.out_of_time for episode in best.episodes):
-        return False
-    if any(episode.out_of_time and not episode.gaining for episode in challenger.episodes):
-        return False
+def open_run(
+    folder: Path, game: Game, config: Config, own_encoder: Callable | None, began: float
+) -> Run:
+    last = folder / "last.pt"
+    best = folder / "best.pt"
+    if not (last.exists() or best.exists()):  # a seed that has not had its turn
+        return Run(folder, game, first_policy(game, config, own_encoder), began)
+    policy = load(last if last.exists() else best, network=own_encoder)  # people share best.pt
+    policy.config = config  # with its new budget and device
+    policy.network.config = config
+    run = Run(folder, game, policy, began)
+    if last.exists():
+        saved = read_checkpoint(last)
+        with blamed_on(last):
+            restore_state(run.state, saved["state"])
+            run.metrics.restore(run.state.steps, saved["progress"])
+    record = read_checkpoint(best)["best"] if best.exists() else {}
+    if record.get("episodes"):  # it was judged
+        run.judge.restore_best(load(best, network=own_encoder), record)
+        run.saved_best = run.judge.best
+    return run
 
-    def leads() -> bool:
-        return rank(challenger.episodes) > rank(best.episodes)
 
-    def has_played_enough(player: Player) -> bool:
-        count = len(player.episodes)
-        return count >= counts.most or (
-            count >= counts.match and player.steps >= counts.match_steps
-        )
+SOURCE = Path(__file__).read_bytes()  # as it was when it was imported
 
-    if is_close(challenger, best) and not leads():  # the best plays on, so that its luck wears off
-        evaluator.play(best, counts.look)
-    while leads() and is_close(challenger, best) and evaluator.has_time():
-        player = min(best, challenger, key=lambda player: len(player.episodes))
-        if has_played_enough(player):
-            break
-        evaluator.play(player, len(player.episodes))
-    return leads()
+
+def imported_names(path: Path) -> Iterator[str]:
+    """The dotted name of all that a Python file imports."""
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            package = f"{node.module}." if node.module else ""  # which is None in `from . import`
+            yield from (package + alias.name for alias in node.names)
+
+
+def with_own_imports(path: Path) -> list[Path]:
+    """A Python file, those that it imports from its own folder or the one above, and so on."""
+    files = [path]
+    for file in files:  # which grows as we go
+        for name, place in itertools.product(imported_names(file), file.parents[:2]):
+            for word in name.split("."):  # a.b.c may be in a.py, a/b.py or a/b/c.py
+                place /= word
+                modules = place.with_suffix(".py"), place / "__init__.py"
+                files += [module for module in modules if module.is_file() and module not in files]
+    return files
+
+
+def game_source(name: str) -> bytes:
+    """Of the file that a game's name leads to, if any. Python's is parsed, which drops comments."""
+    place = name.rpartition(":")[0] or name  # a file or a module, or a profile
+    module_file = getattr(sys.modules.get(place), "__file__", None)
+    path = Path(module_file or place).expanduser().resolve()
+    if not path.is_file():
+        return b""
+    if path.suffix != ".py":
+        return path.read_bytes()
+    is_installed = "site-packages" in path.parts  # then nobody edits it, and it may be huge
+    files = [path] if is_installed else with_own_imports(path)
+    return "".join(ast.dump(ast.parse(file.read_bytes())) for file in files).encode()
+
+
+def code_hash(game: Game, config: Config) -> str:
+    """Of this file and the game's, comments aside."""
+    if callable(game) or config.own_network:  # we cannot see all that a function depends on
+        return uuid.uuid4().hex[:8]  # so it is like no other run
+    without_comments = re.sub(rb"\s*#.*", b"", SOURCE)
+    return hashlib.sha256(without_comments + game_source(config.env)).hexdigest()[:8]
+
+
+def code_after_resume(folder: Path, game: Game, config: Config) -> str:
+    """A run that goes on with other code is like no run of either, so its hash tells of both."""
+    if callable(game) or config.own_network:
+        return config.code
+    code = code_hash(game, config)
+    if config.code.endswith(code):  # nothing has changed
+        return config.code
+    if not any(folder.glob("*.pt")):  # a seed that has not had its turn runs only the new code
+        return code
+    last = folder / "last.pt"
+    steps = read_checkpoint(last)["state"]["steps"] if last.exists() else 0
+    if steps >= (config.steps or math.inf):  # it will take no step
+        return config.code
+    return f"{config.code}, from step {steps} {code}"
+
+
+# == Several seeds ================================================================================
+#
+# Two runs that differ only in their seed may differ more than two algorithms do, so a result needs
+# several. With --seeds, each gets a folder with its config.json at once. Then joblib trains them,
+# as many at a time as there are cores for.
+#
+# A seed's job may be on another computer, where our Ctrl-C does not reach it. So it talks to us
+# through the folder. It writes its progress there, and once a second it looks whether we still hold
+# the lock of the folder above. If not, we are gone or have been stopped, and it saves and stops.
+
+
+def seed_folders(folder: Path) -> list[Path]:
+    return sorted(path.parent for path in folder.glob("seed-*/config.json"))
+
+
+def train_seed(
+    folder: Path, game: Game, config: Config, own_encoder: Callable | None, workdir: str
+) -> str | BaseException:
+    """Returns the result in words. An exception is returned too, so that the other seeds go on."""
+    next_time = 0.0
+
+    def show_progress(spent: float) -> None:
+        nonlocal next_time
+        if time.time() < next_time:
+            return
+        next_time = time.time() + 1
+        with suppress(UserError):  # on Windows, while it is being read
+            write(folder / ".progress", str(spent).encode())
+        if not is_locked(folder.parent):  # the command has been stopped
+            raise KeyboardInterrupt
+
+    try:
+        os.chdir(workdir)  # paths are relative to the user's
+        with lock_folder(folder):
+            show_progress(0)
+            run = open_run(folder, game, config, own_encoder, time.time())
+            return train_run(run, show_progress, folder.parent)
+    except (UserError, KeyboardInterrupt) as error:
+        return error
+    except BaseException:
+        return ChildProcessError(f"{folder} failed:\n{traceback.format_exc()}")
+
+
+def seeds_at_once(config: Config, cores: int) -> int:
+    if config.real_time:  # a busy core would make its steps late
+        return 1
+    if config.device_used != "cpu":  # each process would claim some of the GPU's memory
+        return 1
+    cores_each = config.actors + 1 if config.processes else config.actors
+    return max(1, cores // cores_each)
+
+
+def progress_of(folders: list[Path]) -> float:
+    """The sum of their shares spent."""
+    total = 0.0
+    for folder in folders:
+        with suppress(OSError):  # it has not begun
+            total += min(1, float((folder / ".progress").read_text()))
+    return total
+
+
+def train_seeds(
+    configs: dict[Path, Config],
+    game: Game,
+    own_encoder: Callable | None,
+    lock: filelock.BaseFileLock,
+) -> None:
+    import joblib
+
+    for folder, config in configs.items():
+        write_config(folder, config)
+    folders = [folder for folder, config in configs.items() if not config.finished]
+    job = joblib.delayed(train_seed)
+    jobs = [job(folder, game, configs[folder], own_encoder, os.getcwd()) for folder in folders]
+    config = next(iter(configs.values()))  # any, as they differ only in the seed
+    at_once = seeds_at_once(config, joblib.cpu_count())
+    run_all = joblib.Parallel(
+        at_once, batch_size=1, initializer=tie_to_parent, initargs=[os.getpid()]
+    )
+    heading = f"Training {config.algo} on {config.env}: {len(folders)} unfinished seeds"
+    # joblib waits in a thread. This one draws the bar, and hears Ctrl-C.
+    with on_signals(raise_exit), futures.ThreadPoolExecutor(1) as thread:
+        try:
+            pending = thread.submit(run_all, jobs)
+            with progress_bar(heading, len(folders)) as bar:
+                while not futures.wait([pending], timeout=0.5).done:
+                    bar.update(progress_of(folders) - bar.n)
+        finally:
+            lock.release()  # which tells the jobs to save and stop
+    results = pending.result()
+    for folder, result in zip(folders, results):
+        (folder / ".progress").unlink(missing_ok=True)
+        say(f"{folder.name}: {result if isinstance(result, str) else 'Failed.'}")
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
 
 
 # == Recordings ===================================================================================
 #
-# Watching an agent play, with its Q-value or probability for each action in view, shows what no
-# curve does. We draw with Pillow, since on macOS OpenCV and pygame each bring their own SDL, and
-# the two clash.
+# A curve cannot show that the lander hovers, or that Mario is stuck at a pipe. To watch an agent
+# play does, above all with its Q-value or probability for each action in view. We draw with Pillow,
+# since on macOS OpenCV and pygame each bring their own SDL, and the two clash.
+
+FILM_SIDE = 360  # pixels
+STRIP_HEIGHT = 90  # of the black strip under the game, whose top third has the labels
 
 
 class WithBars(gym.ObservationWrapper):
     """Under the game's picture, a bar for each of the policy's outputs. The highest is orange."""
 
     def __init__(self, game: Game, config: Config, policy: Policy) -> None:
-        if sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys():
+        has_screen = "DISPLAY" in os.environ or "WAYLAND_DISPLAY" in os.environ
+        if sys.platform == "linux" and not has_screen:
             os.environ.setdefault("SDL_VIDEODRIVER", "offscreen")  # or pygame complains
         super().__init__(prepare(game, config, draws=True))
         self.config = config
         self.policy = policy
-        self.span = 0.0, 1e-6  # of the bars so far
+        self.span = 0.0, 1e-6  # the lowest and the highest of the bars so far
+        self.font = ImageFont.load_default()
         fps = self.env.metadata.get("render_fps") or 30
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": fps / config.skip}
-        self.names = {}
-        if not self.action_space.shape and self.has_wrapper_attr("get_action_meanings"):
+        self.names = {}  # of the actions
+        is_one_choice = isinstance(self.action_space, Discrete)
+        if is_one_choice and self.has_wrapper_attr("get_action_meanings"):
             self.names = dict(enumerate(self.get_wrapper_attr("get_action_meanings")()))
 
     def observation(self, obs: Array) -> Array:
-        self.action = self.policy(obs)  # at once, so that a picture has the bars of its own state
+        self.chosen = self.policy(obs)  # at once, so that a picture has the bars of its own state
         return obs
 
-    def render(self) -> Any:
+    def game_picture(self) -> Image.Image:
         drawn = self.env.render() if self.render_mode else None
         if drawn is None:
             raise UserError("this game draws no picture. Give it the render mode rgb_array.")
         frame = channels_last(np.asarray(drawn)).squeeze()
         if frame.dtype.kind == "f" and frame.max() <= 1:
             frame = 255 * frame
-        picture = Image.fromarray(frame.astype(np.uint8, copy=False)).convert("RGB")
-        picture = ImageOps.contain(picture, (360, 360), Image.Resampling.BOX)
-        top = picture.height
-        picture = picture.crop((0, 0, picture.width, top + 90))  # which adds a black strip
+        picture = Image.fromarray(frame.astype(np.uint8, copy=False))
+        if picture.mode != "RGB":
+            picture = picture.convert("RGB")
+        return ImageOps.contain(picture, (FILM_SIDE, FILM_SIDE), Image.Resampling.BOX)
+
+    def picture(self) -> Image.Image:
+        game = self.game_picture()
+        picture = Image.new("RGB", (game.width, game.height + STRIP_HEIGHT))
+        picture.paste(game)
         pen = ImageDraw.Draw(picture)
-        for (bars,) in islice(self.policy.outputs.values(), 1):
-            legal = {i: bar for i, bar in enumerate(bars.tolist()) if math.isfinite(bar)}
-            self.span = min(*self.span, *legal.values()), max(*self.span, *legal.values())
-            room = picture.width / len(bars)
-            for i, bar in legal.items():
-                upper, lower = sorted(np.interp([0, bar], self.span, (top + 86, top + 30)))
-                colour = "orange" if bar == bars.max() else "slategrey"
-                pen.rectangle((room * i, upper, room * (i + 0.8), lower), colour)
-                if room > 40:  # a letter is about six pixels wide
-                    name = self.names.get(i, "")[: int(room / 6.5)]
-                    pen.text((room * i, top), f"{name}\n{bar:.3g}")
-        return np.asarray(picture)
+        first_output = next(iter(self.policy.outputs.values()))  # a Gaussian's spreads get no bars
+        bars = first_output[0].tolist()
+        legal = {i: bar for i, bar in enumerate(bars) if math.isfinite(bar)}
+        self.span = min(*self.span, *legal.values()), max(*self.span, *legal.values())
+        floor = picture.height - 4
+        ceiling = game.height + STRIP_HEIGHT / 3
+        room = picture.width / len(bars)  # for each
+        for i, bar in legal.items():
+            upper, lower = sorted(np.interp([0, bar], self.span, (floor, ceiling)))  # from 0 to it
+            colour = "orange" if bar == max(legal.values()) else "slategrey"
+            pen.rectangle((room * i, upper, room * (i + 0.8), lower), colour)
+            if room > 40:
+                letters = int(room / 6.5)  # that fit
+                name = self.names.get(i, "")[:letters]
+                pen.text((room * i, game.height), f"{name}\n{bar:.3g}", font=self.font)
+        return picture
+
+    def render(self) -> Any:
+        return np.asarray(self.picture())
 
 
-def play(policy: Policy, env: gym.Env, seed: int) -> Iterator[dict]:
-    """One episode: for each step, what was seen, thought, done and paid. Then it closes `env`."""
+def episode_steps(filmed: WithBars, seed: int, env: gym.Env | None = None) -> Iterator[dict]:
+    """Play one episode, and yield for each step what was seen, thought, done and paid.
+
+    `env` is any wrapper around `filmed` to play through. Afterwards it is closed.
+    """
+    env = env or filmed
     with seeded(seed), env:
-        policy.reset([seed])
+        filmed.policy.reset([seed])
         obs, _ = env.reset(seed=seed)
         terminated = truncated = False
         while not (terminated or truncated):
-            action = env.get_wrapper_attr("action")
-            thoughts = {name: output[0].cpu().numpy() for name, output in policy.outputs.items()}
+            action = filmed.chosen
+            thoughts = {
+                name: batch[0].cpu().numpy() for name, batch in filmed.policy.outputs.items()
+            }
             next_obs, reward, terminated, truncated, _ = env.step(action)
             yield dict(observations=obs, **thoughts, actions=action, rewards=reward)
             obs = next_obs
 
 
-def film(env: WithBars, steps: Iterator, path: Path, frames: int, length: int = 0) -> None:
-    """Keep about so many evenly spaced pictures of an episode that should last `length` steps."""
-    skip = length // frames + 1
-    pictures = []
-    for step, _ in enumerate(steps):
-        if step % skip == 0:
-            picture = Image.fromarray(env.render())
-            pictures.append(picture.quantize(method=Image.Quantize.FASTOCTREE))
-        if len(pictures) > 2 * frames:  # a longer episode than we thought
-            del pictures[1::2]
-            skip *= 2
-    first, *rest = pictures
-    pause = int(np.clip(1000 * skip / env.metadata["render_fps"], 20, 250))
-    options = dict(save_all=True, append_images=rest, duration=pause, loop=0)
-    write(path, lambda file: first.save(file, path.suffix[1:], **options))
+class Film:
+    """Keeps about so many evenly spaced pictures of an episode that should last `length` steps."""
+
+    def __init__(self, filmed: WithBars, frames: int, length: int = 0) -> None:
+        self.filmed = filmed
+        self.frames = frames
+        self.stride = length // frames + 1  # steps from one picture to the next
+        self.pictures: list[Image.Image] = []
+
+    def shoot(self, step: int) -> None:
+        if step % self.stride == 0:
+            picture = self.filmed.picture()
+            self.pictures.append(picture.quantize(method=Image.Quantize.FASTOCTREE))  # 256 colours
+        if len(self.pictures) > 2 * self.frames:  # a longer episode than we thought
+            del self.pictures[1::2]  # every other one
+            self.stride *= 2
+
+    def save(self, path: Path) -> None:
+        first, *rest = self.pictures
+        milliseconds = 1000 * self.stride / self.filmed.metadata["render_fps"]
+        pause = int(np.clip(milliseconds, 20, 250))  # so a long episode is sped up
+        options = dict(save_all=True, append_images=rest, duration=pause, loop=0)
+        write(path, lambda file: first.save(file, path.suffix.lstrip("."), **options))
 
 
-def keep_episode(folder: Path, env: WithBars, episode: Episode, deadline: float) -> None:
+MOST_KEPT_BYTES = 400e6  # of observations and outputs; beyond that, only actions and rewards
+
+
+def keep_episode(folder: Path, filmed: WithBars, episode: Episode, deadline: float) -> None:
     """Play an episode again from its seed, into best.gif and best_episode.npz."""
+    frames = (
+        64 if is_small(filmed.config) and not filmed.config.slow else 800
+    )  # in a quick run, few
+    film = Film(filmed, frames, episode.length) if filmed.render_mode else None
     columns: dict = {}
-
-    def noted() -> Iterator:
-        size = 0
-        for row in play(env.policy, env, episode.seed):
-            size += sum(np.asarray(value).nbytes for value in row.values())
-            for name in row if size < 400e6 else ("actions", "rewards"):
-                columns.setdefault(name, []).append(row[name])
-            yield
-            if time.time() > deadline:
-                warn("Time is up, so only the start of an episode is recorded. See watch --record.")
-                break
-
-    steps = noted()
-    frames = 64 if is_small(env.config) else 800
-    try:
-        if env.render_mode:
-            film(env, steps, folder / "best.gif", frames, episode.length)
-    except Exception as error:  # a game that cannot draw has still been learned
-        warn(f"No recording: {error}")
-    list(steps)  # any that are left
-    write(folder / "best_episode.npz", partial(np.savez_compressed, **columns))
+    size = 0
+    for step, row in enumerate(episode_steps(filmed, episode.seed)):
+        size += sum(np.asarray(value).nbytes for value in row.values())
+        for name in row if size < MOST_KEPT_BYTES else ("actions", "rewards"):
+            columns.setdefault(name, []).append(row[name])
+        try:
+            if film:
+                film.shoot(step)
+        except Exception as error:  # a game that cannot draw has still been learned
+            warn(f"No recording: {error}")
+            film = None
+        if time.time() > deadline:
+            warn("Time is up, so only the start of an episode is recorded. See watch --record.")
+            break
+    with unless_in_use():
+        write(folder / "best_episode.npz", partial(np.savez_compressed, **columns))
+    if film:
+        with unless_in_use():
+            film.save(folder / "best.gif")
 
 
-def show(env: WithBars, seed: int) -> None:
+def show(filmed: WithBars, seed: int) -> None:
     """Play an episode in a window. Closing it is like Ctrl-C."""
     import pygame
 
     if os.getenv("SDL_VIDEODRIVER") == "offscreen":
         raise UserError("there is no screen for a window. Use watch RUN --record FILE.gif.")
-    in_sight = env.config.real_time and env.config.one_instance  # a window would take its focus
-    for _ in play(env.policy, env if in_sight else wrappers.HumanRendering(env), seed):
-        if not in_sight and pygame.event.get(pygame.QUIT):
+    # A game that is on the user's screen already needs no window, which would take its focus.
+    is_in_sight = filmed.config.real_time and filmed.config.one_instance
+    window = None if is_in_sight else wrappers.HumanRendering(filmed)
+    for _ in episode_steps(filmed, seed, window):
+        if window and pygame.event.get(pygame.QUIT):
             raise KeyboardInterrupt
 
 
@@ -4924,7 +6290,7 @@ def record(
     run: str | Path,
     path: str | Path | None = None,
     *,
-    env: Game = None,
+    env: Game | None = None,
     network: Callable | None = None,
     seed: int = 0,
     env_args: dict | None = None,
@@ -4933,113 +6299,69 @@ def record(
 
     With no path, the episode is shown in a window.
     """
+    path = Path(path).expanduser() if path else None
+    if path and path.suffix not in (".gif", ".webp"):
+        raise UserError(f"cannot record into {path}. End its name in .gif or .webp.")
     policy = load(run, network=network)
-    filmed = WithBars(*game_of(policy.config, env, env_args), policy)
-    if not path:
-        show(filmed, abs(seed))
-    elif (path := Path(path).expanduser()).suffix in (".gif", ".webp"):
-        film(filmed, play(policy, filmed, abs(seed)), path, frames=500)
+    game, config = game_of(policy.config, env, env_args)
+    filmed = WithBars(game, config, policy)
+    seed = abs(seed)  # Gymnasium takes no negative one
+    if path:
+        film = Film(filmed, frames=500)
+        for step, _ in enumerate(episode_steps(filmed, seed)):
+            film.shoot(step)
+        film.save(path)
         show_in_notebook(path)
     else:
-        raise UserError(f"cannot record into {path}. End its name in .gif or .webp.")
-    return filmed.get_wrapper_attr("result").score
+        show(filmed, seed)
+    return episode_so_far(filmed).score
 
 
-# == Charts and tables ============================================================================
+# == Experiments ==================================================================================
 #
-# A score does not say why an agent fails. Its curves often do. And one run says little, so reports
-# are about *experiments*: several runs that differ in nothing but the seed. Only those may be
-# averaged. Matplotlib and pandas are slow to import, so that waits until they are needed.
+# One run says little, so charts and tables are about *experiments*: several runs that differ in
+# nothing but the seed. It is easy to average runs that should not be, such as those from before and
+# after a change of --lr. So we find the experiments in a heap of folders by each run's *traits*,
+# and where two have the same name, their labels say how they differ.
 
 
-FIRST_COLUMNS = "step", "seconds", "score", "eval_score", "eval_std"  # of metrics.csv
-X_LABELS = {"step": "environment steps", "episode": "training episodes", "seconds": "seconds"}
+class Experiment(NamedTuple):
+    label: str
+    env: str
+    runs: list[Path]
 
 
-def title_of(column: str) -> str:
-    if column in ("value", "predicted_return", "real_return"):
-        return "discounted return"
-    return re.sub("^score", "episode return", column.removeprefix("eval_")).replace("_", " ")
-
-
-@contextmanager
-def chart(path: Path, title: str, count: int, across: int, x: str = "step") -> Iterator:
-    """So many panels to draw on, which are then saved."""
-    from matplotlib.figure import Figure
-
-    down = math.ceil(count / across)
-    figure = Figure((2 + 4 * across, 1.5 + 3 * down))
-    if path.suffix[1:] not in figure.canvas.get_supported_filetypes():
-        raise UserError(f"cannot draw into {path}. End its name in .png, .svg or .pdf.")
-    figure.suptitle(title, parse_math=False)
-    figure.subplots_adjust(left=0.06, right=0.98, hspace=0.4)
-    yield [figure.add_subplot(down, across, i + 1, xlabel=X_LABELS[x]) for i in range(count)]
-    write(path, partial(figure.savefig, format=path.suffix[1:]))
-
-
-def columns_of(rows: list[dict]) -> list[str]:
-    return list(dict.fromkeys(itertools.chain(FIRST_COLUMNS, *rows)))
-
-
-def draw_curves(path: Path, config: Config, rows: list[dict]) -> None:
-    """One run. Columns with the same title share a panel."""
-    columns = [name for name in columns_of(rows) if name not in ("step", "seconds", "eval_std")]
-    titles = list(dict.fromkeys(map(title_of, columns)))
-    heading = f"{config.label or config.algo} on {config.env}, seed {config.seed}"
-    with chart(path, heading, len(titles), math.ceil(len(titles) / 2)) as panels:
-        if config.random_score is not None:
-            panels[0].axhline(config.random_score, color="grey", ls=":", label="random play")
-        for name in columns:
-            points = [(row["step"], row[name]) for row in rows if name in row]
-            panel = panels[titles.index(title_of(name))]
-            panel.plot(*zip(*points), marker="." if len(points) < 30 else "", label=name)
-            panel.set_title(title_of(name), y=1)
-            if len(panel.lines) > 1:
-                panel.legend()
-
-
-def read_table(path: Path, rows: int | None = None) -> Any:
-    """A CSV file of numbers, also as a spreadsheet saves it."""
-    import pandas as pd
-
-    if not path.exists():
-        raise UserError(f"{path.parent} has no {path.name}. Name the folder of a run that has one.")
-    with reading(path), open(path, encoding="utf-8-sig") as file:
-        separator = csv.Sniffer().sniff(file.readline(), ",;\t").delimiter
-        return pd.read_csv(path, sep=separator, dtype=float, skipinitialspace=True, nrows=rows)
-
-
-def read_curves(run: Path, x: str = "step") -> Any:
-    """A table with a row for each x."""
-    table = read_table(path := run / ("episodes.csv" if x == "episode" else "metrics.csv"))
-    with reading(path):
-        return table.groupby(x).last()
-
-
-def find_runs(names: Any) -> list[Path]:
+def runs_in(name: str) -> list[Path]:
     """A folder stands for the runs in it, and so does a pattern, which some shells leave to us."""
+    matches = glob.glob(glob.escape(name)) or glob.glob(name)  # a real name may have a [ in it
+    paths = [Path(match) for match in matches]
+    runs = {path for path in paths if path.suffix == ".pt"}
+    for path in paths:
+        runs |= {file.parent for file in [*path.rglob("metrics.csv"), *path.rglob("best.pt")]}
+    if not runs and not any(path.is_file() for path in paths):  # runs/* may also match a chart
+        raise UserError(f"there is no run in {name}. Name the folder of one that has started.")
+    return sorted(runs)
+
+
+def find_runs(names: Names) -> list[Path]:
     names = [names] if isinstance(names, str | Path) else list(names)
-    found = []
-    for name in map(os.path.expanduser, names):
-        paths = [Path(path) for path in glob.glob(glob.escape(name)) or glob.glob(name)]
-        runs = {path for path in paths if path.suffix == ".pt"}
-        for path, mark in itertools.product(paths, ["metrics.csv", "best.pt"]):
-            runs |= {file.parent for file in path.rglob(mark)}
-        if not (runs or any(map(Path.is_file, paths))):  # runs/* may also match a chart
-            raise UserError(f"there is no run in {name}. Name the folder of one that has started.")
-        found += sorted(runs)
+    found = [run for name in names for run in runs_in(os.path.expanduser(name))]
     if not found:
         raise UserError(f"{', '.join(map(str, names))} is no run. Name the folder of one.")
     return found
+
+
+Names = str | Path | Sequence[str | Path]  # of runs, of folders of runs, or patterns
 
 
 def traits_of(run: Path) -> dict:
     """The seed, and all that sets an experiment apart."""
     if not (run / "metrics.csv").exists():  # a snapshot, or somebody's best.pt
         return {"name": run.as_posix(), "env": read_checkpoint(run)["config"].env}
-    with reading(path := run / "config.json"):
+    path = run / "config.json"
+    with blamed_on(path):
         stored = json.loads(path.read_bytes()) if path.exists() else {}
-    if "format" not in stored:  # a script's seeds have one parent folder
+    if "format" not in stored:  # it is a script's, whose seeds have one parent folder
         return {"name": run.parent.as_posix(), "env": ""} | stored
     config = read_config(run)
     traits = {"name": config.label or config.algo, "env": config.env, "algo": config.algo}
@@ -5047,26 +6369,111 @@ def traits_of(run: Path) -> dict:
     return traits | config.model_dump(include=names)
 
 
-def experiments_of(names: Any) -> Iterator[tuple[str, str, list[Path]]]:
-    """Each one's label, game and runs."""
-    groups: list[tuple[dict, dict]] = []  # each one's traits, and its runs by their seeds
+def label_of(traits: dict, everyones: list[dict]) -> str:
+    """Its name, and then each trait that tells it from some more of the others of that name."""
+    label = traits["name"]
+    rivals = [other for other in everyones if other["name"] == label]
+    for key, value in traits.items():
+        alike = [other for other in rivals if other.get(key) == value]
+        if len(alike) < len(rivals):
+            label += f" {key}={value}"
+        rivals = alike
+    return label
+
+
+def experiments_of(names: Names) -> list[Experiment]:
+    all_traits: list[dict] = []  # of each experiment...
+    all_runs: list[dict] = []  # ...and its runs, by their seeds
     for run in find_runs(names):
         traits = traits_of(run)
         seed = traits.pop("seed", run)
-        if all(traits != other for other, _ in groups):
-            groups.append((traits, {}))
-        seeds = next(seeds for other, seeds in groups if other == traits)
-        if seeds.setdefault(seed, run) != run:
-            warn(f"{run} repeats the seed of {seeds[seed]}, so it is left out.")
-    for traits, seeds in groups:
-        label = traits["name"]  # and then what tells it from the others of that name
-        rivals = [other for other, _ in groups if other["name"] == label]
-        for key, value in traits.items():
-            alike = [other for other in rivals if other.get(key) == value]
-            if alike != rivals:
-                label += f" {key}={value}"
-            rivals = alike
-        yield label, traits["env"], list(seeds.values())
+        if traits not in all_traits:
+            all_traits.append(traits)
+            all_runs.append({})
+        runs = all_runs[all_traits.index(traits)]
+        if seed not in runs:
+            runs[seed] = run
+        elif runs[seed] != run:
+            warn(f"{run} repeats the seed of {runs[seed]}, so it is left out.")
+    return [
+        Experiment(label_of(traits, all_traits), traits["env"], list(runs.values()))
+        for traits, runs in zip(all_traits, all_runs)
+    ]
+
+
+def read_table(path: Path, rows: int | None = None) -> DataFrame:
+    """A CSV file of numbers, also as a spreadsheet saves it."""
+    import pandas as pd
+
+    if not path.exists():
+        raise UserError(f"{path.parent} has no {path.name}. Name the folder of a run that has one.")
+    with blamed_on(path), open(path, encoding="utf-8-sig") as file:
+        separator = csv.Sniffer().sniff(file.readline(), ",;\t").delimiter
+        return pd.read_csv(path, sep=separator, dtype=float, skipinitialspace=True, nrows=rows)
+
+
+def read_curves(run: Path, x: str = "step") -> DataFrame:
+    """A table with one row for each x, in order."""
+    path = run / ("episodes.csv" if x == "episode" else "metrics.csv")
+    table = read_table(path)
+    with blamed_on(path):
+        return table.groupby(x).last()  # a script writes several rows for one step
+
+
+# == Charts =======================================================================================
+#
+# Every run draws its own curves.png, with a panel for each of its numbers. `plot` is for a report:
+# it draws several experiments, each as the mean of its seeds with a band for the standard error.
+# Where two bands overlap, the difference between their curves may well be chance.
+
+X_LABELS = {"step": "environment steps", "episode": "training episodes", "seconds": "seconds"}
+
+
+def title_of(column: str) -> str:
+    """What a column measures. Columns with the same title can share an axis."""
+    if column in ("value", "predicted_return", "real_return"):
+        return "discounted return"
+    return re.sub("^score", "episode return", column.removeprefix("eval_")).replace("_", " ")
+
+
+def marker_for(points: int) -> str:
+    return "." if points < 30 else ""  # a lone point would draw no line
+
+
+@contextmanager
+def chart(path: Path, title: str, count: int, across: int, x: str = "step") -> Iterator[list[Axes]]:
+    """So many panels to draw on, which are then saved."""
+    from matplotlib.figure import Figure
+
+    down = math.ceil(count / across)
+    figure = Figure((2 + 4 * across, 1.5 + 3 * down))  # inches
+    kind = path.suffix.lstrip(".")
+    if kind not in figure.canvas.get_supported_filetypes():
+        raise UserError(f"cannot draw into {path}. End its name in .png, .svg or .pdf.")
+    figure.suptitle(title, parse_math=False)  # or a $ in the user's text would start a formula
+    figure.subplots_adjust(left=0.06, right=0.98, hspace=0.4)
+    yield [figure.add_subplot(down, across, i + 1, xlabel=X_LABELS[x]) for i in range(count)]
+    write(path, partial(figure.savefig, format=kind))
+
+
+def draw_curves(path: Path, config: Config, rows: list[dict]) -> None:
+    """Of one run, from the rows of its metrics.csv."""
+    columns = [name for name in columns_of(rows) if name not in ("step", "seconds", "eval_std")]
+    titles = list(dict.fromkeys(map(title_of, columns)))  # each once
+    heading = f"{config.label or config.algo} on {config.env}, seed {config.seed}"
+    with chart(path, heading, len(titles), across=math.ceil(len(titles) / 2)) as panels:
+        if config.random_score is not None:
+            panels[0].axhline(config.random_score, color="grey", ls=":", label="random play")
+        for name in columns:
+            steps = [row["step"] for row in rows if name in row]
+            values = [row[name] for row in rows if name in row]
+            panel = panels[titles.index(title_of(name))]
+            panel.plot(steps, values, marker=marker_for(len(steps)), label=name)
+        for panel, title in zip(panels, titles):
+            panel.set_title(title, y=1)
+            panel.locator_params(nbins=4)  # ticks are what takes the time to draw
+            if len(panel.lines) > 1:
+                panel.legend()
 
 
 def heading_of(column: str, x: str, smooth: int) -> str:
@@ -5077,26 +6484,56 @@ def heading_of(column: str, x: str, smooth: int) -> str:
     return f"{heading}, smoothed over {smooth} points" if smooth > 1 else heading
 
 
-def mean_and_band(tables: list, column: str, smooth: int) -> tuple[Any, Any, str]:
-    """Of one experiment's seeds: a curve, the half width of a band around it, and what that is."""
+def smoothed(table: DataFrame, column: str, smooth: int) -> Series:
+    """Each point is the mean of itself and those just before. A missing column has no points."""
+    values = table.reindex(columns=[column])[column].dropna()
+    return values.rolling(smooth, min_periods=1).mean()
+
+
+def draw_experiment(panel: Axes, tables: list, column: str, smooth: int, colour: str) -> str:
+    """The mean of its seeds' tables, with a band. Returns what the band means, if there is one."""
     import pandas as pd
 
-    def curve_of(table: Any, name: str) -> Any:
-        return table.reindex(columns=[name])[name].dropna().rolling(smooth, 1).mean()
-
-    curves = pd.concat([curve_of(table, column) for table in tables], axis=1)
+    curves = pd.concat([smoothed(table, column, smooth) for table in tables], axis=1)
+    # Seeds have their rows at different steps. Fill each one's gaps, and keep what all have run.
     curves = curves.sort_index().interpolate("index", limit_area="inside").dropna()
     mean = curves.mean(axis=1)
+    panel.plot(mean, colour, marker=marker_for(len(mean)))
     if len(tables) > 1:
-        return mean, curves.sem(axis=1), "Band: ± standard error over the seeds"
-    if column == "eval_score" and "eval_std" in tables[0]:
-        std = curve_of(tables[0], "eval_std").reindex(mean.index)
-        return mean, std, "Band of a lone seed: ± standard deviation of its evaluation episodes"
-    return mean, 0, ""
+        band = curves.sem(axis=1)
+        meaning = "Band: ± standard error over the seeds"
+    elif column == "eval_score" and "eval_std" in tables[0]:
+        band = smoothed(tables[0], "eval_std", smooth).reindex(mean.index)
+        meaning = "Band of a lone seed: ± standard deviation of its evaluation episodes"
+    else:
+        return ""
+    panel.fill_between(mean.index, mean - band, mean + band, facecolor=colour, alpha=0.2)
+    return meaning
+
+
+def columns_to_plot(asked: str | Sequence[str], tables: list) -> list[str]:
+    recorded = {name for table in tables for name in table.dropna(axis=1, how="all")}
+    if not recorded:
+        raise UserError("these runs have recorded nothing yet.")
+    columns = [asked] if isinstance(asked, str) else list(asked)
+    columns = columns or [name for name in ("score", "eval_score") if name in recorded]
+    if not (columns and recorded.issuperset(columns)):
+        raise UserError(f"choose --columns among {', '.join(sorted(recorded))}.")
+    return columns
+
+
+def legend_of(experiment: Experiment) -> str:
+    count = len(experiment.runs)
+    label = experiment.label.replace("$", r"\$")  # which would start a formula
+    return f"{label} ({count} {'seed' if count == 1 else 'seeds'})"
 
 
 def plot(
-    runs: Any, path: str | Path = "plot.png", columns: Any = (), smooth: int = 1, x: str = "step"
+    runs: Names,
+    path: str | Path = "plot.png",
+    columns: str | Sequence[str] = (),
+    smooth: int = 1,
+    x: str = "step",
 ) -> None:
     """Draw runs on one chart, with the seeds of each experiment as a mean and its standard error.
 
@@ -5108,43 +6545,42 @@ def plot(
     """
     if x not in X_LABELS:
         raise UserError(f"--x is one of {', '.join(X_LABELS)}.")
-    experiments = list(experiments_of(runs))
-    curves = {label: [read_curves(run, x) for run in seeds] for label, _, seeds in experiments}
-    tables = itertools.chain(*curves.values())
-    kept = {name for table in tables for name in table.dropna(axis=1, how="all")}
-    columns = np.ravel(columns).tolist() or [c for c in ("score", "eval_score") if c in kept]
-    if not kept:
-        raise UserError("these runs have recorded nothing yet.")
-    if smooth < 1 or not (columns and kept.issuperset(columns)):
-        raise UserError(f"--smooth is 1 or more, and --columns are among {', '.join(sorted(kept))}")
-    games = ", ".join(dict.fromkeys(env for _, env, _ in experiments))
-    with chart(path := Path(path).expanduser(), games, len(columns), len(columns), x) as panels:
-        lines = {}
-        bands = {}  # what they show, each once
-        for panel, name in zip(panels, columns):
-            panel.set_title(heading_of(name, x, smooth), parse_math=False)
-            panel.set_ylabel(title_of(name), parse_math=False)
+    if smooth < 1:
+        raise UserError("--smooth must be 1 or more.")
+    path = Path(path).expanduser()
+    experiments = experiments_of(runs)
+    tables = [[read_curves(run, x) for run in experiment.runs] for experiment in experiments]
+    columns = columns_to_plot(columns, list(itertools.chain(*tables)))
+    games = ", ".join(dict.fromkeys(experiment.env for experiment in experiments))
+    with chart(path, games, len(columns), len(columns), x) as panels:
+        meanings = set()  # of the bands
+        for panel, column in zip(panels, columns):
+            panel.set_title(heading_of(column, x, smooth), parse_math=False)
+            panel.set_ylabel(title_of(column), parse_math=False)
             panel.grid(alpha=0.3)
-            if title_of(name) == title_of(columns[0]) and panel is not panels[0]:
+            if title_of(column) == title_of(columns[0]) and panel is not panels[0]:
                 panel.sharey(panels[0])  # so that they can be compared
-            for i, (label, seeds) in enumerate(curves.items()):
-                mean, band, meaning = mean_and_band(seeds, name, smooth)
-                label = f"{label} ({len(seeds)} seed{'s' if len(seeds) > 1 else ''})"
-                marker = "." if len(mean) < 30 else ""
-                (lines[label.replace("$", r"\$")],) = panel.plot(mean, f"C{i}", marker=marker)
-                if meaning:
-                    panel.fill_between(mean.index, mean - band, mean + band, fc=f"C{i}", alpha=0.2)
-                    bands[meaning] = True
-        panel.figure.set(layout_engine="constrained", dpi=150, figheight=4.5 + len(lines) / 4)
-        caption = "\n".join(bands)
-        panel.figure.legend(lines.values(), lines, loc="outside lower center", title=caption)
+            for i, seeds in enumerate(tables):
+                meanings.add(draw_experiment(panel, seeds, column, smooth, colour=f"C{i}"))
+        figure = panels[0].figure
+        figure.set(layout_engine="constrained", dpi=150, figheight=4.5 + len(experiments) / 4)
+        labels = [legend_of(experiment) for experiment in experiments]
+        caption = "\n".join(sorted(meanings - {""}))
+        figure.legend(panels[0].lines, labels, loc="outside lower center", title=caption)
     show_in_notebook(path)
+
+
+# == Tables =======================================================================================
+#
+# A run's best policy was picked from many, so its score may hide that the agent later collapsed.
+# `eval` therefore plays the best and the last policy of each run, on fresh episodes. For several
+# runs, it gives a row to each experiment.
 
 
 def fresh_episodes(
     run: Path,
     episodes: int | None = None,
-    env: Game = None,
+    env: Game | None = None,
     network: Callable | None = None,
     seed: int = 0,
     env_args: dict | None = None,
@@ -5153,660 +6589,121 @@ def fresh_episodes(
         raise UserError("--episodes must be 1 or more.")
     policy = load(run, network=network)
     game, config = game_of(policy.config, env, env_args)
-    player = Player(policy, [])
-    with seeded(seed, 0), evaluating(game, config) as evaluator:
-        evaluator.play(player, episodes or (20 if config.slow else 100))
+    player = Player(policy, episodes=[])
+    threads = torch_threads(thread_count(config))
+    with seeded(seed, 0), threads, closing(Evaluator(game, config)) as evaluator:
+        evaluator.add_episodes(player, episodes or evaluator.counts.command)
     return player.episodes
 
 
 def score_seed(run: Path, options: dict) -> dict:
-    """The best policy was picked from many, and may hide a collapse. So the last is scored too."""
+    """One run's part of its experiment's row."""
+
+    def score_of(path: Path) -> float | None:
+        return means_of(fresh_episodes(path, **options))["score"] if path.exists() else None
+
     config = read_checkpoint(run)["config"]
     goal = config.goal if config.stop_at in (None, math.inf) else config.stop_at
     row = dict(runs=run.as_posix(), seeds=config.seed, goal=goal, steps=None, steps_to_goal=None)
-    for name, path in ("best", run), ("last", run if run.is_file() else run / "last.pt"):
-        row[name] = means_of(fresh_episodes(path, **options))["score"] if path.exists() else None
+    row["best"] = score_of(run)
+    row["last"] = row["best"] if run.is_file() else score_of(run / "last.pt")
     if (run / "metrics.csv").exists():
-        for step, score in read_curves(run).get("eval_score", {}).items():
-            row["steps"] = int(step)
-            if goal is not None and score >= goal:
-                row["steps_to_goal"] = row["steps_to_goal"] or int(step)
+        looks = read_curves(run).get("eval_score", {})  # by step
+        steps = [int(step) for step, _ in looks.items()]
+        at_goal = [int(step) for step, score in looks.items() if goal is not None and score >= goal]
+        row["steps"] = max(steps, default=None)
+        row["steps_to_goal"] = min(at_goal, default=None)
     return row
 
 
-def is_run(name: Any) -> bool:
+def score_experiment(experiment: Experiment, options: dict) -> dict:
+    """A *group*, as `eval --json` prints it: for most keys, a list with a value for each seed."""
+    rows = [score_seed(run, options) for run in experiment.runs]
+    group = {name: [row[name] for row in rows] for name in rows[0]}
+    game = name_of(options.get("env") or experiment.env)
+    return group | dict(label=experiment.label, env=game, goal=rows[0]["goal"])
+
+
+def summary_of(episodes: list[Episode]) -> dict:
+    """What `eval --json` prints for one policy."""
+    scores = [episode.score for episode in episodes]
+    result: dict = means_of(episodes)
+    result["mean"] = result.pop("score")
+    result |= dict(std=np.std(scores).item(), returns=scores)
+    result["lengths"] = [episode.length for episode in episodes]
+    result["cut"] = sum(episode.cut for episode in episodes)
+    for name in "completed", "mishaps":  # these details are counted, where the others are averaged
+        if name in result:
+            result[name] = round(result[name] * len(episodes))
+    if "game_score" in result:
+        result["game_scores"] = [episode.details["game_score"] for episode in episodes]
+    return result
+
+
+def is_one_run(name: object) -> bool:
     path = Path(str(name)).expanduser()
     return os.path.isfile(path) or os.path.isfile(path / "best.pt")
 
 
-def evaluate_run(run: Any, **options: Any) -> dict:
+def evaluate_run(run: Names, **options: Any) -> dict:
     """Score a run's best policy on fresh episodes, and return what `eval --json` prints.
 
     For a list, a folder of runs or a pattern, that is {"groups": [...]}: the last and the best
     policies of each experiment, with the highest first. The options are `episodes`, `seed`, and
     the `env`, `env_args` and `network` of `train`.
     """
-    if not is_run(run):
-        groups: list = []
-        for label, env, seeds in experiments_of(run):
-            rows = [score_seed(path, options) for path in seeds]
-            group = {name: [row[name] for row in rows] for name in rows[0]}
-            played = name_of(options.get("env") or env)
-            groups.append(group | dict(label=label, env=played, goal=rows[0]["goal"]))
-        groups.sort(key=lambda group: -np.mean(group["best" if None in group["last"] else "last"]))
-        return {"groups": groups}
-    episodes = fresh_episodes(run, **options)
-    scores = [episode.score for episode in episodes]
-    result: dict = means_of(episodes) | dict(std=np.std(scores).item(), returns=scores)
-    result["mean"] = result.pop("score")
-    result["lengths"] = [episode.length for episode in episodes]
-    result["cut"] = sum(episode.cut for episode in episodes)
-    for name in result.keys() & {"completed", "mishaps"}:  # these are counted
-        result[name] = round(result[name] * len(episodes))
-    if "game_score" in result:
-        result["game_scores"] = [episode.details["game_score"] for episode in episodes]
-    return result
+    if is_one_run(run):
+        return summary_of(fresh_episodes(Path(str(run)), **options))
+
+    def mean_score(group: dict) -> float:
+        return np.mean(group["best"] if None in group["last"] else group["last"])
+
+    groups = [score_experiment(experiment, options) for experiment in experiments_of(run)]
+    return {"groups": sorted(groups, key=mean_score, reverse=True)}
+
+
+def text_cell(text: str) -> str:
+    """On one line, and with a backslash before each character that Markdown would obey."""
+    return re.sub(r"[\\`*_<>\[\]|&~$]", r"\\\g<0>", " ".join(text.split()))
+
+
+def numbers_cell(values: list) -> str:
+    """The mean ± its standard error, of the seeds that have a value."""
+    known = [value for value in values if value is not None]
+    figures = [statistics.fmean(known)] if known else []
+    if len(known) > 1:
+        figures.append(statistics.stdev(known) / len(known) ** 0.5)
+    text = " ± ".join(f"{x:,.0f}" if abs(x) >= 1000 else f"{x:.4g}" for x in figures) or "-"
+    return text if len(known) == len(values) else f"{text} ({len(known)} of {len(values)})"
 
 
 def table_of(groups: list[dict]) -> str:
     """In Markdown."""
-    import pandas as pd
-
-    def cell(values: Any) -> str:
-        if isinstance(values, str):  # a label stays text
-            return re.sub(r"[\\`*_<>\[\]|&~$]", r"\\\g<0>", " ".join(values.split()))
-        numbers = pd.Series(values, dtype=float).dropna()
-        both = [x for x in (numbers.mean(), numbers.sem()) if not math.isnan(x)]
-        text = " ± ".join(f"{x:,.0f}" if abs(x) >= 1000 else f"{x:.4g}" for x in both) or "-"
-        return f"{text} ({len(numbers)} of {len(values)})" if None in values else text
-
-    table = pd.DataFrame(groups)[["label", "env", "steps", "last", "best", "steps_to_goal"]]
-    table = table.map(cell)
-    table.insert(2, "seeds", [len(group["seeds"]) for group in groups])
-    titles = "experiment,game,seeds,steps,last policy,best policy,steps to the goal".split(",")
-    text = table.to_markdown(headers=titles, index=False, disable_numparse=True)
-    return (
-        f"{text}\n\nScores are of fresh episodes. Each is a mean ± standard error over the seeds."
-    )
-
-
-# == Training =====================================================================================
-#
-# An agent's loop only yields. So one loop can draw reports from any agent, and between them
-# evaluate, log and save. However it ends, by Ctrl-C, a signal or an exception, it saves first.
-
-
-class EpisodeFile:
-    """episodes.csv. It may grow very long, so a save only adds the new rows to its end."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.count = 0  # of the run's episodes so far
-        self.unsaved: list[str] = []  # lines
-
-    def add(self, step: int, episodes: list[Episode]) -> None:
-        for episode in episodes:
-            self.count += 1
-            self.unsaved.append(f"{self.count},{step},{episode.score},{episode.length}\n")
-
-    def save(self) -> None:
-        if not self.path.exists():
-            write(self.path, b"episode,step,score,length\n")
-        try:
-            with open(self.path, "a", newline="") as file:
-                file.writelines(self.unsaved)
-        except PermissionError:
-            raise FileInUse(f"cannot add to {self.path}, which is in use.") from None
-        except OSError as error:
-            raise UserError(f"cannot write {self.path}: {error}") from error
-        self.unsaved.clear()
-
-    def rewind(self, count: int) -> None:
-        """A killed run may have saved rows after its last checkpoint. Those are played anew."""
-        self.count = count
-        if self.path.exists():
-            table = read_table(self.path, rows=count)
-            table = table[table["episode"] <= count].astype(dict(episode=int, step=int, length=int))
-            write(self.path, table.to_csv(index=False, lineterminator="\n").encode())
-
-
-class Run:
-    """A run that is under way."""
-
-    evaluator: Evaluator
-
-    def __init__(self, folder: Path, game: Game, policy: Policy, began: float) -> None:
-        self.folder = folder
-        self.game = game
-        self.config = config = policy.config
-        self.state = new_state(policy.network)
-        self.reward_unit = policy.reward_unit
-        self.best: Player | None = None  # once a policy has been judged
-        self.best_is_saved = True
-        self.solved = False
-        self.tested_steps = 0  # of the latest look and its test, without the match
-        self.began = began
-        self.deadline = began + 60 * (config.minutes or math.inf)  # of the learning
-        # The last look, the closing score and the film come after that. With starting up and
-        # saving, they may add a tenth to --minutes, or ten seconds.
-        self.overtime = max(5, 6 * (config.minutes or 0) - 6)
-        self.end = self.deadline + self.overtime
-        self.rows: list[dict] = []  # of metrics.csv
-        window = 10 * config.copies * config.actors if config.real_time else 20
-        self.latest: deque = deque(maxlen=window)  # training episodes
-        self.episodes = EpisodeFile(folder / "episodes.csv")
-
-    def reports(self) -> Reports:
-        """The agent's. If it finds a prize that dwarfs the rewards' unit, that gives a new unit,
-        and its environments start anew. A fine never does: once avoided, it no longer matters."""
-        config = self.config
-        measured = not (config.reward_scale or config.clip_rewards)
-        while True:
-            unit = self.reward_unit or 1
-            paid = config.changed(reward_scale=1 / unit) if measured else config
-            make_env = partial(prepare, self.game, paid, training=True)
-            make_envs = partial(Envs, make_env, config, self.deadline, processes=config.processes)
-            limit = 1000 if self.reward_unit else 0  # in units
-            peak = 0.0
-            with closing(AGENTS[config.algo].loop(config, self.state, make_envs)) as reports:
-                while peak <= limit or config.real_time or not measured:
-                    episodes, stats = next(reports)
-                    yield episodes, stats
-                    peak = max([0, *(episode.peak for episode in episodes)])
-            self.reward_unit = unit * peak / 10
-            if isinstance(self.state, ReplayState):
-                self.state.replay.reward *= 10 / peak
-
-    def policy(self) -> Policy:
-        """A copy of the agent's, which holds still while workers change the original."""
-        player = copy.deepcopy(self.state.player)
-        if not all(weight.isfinite().all() for weight in self.state.optimiser.weights):
-            raise UserError(
-                "the weights became NaN or infinite. The last good checkpoint is kept. Start again "
-                "with a lower --lr, or with smaller rewards."
-            )
-        return Policy(player, self.reward_unit)
-
-    def judge(self, challenger: Player) -> bool:
-        """Take a look at it, and test it if that reaches the goal. Returns whether it is best."""
-        evaluator = self.evaluator
-        goal = self.config.aim
-        if self.best and not self.best.episodes:  # the run was resumed, perhaps on a changed game
-            evaluator.play(self.best, evaluator.counts.fair)
-        evaluator.play(challenger, self.config.eval_episodes or evaluator.counts.look)
-        if not challenger.episodes:  # there was no time
-            return False
-        solves = clears(challenger.episodes, goal, 0) and passes_test(evaluator, challenger, goal)
-        self.tested_steps = challenger.steps
-        if self.best and not beats(evaluator, challenger, self.best):
-            self.solved = solves and passes_test(evaluator, self.best, goal)  # it is said of that
-            return False
-        self.solved = solves
-        return True
-
-    def judge_by_training(self, challenger: Player) -> bool:
-        """A game that does not wait leaves no time to evaluate, so training episodes stand in."""
-        episodes = challenger.episodes = list(self.latest)
-        self.solved = len(episodes) == self.latest.maxlen and clears(episodes, self.config.aim, 0)
-        record = self.best.episodes if self.best else []
-        return (len(episodes), rank(episodes)) > (len(record), rank(record))
-
-    def look(self) -> dict:
-        """Judge the policy, and keep it if it is the best. Returns its columns of metrics.csv."""
-        challenger = Player(self.policy(), [])
-        judge = self.judge_by_training if self.config.real_time else self.judge
-        with seeded(self.config.seed, self.state.steps, 0):  # so that it changes nothing learned
-            if self.config.render:
-                show(WithBars(self.game, self.config, challenger.policy), fresh_seed())
-            if judge(challenger):
-                self.best = challenger
-                self.best_is_saved = False
-                with unless_in_use():
-                    self.save_best()
-        if not challenger.episodes:
-            return {}
-        episodes = challenger.episodes[: self.config.eval_episodes]
-        columns = {f"eval_{name}": mean for name, mean in means_of(episodes).items()}
-        return columns | dict(
-            eval_std=np.std([episode.score for episode in episodes]),
-            value=np.mean([episode.value for episode in episodes]),
-            real_return=np.mean([episode.real_return for episode in episodes]),
-        )
-
-    def share_of_time_left(self, share: float) -> float:
-        """The time by which one of the closing jobs must be done. Each gets a moment at least."""
-        now = time.time()
-        return now + share * max(1, self.end - now)
-
-    def save_snapshot(self, step: int) -> None:
-        with unless_in_use():
-            self.policy().save(self.folder / "snapshots" / f"{step}.pt")
-
-    def save_best(self) -> None:
-        best = self.best or Player(self.policy(), [])  # until one is judged, the latest is the best
-        record = means_of(best.episodes) | {"episodes": len(best.episodes)}
-        best.policy.save(self.folder / "best.pt", best=record)
-        self.best_is_saved = True
-
-    def save(self, finished: bool = False) -> None:
-        policy = self.policy()
-        state = saved_state(self.state)
-        if AGENTS[
-            self.config.algo
-        ].shares_weights:  # whose workers would change it while it is written
-            state = copy.deepcopy(state)
-        window = [episode[:4] for episode in self.latest]
-        progress = dict(rows=self.rows, window=window, episodes=self.episodes.count)
-        with unless_in_use():  # first, so that it has every episode that last.pt counts
-            self.episodes.save()
-        write_config(self.folder, self.config.changed(finished=finished))
-        try:
-            policy.save(self.folder / "last.pt", state=state, progress=progress)
-        finally:  # which must not be lost just because last.pt is in use
-            if not (self.best and self.best_is_saved):
-                self.save_best()
-        text = io.StringIO()
-        writer = csv.DictWriter(text, columns_of(self.rows), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(self.rows)
-        with unless_in_use():  # it may be open in a spreadsheet, and last.pt has its rows too
-            write(self.folder / "metrics.csv", text.getvalue().encode())
-        if self.rows:
-            with unless_in_use():
-                draw_curves(self.folder / "curves.png", self.config, self.rows)
-
-
-def open_log(name: str, run: Run, stack: ExitStack) -> Callable:
-    """metrics.csv is always written. A log takes the same rows somewhere else as they come."""
-    if name == "tensorboard":
-        from torch.utils.tensorboard import SummaryWriter
-
-        writer = stack.enter_context(SummaryWriter(run.folder / name, flush_secs=5))
-        return lambda row: [writer.add_scalar(key, row[key], row["step"]) for key in row]
-    if name == "wandb":
-        import wandb
-
-        project = os.getenv("WANDB_PROJECT", "rlgames")
-        logger = wandb.init(project=project, dir=run.folder, config=dict(run.config))
-        stack.enter_context(logger)
-        return lambda row: logger.log(row, step=row["step"])
-    from IPython import display
-
-    place = display.display("The curves will appear here.", display_id=True)
-
-    def redraw(row: dict) -> None:
-        if place and "eval_score" in row:
-            draw_curves(run.folder / "curves.png", run.config, run.rows)
-            place.update(display.Image(run.folder / "curves.png"))
-
-    return redraw
-
-
-def learn(run: Run, logs: list[Callable], progress: Callable) -> None:
-    """Go on until the game is solved or a budget is spent."""
-    config = run.config
-    state = run.state
-    evaluator = run.evaluator
-    evaluator.deadline = run.deadline + 0.4 * run.overtime  # in case this look is the last
-    budget = config.steps or math.inf
-    clock = time.time() - (run.rows[-1]["seconds"] if run.rows else 0)  # with earlier commands
-    stats: dict = {}  # what was reported since the last row
-    last_look = last_row = state.steps
-    wait = config.eval_pace  # in steps, so that a seed repeats on any computer
-    next_save = time.time() + 20
-
-    def add_row(evaluation: dict) -> None:
-        """An agent reports thousands of times a second. A row has the means since the last."""
-        row = {"seconds": time.time() - clock} | means_of([*run.latest][-20:]) | evaluation
-        row |= {name: np.mean(values) for name, values in stats.items()}
-        row = {name: float(f"{value:.7g}") for name, value in row.items() if not math.isnan(value)}
-        run.rows.append({"step": state.steps} | row)
-        stats.clear()
-        for log in logs:
-            log(run.rows[-1])
-
-    with suppress(OutOfTime), closing(run.reports()) as reports:
-        while state.steps < budget and not run.solved:
-            before = state.steps
-            episodes, news = next(reports)
-            run.latest += episodes
-            run.episodes.add(state.steps, episodes)
-            for name, value in news.items():
-                stats.setdefault(name, []).append(value)
-            if not math.isfinite(news.get("loss", 0)):
-                run.policy()  # which checks the weights
-
-            if state.steps >= last_look + (config.eval_every or wait):
-                played = evaluator.steps
-                add_row(run.look())
-                cost = evaluator.steps - played
-                last_look = state.steps
-                # Looks grow rarer as the run goes on, and a costly one earns a longer wait.
-                wait = np.clip(state.steps // 4, config.eval_pace, 10 * config.eval_pace)
-                wait = max(wait, 3 * cost if config.slow else run.tested_steps // 4)
-            elif last_row + max(250, last_row // 100) <= state.steps < budget:
-                add_row({})
-                last_row = state.steps
-            if (every := config.snapshot_every) and state.steps // every > before // every:
-                run.save_snapshot(state.steps // every * every)
-            if (now := time.time()) > next_save:
-                with unless_in_use():
-                    run.save()
-                next_save = now + max(20, 30 * (time.time() - now))  # a replay may be large
-            progress(max(state.steps / budget, (now - run.began) / (run.deadline - run.began)))
-    # Whatever --minutes allows, closing may take only as long as the run did, or half a minute.
-    now = time.time()
-    run.end = min(run.end, now + max(30, now - run.began))
-    evaluator.deadline = run.share_of_time_left(0.4)
-    if state.steps > last_look:
-        add_row(run.look())
-
-
-def exit_for(number: int, _: object) -> None:
-    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
-
-
-@contextmanager
-def on_signals(handler: Any, spared: object = signal.SIG_IGN) -> Iterator[None]:
-    """Ctrl-C, SIGTERM, a closed terminal and Ctrl-Break. What is ignored, as by nohup, stays so."""
-    with ExitStack() as stack:
-        for number in signal.Signals:
-            ends_us = number.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")
-            if ends_us and signal.getsignal(number) not in (signal.SIG_IGN, spared):
-                with suppress(ValueError):  # only the main thread gets signals
-                    stack.callback(signal.signal, number, signal.signal(number, handler))
-        yield
-
-
-def command(config: Config, *words: object) -> str:
-    """A command line for a run, the way that this user starts the program."""
-    line = ["python", sys.argv[0]] if Path(sys.argv[0]).name == Path(__file__).name else ["rlgames"]
-    line += map(str, words)
-    if not is_trusted(config):
-        line += ["--env", config.env]
-    return subprocess.list2cmdline(line) if os.name == "nt" else shlex.join(line)
-
-
-def finish(run: Run) -> str:
-    """Score and record the best policy. Returns the run's result in words."""
-    config = run.config
-    evaluator = run.evaluator
-    best = Player(run.best.policy if run.best else run.policy(), [])
-    if not config.real_time:
-        evaluator.deadline = run.share_of_time_left(0.7)
-        if config.minutes:  # a few first, since time may run out
-            evaluator.play(best, evaluator.counts.look)
-        evaluator.play(best, evaluator.counts.fair - len(best.episodes))
-    elif run.best:
-        best = run.best
-    top = max(best.episodes, key=lambda episode: rank([episode]), default=Episode(0))
-    filmed = WithBars(run.game, config, best.policy)
-    keep_episode(run.folder, filmed, top, run.share_of_time_left(1))
-    words = f"{'Solved' if run.solved else 'Budget spent'} after {run.state.steps:,} steps. "
-    if best.episodes:
-        which = "of its latest training" if config.real_time else "fresh"
-        words += f"The best policy {in_words(best.episodes, which)}."
-    else:
-        words += "No episode has ended yet, so there is no score."
-    if run.best and run.best.episodes and any(episode.out_of_time for episode in best.episodes):
-        words += f" Where it was judged, it averaged {means_of(run.best.episodes)['score']:.5g}."
-    if config.random_score is not None:
-        words += f" Random play scores {config.random_score:.4g}."
-    return words
-
-
-def train_run(run: Run, progress: Callable, whole: Path) -> str:
-    """`whole` is the folder to resume: the run's own, or that of all its seeds."""
-    config = run.config
-    with seeded(config.seed, run.state.steps), on_signals(exit_for), ExitStack() as stack:
-        with reading("--log"):
-            logs = [open_log(name, run, stack) for name in set(config.log)]
-        run.evaluator = stack.enter_context(evaluating(run.game, config))
-        finished = False
-        try:
-            if not run.state.steps:
-                with unless_in_use():
-                    run.save()
-                if config.snapshot_every:
-                    run.save_snapshot(0)
-            learn(run, logs, progress)
-            finished = True
-        finally:
-            with on_signals(signal.SIG_IGN):
-                run.save(finished)
-            if not finished:
-                resume = command(config, "train", "--resume", whole)
-                say(f"Saved at step {run.state.steps:,}. To go on: {resume}")
-        return finish(run)
-
-
-def code_after_resume(folder: Path, env: Game, config: Config) -> str:
-    """A run that goes on with other code is like no run of either, so its hash tells of both."""
-    if callable(env) or config.own_network:
-        return config.code
-    code = code_hash(env, config)
-    if config.code.endswith(code):
-        return config.code
-    if not (folder / "last.pt").exists():  # a seed that has not had its turn, or a shared policy
-        steps = 0
-    else:
-        steps = read_checkpoint(folder / "last.pt")["state"]["steps"]
-    if steps >= (config.steps or math.inf):  # it will take no step
-        return config.code
-    return f"{config.code}, from step {steps} {code}" if any(folder.glob("*.pt")) else code
-
-
-def renewed(folder: Path, env: Game, given: dict) -> tuple[Game, Config]:
-    """The game and the config with which a stored run goes on."""
-    stored = read_config(folder)
-    for records in folder / "metrics.csv", folder / "episodes.csv":
-        if records.exists() and not (folder / "last.pt").exists():
-            raise UserError(
-                f"{folder} has no last.pt, so it cannot go on from where its {records.name} ends. "
-                "Put that file back, or train anew with another --out."
-            )
-    if (folder / "best.pt").exists():  # which keeps a tuple as such, where JSON makes a list of it
-        stored = stored.changed(env_args=read_checkpoint(folder)["config"].env_args)
-    if given.keys() & {"steps", "minutes"}:  # a new budget takes the place of the whole old one
-        given = dict(steps=None, minutes=None) | given
-    config = checked(dict(stored) | given)
-    for name in given.keys() - RunSettings.model_fields.keys():
-        if getattr(config, name) != getattr(stored, name):
-            raise UserError(f"a resumed run keeps its {flag(name)}. Leave it out, or start anew.")
-    game, config = game_of(config, env)
-    finished = config.finished and not given.keys() & {"steps", "stop_at"}
-    return game, config.changed(finished=finished, device_used=pick_device(config))
-
-
-def open_run(folder: Path, game: Game, config: Config, own: Callable | None, began: float) -> Run:
-    if not any(folder.glob("*.pt")):  # a seed that has not had its turn
-        return Run(folder, game, first_policy(game, config, own), began)
-    last = folder / "last.pt"
-    best_alone = not last.exists()  # as people share it
-    policy = load(folder if best_alone else last, network=own)
-    policy.config = policy.network.config = config
-    run = Run(folder, game, policy, began)
-    if not best_alone:
-        saved = read_checkpoint(last)
-        with reading(last):
-            restore_state(run.state, saved["state"])
-            run.rows = saved["progress"]["rows"]
-            if not config.real_time:  # where they would be taken for a judgement of today's game
-                run.latest += itertools.starmap(Episode, saved["progress"].get("window", []))
-        run.episodes.rewind(saved["progress"].get("episodes", 0))
-    best = read_checkpoint(folder)["best"] if (folder / "best.pt").exists() else {}
-    if best.get("episodes"):
-        run.best = Player(load(folder, network=own), [])
-        if config.real_time:  # any other game judges it again
-            run.best.episodes = [Episode(best["score"])] * best["episodes"]
-    return run
-
-
-# == The train command ============================================================================
-#
-# With --seeds, each seed gets a folder with its config.json at once. Then joblib trains them, as
-# many at a time as there are cores for. A job may be on another computer, so it talks to us through
-# the folder. It writes its progress there, and saves and stops once we let go of the folder's lock.
-
-
-def progress_bar(heading: str, total: int) -> tqdm:
-    warn(heading)
-    layout = "{percentage:3.0f}%|{bar}| {elapsed}{postfix}"
-    pause = 0.2 if sys.stderr.isatty() else 2
-    return tqdm(total=total, bar_format=layout, mininterval=pause, miniters=0)
-
-
-def train_alone(run: Run) -> None:
-    config = run.config
-    if run.state.steps >= (config.steps or math.inf):
-        warn(f"This run has had its {config.steps:,} steps. To train on, raise --steps, the total.")
-    heading = f"Training {config.algo} on {config.env} ({config.kinds[-1]}), "
-    with progress_bar(f"{heading}on device {config.device_used}, in {run.folder}", 1) as bar:
-
-        def progress(spent: float) -> None:
-            if bar.update(min(spent, 1) - bar.n):  # it was time to draw it
-                bar.set_postfix({"step": f"{run.state.steps:,}"} | means_of(run.latest))
-
-        words = train_run(run, progress, run.folder)
-    say(words)
-
-
-def train_seed(folder: Path, game: Game, config: Config, own: Callable | None, place: str) -> Any:
-    """Returns the result in words. An exception is returned too, so that the other seeds go on."""
-    next_time = 0.0
-
-    def progress(spent: float) -> None:
-        nonlocal next_time
-        if time.time() > next_time:
-            next_time = time.time() + 1
-            with suppress(UserError):  # on Windows, while it is being read
-                write(folder / ".progress", str(spent).encode())
-            with suppress(filelock.Timeout), filelock.FileLock(folder.parent / ".lock", timeout=0):
-                raise KeyboardInterrupt
-
-    try:
-        os.chdir(place)
-        with claim(folder):
-            progress(0)
-            run = open_run(folder, game, config, own, time.time())
-            return train_run(run, progress, folder.parent)
-    except (UserError, KeyboardInterrupt) as error:
-        return error
-    except BaseException:
-        return ChildProcessError(f"{folder} failed:\n{traceback.format_exc()}")
-
-
-def train_seeds(configs: dict[Path, Config], game: Game, own: Callable | None, lock: Any) -> None:
-    import joblib
-
-    for path, config in configs.items():
-        write_config(path, config)
-    paths = [path for path in configs if not configs[path].finished]
-    jobs: list = [(train_seed, (path, game, configs[path], own, os.getcwd()), {}) for path in paths]
-    at_once = max(1, joblib.cpu_count() // (config.actors + config.processes))
-    if config.real_time or config.device_used != "cpu":  # each process would claim a GPU's memory
-        at_once = 1
-    parallel = joblib.Parallel(
-        at_once, batch_size=1, initializer=tie_to_parent, initargs=[os.getpid()]
-    )
-    heading = f"Training {config.algo} on {config.env}: {len(paths)} unfinished seeds"
-    with on_signals(exit_for), futures.ThreadPoolExecutor(1) as thread, ExitStack() as stack:
-        stack.callback(lock.release)  # on any way out, that tells the jobs to save and stop
-        results = thread.submit(parallel, jobs)
-        with progress_bar(heading, len(paths)) as bar:
-            while not futures.wait([results], 0.5).done:
-                files = [path / ".progress" for path in paths if (path / ".progress").exists()]
-                with suppress(OSError):
-                    bar.update(sum(min(1, float(file.read_text())) for file in files) - bar.n)
-    for path, result in zip(paths, results.result()):
-        (path / ".progress").unlink(missing_ok=True)
-        say(f"{path.name}: {result if isinstance(result, str) else 'Failed.'}")
-    for result in results.result():
-        if isinstance(result, BaseException):
-            raise result
-
-
-RECORDS = "config.json", "metrics.csv", "episodes.csv", "*.pt", "seed-*/*"  # any shows a run
-
-
-def seed_folders(folder: Path) -> list[Path]:
-    return sorted(path.parent for path in folder.glob("seed-*/config.json"))
-
-
-def new_folder(config: Config) -> Path:
-    """A folder under runs/ that is ours alone, even if other runs start at the same moment."""
-    game = re.sub(r"\W+", "-", re.split(r"[:/\\]", config.env)[-1])
-    for number in itertools.count(1):
-        folder = Path("runs", f"{game}-{config.algo}-{number}")
-        with reading(folder), suppress(FileExistsError):
-            folder.mkdir(parents=True)
-            break
-    return folder
-
-
-def train(
-    algo: str | None = None,
-    env: Game = None,
-    *,
-    out: str | Path | None = None,
-    resume: str | Path | None = None,
-    network: Callable | None = None,
-    seeds: Any = None,
-    **settings: object,
-) -> Path:
-    """Train an agent, and return the folder of its run. Every flag of `train` is a keyword.
-
-    `env` is a Gymnasium id (CartPole-v1 by default), any other name that --env takes, or a function
-    that makes the game, and `env_args` is a dict of its arguments. `network` takes an observation's
-    shape and returns your own encoder: a torch Module from a float batch to (batch, features).
-    With `seeds`, the folder holds one run for each.
-    """
-    began = time.time()
-    given = {name: value for name, value in settings.items() if value is not None}
-    seeds = np.ravel(seeds).tolist() if isinstance(seeds, Array | int) else list(seeds or [])
-    if seeds and (resume or "seed" in given) or resume and out not in (None, resume):
-        raise UserError("a resumed run keeps its --out and its seeds, and --seeds replaces --seed.")
-    configs = {}  # by folder
-    if resume:
-        folder = Path(resume).expanduser()
-        for path in seed_folders(folder) or [folder]:
-            game, config = renewed(path, env, given | ({"algo": algo} if algo else {}))
-            if path == folder or not config.finished:  # a finished seed is left as it is
-                config = config.changed(code=code_after_resume(path, env, config))
-            configs[path] = config
-    else:
-        env = env or "CartPole-v1"
-        game = registered(env)
-        config = configure(algo, env, given, bool(network))
-        check_request(config)
-        versions = {library.__name__: str(library.__version__) for library in (torch, gym, np)}
-        versions |= dict(rlgames=__version__, python=sys.version)
-        config = config.changed(code=code_hash(env, config), versions=versions)
-        config = config.changed(device_used=pick_device(config))
-        each_seed = [checked(dict(config) | {"seed": seed}) for seed in seeds]
-        policy = first_policy(game, config, network)
-        folder = Path(out).expanduser() if out else new_folder(config)
-        configs = {folder / f"seed-{each.seed}": each for each in each_seed} or {folder: config}
-    with claim(folder) as lock:
-        records = [file for name in RECORDS for file in folder.glob(name)]
-        if records and not resume:
-            raise UserError(f"{folder} already holds a run. Use another --out, or --resume.")
-        if folder not in configs:
-            train_seeds(configs, game, network, lock)
-        elif resume:
-            train_alone(open_run(folder, game, config, network, began))
-        else:
-            train_alone(Run(folder, game, policy, began))
-    if not (callable(env) or network):  # which a command line cannot name
-        say(f"Next: {command(config, 'watch' if folder in configs else 'eval', folder)}")
-    return folder
+    from tabulate import tabulate
+
+    rows = [
+        {
+            "experiment": text_cell(group["label"]),
+            "game": text_cell(group["env"]),
+            "seeds": len(group["seeds"]),
+            "steps": numbers_cell(group["steps"]),
+            "last policy": numbers_cell(group["last"]),
+            "best policy": numbers_cell(group["best"]),
+            "steps to the goal": numbers_cell(group["steps_to_goal"]),
+        }
+        for group in groups
+    ]
+    table = tabulate(rows, headers="keys", tablefmt="pipe", disable_numparse=True)
+    note = "Scores are of fresh episodes. Each is a mean ± standard error over the seeds."
+    return f"{table}\n\n{note}"
 
 
 # ###################################### PART V. THE DESKTOP ######################################
 #
 # One more kind of game: any program with a window, seen by screen capture and played by key
-# presses. Nothing above knows of it. Its heart is the chapter "A program as an environment". The
-# three before that make its tools, and those after it make it safe to leave alone.
+# presses. The parts above know it only as a *real-time* game, by its rows of KINDS and PRESETS. Its
+# heart is the chapter "A program as an environment". The three before that make its tools, and
+# those after it make it safe to leave alone.
 
 import ctypes.wintypes
 import tomllib
@@ -5904,7 +6801,8 @@ class ScoreReader:
 def learn_digits(examples: list) -> ScoreReader:
     """From texts and their pictures. The digits' colour is in each, but seldom on its rim."""
     pictures = np.array([picture for _, picture in examples], np.float32)
-    colours, counts = np.unique(pictures.reshape(-1, 3) // 8 * 8 + 4, axis=0, return_counts=True)
+    rounded = pictures.reshape(-1, 3) // 8 * 8 + 4  # so that near shades count as one colour
+    colours, counts = np.unique(rounded, axis=0, return_counts=True)
     for colour in colours[np.argsort(-counts)][:200]:  # the commonest first
         distance = np.linalg.norm(pictures - colour, axis=3)  # (examples, height, width)
         rim = distance[:, [0, -1]]
@@ -5986,15 +6884,24 @@ class Profile(BaseModel, extra="forbid", defer_build=True):
     max_rise: float = 100  # a larger rise of the score is a misread, until it is read three times
     max_fall: float = 30  # so is a larger fall, and then it shows that a new game has begun
 
+    def game_keys(self) -> list[str]:
+        """All that we may press."""
+        return [*itertools.chain(*self.keys), *self.restart, *self.start, self.pause]
 
-def checked_profile(text: str) -> Profile:
+
+def parsed_profile(text: str) -> Profile:
     """Of a TOML text, which may still lack entries."""
     try:
-        profile = Profile(**tomllib.loads(text))
+        return Profile(**tomllib.loads(text))
     except ValidationError as error:
         slip = error.errors()[0]
         raise UserError(f"{slip['loc'][0]}: {slip['msg']}.") from None
-    if profile.stop in sum(profile.keys, [*profile.restart, *profile.start, profile.pause]):
+
+
+def checked_profile(text: str) -> Profile:
+    """Its entries must also agree with each other."""
+    profile = parsed_profile(text)
+    if profile.stop in profile.game_keys():
         raise UserError(f'the game needs the stop key, {profile.stop}. Add stop = "f12".')
     if profile.digits:
         learn_digits(profile.digits)  # which refuses an example that is not what it says
@@ -6021,7 +6928,7 @@ class Screen:
             raise UserError("Wayland lets no program see the screen. Use X11, or a launch command.")
         # The libraries find their display through this variable, which all threads share.
         variables = {"DISPLAY": display} if display else {}
-        with CONNECTING, patch.dict(os.environ, variables), reading("the screen"):
+        with CONNECTING, patch.dict(os.environ, variables), blamed_on("the screen"):
             self.camera = mss.MSS()  # first, as it makes Windows count in real pixels
             from pynput import keyboard
 
@@ -6034,7 +6941,8 @@ class Screen:
         """An RGB picture of each region, all from one instant."""
         import cv2
 
-        left, top, *_ = map(min, zip(*regions))
+        left = min(x for x, _, _, _ in regions)
+        top = min(y for _, y, _, _ in regions)
         right = max(x + w for x, _, w, _ in regions)
         bottom = max(y + h for _, y, _, h in regions)
         shot = np.asarray(self.camera.grab((left, top, right, bottom)))
@@ -6059,9 +6967,11 @@ class Screen:
             self.keyboard.press(self.key(name))
 
     def tap(self, name: str) -> None:
-        for names in [name], []:
-            self.hold(*names)
-            time.sleep(0.035)  # two frames, as some games only look at the keys once in each
+        two_frames = 0.035  # seconds; some games look at the keys only once in each frame
+        self.hold(name)
+        time.sleep(two_frames)
+        self.hold()
+        time.sleep(two_frames)
 
     def close(self) -> None:
         with suppress(Exception):  # if the display has gone, so have its keys
@@ -6086,12 +6996,14 @@ class Screen:
 # 500, one action in one state would have quite different results, and the Markov property would be
 # lost. So steps keep to a steady *beat*, and we count those that miss it.
 
-VIEW = 96  # the side of the picture that a desktop game gives, before Observe shrinks it further
+VIEW = 96  # the side of the picture that a desktop game gives, before it is shrunk further
 
 
 def shows(place: Array, sign: Sign) -> bool:
     """Whether the place differs from the sign by little, beside the contrast within the sign."""
-    return np.mean((1.0 * place - sign.picture) ** 2) < 0.6 * sign.picture.var((0, 1)).mean()
+    difference = np.mean((place.astype(float) - sign.picture) ** 2)
+    contrast = sign.picture.var(axis=(0, 1)).mean()
+    return difference < 0.6 * contrast
 
 
 def taps(keys: list[str], gap: float = 1) -> list[list[str]]:
@@ -6108,15 +7020,16 @@ class ScreenGame(gym.Env):
     An action has a part for each group of keys: 0 for none of them, or n for the nth.
     """
 
+    profile: Profile
     is_open = False
     beat = 0
-    digits: Any = None  # the latest picture of the score
+    digits = NOTHING  # the latest picture of the score
 
     def __init__(self, profile_path: str | Path, render_mode: str | None = None) -> None:
         self.path = Path(profile_path).expanduser().absolute()
-        with reading(profile_path):
+        with blamed_on(profile_path):
             self.profile = profile = checked_profile(self.path.read_text("utf-8-sig"))
-            if not (profile.field[2] and profile.keys and profile.digits):
+            if not ("field" in profile.model_fields_set and profile.keys and profile.digits):
                 raise UserError(f"it is unfinished. Go on with: rlgames calibrate {profile_path}")
             self.reader = learn_digits(profile.digits)
         self.regions = [profile.field, profile.score, *(sign.at for sign in profile.game_over)]
@@ -6135,10 +7048,10 @@ class ScreenGame(gym.Env):
     def open(self, display: str = "") -> None:
         self.screen = self.stack.enter_context(closing(Screen(display)))
         self.is_open = True
-        with reading(f"{self.regions}, which must be on the screen and fit their pictures"):
-            self.look()
+        with blamed_on(f"{self.regions}, which must be on the screen and fit their pictures"):
+            self.capture()
 
-    def look(self) -> None:
+    def capture(self) -> None:
         self.field, digits, *places = self.screen.grab(*self.regions)
         if not np.array_equal(digits, self.digits):  # reading is the slow part
             self.digits = digits
@@ -6147,7 +7060,7 @@ class ScreenGame(gym.Env):
         self.playing = self.reading is not None and not self.over
 
     def tick(self, held: list[str]) -> None:
-        """Press keys, wait for the next beat, and look."""
+        """Press keys, wait for the next beat, and capture the screen."""
         rate = self.profile.rate
         # All copies share the beat. One that is nearly here would not show what the keys did.
         beat = int(time.perf_counter() * rate + 0.2) + 1
@@ -6155,7 +7068,7 @@ class ScreenGame(gym.Env):
         self.beat = beat
         self.screen.hold(*held)
         self.stopped.wait(beat / rate - time.perf_counter())  # a sleep that the user can cut short
-        self.look()
+        self.capture()
 
     def keys_to_restart(self, first: list[str]) -> Iterator[list[str]]:
         """The keys to hold at each beat, from the taps of `first` until a new game has begun."""
@@ -6174,7 +7087,7 @@ class ScreenGame(gym.Env):
     def begin(self) -> None:
         self.place: Array | None = None  # the player's, as shares of the field's width and height
         self.first = self.score = 0 if self.over else self.reading or 0
-        self.doubts = 0
+        self.doubts = 0  # unlikely readings in a row
 
     def reset(self, **options: Any) -> tuple:
         super().reset(**options)
@@ -6195,10 +7108,13 @@ class ScreenGame(gym.Env):
             return 0
         change = self.reading - self.score
         likely = -self.profile.max_fall <= change <= self.profile.max_rise
-        self.doubts = 0 if likely else (self.doubts + 1) % 3
-        return 0 if self.doubts else change
+        self.doubts += 1
+        if likely or self.doubts == 3:
+            self.doubts = 0
+            return change
+        return 0
 
-    def step(self, action: Any) -> tuple:
+    def step(self, action: Array) -> tuple:
         if (keys := next(self.restarting, None)) is not None:  # which `reset` has left to us
             self.tick(keys)
             self.begin()
@@ -6208,7 +7124,7 @@ class ScreenGame(gym.Env):
         if reward < 0 and self.score == self.first > 0:  # that score was left from the last game
             self.score += reward
             reward = 0
-        # A new game can begin between two looks. Then all we see is the score's collapse.
+        # A new game can begin between two beats. Then all we see is the score's collapse.
         terminated = self.over or reward < -self.profile.max_fall
         if terminated:
             reward = max(reward, 0)  # a fall at the end belongs to the next game
@@ -6236,14 +7152,16 @@ class ScreenGame(gym.Env):
             self.place = np.mean(centres, axis=0) / len(field)
         place = np.full(2, 0.5) if self.place is None else self.place
         speed = np.zeros(2) if before is None else (place - before) * self.profile.rate
-        shift = np.c_[np.eye(2), (self.profile.anchor - place) * VIEW]
-        view = cv2.warpAffine(view, shift, (VIEW, VIEW))
-        view[-8:] = 255 * np.r_[place, 0.5 + np.tanh(speed) / 2].repeat(VIEW // 4)[:, None]
+        across, down = (self.profile.anchor - place) * VIEW
+        view = cv2.warpAffine(view, np.array([[1, 0, across], [0, 1, down]]), (VIEW, VIEW))
+        shades = np.concatenate([place, 0.5 + np.tanh(speed) / 2])  # four, each from 0 to 1
+        view[-8:] = 255 * shades.repeat(VIEW // 4)[:, None]
         return view
 
     def info(self) -> dict:
         late = np.mean(self.late or 0)
-        return dict(score=self.score, lives=int(not self.over), late=late, mishaps=0, false_steps=0)
+        lives = 0 if self.over else 1
+        return dict(score=self.score, lives=lives, late=late, mishaps=0, false_steps=0)
 
     def get_action_meanings(self) -> list:
         return [["-", *group] for group in self.profile.keys]
@@ -6269,7 +7187,7 @@ def undisturbed() -> Iterator[None]:
     that would wreck our line to the display, and then no key could be released."""
     heard: list[int] = []
     try:
-        with on_signals(lambda number, _: heard.append(number), spared=signal.SIG_DFL):
+        with on_signals(lambda number, _: heard.append(number), spare_default=True):
             yield
     finally:
         for number in heard:
@@ -6350,7 +7268,7 @@ def start_program(stack: ExitStack, words: list[str], ending: str, **options: An
 def virtual_display(stack: ExitStack, width: int, height: int) -> str:
     """Start one until the stack closes, and return its name. Its keys do not repeat when held."""
     line = f"Xvfb -displayfd 1 -screen 0 {width}x{height}x24 -noreset -nolisten tcp -r"
-    with reading("a virtual display, which needs the packages xvfb and util-linux"):
+    with blamed_on("a virtual display, which needs the packages xvfb and util-linux"):
         server = start_program(stack, line.split(), "SIGTERM", stdout=subprocess.PIPE)
         return f":{int(server.stdout.readline())}"
 
@@ -6403,7 +7321,7 @@ class DesktopGame(ScreenGame):
         super().open()
         self.windows: list = []  # the game's at each region, once we know it
         self.stopped.clear()
-        self.stack.enter_context(on_signals(exit_for))  # or SIGTERM would leave the keys down
+        self.stack.enter_context(on_signals(raise_exit))  # or SIGTERM would leave the keys down
         stop = self.profile.stop
         keyboard = self.screen.library
         stop_keys = keyboard.HotKey.parse(f"<{stop}>" if len(stop) > 1 else stop)
@@ -6441,7 +7359,7 @@ class DesktopGame(ScreenGame):
         x11 = self.screen.x11
         windows = [focused_window(x11, x + w // 2, y + h // 2) for x, y, w, h in self.regions]
         if all(windows) and not self.windows:
-            self.look()
+            self.capture()
             if self.playing or self.over:
                 self.windows = windows
         return windows == self.windows and not self.stopped.is_set()
@@ -6493,20 +7411,21 @@ class DesktopGame(ScreenGame):
                     "mend the profile's start, restart, game_over or digits"
                 )
 
+    def after_trouble(self, trouble: Trouble) -> None:
+        """Give up, unless a new launch is worth a try."""
+        self.failures += 1
+        told = f"the game of {self.path.name} {trouble}."
+        if self.one_instance or self.failures >= self.most_failures:
+            picture = self.path.with_suffix(".failure.png")
+            write(picture, as_png(self.screen.shot))
+            raise UserError(f"{told} See what it showed in {picture}.") from None
+        warn(f"rlgames: {told} It is launched again.")
+
     @contextmanager
-    def surviving_trouble(self) -> Iterator[None]:
-        """Close the game on any error. If a new launch is worth a try, go on after the block."""
+    def closed_on_error(self) -> Iterator[None]:
+        """Whatever has gone wrong, no key may stay down."""
         try:
             yield
-        except Trouble as trouble:
-            self.close()
-            self.failures += 1
-            told = f"the game of {self.path.name} {trouble}."
-            if self.one_instance or self.failures >= self.most_failures:
-                picture = self.path.with_suffix(".failure.png")
-                write(picture, as_png(self.screen.shot))
-                raise UserError(f"{told} See what it showed in {picture}.") from None
-            warn(f"rlgames: {told} It is launched again.")
         except BaseException:
             self.close()
             raise
@@ -6517,15 +7436,21 @@ class DesktopGame(ScreenGame):
             if not (self.over or self.one_instance):
                 self.close()  # the sure way out of a game, which may ignore `restart` until its end
         while True:
-            with self.surviving_trouble():
-                return super().reset(**options)
+            try:
+                with self.closed_on_error():
+                    return super().reset(**options)  # which opens it, if it is closed
+            except Trouble as trouble:
+                self.after_trouble(trouble)
 
-    def step(self, action: Any) -> tuple:
-        with self.surviving_trouble():
-            return super().step(action)
-        # The step that we cannot finish is false too, and so is the one in which the trouble began.
-        info = self.info() | dict(mishaps=1, false_steps=len(self.unanswered) + 2)
-        return self.observe(), 0, False, True, info
+    def step(self, action: Array) -> tuple:
+        try:
+            with self.closed_on_error():
+                return super().step(action)
+        except Trouble as trouble:
+            self.after_trouble(trouble)
+            # The step that we cannot finish is false, and so is the one in which the trouble began.
+            info = self.info() | dict(mishaps=1, false_steps=len(self.unanswered) + 2)
+            return self.observe(), 0, False, True, info
 
     def close(self) -> None:
         with suppress(Exception):
@@ -6534,12 +7459,51 @@ class DesktopGame(ScreenGame):
         super().close()
 
 
-NAMED[r"(?i).*\.toml"] = lambda config: DesktopGame(config.env)
-KINDS |= {
-    "desktop": Kind(lambda env: isinstance(env.unwrapped, DesktopGame)),
-    "following": Kind(lambda env: isinstance(env, DesktopGame) and env.profile.player),
-    "window": Kind(lambda env: isinstance(env, DesktopGame) and env.one_instance),
-}
+class TrainingJudge(Judge):
+    """This game does not wait while a policy is evaluated, and an episode may take minutes. So the
+    latest training episodes stand in for a look. The best policy is the one that had the best."""
+
+    source = "of its latest training"
+
+    def __init__(self, game: Game, config: Config) -> None:
+        super().__init__(game, config)
+        self.latest: deque[Episode] = deque(maxlen=10 * config.copies * config.actors)
+
+    def begin(self, stack: ExitStack, step: int) -> None:
+        self.last_look = step
+
+    def restore_best(self, policy: Policy, record: dict) -> None:
+        """It cannot play again, so it keeps the score that it had."""
+        self.best = Player(policy, [Episode(record["score"])] * record["episodes"])
+
+    def note(self, episodes: list[Episode]) -> None:
+        self.latest += episodes
+
+    def look(self, challenger: Player, step: int, deadline: float) -> None:
+        self.plan_next_look(step, earned=0)
+        episodes = challenger.episodes = list(self.latest)
+        is_full = len(episodes) == self.latest.maxlen
+        self.solved = is_full and clears(episodes, self.config.aim, errors=0)
+        record = self.best.episodes if self.best else []
+        # At a run's start there are few episodes, which may be lucky. More of them always win.
+        if (len(episodes), rank(episodes)) > (len(record), rank(record)):
+            self.best = challenger
+
+    def closing_episodes(self, policy: Policy, deadline: float) -> list[Episode]:
+        return self.best.episodes if self.best else []
+
+
+def checked_for_desktop(env: gym.Env, config: Config) -> gym.Env:
+    if config.render:
+        raise UserError("a desktop game cannot wait for --render. Use watch when it has trained.")
+    if "window" in config.kinds and config.copies * config.actors > 1:
+        raise UserError("one window is one copy. For more, give the profile a launch command.")
+    return env
+
+
+def as_on_screen(episode: Episode, info: dict) -> Episode:
+    """The score is what the screen shows, which need not have begun at 0."""
+    return episode._replace(score=info["score"], false_steps=info["false_steps"])
 
 
 # == Calibrating ==================================================================================
@@ -6647,9 +7611,9 @@ def with_entries(text: str, entries: dict) -> str:
 
     document = tomlkit.parse(text)
     for name in entries.keys() & {"digits", "game_over"}:  # these get one more table
-        entries[name][:0] = document.unwrap().get(name, [])
+        entries[name] = document.unwrap().get(name, []) + entries[name]
     document.update(entries)
-    if "'esc'" in str(entries):  # then Esc cannot be the stop key
+    if "esc" in parsed_profile(document.as_string()).game_keys():  # then Esc cannot be the stop key
         document.setdefault("stop", "f12")
     text = document.as_string()
     checked_profile(text)
@@ -6671,7 +7635,7 @@ def try_profile(path: Path) -> None:
 
 
 def calibrate(path: Path) -> None:
-    with reading(path):
+    with blamed_on(path):
         texts = [path.read_text("utf-8-sig") if path.exists() else ""]  # after each answer
         checked_profile(texts[0])
     print("Keep the game open beside this terminal, and never move it. To go back, answer undo.")
@@ -6696,6 +7660,7 @@ def calibrate(path: Path) -> None:
 # ####################################### PART VI. COMMANDS #######################################
 
 import gc
+from typing import NoReturn
 
 from torch.multiprocessing.spawn import ProcessException
 
@@ -6728,12 +7693,13 @@ def course_chapters() -> dict[str, tuple[str, list[str]]]:
     """By name: each one's heading with its prose, and its statements. The "Try" is left out."""
     course, _ = Path(__file__).read_text("utf-8").split(" PART II.", maxsplit=1)
     chapters = {}
-    for name, prose, code in re.findall(
-        r"(?ms)^(?=# == (.*?) =)(.*?\n)\n(.*?)(?=^# == |\Z)", course
-    ):
+    for chapter in course.split("\n# == ")[1:]:
+        name, _, _ = chapter.partition(" =")
+        prose, _, code = f"# == {chapter}".partition("\n\n")  # at the first empty line
         lines = code.splitlines(keepends=True)
         statements = ast.parse(code).body
-        chapters[name] = prose, ["".join(lines[s.lineno - 1 : s.end_lineno]) for s in statements]
+        texts = ["".join(lines[s.lineno - 1 : s.end_lineno]) for s in statements]
+        chapters[name] = f"{prose}\n", texts
     return chapters
 
 
@@ -6795,7 +7761,7 @@ def extract(algo: str, plain: bool = False, out: Path | None = None) -> None:
 
 
 class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> Any:
+    def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See --help.")
 
 
@@ -6866,7 +7832,7 @@ def add_train_flags(parser: argparse.ArgumentParser, words: list[str]) -> None:
 
 def eval_command(runs: list[Path], as_json: bool = False, **options: Any) -> None:
     """One run gets a line for each of its two policies, and several get a table."""
-    alone = len(runs) == 1 and is_run(runs[0])
+    alone = len(runs) == 1 and is_one_run(runs[0])
     if as_json or not alone:
         result = evaluate_run(runs[0] if alone else runs, **options)
         return say(json.dumps(result) if as_json else table_of(result["groups"]))
@@ -6926,7 +7892,7 @@ def make_parser(words: list[str]) -> Parser:
     return parser
 
 
-def main(words: Any = None) -> int:
+def main(words: list[str] | None = None) -> int:
     """Run a command, and return its exit code."""
     words = sys.argv[1:] if words is None else words
     gc.freeze()  # the collector would spend a second re-reading torch's objects, mostly at exit

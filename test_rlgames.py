@@ -30,6 +30,7 @@ import time
 import tomllib
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import gymnasium as gym
 import matplotlib
@@ -69,10 +70,14 @@ def empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def no_curves(request, monkeypatch):
+def no_curves(monkeypatch):
     """To draw them takes longer than most of these runs."""
-    if "curves" not in request.node.name:
-        monkeypatch.setattr(rl, "draw_curves", lambda *_: None)
+    monkeypatch.setattr(rl, "draw_curves", lambda *_: None)
+
+
+@pytest.fixture
+def curves(no_curves, monkeypatch, real=rl.draw_curves):
+    monkeypatch.setattr(rl, "draw_curves", real)
 
 
 def needs(module):
@@ -650,6 +655,17 @@ def test_returns_are_those_of_a_naive_loop(steps):
     assert rl.discounted_sums(rewards, discounts, 7).tolist() == approx(naive, abs=1e-4)
 
 
+def test_the_steps_in_which_a_game_had_frozen_are_never_drawn_and_pay_no_earlier_step():
+    replay, _ = filled_replay([""] * 5, replay_size=20)  # row k shows k + 1, and pays that
+    obs = np.zeros((1, 1))
+    frozen = rl.Episode(0, false_steps=3)
+    step = rl.Step(np.array([6]), obs, np.array([False]), np.array([True]), obs, [frozen])
+    replay.add(np.array([5]), np.array([0]), step)
+    assert set(replay.draw(200)[0]) == {0, 1, 2}
+    batch = replay.batch(np.array([2]), 5, torch.as_tensor)
+    assert rl.discounted_sums(batch.rewards, batch.discounts, 80.0)[0] == 3 + 80 / 2
+
+
 # == Double DQN ==
 
 
@@ -719,6 +735,18 @@ def test_the_max_in_a_target_leaves_out_the_illegal_actions():
     assert outputs(run, [1, 1, 1, 1]) == approx([1.5, 2.5], abs=0.1)
 
 
+@each("first, decay, lengths", [(5, 100, [5, 4, 3]), (5, 0, [5]), (2, 100, [2])])
+def test_the_targets_n_falls_by_one_at_a_time_until_it_is_3(first, decay, lengths, monkeypatch):
+    def batch(replay, rows, n, tensor, real=rl.Replay.batch):
+        used.append(n)
+        return real(replay, rows, n, tensor)
+
+    used = []
+    monkeypatch.setattr(rl.Replay, "batch", batch)
+    train(steps=400, n_step=first, n_step_decay=decay)
+    assert [n for n, _ in itertools.groupby(used)] == lengths
+
+
 # == Aids for DQN ==
 
 
@@ -757,35 +785,12 @@ def test_the_bins_reach_as_far_as_the_discount_allows():
 # == Action heads ==
 
 
-@each("actions", [MultiDiscrete([3, 2]), MultiBinary((1, 2)), Discrete(3, start=-1)])
-@each("algo", ["reinforce", "dqn"])
-def test_a_policy_gives_the_games_game_actions_where_all_parts_must_be_right(algo, actions):
-    best = np.ones(actions.shape, actions.dtype) if actions.shape else -1
-    game = one_room(lambda game, action: float(np.array_equal(action, best)), actions=actions)
-    run = train(algo, game)
-    action = rl.load(run)([1])
-    assert np.array_equal(action, best)
-    assert np.array_equal(np.load(run / "best_episode.npz")["actions"], [best])
-    with rl.make_env(game, run=run) as env:
-        env.reset()
-        assert env.step(action)[1] == 1
-
-
 def test_a_draw_beyond_the_bounds_reaches_the_game_clipped_and_keeps_its_own_log_probability():
     box = config(algo="ppo", choices=[0], low=[-1], high=[1])
     pi = rl.ActorCritic(box, nn.Identity(), 1).requires_grad_(False)
     pi.actor.layer.bias.zero_()
     assert pi(torch.zeros(1, 1)).pi.log_prob(torch.tensor([[2.0]])) == approx(-2.919, abs=1e-3)
     assert rl.game_actions(box, torch.tensor([[2.0]])).tolist() == [[1]]
-
-
-@each(
-    "actions, best", [(Box(200, 400, ()), 350), (Box(20, 40, (2,), int), 35), (Box(0, np.inf), 1)]
-)
-def test_ppo_finds_the_best_number_for_any_bounds_shape_and_type(actions, best, capsys):
-    game = one_room(lambda game, action: -np.abs(action / best - 1).mean(), actions=actions)
-    assert score(train("ppo", game, steps=4096, lr=2e-3), game) > -0.1
-    assert ("units of 1" in capsys.readouterr().err) == (not actions.is_bounded())
 
 
 def test_reinforce_learns_from_a_piece_of_an_episode_that_is_too_large_to_keep(monkeypatch):
@@ -985,6 +990,17 @@ def test_fading_dims_what_stands_still_in_each_colour_of_a_stack(stack, seen):
     assert pictures.sum() == 3 * 81
 
 
+def test_pictures_are_shifted_by_up_to_so_many_pixels_but_only_for_learning():
+    torch.manual_seed(0)
+    rescale, _ = rl.make_encoder(config(encoder="light", shift=1), torch.zeros(2, 1, 9, 9))
+    pictures = torch.zeros(8, 1, 9, 9)
+    pictures[:, 0, 4, 4] = 1
+    places = {tuple(dot) for _ in range(20) for dot in rescale(pictures).nonzero()[:, 2:].tolist()}
+    assert places == set(itertools.product([3, 4, 5], repeat=2))
+    with torch.no_grad():
+        assert torch.equal(rescale(pictures), pictures)
+
+
 # == The optimiser ==
 
 
@@ -1126,6 +1142,50 @@ def test_an_agent_and_a_kind_of_game_are_each_one_row(monkeypatch):
     assert (row["step"], row["eagerness"], row["eval_score"]) == (800, 7, 2)
 
 
+@EVERY_AGENT
+def test_a_copy_of_an_agents_row_under_a_new_name_learns_with_the_same_defaults(algo, monkeypatch):
+    monkeypatch.setitem(rl.AGENTS, "mine", rl.AGENTS[algo])
+    assert rl.configure("mine", Quiz, {}) == rl.configure(algo, Quiz, {}).changed(algo="mine")
+    assert score(rl.train("mine", Quiz, hidden=32, **QUICK[algo])) > 0.85
+
+
+def test_the_lower_of_two_presets_wins(monkeypatch):
+    monkeypatch.setitem(rl.PRESETS, "vector", dict(gamma=0.1))
+    assert rl.configure("dqn", Quiz, dict(preset="classic")).gamma == 0.1
+
+
+# == Guards ==
+
+
+def test_closing_a_copy_leaves_pygame_to_the_others():
+    import pygame
+
+    class Quits(Quiz):
+        def close(self):
+            pygame.quit()
+
+    pygame.display.init()
+    train(env=Quits, steps=100)
+    assert pygame.display.get_init()
+
+
+@each("close", [lambda game: game.viewer.close(), lambda game: sys.exit()])
+def test_a_close_that_fails_or_exits_stops_no_run(close):
+    game = type("Closing", (Quiz,), {"close": close})
+    assert score(train(env=game, steps=400), game) == 1
+
+
+def test_a_game_that_seeds_torch_with_a_constant_does_not_stop_exploration():
+    def show(game):
+        if game.t == 0:
+            torch.default_generator.manual_seed(42)
+        return game.cue
+
+    run = train(env=quiz(show=show), copies=1, steps=200)
+    columns = last(run)["state"]["replay"]["columns"]
+    assert columns["action"][::2].float().mean() == approx(0.5, abs=0.15)
+
+
 # == Observations ==
 
 
@@ -1166,41 +1226,39 @@ def test_a_game_that_would_be_spoiled_on_its_way_to_the_network_is_refused(rules
         train(env=quiz(**rules))
 
 
-def test_closing_a_copy_leaves_pygame_to_the_others():
-    import pygame
-
-    class Quits(Quiz):
-        def close(self):
-            pygame.quit()
-
-    pygame.display.init()
-    train(env=Quits, steps=100)
-    assert pygame.display.get_init()
-
-
-@each("close", [lambda game: game.viewer.close(), lambda game: sys.exit()])
-def test_a_close_that_fails_or_exits_stops_no_run(close):
-    game = type("Closing", (Quiz,), {"close": close})
-    assert score(train(env=game, steps=400), game) == 1
-
-
 @each("mask", [[0, 1, 1, 0], np.int8([0, 1, 1, 0]), np.eye(2)[::-1], ([0, 1], np.array([1, 0]))])
 def test_a_mask_may_be_flat_or_in_parts(mask):
     game = one_room(actions=MultiDiscrete([2, 2]), tell=lambda game: {"action_mask": mask})
     assert prepared(game, masks=True).reset()[0].tolist() == [1, 0, 1, 1, 0]
 
 
-# == Scores and shaping ==
+# == Actions ==
 
 
-def test_a_lost_life_is_terminal_for_learning_and_the_score_stays_the_games_own():
-    def lives(game):
-        return {"lives": np.int64(2 - game.t // 2)}
+@each("actions", [MultiDiscrete([3, 2]), MultiBinary((1, 2)), Discrete(3, start=-1)])
+@each("algo", ["reinforce", "dqn"])
+def test_a_policy_gives_the_games_own_actions_where_all_parts_must_be_right(algo, actions):
+    best = np.ones(actions.shape, actions.dtype) if actions.shape else -1
+    game = one_room(lambda game, action: float(np.array_equal(action, best)), actions=actions)
+    run = train(algo, game)
+    action = rl.load(run)([1])
+    assert np.array_equal(action, best)
+    assert np.array_equal(np.load(run / "best_episode.npz")["actions"], [best])
+    with rl.make_env(game, run=run) as env:
+        env.reset()
+        assert env.step(action)[1] == 1
 
-    game = quiz(seen=Discrete(5), show=lambda g: g.t, pay=lambda *_: 5, rounds=4, tell=lives)
-    run = train(env=game, clip_rewards=True, life_ends=True, life_reward=-3, gamma=0.5)
-    assert outputs(run, [1, 0, 0, 0, 0]) == approx([1 + 0.5 * (1 - 3)] * 2, abs=0.05)
-    assert metrics(run)[-1]["score"] == score(run, game) == 20
+
+@each(
+    "actions, best", [(Box(200, 400, ()), 350), (Box(20, 40, (2,), int), 35), (Box(0, np.inf), 1)]
+)
+def test_ppo_finds_the_best_number_for_any_bounds_shape_and_type(actions, best, capsys):
+    game = one_room(lambda game, action: -np.abs(action / best - 1).mean(), actions=actions)
+    assert score(train("ppo", game, steps=4096, lr=2e-3), game) > -0.1
+    assert ("units of 1" in capsys.readouterr().err) == (not actions.is_bounded())
+
+
+# == Scores and caps ==
 
 
 @each(
@@ -1214,6 +1272,19 @@ def test_a_cap_ends_an_episode_as_a_time_out_and_may_lift_the_games_own_limit(ca
     env = prepared(game, **caps)
     env.reset()
     assert [env.step(0)[2:4] for _ in range(length)].index((False, True)) == length - 1
+
+
+# == Reward shaping ==
+
+
+def test_a_lost_life_is_terminal_for_learning_and_the_score_stays_the_games_own():
+    def lives(game):
+        return {"lives": np.int64(2 - game.t // 2)}
+
+    game = quiz(seen=Discrete(5), show=lambda g: g.t, pay=lambda *_: 5, rounds=4, tell=lives)
+    run = train(env=game, clip_rewards=True, life_ends=True, life_reward=-3, gamma=0.5)
+    assert outputs(run, [1, 0, 0, 0, 0]) == approx([1 + 0.5 * (1 - 3)] * 2, abs=0.05)
+    assert metrics(run)[-1]["score"] == score(run, game) == 20
 
 
 def test_the_unit_of_the_rewards_changes_nothing_that_is_learned():
@@ -1427,17 +1498,6 @@ def test_copies_may_share_their_spaces_and_numpys_generator():
     assert config_json(train(env=game, steps=100))["copies"] == 8
 
 
-def test_a_game_that_seeds_torch_with_a_constant_does_not_stop_exploration():
-    def show(game):
-        if game.t == 0:
-            torch.default_generator.manual_seed(42)
-        return game.cue
-
-    run = train(env=quiz(show=show), copies=1, steps=200)
-    columns = last(run)["state"]["replay"]["columns"]
-    assert columns["action"][::2].float().mean() == approx(0.5, abs=0.15)
-
-
 @slow
 def test_our_cap_lies_above_a_games_own_end_and_a_cut_episode_solves_nothing(capsys):
     year = one_room(lambda *_: -1, rounds=5200)
@@ -1487,7 +1547,386 @@ def test_the_games_threshold_is_the_goal_unless_its_rewards_were_changed():
     assert goal(lambda env: gym.wrappers.TransformReward(env, lambda reward: 100 * reward)) is None
 
 
+@each("carried, repeats", [(0, True), (1e-4, True), (1, False)])
+def test_a_seed_decides_a_game_that_keeps_only_a_trace_of_its_last_episode(carried, repeats):
+    episodes = itertools.count()
+
+    def show(game):
+        game.start = next(episodes) if game.t == 0 else game.start
+        return [game.np_random.random() + carried * game.start]
+
+    assert rl.repeats(prepared(quiz(seen=Box(0, 99), show=show, rounds=50), True)) == repeats
+
+
+# == Training ==
+
+
+@slow
+@posix
+@each("number, code", [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_signal_saves_even_a_game_that_hangs(number, code):
+    hang = "import time\nsteps = 0\n" + DOORS.replace(
+        "return 0, PRIZE",
+        "global steps; steps += 1\n"
+        "        if steps == 3060: open('hung', 'w'); time.sleep(999)\n"
+        "        return 0, PRIZE",
+    )
+    Path("hang.py").write_text(hang)
+    with start("train --algo dqn --env hang.py:Doors --out run") as process:
+        wait_for(Path("hung").exists)
+        process.send_signal(number)
+        assert process.wait() == code and "Traceback" not in process.stderr.read()
+    assert last("run")["state"]["steps"] > 400
+
+
+def test_an_exception_saves_first_and_a_games_exit_is_no_success(command):
+    Path("quits.py").write_text(
+        "import itertools; count = itertools.count()"
+        + DOORS.replace("return 0, PRIZE", "next(count) < 2790 or exit(0); return 0, PRIZE")
+    )
+    with pytest.raises(SystemExit, match="called sys.exit"):
+        command("train --algo dqn --env quits.py:Doors --out run")
+    assert last("run")["state"]["steps"] > 100
+
+
+def test_a_nan_keeps_the_last_good_checkpoint(command):
+    assert "NaN" in command(f"train {TINY} --lr 1e30 --out run", code=2)
+    assert all(weight.isfinite().all() for weight in last("run")["weights"].values())
+
+
+@each("minutes, most", [(1, 70), (10, 660)])
+def test_minutes_hold_for_the_whole_run_to_a_tenth_or_ten_seconds(minutes, most, monkeypatch):
+    def pay(game, action):
+        clock[0] += minutes / 100
+        return action
+
+    clock = [0.0]
+    monkeypatch.setattr(time, "time", lambda: clock[0])
+    run = train(env=one_room(pay, rounds=30), steps=None, minutes=minutes)
+    assert 60 * minutes < clock[0] < most and config_json(run)["steps"] is None
+    assert metrics(run)[-1]["eval_score"] > 0
+
+
+def test_snapshots_begin_with_the_untrained_policy():
+    run = train(steps=200, snapshot_every=100)
+    first, *later = (torch.load(run / f"snapshots/{n}.pt")["weights"] for n in (0, 100, 200))
+    untrained = last(train(steps=8, warmup=7, update_every=99))["weights"]
+    assert all(map(torch.equal, first.values(), untrained.values()))
+    assert not any(torch.equal(first["head.weight"], each["head.weight"]) for each in later)
+
+
+@slow
+def test_the_readmes_python_runs_in_a_notebook_and_shows_its_pictures():
+    import nbclient
+    from nbformat import v4
+
+    example = next(
+        code for code in re.findall(r"(?s)```python\n(.*?)```", README) if "load(" in code
+    )
+    code = example.replace("10_000", "600").replace("seed=1", "steps=600, log='notebook'")
+    book = v4.new_notebook(cells=[v4.new_code_cell(code)])
+    nbclient.NotebookClient(book).execute()
+    shown = [min(out.data) for out in book.cells[0].outputs if out.output_type == "display_data"]
+    assert shown == ["image/png", "image/gif", "image/png"]
+
+
+def test_the_main_job_is_solved_and_leaves_its_curves_and_its_best_episode(command, curves):
+    printed = command("train --algo dqn --out 'my run'")
+    assert "Solved" in printed and shlex.split(printed.splitlines()[-1])[-2:] == ["watch", "my run"]
+    assert rl.evaluate_run("my run", episodes=20, seed=1)["mean"] > 450
+    episode = np.load("my run/best_episode.npz")
+    assert episode["observations"].shape == (500, 4) and episode["rewards"].sum() == 500
+    assert (episode["q_values"].argmax(1) == episode["actions"]).all()
+    film = Image.open("my run/best.gif")
+    film.seek(30)
+    assert (255, 165, 0) in {colour for _, colour in film.convert("RGB").getcolors()}  # a bar
+    assert Image.open("my run/curves.png").width > 1000
+
+
+# == Evaluation ==
+
+
+def test_only_played_steps_count_also_where_a_policy_waits_for_long():
+    game = one_room(lambda game, _: -100.0 * (game.t == 599), rounds=600)
+    result = rl.evaluate_run(train(env=game, steps=100), env=game, episodes=3)
+    assert (result["returns"], result["lengths"]) == ([-100] * 3, [600] * 3)
+
+
+def test_a_run_ends_with_a_fresh_score_and_luck_locks_no_policy_out(capsys):
+    luck = one_room(lambda game, _: game.np_random.normal(0, 100))  # every policy is worth 0
+    run = train(env=luck, eval_every=40)
+    mean, error = re.search(r"scored (\S+) ± (\S+)", capsys.readouterr().out).groups()
+    assert abs(float(mean)) < 3 * float(error) == approx(3 * 100 / 20**0.5, rel=0.4)
+    lucky = max(row.get("eval_score", 0) for row in metrics(run))
+    assert torch.load(run / "best.pt")["best"]["score"] < lucky
+
+
+def prefers(action):
+    """A policy for one_room."""
+    network = rl.build_network(config(dueling=False), None).requires_grad_(False)
+    network.head.weight.zero_()
+    network.head.bias[action] = 9
+    return rl.Policy(network, 1)
+
+
+def judged(game, first, then, **settings):
+    """Have a run look at a policy and then at another. Returns the run, and best.pt's action."""
+    settings = rl.configure("dqn", game, settings)
+    run = rl.Run(Path("run"), game, rl.Policy(rl.build_network(settings, None), 1), time.time())
+    with contextlib.ExitStack() as stack:
+        run.judge.begin(stack, 0)
+        for action in first, then:
+            run.policy = partial(prefers, action)
+            run.state.steps += 1
+            run.look(math.inf)
+    return run, rl.load("run")([1])
+
+
+def survival(lengths):
+    """Each step pays 1. Action 0 lasts for the first of these lengths, and 1 for the second."""
+
+    def pay(game, action):
+        game.rounds = lengths[action]
+        return 1
+
+    return one_room(pay)
+
+
+@each("first, then", [(0, 1), (1, 0)])
+def test_a_policy_that_our_cap_cuts_solves_the_game_and_a_worse_one_never_replaces_it(first, then):
+    def capped():  # action 1 would go on for ever
+        return survival([20, None])()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(rl.PRESETS["dqn"], "default_cap", 50)
+        run, action = judged(capped, first, then, stop_at=10)
+    assert run.judge.solved and action == 1 and all(e.cut for e in run.judge.best.episodes)
+
+
+def test_a_lucky_look_takes_the_title_from_no_better_policy():
+    lake = one_room(lambda game, action: float(game.np_random.random() < [0.45, 0.73][action]))
+    assert [judged(lake, 1, 0, seed=seed)[1] for seed in range(30)].count(0) == 0
+    assert [judged(lake, 0, 1, seed=seed)[1] for seed in range(30)].count(1) >= 18
+
+
+def test_short_resumes_keep_the_better_policy():
+    lake = one_room(lambda game, action: float(game.np_random.random() < [0.45, 0.73][action]))
+    run = train(env=lake, steps=8, warmup=7, lr=1e-9, dueling=False)
+    for name, action in ("best.pt", 1), ("last.pt", 0):
+        saved = torch.load(run / name)
+        for weights in saved["weights"], saved.get("state", {}).get("network", saved["weights"]):
+            weights["head.bias"][action] = 99
+        torch.save(saved, run / name)
+    for steps in range(16, 176, 8):
+        rl.train(resume=run, env=lake, steps=steps)
+        assert rl.load(run)([1]) == 1
+
+
+@each("pay, action", [(1, 1), (-1, 0)])
+def test_an_episode_that_the_clock_cuts_counts_only_if_it_was_gaining(pay, action, monkeypatch):
+    def step(game, action):  # every step takes a second, and action 1 never ends the game
+        clock[0] += 1
+        game.rounds = None if action else 2
+        return pay * (1 if action else 10)
+
+    clock = [0]
+    game = one_room(step)
+    with contextlib.closing(rl.Evaluator(game, rl.configure("dqn", game, {}))) as evaluator:
+        monkeypatch.setattr(time, "time", lambda: clock[0])
+        players = [rl.Player(prefers(0), []), rl.Player(prefers(1), [])]
+        for player in players:
+            evaluator.deadline = clock[0] + (200 if pay > 0 else 20)
+            evaluator.add_episodes(player, 5)
+        assert rl.beats(evaluator, players[1], players[0]) == action
+    assert rl.rank(players[1].episodes) > rl.rank(players[0].episodes)
+    assert "time ran out, and cut 5 of them" in rl.in_words(players[1].episodes)
+
+
+def test_a_run_whose_episodes_outlast_its_minutes_ends_with_a_score(monkeypatch, capsys):
+    def pay(game, action):
+        clock[0] += 0.01
+        return 1
+
+    clock = [0.0]
+    monkeypatch.setattr(time, "time", lambda: clock[0])
+    run = train(env=one_room(pay, rounds=None), steps=None, minutes=0.5, eval_every=10**6)
+    assert re.search(r"scored \d+ ± 0 .* time ran out", capsys.readouterr().out)
+    assert metrics(run)[-1]["eval_score"] > 10 and 30 < clock[0] < 40
+
+
+class Playlist(Quiz):
+    """Ten levels in turn, which pay 100, 90, ... 10, and so 55 on average."""
+
+    level = -1
+
+    def reset(self, **options):
+        self.level = (self.level + 1) % 10
+        self.pay = lambda *_: 100 - 10 * self.level
+        return super().reset(**options)
+
+
+def test_levels_that_come_in_turn_all_count(capsys):
+    run = train(env=Playlist, steps=100, stop_at=70)
+    assert re.search("Budget spent .* scored 55 ", capsys.readouterr().out)
+    assert metrics(run)[-1]["eval_score"] == score(run, Playlist) == 55
+
+
+def test_a_changed_game_judges_the_best_policy_again(command):
+    Path("doors.py").write_text(DOORS)
+    command(f"train {TINY} --env doors.py:Doors --out run")
+    best = Path("run/best.pt").read_bytes()
+    Path("other.py").write_text(DOORS.replace("0, 10", "1, 5"))
+    assert "scored 0 ± 0" in command("train --resume run --steps 200 --env other.py:Doors")
+    assert Path("run/best.pt").read_bytes() == best  # until it is beaten
+    assert "scored 5 ± 0" in command("train --resume run --steps 2000 --env other.py:Doors")
+
+
+@each("algo", AGENTS[:3])
+def test_a_seed_repeats_whatever_is_evaluated_and_the_callers_generators_stay_put(algo):
+    game = quiz(show=lambda game: game.cue * (np.random.rand() < 0.9))
+    before = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+    first, again, other = (
+        train(algo, game, steps=512, seed=seed, eval_every=every)
+        for seed, every in [(1, 999), (1, 100), (2, 999)]
+    )
+    score(first, game, episodes=1)
+    assert same_weights(first, again) and not same_weights(first, other)
+    assert before == (
+        random.getstate(),
+        np.random.get_state()[1].tolist(),
+        torch.get_rng_state().tolist(),
+    )
+
+
+def test_one_lucky_episode_takes_no_title_where_a_look_has_only_one():
+    lake = one_room(lambda game, action: float(game.np_random.random() < [0.3, 0.7][action]))
+    actions = [judged(lake, 1, 0, seed=seed, eval_episodes=1)[1] for seed in range(40)]
+    assert actions.count(0) == 0
+
+
+# == Metrics ==
+
+
+def test_a_look_has_the_mean_and_the_spread_of_so_many_episodes():
+    game = one_room(lambda game, _: next(prizes))
+    prizes = itertools.cycle([0, 10])
+    row = metrics(train(env=game, steps=100, eval_episodes=2))[-1]
+    assert (row["eval_score"], row["eval_std"]) == (5, 5)
+
+
+def test_every_training_episode_is_kept_once_over_a_kill_and_a_resume():
+    game = one_room(lambda *_: 0.1, rounds=5)
+    run = train(env=game, steps=100, copies=1)
+    checkpoint = (run / "last.pt").read_bytes()
+    rl.train(resume=run, env=game, steps=150)
+    (run / "last.pt").write_bytes(checkpoint)  # as if it was killed between the two files...
+    with open(run / "episodes.csv", "a") as file:
+        file.write("31,15")  # ...or in the middle of a line
+    rl.train(resume=run, env=game, steps=200)
+    rows = [f"{n},{5 * n},0.5,5" for n in range(1, 41)]
+    assert (run / "episodes.csv").read_text().splitlines() == ["episode,step,score,length", *rows]
+
+
+@slow
+def test_the_logs_get_the_rows(monkeypatch):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    run = train(log=["tensorboard", "wandb"], steps=600)
+    events = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("score")
+    assert [event.value for event in events] == approx([row["score"] for row in metrics(run)])
+    assert b"eval_score" in next(run.glob("wandb/*/*.wandb")).read_bytes()
+
+
 # == Files ==
+
+
+@pytest.fixture
+def run(command):
+    command(f"train {TINY} --out run")
+    return Path("run")
+
+
+@each(
+    "old, new, cause",
+    [
+        ('"gamma": 0.995,', '"gamma": 0.995', "Expecting ',' delimiter: line"),
+        ('"gamma": 0.995', '"gamma": 9', "--gamma 9"),
+        ('"format": 3', '"format": 4', "Upgrade"),
+    ],
+)
+def test_a_slip_in_config_json_is_told_in_the_parsers_words(old, new, cause, run, command):
+    (run / "config.json").write_text((run / "config.json").read_text().replace(old, new))
+    assert cause in command("train --resume run", code=2)
+
+
+def test_a_checkpoint_runs_no_code_and_a_damaged_one_is_noticed(run, command):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, ("sprung",)
+
+    data = (run / "last.pt").read_bytes()
+    (run / "last.pt").write_bytes(
+        data[:-9000] + bytes(x ^ 1 for x in data[-9000:-3000]) + data[-3000:]
+    )
+    assert "last.pt" in command("train --resume run", code=2)
+    torch.save({"config": Trap()}, run / "best.pt")
+    assert "best.pt" in command("eval run", code=2) and not Path("sprung").exists()
+
+
+@posix
+@each("name", [".lock", "snapshots", "metrics.csv"])
+def test_a_run_writes_nothing_through_a_link(name, run, command):
+    Path("outside").write_text("mine")
+    (run / name).unlink(missing_ok=True)
+    (run / name).symlink_to("../outside")
+    assert "link" in command("train --resume run --steps 300 --snapshot-every 10", code=2)
+    assert Path("outside").read_text() == "mine"
+
+
+def test_no_run_overwrites_another_or_shares_its_folder(run, command):
+    assert "already holds a run" in command(f"train {TINY} --out run", code=2)
+    with rl.lock_folder(run):
+        assert "another process" in command("train --resume run", code=2)
+
+
+def test_a_refused_run_lets_go_of_the_lock(run):
+    with pytest.raises(rl.UserError, match="already holds") as kept:  # as a notebook keeps it
+        train(out=run)
+    assert rl.train(resume=run) == run and kept
+
+
+@each("name", ["best.pt", "last.pt", "config.json"])
+def test_a_file_that_is_in_use_is_written_by_the_next_save(name, monkeypatch, capsys):
+    def replace(draft, path, real=Path.replace):
+        if path.name == name and path.exists() and next(refusals, False):
+            raise PermissionError(13, "Access is denied")
+        real(draft, path)
+
+    refusals = iter([True] * 25)  # which is more than one save puts up with
+    clock = itertools.count(time.time(), 0.1)  # so that it saves in mid-run
+    with monkeypatch.context() as windows:
+        windows.setattr(Path, "replace", replace)
+        windows.setattr(time, "sleep", lambda _: None)
+        windows.setattr(time, "time", partial(next, clock))
+        run = train(steps=1600, eval_every=400)
+    assert f"{name}, which is in use" in capsys.readouterr().err
+    assert last(run)["state"]["steps"] == 1600 and config_json(run)["finished"]
+    assert torch.load(run / "best.pt")["best"]["score"] == score(run) == 1
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(run, command, monkeypatch):
+    def full(saved, file):
+        file.write(b"half")
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(torch, "save", full)
+    assert "No space" in command("train --resume run --steps 300", code=2)
+    assert last(run)["state"]["steps"] == 200
+
+
+# == Older runs ==
+
 
 RELEASED = ROOT / ".ci" / "released"
 EMULATORS = {"ALE/Breakout-v5": "ale_py", LEVEL: "gym_super_mario_bros"}
@@ -1550,90 +1989,6 @@ def test_released_seeds_and_a_released_scripts_folder_still_plot_and_score(folde
     assert sorted(group["seeds"] for group in groups) == [[0], [0, 1]] and Path("all.png").exists()
 
 
-@pytest.fixture
-def run(command):
-    command(f"train {TINY} --out run")
-    return Path("run")
-
-
-@each(
-    "old, new, cause",
-    [
-        ('"gamma": 0.995,', '"gamma": 0.995', "Expecting ',' delimiter: line"),
-        ('"gamma": 0.995', '"gamma": 9', "--gamma 9"),
-        ('"format": 3', '"format": 4', "Upgrade"),
-    ],
-)
-def test_a_slip_in_config_json_is_told_in_the_parsers_words(old, new, cause, run, command):
-    (run / "config.json").write_text((run / "config.json").read_text().replace(old, new))
-    assert cause in command("train --resume run", code=2)
-
-
-def test_a_checkpoint_runs_no_code_and_a_damaged_one_is_noticed(run, command):
-    class Trap:
-        def __reduce__(self):
-            return os.mkdir, ("sprung",)
-
-    data = (run / "last.pt").read_bytes()
-    (run / "last.pt").write_bytes(
-        data[:-9000] + bytes(x ^ 1 for x in data[-9000:-3000]) + data[-3000:]
-    )
-    assert "last.pt" in command("train --resume run", code=2)
-    torch.save({"config": Trap()}, run / "best.pt")
-    assert "best.pt" in command("eval run", code=2) and not Path("sprung").exists()
-
-
-@posix
-@each("name", [".lock", "snapshots", "metrics.csv"])
-def test_a_run_writes_nothing_through_a_link(name, run, command):
-    Path("outside").write_text("mine")
-    (run / name).unlink(missing_ok=True)
-    (run / name).symlink_to("../outside")
-    assert "link" in command("train --resume run --steps 300 --snapshot-every 10", code=2)
-    assert Path("outside").read_text() == "mine"
-
-
-def test_no_run_overwrites_another_or_shares_its_folder(run, command):
-    assert "already holds a run" in command(f"train {TINY} --out run", code=2)
-    with rl.claim(run):
-        assert "another process" in command("train --resume run", code=2)
-
-
-def test_a_refused_run_lets_go_of_the_lock(run):
-    with pytest.raises(rl.UserError, match="already holds") as kept:  # as a notebook keeps it
-        train(out=run)
-    assert rl.train(resume=run) == run and kept
-
-
-@each("name", ["best.pt", "last.pt", "config.json"])
-def test_a_file_that_is_in_use_is_written_by_the_next_save(name, monkeypatch, capsys):
-    def replace(draft, path, real=Path.replace):
-        if path.name == name and path.exists() and next(refusals, False):
-            raise PermissionError(13, "Access is denied")
-        real(draft, path)
-
-    refusals = iter([True] * 25)  # which is more than one save puts up with
-    clock = itertools.count(time.time(), 0.1)  # so that it saves in mid-run
-    with monkeypatch.context() as windows:
-        windows.setattr(Path, "replace", replace)
-        windows.setattr(time, "sleep", lambda _: None)
-        windows.setattr(time, "time", partial(next, clock))
-        run = train(steps=1600, eval_every=400)
-    assert f"{name}, which is in use" in capsys.readouterr().err
-    assert last(run)["state"]["steps"] == 1600 and config_json(run)["finished"]
-    assert torch.load(run / "best.pt")["best"]["score"] == score(run) == 1
-
-
-def test_a_full_disk_leaves_the_last_checkpoint_whole(run, command, monkeypatch):
-    def full(saved, file):
-        file.write(b"half")
-        raise OSError(28, "No space left on device")
-
-    monkeypatch.setattr(torch, "save", full)
-    assert "No space" in command("train --resume run --steps 300", code=2)
-    assert last(run)["state"]["steps"] == 200
-
-
 # == Starting a run ==
 
 
@@ -1656,6 +2011,9 @@ def test_a_network_of_ones_own_may_view_its_convolutions():
     game = quiz(seen=PICTURE, show=spot)
     run = train(env=game, network=lambda shape: Mine(shape[0], 4, 5, 5), steps=100)
     assert last(run)["state"]["steps"] == 104
+
+
+# == Devices and threads ==
 
 
 @each(
@@ -1794,174 +2152,130 @@ def test_every_agent_learns_on_a_real_gpu_and_its_run_moves_to_the_cpu_and_back(
     assert score(run, game) > 0.8
 
 
-# == Evaluation ==
+# == Resuming ==
 
 
-def test_only_played_steps_count_also_where_a_policy_waits_for_long():
-    game = one_room(lambda game, _: -100.0 * (game.t == 599), rounds=600)
-    result = rl.evaluate_run(train(env=game, steps=100), env=game, episodes=3)
-    assert (result["returns"], result["lengths"]) == ([-100] * 3, [600] * 3)
+def test_a_resumed_run_keeps_how_it_learns_and_takes_a_new_budget(run, command):
+    assert "keeps its --lr" in command("train --resume run --lr 0.1", code=2)
+    command("train --resume run --steps 400 --hidden 8 --label more --snapshot-every 100")
+    assert last(run)["state"]["replay"]["written"] > 400 and config_json(run)["label"] == "more"
+    assert sorted(os.listdir("run/snapshots")) == ["300.pt", "400.pt"]
 
 
-def test_a_run_ends_with_a_fresh_score_and_luck_locks_no_policy_out(capsys):
-    luck = one_room(lambda game, _: game.np_random.normal(0, 100))  # every policy is worth 0
-    run = train(env=luck, eval_every=40)
-    mean, error = re.search(r"scored (\S+) ± (\S+)", capsys.readouterr().out).groups()
-    assert abs(float(mean)) < 3 * float(error) == approx(3 * 100 / 20**0.5, rel=0.4)
-    lucky = max(row.get("eval_score", 0) for row in metrics(run))
-    assert torch.load(run / "best.pt")["best"]["score"] < lucky
+def test_the_training_score_goes_on_with_the_episodes_from_before_a_resume():
+    run = train(env=one_room(lambda *_: 1), steps=104)
+    rl.train(resume=run, env=one_room(lambda *_: 0), steps=112)  # eight more episodes
+    assert metrics(run)[-1]["score"] == 12 / 20
 
 
-def prefers(action):
-    """A policy for one_room."""
-    network = rl.build_network(config(dueling=False), None).requires_grad_(False)
-    network.head.weight.zero_()
-    network.head.bias[action] = 9
-    return rl.Policy(network, 1)
+def test_a_resume_without_checkpoints_is_refused_and_keeps_the_metrics(run, command):
+    rows = metrics(run)
+    for path in run.glob("*.pt"):
+        path.unlink()
+    assert "no last.pt" in command("train --resume run --steps 400", code=2)
+    assert metrics(run) == rows
 
 
-def judged(game, first, then, **settings):
-    """Have a run look at a policy and then at another. Returns the run, and best.pt's action."""
-    settings = rl.configure("dqn", game, settings)
-    run = rl.Run(Path("run"), game, rl.Policy(rl.build_network(settings, None), 1), time.time())
-    with rl.evaluating(game, settings) as run.evaluator:
-        for action in first, then:
-            run.policy = partial(prefers, action)
-            run.state.steps += 1
-            run.look()
-    return run, rl.load("run")([1])
+def test_a_shared_policy_needs_only_config_json_and_best_pt(run, command):
+    (run / "last.pt").unlink()
+    assert "last.pt" in command("train --resume run", code=2)
+    (run / "metrics.csv").unlink()
+    assert "episodes.csv" in command("train --resume run", code=2)
+    (run / "episodes.csv").unlink()
+    best = torch.load(run / "best.pt")["weights"]
+    command("train --resume run --steps 8")
+    assert all(map(torch.equal, best.values(), last(run)["weights"].values()))
 
 
-def survival(lengths):
-    """Each step pays 1. Action 0 lasts for the first of these lengths, and 1 for the second."""
-
-    def pay(game, action):
-        game.rounds = lengths[action]
-        return 1
-
-    return one_room(pay)
-
-
-@each("first, then", [(0, 1), (1, 0)])
-def test_a_policy_that_our_cap_cuts_solves_the_game_and_a_worse_one_never_replaces_it(first, then):
-    def capped():  # action 1 would go on for ever
-        return survival([20, None])()
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(rl.PRESETS["dqn"], "default_cap", 50)
-        run, action = judged(capped, first, then, stop_at=10)
-    assert run.solved and action == 1 and all(episode.cut for episode in run.best.episodes)
+@each(
+    "line", ["import rules", "from rules import SIZE", "from . import rules", "import pack.rules"]
+)
+def test_an_edit_of_a_file_that_the_game_imports_changes_the_hash(line):
+    Path("pack").mkdir()
+    Path("pack/game.py").write_text(line)
+    Path("pack/rules.py").write_text("from .deep import er")
+    hashes = []
+    for edit in "SIZE = 1", "SIZE = 1  # a comment", "SIZE = 2":
+        Path("pack/deep.py").write_text(edit)
+        hashes.append(rl.code_hash("pack/game.py:Game", config(env="pack/game.py:Game")))
+    assert hashes[0] == hashes[1] != hashes[2]
 
 
-def test_a_lucky_look_takes_the_title_from_no_better_policy():
-    lake = one_room(lambda game, action: float(game.np_random.random() < [0.45, 0.73][action]))
-    assert [judged(lake, 1, 0, seed=seed)[1] for seed in range(30)].count(0) == 0
-    assert [judged(lake, 0, 1, seed=seed)[1] for seed in range(30)].count(1) >= 18
+@slow
+def test_an_edit_of_the_module_sets_a_run_apart(run):
+    Path("rlgames.py").write_text(f"{SOURCE}EDITED = True\n", "utf-8")
+    subprocess.run([sys.executable, "rlgames.py", "train", *TINY.split(), "--seed=1"], check=True)
+    assert len(rl.evaluate_run([run, "runs"], episodes=1)["groups"]) == 2
 
 
-def test_short_resumes_keep_the_better_policy():
-    lake = one_room(lambda game, action: float(game.np_random.random() < [0.45, 0.73][action]))
-    run = train(env=lake, steps=8, warmup=7, lr=1e-9, dueling=False)
-    for name, action in ("best.pt", 1), ("last.pt", 0):
-        saved = torch.load(run / name)
-        for weights in saved["weights"], saved.get("state", {}).get("network", saved["weights"]):
-            weights["head.bias"][action] = 99
-        torch.save(saved, run / name)
-    for steps in range(16, 176, 8):
-        rl.train(resume=run, env=lake, steps=steps)
-        assert rl.load(run)([1]) == 1
+# == Several seeds ==
 
 
-@each("pay, action", [(1, 1), (-1, 0)])
-def test_an_episode_that_the_clock_cuts_counts_only_if_it_was_gaining(pay, action, monkeypatch):
-    def step(game, action):  # every step takes a second, and action 1 never ends the game
-        clock[0] += 1
-        game.rounds = None if action else 2
-        return pay * (1 if action else 10)
-
-    clock = [0]
-    game = one_room(step)
-    with rl.evaluating(game, rl.configure("dqn", game, {})) as evaluator:
-        monkeypatch.setattr(time, "time", lambda: clock[0])
-        players = [rl.Player(prefers(0), []), rl.Player(prefers(1), [])]
-        for player in players:
-            evaluator.deadline = clock[0] + (200 if pay > 0 else 20)
-            evaluator.play(player, 5)
-        assert rl.beats(evaluator, players[1], players[0]) == action
-    assert rl.rank(players[1].episodes) > rl.rank(players[0].episodes)
-    assert "time ran out, and cut 5 of them" in rl.in_words(players[1].episodes)
+@slow
+def test_each_seed_is_the_run_that_it_would_be_alone_and_they_resume_together(command):
+    command(f"train {TINY} --seeds 0 1 --out runs/both")
+    command(f"train {TINY} --seed 1 --out alone")
+    assert same_weights("runs/both/seed-1", "alone")
+    assert "seed-0" not in command("train --resume runs/both")  # it has finished
+    command("train --resume runs/both --steps 400")
+    assert re.search(r"dqn +\| CartPole-v1 +\| 2 +\| 400 ", command("eval runs/both --episodes 1"))
 
 
-def test_a_run_whose_episodes_outlast_its_minutes_ends_with_a_score(monkeypatch, capsys):
-    def pay(game, action):
-        clock[0] += 0.01
-        return 1
-
-    clock = [0.0]
-    monkeypatch.setattr(time, "time", lambda: clock[0])
-    run = train(env=one_room(pay, rounds=None), steps=None, minutes=0.5, eval_every=10**6)
-    assert re.search(r"scored \d+ ± 0 .* time ran out", capsys.readouterr().out)
-    assert metrics(run)[-1]["eval_score"] > 10 and 30 < clock[0] < 40
-
-
-class Playlist(Quiz):
-    """Ten levels in turn, which pay 100, 90, ... 10, and so 55 on average."""
-
-    level = -1
-
-    def reset(self, **options):
-        self.level = (self.level + 1) % 10
-        self.pay = lambda *_: 100 - 10 * self.level
-        return super().reset(**options)
-
-
-def test_levels_that_come_in_turn_all_count(capsys):
-    run = train(env=Playlist, steps=100, stop_at=70)
-    assert re.search("Budget spent .* scored 55 ", capsys.readouterr().out)
-    assert metrics(run)[-1]["eval_score"] == score(run, Playlist) == 55
-
-
-def test_a_changed_game_judges_the_best_policy_again(command):
+@slow
+def test_a_resume_after_an_edit_averages_no_seed_with_those_of_the_old_code(command):
     Path("doors.py").write_text(DOORS)
-    command(f"train {TINY} --env doors.py:Doors --out run")
-    best = Path("run/best.pt").read_bytes()
-    Path("other.py").write_text(DOORS.replace("0, 10", "1, 5"))
-    assert "scored 0 ± 0" in command("train --resume run --steps 200 --env other.py:Doors")
-    assert Path("run/best.pt").read_bytes() == best  # until it is beaten
-    assert "scored 5 ± 0" in command("train --resume run --steps 2000 --env other.py:Doors")
+    rl.train("dqn", "doors.py:Doors", seeds=np.arange(3), steps=200, warmup=50, out="all")
+    for seed in 1, 2:  # as if they had not had their turn
+        config = config_json(f"all/seed-{seed}") | {"finished": False}
+        shutil.rmtree(f"all/seed-{seed}")
+        Path(f"all/seed-{seed}").mkdir()
+        Path(f"all/seed-{seed}/config.json").write_text(json.dumps(config))
+    Path("all/seed-1.gif").touch()
+    Path("doors.py").write_text(DOORS.replace("0, 10", "0, 99"))
+    command("train --resume all --env doors.py:Doors")
+    groups = rl.evaluate_run("all", env="doors.py:Doors", episodes=1)["groups"]
+    assert sorted(group["seeds"] for group in groups) == [[0], [1, 2]]
 
 
-@each("algo", AGENTS[:3])
-def test_a_seed_repeats_whatever_is_evaluated_and_the_callers_generators_stay_put(algo):
-    game = quiz(show=lambda game: game.cue * (np.random.rand() < 0.9))
-    before = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
-    first, again, other = (
-        train(algo, game, steps=512, seed=seed, eval_every=every)
-        for seed, every in [(1, 999), (1, 100), (2, 999)]
-    )
-    score(first, game, episodes=1)
-    assert same_weights(first, again) and not same_weights(first, other)
-    assert before == (
-        random.getstate(),
-        np.random.get_state()[1].tolist(),
-        torch.get_rng_state().tolist(),
-    )
+@each(
+    "settings, at_once",
+    [({}, 8), (dict(actors=2), 4), (dict(actors=9), 1), (dict(device_used="cuda:0"), 1)],
+)
+def test_seeds_share_the_cores_and_take_turns_on_a_gpu(settings, at_once):
+    assert rl.seeds_at_once(config(**settings), cores=8) == at_once
+
+
+@slow
+@posix
+def test_ctrl_c_saves_every_seed_that_has_begun():
+    line = "train --algo dqn --stop-at inf --seeds 0 1 2 3 4 5 6 7 8 --out all"
+    with start(line, start_new_session=True, stdout=subprocess.PIPE) as parent:
+        progress = Path("all/seed-0/.progress")
+        wait_for(lambda: progress.exists() and float(progress.read_text()) > 0)
+        os.killpg(parent.pid, signal.SIGINT)
+        out, err = parent.communicate()
+        assert "--resume all\n" in out and "Traceback" not in err and parent.returncode == 130
+    assert last("all/seed-0")["state"]["steps"] > 0 and config_json("all/seed-8")["seed"] == 8
+
+
+@slow
+def test_seeds_spread_over_a_dask_cluster():
+    import joblib
+    from dask.distributed import Client
+
+    def game():
+        Path(f"{os.getpid()}.pid").touch()
+        return gym.make("CartPole-v1")
+
+    cluster = Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
+    with cluster, joblib.parallel_config(backend="dask"):
+        folder = train(env=game, steps=100, seeds=[0, 1])
+        pids = cluster.run(os.getpid).values()
+    assert any(Path(f"{pid}.pid").exists() for pid in pids)
+    assert len(list(folder.glob("seed-*/best.pt"))) == 2
 
 
 # == Recordings ==
-
-
-def test_the_main_job_is_solved_and_leaves_its_curves_and_its_best_episode(command):
-    printed = command("train --algo dqn --out 'my run'")
-    assert "Solved" in printed and shlex.split(printed.splitlines()[-1])[-2:] == ["watch", "my run"]
-    assert rl.evaluate_run("my run", episodes=20, seed=1)["mean"] > 450
-    episode = np.load("my run/best_episode.npz")
-    assert episode["observations"].shape == (500, 4) and episode["rewards"].sum() == 500
-    assert (episode["q_values"].argmax(1) == episode["actions"]).all()
-    film = Image.open("my run/best.gif")
-    film.seek(30)
-    assert (255, 165, 0) in {colour for _, colour in film.convert("RGB").getcolors()}  # a bar
-    assert Image.open("my run/curves.png").width > 1000
 
 
 def test_the_kept_episode_is_the_best_closing_one_also_where_the_policy_draws(monkeypatch):
@@ -2015,14 +2329,24 @@ def test_each_picture_has_the_bars_of_its_own_state():
 
 
 def test_a_window_shows_an_episode_after_each_look(command, monkeypatch):
+    import pygame
+
+    def opened(size, real=pygame.display.set_mode):
+        windows.append(size)
+        return real(size)
+
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    monkeypatch.setattr("pygame.time.Clock", Mock)  # so that it does not wait for each frame
+    windows = []
     shown = []
     monkeypatch.setattr("pygame.display.flip", lambda: shown.append(1))
-    command(f"train {TINY} --render")
-    assert len(shown) > 5
+    monkeypatch.setattr("pygame.display.set_mode", opened)
+    command(f"train {TINY} --render --eval-every 64 --stop-at inf --out run")
+    assert len(windows) == sum("eval_score" in row for row in metrics("run")) == 4
+    assert len(shown) > 4 * 5
 
 
-# == Charts and tables ==
+# == Experiments ==
 
 
 def test_only_runs_that_differ_in_nothing_but_the_seed_are_averaged(command):
@@ -2041,20 +2365,6 @@ def test_only_runs_that_differ_in_nothing_but_the_seed_are_averaged(command):
     assert sorted(group["seeds"] for group in groups) == [[0, 1], [2], [3], [4]]
     assert len({group["label"] for group in groups}) == 4
     assert {group["env"] for group in groups} == {"copy.py:Doors"}
-
-
-@each(
-    "line", ["import rules", "from rules import SIZE", "from . import rules", "import pack.rules"]
-)
-def test_an_edit_of_a_file_that_the_game_imports_changes_the_hash(line):
-    Path("pack").mkdir()
-    Path("pack/game.py").write_text(line)
-    Path("pack/rules.py").write_text("from .deep import er")
-    hashes = []
-    for edit in "SIZE = 1", "SIZE = 1  # a comment", "SIZE = 2":
-        Path("pack/deep.py").write_text(edit)
-        hashes.append(rl.code_hash("pack/game.py:Game", config(env="pack/game.py:Game")))
-    assert hashes[0] == hashes[1] != hashes[2]
 
 
 def test_the_order_of_a_games_arguments_sets_no_run_apart(command):
@@ -2081,19 +2391,7 @@ def test_a_reader_that_stops_reading_gets_no_traceback(run):
         assert (process.stderr.read(), process.wait()) == ("", 0)
 
 
-@slow
-def test_an_edit_of_the_module_sets_a_run_apart(run):
-    Path("rlgames.py").write_text(SOURCE.replace("    # A wrapper of", "    pass  # "), "utf-8")
-    subprocess.run([sys.executable, "rlgames.py", "train", *TINY.split(), "--seed=1"], check=True)
-    assert len(rl.evaluate_run([run, "runs"], episodes=1)["groups"]) == 2
-
-
-def test_the_table_has_the_mean_the_standard_error_and_the_steps_and_a_label_stays_text():
-    group = dict(label="a|b *lr*\n<b>", env="E", seeds=[0, 1], steps=[600, 600])
-    group |= dict(last=[1, 3], best=[400, 500], steps_to_goal=[None, 12_000])
-    cells = re.split(r"\s+\|\s*", rl.table_of([group]).splitlines()[2][2:])
-    assert cells[:4] == [r"a\|b \*lr\* \<b\>", "E", "2", "600 ± 0"]
-    assert cells[4:7] == ["2 ± 1", "450 ± 50", "12,000 (1 of 2)"]
+# == Charts ==
 
 
 def drawn(monkeypatch, *arguments, **options):
@@ -2142,201 +2440,15 @@ def test_metrics_that_cannot_be_read_are_refused_with_the_cause(text, cause, com
     assert cause in command("plot run", code=2)
 
 
-# == Training ==
+# == Tables ==
 
 
-@slow
-@posix
-@each("number, code", [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
-def test_a_signal_saves_even_a_game_that_hangs(number, code):
-    hang = "import time\nsteps = 0\n" + DOORS.replace(
-        "return 0, PRIZE",
-        "global steps; steps += 1\n"
-        "        if steps == 3060: open('hung', 'w'); time.sleep(999)\n"
-        "        return 0, PRIZE",
-    )
-    Path("hang.py").write_text(hang)
-    with start("train --algo dqn --env hang.py:Doors --out run") as process:
-        wait_for(Path("hung").exists)
-        process.send_signal(number)
-        assert process.wait() == code and "Traceback" not in process.stderr.read()
-    assert last("run")["state"]["steps"] > 400
-
-
-def test_an_exception_saves_first_and_a_games_exit_is_no_success(command):
-    Path("quits.py").write_text(
-        "import itertools; count = itertools.count()"
-        + DOORS.replace("return 0, PRIZE", "next(count) < 2790 or exit(0); return 0, PRIZE")
-    )
-    with pytest.raises(SystemExit, match="called sys.exit"):
-        command("train --algo dqn --env quits.py:Doors --out run")
-    assert last("run")["state"]["steps"] > 100
-
-
-def test_a_nan_keeps_the_last_good_checkpoint(command):
-    assert "NaN" in command(f"train {TINY} --lr 1e30 --out run", code=2)
-    assert all(weight.isfinite().all() for weight in last("run")["weights"].values())
-
-
-def test_minutes_end_a_run_whose_steps_have_no_limit(command):
-    assert "Budget spent" in command("train --algo ppo --minutes 0.02 --stop-at inf --out run")
-    assert config_json("run")["steps"] is None
-
-
-def test_a_resumed_run_keeps_how_it_learns_and_takes_a_new_budget(run, command):
-    assert "keeps its --lr" in command("train --resume run --lr 0.1", code=2)
-    command("train --resume run --steps 400 --hidden 8 --label more --snapshot-every 100")
-    assert last(run)["state"]["replay"]["written"] > 400 and config_json(run)["label"] == "more"
-    assert sorted(os.listdir("run/snapshots")) == ["300.pt", "400.pt"]
-
-
-def test_snapshots_begin_with_the_untrained_policy():
-    run = train(steps=200, snapshot_every=100)
-    first, *later = (torch.load(run / f"snapshots/{n}.pt")["weights"] for n in (0, 100, 200))
-    untrained = last(train(steps=8, warmup=7, update_every=99))["weights"]
-    assert all(map(torch.equal, first.values(), untrained.values()))
-    assert not any(torch.equal(first["head.weight"], each["head.weight"]) for each in later)
-
-
-def test_a_look_has_the_mean_and_the_spread_of_so_many_episodes():
-    game = one_room(lambda game, _: next(prizes))
-    prizes = itertools.cycle([0, 10])
-    row = metrics(train(env=game, steps=100, eval_episodes=2))[-1]
-    assert (row["eval_score"], row["eval_std"]) == (5, 5)
-
-
-def test_every_training_episode_is_kept_once_over_a_kill_and_a_resume():
-    game = one_room(lambda *_: 0.1, rounds=5)
-    run = train(env=game, steps=100, copies=1)
-    checkpoint = (run / "last.pt").read_bytes()
-    rl.train(resume=run, env=game, steps=150)
-    (run / "last.pt").write_bytes(checkpoint)  # as if it was killed between the two files...
-    with open(run / "episodes.csv", "a") as file:
-        file.write("31,15")  # ...or in the middle of a line
-    rl.train(resume=run, env=game, steps=200)
-    rows = [f"{n},{5 * n},0.5,5" for n in range(1, 41)]
-    assert (run / "episodes.csv").read_text().splitlines() == ["episode,step,score,length", *rows]
-
-
-def test_the_training_score_goes_on_with_the_episodes_from_before_a_resume():
-    run = train(env=one_room(lambda *_: 1), steps=104)
-    rl.train(resume=run, env=one_room(lambda *_: 0), steps=112)  # eight more episodes
-    assert metrics(run)[-1]["score"] == 12 / 20
-
-
-def test_a_resume_without_checkpoints_is_refused_and_keeps_the_metrics(run, command):
-    rows = metrics(run)
-    for path in run.glob("*.pt"):
-        path.unlink()
-    assert "no last.pt" in command("train --resume run --steps 400", code=2)
-    assert metrics(run) == rows
-
-
-def test_a_shared_policy_needs_only_config_json_and_best_pt(run, command):
-    (run / "last.pt").unlink()
-    assert "last.pt" in command("train --resume run", code=2)
-    (run / "metrics.csv").unlink()
-    assert "episodes.csv" in command("train --resume run", code=2)
-    (run / "episodes.csv").unlink()
-    best = torch.load(run / "best.pt")["weights"]
-    command("train --resume run --steps 8")
-    assert all(map(torch.equal, best.values(), last(run)["weights"].values()))
-
-
-@slow
-def test_the_logs_get_the_rows(monkeypatch):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    run = train(log=["tensorboard", "wandb"], steps=600)
-    events = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("score")
-    assert [event.value for event in events] == approx([row["score"] for row in metrics(run)])
-    assert b"eval_score" in next(run.glob("wandb/*/*.wandb")).read_bytes()
-
-
-@slow
-def test_the_readmes_python_runs_in_a_notebook_and_shows_its_pictures():
-    import nbclient
-    from nbformat import v4
-
-    example = next(
-        code for code in re.findall(r"(?s)```python\n(.*?)```", README) if "load(" in code
-    )
-    code = example.replace("10_000", "600").replace("seed=1", "steps=600, log='notebook'")
-    book = v4.new_notebook(cells=[v4.new_code_cell(code)])
-    nbclient.NotebookClient(book).execute()
-    shown = [min(out.data) for out in book.cells[0].outputs if out.output_type == "display_data"]
-    assert shown == ["image/png", "image/gif", "image/png"]
-
-
-# == The train command ==
-
-
-@slow
-def test_each_seed_is_the_run_that_it_would_be_alone_and_they_resume_together(command):
-    command(f"train {TINY} --seeds 0 1 --out runs/both")
-    command(f"train {TINY} --seed 1 --out alone")
-    assert same_weights("runs/both/seed-1", "alone")
-    assert "seed-0" not in command("train --resume runs/both")  # it has finished
-    command("train --resume runs/both --steps 400")
-    assert re.search(r"dqn +\| CartPole-v1 +\| 2 +\| 400 ", command("eval runs/both --episodes 1"))
-
-
-@slow
-def test_a_resume_after_an_edit_averages_no_seed_with_those_of_the_old_code(command):
-    Path("doors.py").write_text(DOORS)
-    rl.train("dqn", "doors.py:Doors", seeds=np.arange(3), steps=200, warmup=50, out="all")
-    for seed in 1, 2:  # as if they had not had their turn
-        config = config_json(f"all/seed-{seed}") | {"finished": False}
-        shutil.rmtree(f"all/seed-{seed}")
-        Path(f"all/seed-{seed}").mkdir()
-        Path(f"all/seed-{seed}/config.json").write_text(json.dumps(config))
-    Path("all/seed-1.gif").touch()
-    Path("doors.py").write_text(DOORS.replace("0, 10", "0, 99"))
-    command("train --resume all --env doors.py:Doors")
-    groups = rl.evaluate_run("all", env="doors.py:Doors", episodes=1)["groups"]
-    assert sorted(group["seeds"] for group in groups) == [[0], [1, 2]]
-
-
-@each("device, at_once", [("cpu", 8), ("cuda:0", 1)])
-def test_seeds_take_turns_on_a_gpu(device, at_once, monkeypatch):
-    def parallel(count, **_):
-        raise RuntimeError(f"{count} at once")
-
-    monkeypatch.setattr("joblib.cpu_count", lambda: 8)
-    monkeypatch.setattr("joblib.Parallel", parallel)
-    with pytest.raises(RuntimeError, match=f"{at_once} at once"):
-        rl.train_seeds({Path("seed-0"): config(device_used=device)}, Quiz, None, None)
-
-
-@slow
-@posix
-def test_ctrl_c_saves_every_seed_that_has_begun():
-    line = "train --algo dqn --stop-at inf --seeds 0 1 2 3 4 5 6 7 8 --out all"
-    with start(line, start_new_session=True, stdout=subprocess.PIPE) as parent:
-        progress = Path("all/seed-0/.progress")
-        wait_for(lambda: progress.exists() and float(progress.read_text()) > 0)
-        os.killpg(parent.pid, signal.SIGINT)
-        out, err = parent.communicate()
-        assert "--resume all\n" in out and "Traceback" not in err and parent.returncode == 130
-    assert last("all/seed-0")["state"]["steps"] > 0 and config_json("all/seed-8")["seed"] == 8
-
-
-@slow
-def test_seeds_spread_over_a_dask_cluster():
-    import joblib
-    from dask.distributed import Client
-
-    def game():
-        Path(f"{os.getpid()}.pid").touch()
-        return gym.make("CartPole-v1")
-
-    cluster = Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
-    with cluster, joblib.parallel_config(backend="dask"):
-        folder = train(env=game, steps=100, seeds=[0, 1])
-        pids = cluster.run(os.getpid).values()
-    assert any(Path(f"{pid}.pid").exists() for pid in pids)
-    assert len(list(folder.glob("seed-*/best.pt"))) == 2
+def test_the_table_has_the_mean_the_standard_error_and_the_steps_and_a_label_stays_text():
+    group = dict(label="a|b *lr*\n<b>", env="E", seeds=[0, 1], steps=[600, 600])
+    group |= dict(last=[1, 3], best=[400, 500], steps_to_goal=[None, 12_000])
+    cells = re.split(r"\s+\|\s*", rl.table_of([group]).splitlines()[2][2:])
+    assert cells[:4] == [r"a\|b \*lr\* \<b\>", "E", "2", "600 ± 0"]
+    assert cells[4:7] == ["2 ± 1", "450 ± 50", "12,000 (1 of 2)"]
 
 
 # == Reading a score ==
@@ -2948,6 +3060,13 @@ def test_the_main_job_imports_nothing_that_it_does_not_use():
     code = f"import rlgames, sys; rlgames.main({['train', *TINY.split()]}); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "matplotlib" in loaded and not {"pandas", "joblib", "cv2", "torch._dynamo"} & {*loaded}
+
+
+def test_help_opens_with_ten_flags_and_groups_the_others(capsys):
+    _, first, *groups = re.split(r"(?m)^\w.*:$", help_for("train --algo dqn", capsys))
+    names = "algo env steps minutes stop-at seed lr seeds out resume".split()
+    assert re.findall(r"(?m)^  --([\w-]+)", first) == names
+    assert any("--replay-size" in group and "--gamma" not in group for group in groups)
 
 
 # == The book as a whole ==

@@ -1,4 +1,5 @@
-# Runs the README's two commands, as they are written there, on each system.
+# Runs the README's two commands, as they are written there, on each system. On Linux the tests run
+# through .ci/run, which adds ruff, mypy and the wheel.
 name: README
 
 on:
@@ -23,21 +24,23 @@ jobs:
         with:
           python-version: "3.12"
 
-      - name: Install what the Mario and desktop tests need, and torch with no CUDA
+      - name: Install torch with no CUDA
         if: runner.os == 'Linux'
         run: |
-          sudo apt-get -qq update
-          sudo apt-get -qq install -y xvfb xjump xfonts-base xfonts-75dpi
           python3 -m venv .venv
           .venv/bin/pip install -q torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu
-          .venv/bin/pip install -q -e ".[mario]"
 
       - name: Train
         if: runner.os != 'Windows'
         shell: bash
         run: bash -c "$(grep -m 1 '^python3 -m venv .* train ' README.md)" | grep Solved
+      - name: Lint, types, the wheel and the tests
+        if: runner.os == 'Linux'
+        run: .ci/run
+        env:
+          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu # for the wheel's own torch
       - name: Test
-        if: runner.os != 'Windows'
+        if: runner.os == 'macOS'
         shell: bash
         run: bash -c "$(grep -m 1 '^python3 -m venv .*pytest' README.md || echo false)"
 
