@@ -1187,6 +1187,7 @@ def ppo_script() -> None:
 #     their defaults    a row of PRESETS
 #     a flag            a field in the chapter Settings
 
+import itertools
 import math
 import multiprocessing
 import os
@@ -1233,8 +1234,8 @@ class Episode(NamedTuple):
     cut: bool = False  # we cut it short, though neither the game nor the user set that time limit
     details: dict = {}  # such as whether Mario reached the flag
     peak: float = 0  # its largest reward, if any was above 0
-    gaining: bool = False  # it had rewards above 0 and none below, so more time would not hurt it
-    false_steps: int = 0  # so many of its last steps mean nothing, since the game had frozen
+    gaining: bool = False  # no reward was below 0, so if it was cut, its full score is no lower
+    false_steps: int = 0  # this many of its last steps mean nothing, since the game had frozen
     # Only evaluation fills in the rest.
     out_of_time: bool = False  # the deadline of --minutes cut it short
     seed: int = 0  # which plays it again
@@ -1313,7 +1314,7 @@ class Envs:
         return Step(reward.astype(np.float32), next_obs, terminated, done, obs, episodes)
 
     def must_receive(self) -> bool:
-        """Whether the game runs on by the clock, and every copy is ready for its next action."""
+        """True if a real-time game is ready for our next action, so that learning must stop."""
         return self.config.real_time and all(pipe.poll() for pipe in self.vector.parent_pipes)
 
     def close(self) -> None:
@@ -1371,10 +1372,12 @@ class Network(nn.Module):
     def features(self, obs: Tensor, hidden: Hidden, dones: Tensor | None = None) -> tuple:
         """The features, and the *hidden state* in which an LSTM carries what it has seen."""
         features = self.encode(self.encoder, obs)
-        if self.lstm is None or hidden is None:
+        if self.lstm is None:
             return features, hidden
+        assert hidden is not None, "an LSTM needs its hidden state"
+        sequence = features if features.ndim == 3 else features[None]  # (time, batch, width)
         outputs = []
-        for t, now in enumerate(features.view(-1, *features.shape[-2:])):  # (batch, width) each
+        for t, now in enumerate(sequence):
             output, cell = self.lstm(now, hidden.chunk(2, dim=1))
             outputs.append(output)
             hidden = torch.cat([output, cell], dim=1)
@@ -1420,9 +1423,9 @@ class State:
 # The last row links to itself, pays nothing and discounts nothing. So a walk that is too long for
 # its episode simply stays there, and does no harm.
 #
-# An n-step target charges an action with the rewards of the next few, also of random ones. If one
-# of those is fined 1,000, that drowns all else. So a walk stops before a *blunder*, a random action
-# that was fined heavily, and bootstraps there.
+# An n-step target includes the rewards of later actions, even random ones. If one of those costs
+# 1,000, that drowns all else. So a walk stops before a *blunder*, a random action that got a heavy
+# penalty, and bootstraps there.
 
 
 class Batch(NamedTuple):
@@ -1436,7 +1439,7 @@ class Batch(NamedTuple):
 
 
 def walk(rows: Array, links: Array, steps: int) -> Array:
-    """The rows, and those that so many links lead to, as (steps + 1, batch)."""
+    """The rows, and those that 1, 2, ... links lead to, as (steps + 1, batch)."""
     path = [rows]
     for _ in range(steps):
         path.append(links[path[-1]])
@@ -1504,13 +1507,17 @@ class Replay:
         frames = self.obs[newest_first[::-1].T]  # (rows, stack, ...), with the oldest first
         return frames.reshape(*rows.shape, *self.config.obs_shape)
 
+    def has_action(self, rows: Array) -> Array:
+        """False for an episode's last row, and for each copy's latest."""
+        return self.next[rows] != rows
+
     def is_usable(self, rows: Array) -> Array:
         """Whether an action was taken at each row, and none of its stack is overwritten."""
-        has_action = self.next[rows] != rows
         stack = walk(rows, self.previous, self.config.stack - 1)
         ages = (self.written - 1 - stack) % self.size  # 0 for the newest row
-        is_whole = (ages[1:] >= ages[:-1]).all(axis=0)  # an overwritten frame would be too young
-        return has_action & is_whole
+        # Going back through a stack, rows must get older. A younger one has been overwritten.
+        is_whole = (ages[1:] >= ages[:-1]).all(axis=0)
+        return self.has_action(rows) & is_whole
 
     def draw(self, count: int) -> tuple[Array, Array]:
         """Random rows, and each one's weight in the loss."""
@@ -1532,7 +1539,8 @@ class Replay:
         blunders = self.blunder[acted_at]
         blunders[0] = False  # the first action is the one to be valued, whatever it was
         is_kept = ~np.logical_or.accumulate(blunders)  # the steps before the first blunder
-        last_rows = path[is_kept.sum(axis=0), np.arange(len(rows))]  # where each walk has stopped
+        steps_kept = is_kept.sum(axis=0)  # (batch,)
+        last_rows = path[steps_kept, np.arange(len(rows))]  # where each walk has stopped
         return Batch(
             obs=tensor(self.stacks(rows)),
             actions=tensor(self.action[rows, None]),
@@ -1673,17 +1681,17 @@ def learn_from_replay(
     *soft* one moves it a share τ of the way after every gradient step.
     """
     stats = {}
+    has_time = True
     first_step = max(state.steps - new_steps, config.warmup) + 1  # the warm-up earns nothing
     for step in range(first_step, state.steps + 1):
         if config.target_every and step % config.target_every == 0:  # the hard update
             state.target.load_state_dict(state.network.state_dict())
-        if step % config.update_every == 0:
+        if step % config.update_every == 0 and has_time:
             stats = update(config, state)
             if not config.target_every:  # the soft update: old += τ·(new − old)
                 for old, new in zip(state.target_weights, state.optimiser.weights):
                     old.data.lerp_(new.data, config.tau)
-            if must_stop():
-                break
+            has_time = not must_stop()
     return stats
 
 
@@ -1695,7 +1703,7 @@ def exploration(config: Config, step: int) -> float:
     return np.interp(step, steps, chances)
 
 
-HEAVY_FINE = 2  # Part III scales the rewards, so that a small one is about 1
+HEAVY_PENALTY = 2  # Part III scales the rewards, so that a small one is about 1
 
 
 def dqn(config: Config, state: ReplayState, make_envs: Callable) -> Reports:
@@ -1717,7 +1725,7 @@ def dqn(config: Config, state: ReplayState, make_envs: Callable) -> Reports:
             stats = learn_from_replay(config, state, dqn_update, config.copies, envs.must_receive)
             step = envs.receive()
 
-            state.replay.blunder[rows] = explores.numpy() & (step.reward < -HEAVY_FINE)
+            state.replay.blunder[rows] = explores.numpy() & (step.reward < -HEAVY_PENALTY)
             rows = state.replay.add(rows, actions.numpy(), step)
             obs = step.obs
             state.steps += config.copies
@@ -1733,7 +1741,7 @@ def dqn(config: Config, state: ReplayState, make_envs: Callable) -> Reports:
 
 # == Aids for DQN =================================================================================
 #
-# Two aids are on by default for Atari, where a step is dear.
+# Two aids are on by default for Atari, where a step is costly.
 #
 # Prioritized replay is that of Part I. But to read every priority for each draw is too slow for a
 # million rows. So a *sum tree* keeps the sum of each 32 priorities, the sum of each 32 of those,
@@ -1750,7 +1758,10 @@ BRANCHES = 32
 
 
 class Priorities:
-    """The sum tree. A level is an array of groups, and entry k is the sum of group k below it."""
+    """The sum tree. Each level is (groups, 32), and the bottom one holds the rows' priorities.
+
+    Any other level, read as one long list, holds the sum of each group of the level below it.
+    """
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -1768,6 +1779,11 @@ class Priorities:
             level.flat[rows] = priorities
             rows = rows // BRANCHES  # the groups that have changed, and so the entries above
             priorities = level[rows].sum(axis=-1)
+
+    def renew_sums(self) -> None:
+        """After the leaves were filled from a file."""
+        for below, above in itertools.pairwise(self.levels):
+            above.flat[: len(below)] = below.sum(axis=1)
 
     def draw(self, count: int) -> Array:
         """Rows, each with a chance in proportion to its priority."""
@@ -1818,14 +1834,17 @@ class HistogramHead(nn.Linear):
 
 
 def smeared(values: Tensor, centres: Tensor) -> Tensor:
-    """Each value as a histogram, (batch, bins), whose mean is that very value."""
+    """Each value as a histogram, (batch, bins), whose mean is that very value.
+
+    On uneven bins, a Gaussian around the value would have a slightly wrong mean. So we lay a
+    Gaussian bell on each bin, and mix the two bells whose means lie on either side of the value.
+    """
     bins = torch.arange(len(centres), device=centres.device)
     widths = torch.full_like(centres, 0.75)  # of each bell, in bins
     widths[[0, -1]] = 0.01  # the two end bins have no room to spread
     distances = (bins - bins[:, None]) / widths[:, None]
     bells = (-distances.square() / 2).softmax(dim=1)  # (bins, bins): a Gaussian on each bin
-    means = bells @ centres  # not quite the centres, since the bins are uneven
-    # A value lies between the means of two bells. Mix those two, so that the mean is the value.
+    means = bells @ centres
     upper = torch.searchsorted(means, values).clamp(1, len(bins) - 1)
     lower = upper - 1
     share = (values - means[lower]) / (means[upper] - means[lower])
@@ -1854,7 +1873,7 @@ def histogram_losses(config: Config, logits: Tensor, actions: Tensor, td_target:
 
 
 class SoftmaxHeads(nn.Module):
-    """One layer serves all parts. So each has room for as many choices as the longest has."""
+    """One layer serves all parts, so each is padded to the longest with spare choices."""
 
     def __init__(self, width: int, choices: list[int]) -> None:
         super().__init__()
@@ -1972,7 +1991,7 @@ def reinforce(config: Config, state: State, make_envs: Callable) -> Reports:
 #
 #     δ[t] = r[t] + γ·V(s') − V(s[t])      A[t] = δ[t] + γ·λ·A[t+1]
 #
-# With λ = 1, A is plain A3C's n-step return minus V(s). To that A3C this one adds GAE, parallel
+# With λ = 1, A is plain A3C's n-step return minus V(s). This version of A3C adds GAE, parallel
 # environments in each worker, an encoder that actor and critic share, and an LSTM.
 
 
@@ -2010,8 +2029,8 @@ def lasting_noises(config: Config, tensor: Callable) -> Iterator[Tensor]:
     """For each step, standard Gaussian noise for each copy and each part of an action.
 
     Independent draws cancel out, so a car that they drive only trembles. To search further, a copy
-    keeps a share of its last noise: the first copy none, and the last the most. That biases the
-    gradient a little.
+    keeps a share of its previous noise. The shares rise from 0, for copy 0, to `lasting_noise`.
+    That biases the gradient a little.
     """
     kept = tensor(torch.linspace(0, config.lasting_noise, config.copies)[:, None])
     fresh = (1 - kept**2).sqrt()  # so that the variance stays 1
@@ -2162,10 +2181,10 @@ def ppo(config: Config, state: State, make_envs: Callable) -> Reports:
 #
 # DQN's greedy policy trusts Q most where it has been tried least, for rare actions have wild
 # guesses. Rerouted Behavior Improvement (Sarafian, Tamar and Kraus, 2019) takes a safer step. It
-# learns β(a), the *behaviour*: each action's mean chance under the policies that filled the replay.
-# (It is not the priorities' beta.) The new policy gives each a chance π(a) not far from that:
+# learns the *behaviour* β(a|s): how likely the policies that filled the replay were, on average, to
+# take a in s. (It is not the priorities' beta.) The new policy π stays near that, in every state:
 #
-#     π  =  argmax Σ_a π(a)·Q(s, a)      such that  c_min·β(a) ≤ π(a) ≤ c_max·β(a)
+#     π  =  argmax Σ_a π(a|s)·Q(s, a)      such that  c_min·β(a|s) ≤ π(a|s) ≤ c_max·β(a|s)
 #
 # The agent plays π, β learns to follow it, and so the policy improves in bounded steps. Q learns
 # the value of π, off-policy. The network learns h(Q), where h is much like a square root. That is
@@ -2190,7 +2209,10 @@ def rescale_value(x: Tensor) -> Tensor:
 
 
 def unscale_value(y: Tensor) -> Tensor:
-    """h⁻¹. With u = √(|x|+1) − 1, |x| is u·(u + 2), and h is |y| = 1.002·u + u²/1000."""
+    """h⁻¹: the x for which h(x) = y. Say that both are positive, and call √(x+1) − 1 u. Then
+
+    x = u·(u + 2)      and      y = u + x/1000 = 1.002·u + u²/1000
+    """
     u = y / (0.501 + (0.501**2 + y.abs() / 1000).sqrt())  # that quadratic's root, with y's sign
     return u * (u.abs() + 2)
 
@@ -2226,7 +2248,7 @@ class BehaviourNetwork(QNetwork):
 
 
 class BehaviourReplay(Replay):
-    """A row also keeps the policy that acted there, and the hidden state of the actor's LSTM."""
+    """A row also keeps the actor's π there, before its ε, and the hidden state of its LSTM."""
 
     def __init__(self, config: Config, hidden_size: int) -> None:
         super().__init__(config)
@@ -2255,10 +2277,13 @@ def max_reroute(beta: Tensor, q: Tensor, c_min: float, c_max: float) -> Tensor:
 
 
 def smooth(policy: Tensor, epsilon: float | Tensor, legal: Tensor) -> Tensor:
-    """Move a share ε of each action's chance to the other legal actions."""
+    """Move a share ε of each action's chance to the other legal actions.
+
+    That is a mix with the uniform policy. With two actions, a mix of 2ε is needed, since half of it
+    goes back to the same action. With three it is 1.5ε, and so on.
+    """
     count = legal.float().sum(dim=-1, keepdim=True)
     uniform = legal / count
-    # Mixing with `uniform` gives each action 1/count of its own share back, so mix in a bit more.
     share = epsilon * count / (count - 1).clamp(min=1)
     return policy.lerp(uniform, share)
 
@@ -2271,6 +2296,7 @@ def improve(config: Config, output: BehaviourOutput) -> Tensor:
     return rerouted.lerp(greedy, config.greedy)
 
 
+@torch.no_grad()
 def burnt_in(network: Network, replay: BehaviourReplay, starts: Array) -> Tensor:
     """The hidden state at each sequence's start, refreshed by the steps before it."""
     tensor = network.tensor
@@ -2280,8 +2306,8 @@ def burnt_in(network: Network, replay: BehaviourReplay, starts: Array) -> Tensor
     path = walk(starts, replay.previous, network.config.burn_in)[::-1]  # oldest first
     earlier = path[:-1]  # (time, sequences)
     refreshed = network(tensor(replay.stacks(earlier)), tensor(replay.hidden[earlier[0]])).hidden
-    has_past = (replay.next[earlier] == path[1:]).all(axis=0)  # not so near an episode's start
-    return torch.where(tensor(has_past[:, None]), refreshed.detach(), stored)
+    has_past = (replay.next[earlier] == path[1:]).all(axis=0)  # False near an episode's start
+    return torch.where(tensor(has_past[:, None]), refreshed, stored)
 
 
 def unroll(network: Network, replay: BehaviourReplay, starts: Array) -> tuple:
@@ -2291,23 +2317,27 @@ def unroll(network: Network, replay: BehaviourReplay, starts: Array) -> tuple:
     path = walk(starts, replay.next, config.sequence + config.n_step - 1)  # (time, sequences)
     output = network(network.tensor(replay.stacks(path)), hidden)  # (time, sequences, actions)
     # A walk stays at an episode's last row, but an LSTM that sees it again and again does change.
-    # So for all later times, we take the output from when it first came there.
-    last_time = (replay.next[path] != path).sum(axis=0)
-    sequences = np.arange(len(starts))
+    # So later times are read from when it first came there. If that was at time 2, a sequence of
+    # four is read at the times 0, 1, 2, 2.
+    last_time = replay.has_action(path).sum(axis=0)  # (sequences,)
+    times = np.arange(config.sequence)[:, None]
+    now = outputs_at(output, np.minimum(times, last_time))
+    later = outputs_at(output, np.minimum(times + config.n_step, last_time))
+    return now, later
 
-    def rows_from(first_time: int) -> BehaviourOutput:
-        times = np.minimum(first_time + np.arange(config.sequence)[:, None], last_time)
-        return BehaviourOutput(
-            q=output.q[times, sequences].flatten(0, 1),
-            legal=output.legal[times, sequences].flatten(0, 1),
-            log_beta=output.log_beta[times, sequences].flatten(0, 1),
-        )
 
-    return rows_from(0), rows_from(config.n_step)
+def outputs_at(output: BehaviourOutput, times: Array) -> BehaviourOutput:
+    """Each sequence's outputs at its own column of `times`, laid out as one batch."""
+    sequences = np.arange(times.shape[1])
+    return BehaviourOutput(
+        q=output.q[times, sequences].flatten(0, 1),
+        legal=output.legal[times, sequences].flatten(0, 1),
+        log_beta=output.log_beta[times, sequences].flatten(0, 1),
+    )
 
 
 def sequence_errors(errors: Tensor, has_action: Tensor) -> Tensor:
-    """Of (time, sequences). A sequence ranks mostly by its worst row, which a mean would drown."""
+    """Both are (time, sequences). A sequence ranks mostly by its worst row, as in R2D2."""
     errors = errors * has_action
     mean = errors.sum(dim=0) / has_action.sum(dim=0)
     return 0.9 * errors.amax(dim=0) + 0.1 * mean
@@ -2321,7 +2351,7 @@ def rbi_update(config: Config, state: BehaviourState) -> dict:
     length = config.sequence if config.lstm else 1
     starts, weights = replay.draw(max(1, config.batch_size // length))
     rows = walk(starts, replay.next, length - 1)  # (time, sequences)
-    has_action = replay.next[rows] != rows  # not so past an episode's end
+    has_action = replay.has_action(rows)  # False once a sequence has passed its episode's end
     batch = replay.batch(rows.ravel(), config.n_step, tensor)
     if config.lstm:
         now, later = unroll(network, replay, starts)
@@ -2339,17 +2369,17 @@ def rbi_update(config: Config, state: BehaviourState) -> dict:
         td_target = rescale_value(discounted_sums(batch.rewards, batch.discounts, next_value)[0])
     q = now.q.gather(1, batch.actions).squeeze(1)
     q_losses = nn.functional.huber_loss(q, td_target, reduction="none")
-    played = tensor(replay.pi[rows.ravel()])  # the π that the actor had at each row
-    beta_losses = -(played * now.log_beta).sum(dim=1)  # cross-entropy: least where β is `played`
+    actor_pi = tensor(replay.pi[rows.ravel()])
+    beta_losses = -(actor_pi * now.log_beta).sum(dim=1)  # cross-entropy: least where the two agree
     row_weights = tensor(weights * has_action).ravel()
     loss = (row_weights * (q_losses + beta_losses)).mean()
 
     # The priorities are relative: an error of 1 matters more where V is 2 than where it is 200.
-    value = (played * now.q).sum(dim=1)
+    value = (actor_pi * now.q).sum(dim=1)
     errors = ((td_target - q).abs() + 0.01) / (value.abs() + 0.01)
     errors = sequence_errors(errors.detach().view(rows.shape), tensor(has_action))
     replay.priorities.set(rows, priority_of(config, errors) * has_action)
-    entropy = -played.xlogy(played).sum(dim=1).mean()  # −Σ π·log π
+    entropy = -actor_pi.xlogy(actor_pi).sum(dim=1).mean()  # −Σ π·log π
     return state.optimiser.descend(loss, state.steps) | {"entropy": entropy.item()}
 
 
@@ -2457,7 +2487,7 @@ def blind_cartpole() -> gym.Env:
 
 def without_outliers(seen: Tensor) -> Tensor:
     """Pull in the values that lie far outside each input's middle half. `seen` is (batch, ...)."""
-    # A value counts once, however often it came. Or 9999 would pass for normal where it is usual.
+    # Each value counts only once. Otherwise a frequent 9999 would fall inside the middle half.
     ordered = seen.sort(dim=0).values
     is_repeat = ordered[1:] == ordered[:-1]
     ordered[1:][is_repeat] = math.nan  # which nanquantile leaves out
@@ -2474,7 +2504,7 @@ class Rescale(nn.Module):
 
     def __init__(self, seen: Tensor, soft_clip: bool, pixels: bool = False) -> None:
         super().__init__()
-        if soft_clip and not pixels:  # without the clip, an outlier would then be a huge input
+        if soft_clip and not pixels:  # ignore outliers only if the soft clip will shrink them
             seen = without_outliers(seen)
         span = seen.amax(dim=0) - seen.amin(dim=0)
         spread = torch.maximum(2 * seen.std(dim=0), span / 10)  # a rare event stays within ±10
@@ -2499,7 +2529,7 @@ class Rescale(nn.Module):
 
 
 def shifted(pictures: Tensor, most: int) -> Tensor:
-    """Moved at random, by up to so many pixels each way. For speed, eight groups move as wholes."""
+    """Moved at random, by up to `most` pixels each way. For speed, eight groups move as wholes."""
     moves = torch.randint(-most, most + 1, (8, 2)).tolist()
     groups = []
     for group, (x, y) in zip(pictures.chunk(8), moves):
@@ -2654,7 +2684,8 @@ class Adam:
             lr=lr,
             weight_decay=self.config.weight_decay,
             fused=True,  # all in one call, which is quicker
-            # The rest are the defaults of torch's class.
+            # The rest are the defaults of torch's class. A fused step uses each mean together with
+            # its square, so racing workers need no larger eps, as those of Part I do.
             beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, max_exp_avg_sqs=[], maximize=False,
         )  # fmt: skip
         for weight in sources:
@@ -2684,7 +2715,7 @@ def tie_to_parent(parent: int) -> None:
 
     if os.getpid() != parent:  # libraries also call us in the parent itself
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        # joblib, which runs --seeds, has a way of its own to start processes. Ours do not know it.
+        # Under --seeds, undo joblib's way to start processes, which our child processes cannot use.
         multiprocessing.set_start_method("spawn", force=True)
         threading.Thread(target=end_with_parent, daemon=True).start()
 
@@ -2735,7 +2766,8 @@ def workers(count: int, job: Callable, copied: list, shared: list) -> Generator:
     finally:
         for process in team.processes:
             process.kill()
-    raise ChildProcessError("the workers' games have called sys.exit")  # or they would never end
+    # Workers loop for ever, so only a game that ends their processes gets us here.
+    raise ChildProcessError("the workers' games have called sys.exit")
 
 
 def worker_envs(config: Config, make_envs: Callable) -> Envs:
@@ -2996,7 +3028,7 @@ class Config(Settings):
 
     # The run itself (Part IV)
     own_network: bool = False  # the encoder is the user's
-    split: bool = True  # of a Dict or Tuple, see pictures as such; if not, all goes into a vector
+    split: bool = True  # pictures in a Dict or Tuple stay pictures; if not, it is flattened whole
     finished: bool = False  # it was solved, or its budget is spent
     code: str = ""  # a hash of the source that it ran
     device_used: str = "cpu"
@@ -3045,8 +3077,8 @@ class Config(Settings):
 class Agent(NamedTuple):
     loop: Callable
     network: type[Network]  # a QNetwork also gets a target network and a replay
-    settings: str  # the flags that are for it but not for all agents, between spaces
-    presets: str = ""  # its word in PRESETS, so that a copy of the row keeps the same defaults
+    settings: str  # the names of its own flags, in one string; other agents refuse them
+    presets: str = ""  # its word in PRESETS; a variant that you add may borrow another's
     shares_weights: bool = False  # among processes, which needs them in main memory
     players: Callable[[Config], int] = lambda config: 0  # processes that play while it learns
 
@@ -3210,8 +3242,7 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 # one, and changes one thing on the way. `prepare` puts them around a game, each around those before
 # it. So an observation or a reward goes down this list to the agent, and an action goes up it.
 #
-# The chapters that follow have them in the same order. Those that begin with `wrappers.` come with
-# Gymnasium.
+# The chapters that follow explain them. Those that begin with `wrappers.` come with Gymnasium.
 
 Game = str | Callable | EnvSpec  # a name, a function that makes it, or Gymnasium's record of an id
 
@@ -3219,16 +3250,16 @@ Game = str | Callable | EnvSpec  # a name, a function that makes it, or Gymnasiu
 def prepare(game: Game, config: Config, training: bool = False, draws: bool = False) -> gym.Env:
     """One copy of the game. With `training` it is for Envs, and with `draws` it can be filmed."""
     env = with_kind_wrappers(game, config, draws)  # such as Atari's no-ops, frame skip and FIRE
+    env = CheckSteps(env)  # a faulty game gets a clear message, and not a crash far away
     if config.skip > 1 and not config.skips_itself:
         env = wrappers.RepeatAction(env, config.skip)  # fewer decisions, each with more effect
-    env = CheckSteps(env)  # a faulty game gets a clear message, and not a crash far away
 
     # What the agent sees
     env = SortParts(env, config)  # any observation becomes at most one picture, and numbers
-    if len(config.frame_shape) > 1:  # it has a picture
+    if env.pictures:
         env = ShrinkPicture(env, config)  # a small one is enough, and far quicker to learn from
         if config.show_action:
-            env = ShowAction(env)  # what an action does may depend on the one before
+            env = ShowAction(env, config)  # what an action does may depend on the one before
     if config.masks:
         env = AddMask(env, config)  # so that no illegal action is chosen
     env = Pack(env, config)  # a replay and a vector environment want one array
@@ -3238,8 +3269,7 @@ def prepare(game: Game, config: Config, training: bool = False, draws: bool = Fa
 
     # What it does
     env = FitActions(env)  # the game gets its own type, within its own bounds
-    if config.first_format == 1:
-        env = counting_from_zero(env)  # as a policy of the first release does
+    env = as_in_older_run(env, config)  # mostly nothing; see the chapter Older runs
 
     # A wrapper of your own goes here. It changes the game for evaluation and the scores too.
 
@@ -3282,7 +3312,7 @@ def described(game: Game, config: Config) -> Config:
     """The config, with the facts about the game's spaces that `prepare` and the networks need."""
     with with_kind_wrappers(game, config) as env:
         facts = observation_facts(env.observation_space, config) | action_facts(env.action_space)
-        # Mostly random play finds this out, but a game may also know it of itself.
+        # A game may declare that a process can hold only one copy. Otherwise `try_out` tests that.
         facts["one_instance"] = getattr(env.unwrapped, "one_instance", config.one_instance)
     return config.changed(**facts)
 
@@ -3302,7 +3332,7 @@ def find_layers(env: gym.Env, kind: type[Layer]) -> list[Layer]:
 # == Guards =======================================================================================
 #
 # People write their own games, and make slips in them. Left alone, a reward of NaN would show only
-# minutes later, as weights of NaN. So the innermost wrappers stop what would do harm further out.
+# minutes later, as weights of NaN. So three wrappers keep a game from doing harm.
 
 
 class CheckSteps(gym.Wrapper):
@@ -3394,31 +3424,28 @@ def channels_last(picture: Array) -> Array:
     first, middle, last = picture.shape
     if first == middle:  # as in 84×84×3
         return picture
-    if middle == last > 1 or first < last:  # as in 32×8×8, or 3×60×80
+    ends_in_square = middle == last and last > 1  # as in 32×8×8
+    if ends_in_square or first < last:  # or as in 3×60×80
         return picture.transpose(1, 2, 0)
     return picture
 
 
-def is_picture(space: gym.Space, first_format: int = 3) -> bool:
-    """Large enough to be worth a convolution, and no table, whose columns have their own units.
+def has_small_bounds(space: Box) -> bool:
+    return np.abs([space.low, space.high]).max() <= 255
 
-    A stored run gets the answer of the release that it began in.
-    """
-    most_axes = 3 if first_format == 1 else 4
-    if not isinstance(space, Box) or not 2 <= len(space.shape) <= most_axes:
+
+def is_picture(space: gym.Space) -> bool:
+    """Large enough to be worth a convolution, and no table, whose columns have their own units."""
+    if not isinstance(space, Box) or not 2 <= len(space.shape) <= 4:
         return False
     height, width, _ = channels_last(space.low).shape
     if min(height, width) <= 16:
         return False
-    if len(space.shape) > 2:  # it has channels
+    has_channels = len(space.shape) > 2
+    if has_channels or min(height, width) >= 64:
         return True
-    if first_format == 1:
-        return space.is_bounded() and space.low.min() >= 0
-    if min(height, width) >= 64:
-        return True
-    if first_format > 2 and space.dtype.kind == "f" and height != width:  # as of days by prices
-        return False
-    return np.abs([space.low, space.high]).max() <= 255
+    is_table = space.dtype.kind == "f" and height != width  # such as prices, with a row for a day
+    return has_small_bounds(space) and not is_table
 
 
 def is_grid(space: gym.Space) -> bool:
@@ -3428,15 +3455,26 @@ def is_grid(space: gym.Space) -> bool:
 
 def sort_spaces(whole: gym.Space, config: Config) -> tuple[list, list]:
     """The (path, space) of each part that is handled as a picture, and of each of the others."""
-    if is_grid(whole) or is_picture(whole, config.first_format):
+
+    def counts_as_picture(space: gym.Space) -> bool:
+        return (
+            is_picture(space)
+            if config.first_format > 2
+            else was_picture(space, config.first_format)
+        )
+
+    if is_grid(whole) or counts_as_picture(whole):
         return [((), whole)], []
     pictures = []
     numbers = []
     for path, space in spaces_in(whole):
         has_fixed_size = space.shape is not None  # unlike text, or a graph
-        if config.split and is_picture(space, config.first_format):
+        if not config.split:  # a user's own network gets all in one vector, and text too
+            if has_fixed_size or isinstance(space, spaces.Text):
+                numbers.append((path, space))
+        elif counts_as_picture(space):
             pictures.append((path, space))
-        elif has_fixed_size or (isinstance(space, spaces.Text) and not config.split):
+        elif has_fixed_size:
             numbers.append((path, space))
     return pictures, numbers
 
@@ -3447,9 +3485,11 @@ def checked_box(part: object, space: Box) -> Array:
         raise ValueError('it is NaN or infinite. For "nothing there", give a large number')
     if space.dtype != np.uint8 or array.dtype == np.uint8:
         return array
-    # Bytes were declared, and another type came. Rounding is harmless, unless it takes all away.
-    as_bytes = array.astype(np.uint8)
-    if np.abs(array - as_bytes).max() > min(1, array.max() / 2):
+    as_bytes = array.astype(np.uint8)  # which were declared, though another type came
+    error = np.abs(array - as_bytes).max()
+    is_out_of_range = error > 1
+    turns_black = error > array.max() / 2  # as a picture of shares between 0 and 1 would
+    if is_out_of_range or turns_black:
         raise ValueError(f"bytes cannot hold {array.max():g}")
     return as_bytes
 
@@ -3542,10 +3582,10 @@ class ShowAction(gym.Wrapper):
     """Mario jumps only if A was released in the step before, which no picture shows. So the top row
     of the picture becomes a row of lamps, one for each action, and the last action's is lit."""
 
-    def __init__(self, env: gym.Env) -> None:
+    def __init__(self, env: gym.Env, config: Config) -> None:
         super().__init__(env)
         _, space = find_layers(env, SortParts)[0].pictures[0]
-        self.white = np.nan_to_num(space.high.max(), posinf=1)
+        self.white = 1 if config.faint else np.nan_to_num(space.high.max(), posinf=1)
 
     def step(self, action: object) -> tuple:
         parts, *rest = self.env.step(action)
@@ -3666,6 +3706,7 @@ def unpack(config: Config, obs: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def action_facts(space: gym.Space) -> dict:
+    """A continuous part has 0 choices. For a discrete one, `low` is its first choice."""
     if isinstance(space, Box):
         return dict(choices=[0] * space.low.size, low=space.low.tolist(), high=space.high.tolist())
     if isinstance(space, MultiBinary):
@@ -3701,7 +3742,7 @@ def game_actions(config: Config, chosen: Tensor) -> Array:
 class FitActions(gym.ActionWrapper):
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
-        self.action_space = env.action_space  # or each look at it would ask every inner wrapper
+        self.action_space = env.action_space  # kept here, since to ask every inner wrapper is slow
 
     def action(self, action: Any) -> int | Array:
         space = self.action_space
@@ -3713,15 +3754,6 @@ class FitActions(gym.ActionWrapper):
         if isinstance(space, Box):
             action.clip(space.low, space.high, out=action)
         return action
-
-
-def counting_from_zero(env: gym.Env) -> gym.Env:
-    space = copy.deepcopy(env.action_space)
-    if not isinstance(space, Discrete | MultiDiscrete):
-        return env
-    start = space.start
-    space.start = start - start
-    return wrappers.TransformAction(env, lambda a: np.reshape(a, start.shape) + start, space)
 
 
 # == Scores and caps ==============================================================================
@@ -3781,13 +3813,13 @@ class KeepScore(gym.Wrapper):
 
     def reset(self, **options: Any) -> tuple:
         self.score = 0.0
-        self.was_fined = False
+        self.had_penalty = False
         return self.env.reset(**options)
 
     def step(self, action: object) -> tuple:
         obs, reward, terminated, truncated, self.info = self.env.step(action)
         self.score += float(reward)
-        self.was_fined |= float(reward) < 0
+        self.had_penalty |= float(reward) < 0
         return obs, reward, terminated, truncated, self.info
 
     def episode_so_far(self) -> Episode:
@@ -3796,7 +3828,7 @@ class KeepScore(gym.Wrapper):
             length=self.cutter.steps,
             cut=self.cutter.has_cut,
             details={name: float(self.info[name]) for name in self.config.details},
-            gaining=self.score > 0 and not self.was_fined,
+            gaining=self.score > 0 and not self.had_penalty,
         )
         for kind in self.config.kinds:
             episode = KINDS[kind].amend(episode, self.info)
@@ -3959,8 +3991,8 @@ def ale_arguments(game: EnvSpec, config: Config) -> dict:
 # In Super Mario Bros the aim is the flag at the level's right end. It is a thousand frames away,
 # and random play never sees it, so a reward at the flag alone would teach nothing. We pay for each
 # pixel of the way instead. An episode is one life on one level, and to be stuck counts as dying.
-# Its score is the distance from the level's left edge, where he starts at about 40. A pipe adds no
-# distance, and another lap of a castle's maze does.
+# Its score is the distance from the level's left edge, where he starts at about 40. To warp through
+# a pipe adds no distance, while to walk the loop of a castle's maze again does.
 
 BUTTONS = "A B select start up down left right".split()  # from the lowest bit; A jumps, and B runs
 MOVES = {
@@ -4114,7 +4146,8 @@ def factory_of(game: Game, config: Config) -> Callable:
         return game
     make = partial(gym.make, disable_env_checker=True)
     if isinstance(game, EnvSpec):
-        return partial(make, game, **ale_arguments(game, config) if is_ale(game) else {})
+        arguments = ale_arguments(game, config) if is_ale(game) else {}
+        return partial(make, game, **arguments)
     for pattern, make_named in NAMED.items():
         if re.fullmatch(pattern, game):
             return partial(make_named, config)
@@ -4159,7 +4192,7 @@ def without_normalisers(env: gym.Env) -> gym.Env:
     inner = without_normalisers(env.env)
     is_normaliser = isinstance(env, wrappers.NormalizeObservation | wrappers.NormalizeReward)
     is_clip = type(env) in (wrappers.TransformObservation, wrappers.TransformReward)
-    wrapped_a_normaliser = inner is not env.env
+    wrapped_a_normaliser = inner is not env.env  # the call above took out the next wrapper inside
     if is_normaliser or (is_clip and wrapped_a_normaliser):
         return inner
     env.env = inner
@@ -4186,13 +4219,13 @@ def raw_env(game: Game, config: Config, draws: bool = False) -> gym.Env:
 #
 # Atari needs other wrappers and other defaults than CartPole does. So we sort games into *kinds*.
 # A kind is a row of KINDS, and its defaults are a row of PRESETS with the same name. A game has
-# every kind that matches it, from the widest to the narrowest: Pong is a vector, a grid, pixels,
-# ale and atari. Later kinds overrule earlier ones.
+# every kind that matches it, from the widest to the narrowest, and later kinds overrule earlier
+# ones. The first, "vector", matches any game. Pong is also "grid", "pixels", "ale" and "atari".
 
 
 class Kind(NamedTuple):
     matches: Callable  # is given the game before our wrappers; its attributes are in env.unwrapped
-    settings: str = ""  # the flags that are for it but not for all games, between spaces
+    settings: str = ""  # the names of its own flags, in one string; other kinds refuse them
     wrap: Callable = lambda env, config: env  # in evaluation too, so it may change the score
     amend: Callable = lambda episode, info: episode  # corrects an Episode, from its last `info`
 
@@ -4244,7 +4277,7 @@ KINDS = {
 #
 # It gives the *unit* of the rewards too. A learner is paid in that unit, so it is all the same
 # whether a game pays in cents or in millions. It is the lower quartile of the sizes of the rewards
-# that are not 0. Their mean would be set by one large fine, and the small rewards would vanish.
+# that are not 0. Their mean would be set by one large penalty, and the small rewards would vanish.
 
 
 def random_steps(env: gym.Env, seed: int, moves_seed: int) -> Iterator[tuple]:
@@ -4261,26 +4294,24 @@ def random_steps(env: gym.Env, seed: int, moves_seed: int) -> Iterator[tuple]:
             action = np.reshape(chosen, np.shape(action)) + lowest
         obs, reward, terminated, truncated, info = env.step(action)
         if terminated or truncated:
-            env.reset()
+            seed += 1
+            env.reset(seed=seed)
         yield obs, reward, info.get("result")
 
 
-def trace(
-    env: gym.Env, count: int, seed: int = 0, moves_seed: int = 0, twin: Iterator | None = None
-) -> Array:
-    """What some random steps see and earn, to compare with other such steps: (count, 2).
+def trace(env: gym.Env, count: int, moves_seed: int = 0, twin: Iterator | None = None) -> list:
+    """What some random steps see and earn, to compare with other such steps.
 
-    An observation is boiled down to one number. A second copy, the `twin`, may step in between.
+    A second copy of the game, the `twin`, may take a step after each.
     """
-    rows: list[tuple] = []
-    blend = np.cos(np.arange(spaces.flatdim(env.observation_space)))  # no two weights are alike
+    steps: list[tuple] = []
     with seeded():
-        for obs, reward, _ in islice(random_steps(env, seed, moves_seed), count):
-            rows.append(((blend * obs.ravel()).sum(), reward))
+        for obs, reward, _ in islice(random_steps(env, 0, moves_seed), count):
+            steps.append((hash(obs.tobytes()), reward))
             if twin:
-                with seeded(len(rows)):  # copies may share NumPy's generator, which does no harm
+                with seeded(len(steps)):  # copies may share NumPy's generator, which does no harm
                     next(twin)
-    return np.array(rows)
+    return steps
 
 
 def allows_copies(env: gym.Env, make_copy: Callable) -> bool:
@@ -4288,9 +4319,9 @@ def allows_copies(env: gym.Env, make_copy: Callable) -> bool:
     alone = trace(env, 20)
     with suppress(Exception), make_copy() as other:
         in_company = trace(env, 20, twin=random_steps(other, seed=1, moves_seed=1))
-        if np.array_equal(in_company, alone):
+        if in_company == alone:
             return True
-        return not np.array_equal(trace(env, 20), alone)  # then it never repeats, even alone
+        return trace(env, 20) != alone  # if it differs even alone, the twin is not to blame
     return False  # a second copy could not even be made
 
 
@@ -4300,21 +4331,16 @@ def repeats(env: gym.Env) -> bool:
     first = trace(env, 20)
     count = 200 if time.time() < began + 0.1 else 20  # a costly game gets the shorter trial
     second = trace(env, count)
-    if not np.array_equal(second[:20], first):
-        # A physics engine may keep a little of the last episode. Beside the seed, that is nothing.
-        drift = np.abs(second[:5] - first[:5]).sum()
-        effect_of_seed = np.abs(trace(env, 5, seed=1) - first[:5]).sum()
-        return 0 < drift < effect_of_seed / 20
     env.reset()  # in case the levels have happened to come round to the same one
-    return np.array_equal(trace(env, count), second)
+    return second[:20] == first and trace(env, count) == second
 
 
-def actions_last(env: gym.Env) -> bool:
+def actions_have_effect(env: gym.Env) -> bool:
     """Whether an action changes what is seen next, unlike in a quiz or a stock market."""
-    seen = trace(env, 40)[:, 0]
-    seen_with_other_moves = trace(env, 40, moves_seed=1)[:, 0]
+    seen = [obs for obs, _ in trace(env, 40)]
+    seen_with_other_moves = [obs for obs, _ in trace(env, 40, moves_seed=1)]
     is_still = len(set(seen)) == 1  # which shows nothing either way
-    return is_still or not np.array_equal(seen, seen_with_other_moves)
+    return is_still or seen != seen_with_other_moves
 
 
 class RandomPlay(NamedTuple):
@@ -4328,6 +4354,7 @@ class RandomPlay(NamedTuple):
 MOST_RANDOM_STEPS = 20_000
 MOST_SEEN = 10_000_000  # numbers, in the observations that we keep
 COSTLY_STEP = 0.002  # seconds
+LONGEST_HORIZON = 5000  # steps; we assume it where γ is 1
 
 
 def random_play(env: gym.Env, config: Config) -> RandomPlay:
@@ -4339,7 +4366,7 @@ def random_play(env: gym.Env, config: Config) -> RandomPlay:
     maskers = find_layers(env, AddMask)
     least_steps = 400 if config.slow else 2000
     patience = 25 if config.slow else 5  # seconds
-    most_seconds = 6 * (config.minutes or math.inf)  # a tenth of the budget
+    most_seconds = 60 * (config.minutes or math.inf) / 10  # a tenth of the budget
     began = time.time()
     seed = fresh_seed()
     for obs, reward, episode in random_steps(env, seed, seed):
@@ -4372,7 +4399,8 @@ def facts_from(config: Config, played: RandomPlay) -> dict:
 
     # No return can be higher than that of the largest reward at every step.
     largest_reward = max(map(abs, played.rewards)) / (reward_unit_of(config, played) or 1)
-    facts["highest_value"] = max(1, largest_reward) / max(1 - config.gamma, 1 / 5000)
+    share_lost = max(1 - config.gamma, 1 / LONGEST_HORIZON)  # to the discount, at each step
+    facts["highest_value"] = max(1, largest_reward) / share_lost
 
     longest = max([episode.length for episode in episodes], default=0)
     facts["default_cap"] = max(config.default_cap, 4 * longest)  # our cap lies well above its end
@@ -4380,7 +4408,8 @@ def facts_from(config: Config, played: RandomPlay) -> dict:
     if is_costly and not config.slow:  # then evaluation is costly too, so it must be rare
         facts["eval_pace"] = max(config.eval_pace, 15 * (longest or config.default_cap))
 
-    if any(episode.peak for episode in episodes):  # prizes are near, so there is no need to search
+    earns_rewards = any(episode.peak > 0 for episode in episodes)
+    if earns_rewards:  # then exploration need not search far, with noise that lasts
         facts["lasting_noise"] = 0
     scores = [episode.score for episode in episodes]
     if scores and config.goal is not None and np.mean(scores) >= config.goal:
@@ -4398,7 +4427,8 @@ def check_api(game: gym.Env) -> None:
 
 def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Tensor]]:
     """Returns the config with what was found, the rewards' unit, and observations, unpacked."""
-    # The trial has no cap of ours, looks for a mask, and keeps every digit of a vector.
+    # The trial has no cap of ours, and looks for a mask. It sees a vector in float64, to find out
+    # whether float32 would do.
     may_mask = config.discrete and config.masks is not False
     has_pixels = "pixels" in config.kinds
     dtype = config.dtype if has_pixels or config.dtype == "uint8" else "float64"
@@ -4412,7 +4442,7 @@ def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Te
         if not config.slow and not allows_copies(env, make_copy):
             facts |= dict(one_instance=True, copies=1)
         # If later rewards owe nothing to an action, then in its TD target they are only noise.
-        if not config.slow and config.adapts_n and not actions_last(env):
+        if not config.slow and config.adapts_n and not actions_have_effect(env):
             facts["n_step"] = 1
     frames, numbers = unpack(trial, torch.as_tensor(played.seen))
     if has_pixels and dtype == "uint8" and frames.max() < 16:  # try again, with floats
@@ -4430,7 +4460,6 @@ def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Te
 
 import base64
 import glob
-import itertools
 import shlex
 import statistics
 import subprocess
@@ -4485,7 +4514,7 @@ def learn(run: Run, show_progress: Callable[[float], None]) -> None:
     run.stop_agent()
     clock.begin_closing()
     if run.state.steps > judge.last_look:  # the last policy may be the best
-        metrics.add_row(run.state.steps, run.look(clock.after_share_of_closing(0.4)))
+        metrics.add_row(run.state.steps, run.look(clock.share_of_time_left(SHARE_OF_LOOK)))
 
 
 def train_run(run: Run, show_progress: Callable[[float], None], folder_to_resume: Path) -> str:
@@ -4521,10 +4550,10 @@ def finish(run: Run) -> str:
     config = run.config
     judge = run.judge
     policy = judge.best.policy if judge.best else run.policy()
-    episodes = judge.closing_episodes(policy, run.clock.after_share_of_closing(0.7))
+    episodes = judge.closing_episodes(policy, run.clock.share_of_time_left(0.7))
     top = max(episodes, key=lambda episode: rank([episode]), default=Episode(0))
     filmed = WithBars(run.game, config, policy)
-    keep_episode(run.folder, filmed, top, run.clock.after_share_of_closing(1))
+    keep_episode(run.folder, filmed, top, run.clock.share_of_time_left(1))
 
     words = f"{'Solved' if judge.solved else 'Budget spent'} after {run.state.steps:,} steps. "
     if episodes:
@@ -4538,9 +4567,12 @@ def finish(run: Run) -> str:
     return words
 
 
-# Random play may have missed a game's real prize. One of so many units makes us change the unit...
+# The learner's rewards are divided by a *unit*, which random play has measured. But that may have
+# missed the game's real prize. If a reward still exceeds 1,000, we raise the unit until it is 10.
 HUGE_PRIZE = 1000
-PRIZE_IN_NEW_UNITS = 10  # ...so that it becomes so many
+PRIZE_IN_NEW_UNITS = 10
+
+FOR_EVALUATION = 0  # one more number for `seeded`, which then gives other draws than for training
 
 
 class Run:
@@ -4563,15 +4595,16 @@ class Run:
         return max(self.state.steps / (self.config.steps or math.inf), self.clock.share_spent())
 
     @property
-    def measures_unit(self) -> bool:
+    def uses_measured_unit(self) -> bool:
+        """It does, unless flags say how to scale the rewards."""
         return not (self.config.reward_scale or self.config.clip_rewards)
 
     def start_agent(self) -> Reports:
         config = self.config
-        paid = config  # the config of the learner's environments
-        if self.measures_unit:
-            paid = config.changed(reward_scale=1 / (self.reward_unit or 1))
-        make_copy = partial(prepare, self.game, paid, training=True)
+        learner_config = config
+        if self.uses_measured_unit:
+            learner_config = config.changed(reward_scale=1 / (self.reward_unit or 1))
+        make_copy = partial(prepare, self.game, learner_config, training=True)
         deadline = self.clock.deadline
         make_envs = partial(Envs, make_copy, config, deadline, processes=config.processes)
         return AGENTS[config.algo].loop(config, self.state, make_envs)
@@ -4590,12 +4623,16 @@ class Run:
         episodes, stats = next(self.reports)
         if not math.isfinite(stats.get("loss", 0)):
             self.check_weights()
-        # A huge fine changes no unit, for once it is avoided, it no longer matters.
         prize = max([episode.peak for episode in episodes], default=0)
-        is_huge = prize > (HUGE_PRIZE if self.reward_unit else 0)
-        if is_huge and self.measures_unit and not self.config.real_time:  # which cannot restart
+        if self.needs_new_unit(prize):
             self.change_unit(prize)
         return episodes, stats
+
+    def needs_new_unit(self, prize: float) -> bool:
+        """A huge penalty needs none, for once it is avoided, it no longer matters."""
+        can_restart = not self.config.real_time
+        is_first_reward = prize > 0 and not self.reward_unit  # random play found none at all
+        return self.uses_measured_unit and can_restart and (is_first_reward or prize > HUGE_PRIZE)
 
     def change_unit(self, prize: float) -> None:
         self.reward_unit = (self.reward_unit or 1) * prize / PRIZE_IN_NEW_UNITS
@@ -4620,14 +4657,15 @@ class Run:
         """Have the policy judged, and keep it if it is the best. Returns columns of metrics.csv."""
         challenger = Player(self.policy(), episodes=[])
         # With random numbers of its own, a look changes nothing that the agent learns afterwards.
-        with seeded(self.config.seed, self.state.steps, 0):
+        with seeded(self.config.seed, self.state.steps, FOR_EVALUATION):
             if self.config.render:
                 show(WithBars(self.game, self.config, challenger.policy), fresh_seed())
             self.judge.look(challenger, self.state.steps, deadline)
         if self.judge.best is challenger:
             with unless_in_use():
                 self.save_best()
-        return evaluation_columns(challenger.episodes[: self.config.eval_episodes])
+        count = self.config.eval_episodes or len(challenger.episodes)  # with its test and match
+        return evaluation_columns(challenger.episodes[:count])
 
     def save_snapshot(self, step: int) -> None:
         with unless_in_use():
@@ -4652,33 +4690,38 @@ class Run:
             state = copy.deepcopy(state)
         with unless_in_use():  # first, so that it has every episode that last.pt counts
             self.metrics.episode_file.save()
-        write_config(self.folder, self.config.changed(finished=finished))
         try:
             policy.save(self.folder / "last.pt", state=state, progress=self.metrics.progress())
         finally:  # the best policy must not be lost just because last.pt is in use
-            if self.judge.best is None or self.judge.best is not self.saved_best:
+            is_saved = self.judge.best is not None and self.judge.best is self.saved_best
+            if not is_saved:  # none has been judged yet, or an earlier write failed
                 self.save_best()
+        with unless_in_use():
+            write_config(self.folder, self.config.changed(finished=finished))
         self.metrics.save()
 
 
 SAVE_EVERY = 20  # seconds
+SHARE_OF_LOOK = 0.4  # the last look's, of the time for closing
 
 
 class Clock:
     """--minutes is for the whole command, but a run cannot simply stop dead at the deadline.
 
     It still has to *close*: to look at its last policy, to score the best, and to film it. So only
-    the learning stops at the deadline, and closing gets some overtime. With starting up and saving,
-    that is within a tenth of --minutes, or ten seconds.
+    the learning stops at the deadline, and closing gets some overtime. In all, the command may run
+    over by a tenth of --minutes, or by ten seconds if that is more.
     """
 
     def __init__(self, began: float, minutes: float | None) -> None:
         self.began = began
         self.deadline = began + 60 * (minutes or math.inf)
-        tenth = 6 * (minutes or 0)
-        overtime = max(5, tenth - 6)  # starting up and saving need the other seconds
+        allowed = max(10, 60 * (minutes or 0) / 10)  # seconds
+        overtime = allowed - 5  # since to start Python and to save take a few
         self.end = self.deadline + overtime
-        self.deadline_of_looks = self.deadline + 0.4 * overtime  # any look may turn out the last
+        self.deadline_of_looks = (
+            self.deadline + SHARE_OF_LOOK * overtime
+        )  # any look may be the last
         self.next_save = time.time() + SAVE_EVERY
 
     def share_spent(self) -> float:
@@ -4696,11 +4739,11 @@ class Clock:
         self.next_save = max(self.next_save, start + 30 * (time.time() - start))
 
     def begin_closing(self) -> None:
-        """Whatever --minutes allows, closing may take as long as the run did, or half a minute."""
+        """Even with no --minutes, closing takes at most as long as the run did, or 30 seconds."""
         now = time.time()
         self.end = min(self.end, now + max(30, now - self.began))
 
-    def after_share_of_closing(self, share: float) -> float:
+    def share_of_time_left(self, share: float) -> float:
         """The deadline of a job that gets this share of the time left, and a moment at least."""
         now = time.time()
         return now + share * max(1, self.end - now)
@@ -4715,8 +4758,8 @@ def raise_exit(number: int, _: object) -> None:
 def on_signals(handler: Callable | signal.Handlers, spare_default: bool = False) -> Iterator[None]:
     """Meanwhile, it handles Ctrl-C, SIGTERM, a closed terminal and Windows' Ctrl-Break.
 
-    A signal that is ignored, as by nohup, stays so. With `spare_default`, so does one that has no
-    handler yet.
+    We leave alone a signal that is ignored, as by nohup. With `spare_default`, we also leave alone
+    one that has no handler yet.
     """
     spared = [signal.SIG_IGN, signal.SIG_DFL] if spare_default else [signal.SIG_IGN]
     with ExitStack() as stack:
@@ -4814,7 +4857,7 @@ class Judge:
             self.solved = passes_test(evaluator, self.best, goal)
 
     def closing_episodes(self, policy: Policy, deadline: float) -> list[Episode]:
-        """For the run's last words. Those that made it the best were probably lucky."""
+        """Fresh episodes, since those with which the policy won its match were probably lucky."""
         evaluator = self.evaluator
         evaluator.deadline = deadline
         player = Player(policy, episodes=[])
@@ -4825,7 +4868,7 @@ class Judge:
 
 
 def clears(episodes: list[Episode], goal: float | None, errors: float) -> bool:
-    """Whether their mean is at the goal, by so many standard errors."""
+    """Whether their mean is at the goal, by this many standard errors."""
     if goal is None or not episodes:
         return False
     if any(episode.cut and not episode.gaining for episode in episodes):
@@ -4837,7 +4880,7 @@ def clears(episodes: list[Episode], goal: float | None, errors: float) -> bool:
 def passes_test(evaluator: Evaluator, player: Player, goal: float | None) -> bool:
     """The long test. Its episodes double for as long as they may yet clear the goal."""
     counts = evaluator.counts
-    earlier = len(player.episodes)  # those earned it the test, perhaps by luck, so they are no part
+    earlier = len(player.episodes)  # those earned it the test, perhaps by luck, and do not count
     evaluator.add_episodes(player, counts.first_test)
     while True:
         test = player.episodes[earlier:]
@@ -4859,14 +4902,13 @@ def is_close(one: Player, other: Player) -> bool:
 
 
 def beats(evaluator: Evaluator, challenger: Player, best: Player) -> bool:
-    """The match. A challenger must lead clearly, or keep its lead until both have played enough."""
+    """The match. To win, a challenger must lead clearly, or keep its lead until enough episodes are
+    played or the time is up."""
     counts = evaluator.counts
-    # Where the clock has cut an episode, the best may be better than it looks, and a challenger
-    # that is ever fined may be worse. Then there is no fair match, and the best stays.
     if not best.episodes or any(episode.out_of_time for episode in best.episodes):
-        return False
+        return False  # the deadline has cut the best short, so it may be better than it looks
     if any(episode.out_of_time and not episode.gaining for episode in challenger.episodes):
-        return False
+        return False  # it has cut the challenger short, which might have lost its score again
 
     def leads() -> bool:
         return rank(challenger.episodes) > rank(best.episodes)
@@ -4878,7 +4920,9 @@ def beats(evaluator: Evaluator, challenger: Player, best: Player) -> bool:
 
     if len(challenger.episodes) < counts.look and leads():  # too few to show their spread
         evaluator.add_episodes(challenger, counts.look - len(challenger.episodes))
-    if is_close(challenger, best) and not leads():  # the best plays on, so that its luck wears off
+    # The best may owe its own score to luck, which would shut out all later policies. So against a
+    # challenger that is just behind, it plays some more.
+    if is_close(challenger, best) and not leads() and len(best.episodes) < counts.most:
         evaluator.add_episodes(best, counts.look)
     while leads() and is_close(challenger, best) and evaluator.has_time():
         less_known = min(best, challenger, key=lambda player: len(player.episodes))
@@ -4931,14 +4975,14 @@ class Counts(NamedTuple):
 
     copies: int  # side by side
     look: int
-    first_test: int  # the long test begins with so many...
-    least_test: int  # ...and to pass, it needs so many
-    match: int  # a match that stays close goes on until each side has so many...
-    match_steps: int  # ...and so many steps in them, since short episodes cost little
+    first_test: int  # the long test begins with this many...
+    least_test: int  # ...and needs this many to pass
+    match: int  # a close match goes on until the side with fewer episodes has this many...
+    match_steps: int  # ...and this many steps in them, since short episodes cost little
     most: int  # of a test or a match
     closing: int  # for a run's closing score, and for the best policy's after a resume
     command: int  # for `eval`
-    wait_per_step: float  # each step of a look earns so many steps of training before the next
+    wait_per_step: float  # each step of a look earns this many steps of training before the next
 
 
 USUAL_COUNTS = Counts(copies=20, look=5, first_test=20, least_test=40, match=10, match_steps=3000,
@@ -4956,7 +5000,8 @@ def counts_for(make_copy: Callable, config: Config) -> Counts:
     with seeded(), make_copy() as env:
         if repeats(env):
             return counts
-    # Each new copy might begin at the first level. So one plays on, and a look sees more levels.
+    # Each new copy might begin at the first level. So a single copy moves on through the levels,
+    # and a look has more episodes, to see more of them.
     return counts._replace(copies=1, look=counts.closing, match=counts.closing)
 
 
@@ -4966,7 +5011,8 @@ class Evaluator:
     def __init__(self, game: Game, config: Config) -> None:
         make_copy = partial(prepare, game, config, training=True)
         self.counts = counts_for(make_copy, config)
-        processes = config.processes or config.one_instance  # the agent has this one's instance
+        # If a process can hold only one copy of the game, the agent has that of this process.
+        processes = config.processes or config.one_instance
         copies = self.counts.copies
         self.envs = Envs(make_copy, config, math.inf, copies, processes, one_episode=True)
         self.deadline = math.inf  # at this time, the episodes that are under way are cut
@@ -4975,7 +5021,7 @@ class Evaluator:
         return time.time() < self.deadline
 
     def add_episodes(self, player: Player, count: int) -> None:
-        """Have its policy play so many more, or fewer if time runs out."""
+        """Have its policy play `count` more, or fewer if time runs out."""
         wanted = len(player.episodes) + count
         while len(player.episodes) < wanted and self.has_time():
             episodes = self.play_round(player.policy, wanted - len(player.episodes))
@@ -4985,8 +5031,8 @@ class Evaluator:
                 player.episodes += episodes
 
     def play_round(self, policy: Policy, count: int) -> list[Episode]:
-        """So many episodes, or one in each copy. Each also tells how well the policy knows its own
-        worth: the return that it predicted at the start, and the one that came."""
+        """Play `count` episodes, but at most one in each copy. Each also tells how well the policy
+        knows its worth: the return that it predicted at the start, and the one that came."""
         envs = self.envs
         obs = envs.reset(count)
         policy.reset(envs.seeds)
@@ -5207,7 +5253,7 @@ class Policy:
     def reset(self, seeds: Sequence[int] = ()) -> None:
         """Forget the episode so far. Call it before each new one.
 
-        Given a seed for each episode of a batch, a policy draws the same alone as in that batch.
+        With the same seed, an episode gets the same actions whether it is alone or in a batch.
         """
         choices = self.config.choices
         self.noises = gumbel_noises(seeds, (len(choices), max(choices))) if seeds else None
@@ -5271,7 +5317,8 @@ class Policy:
 
 def gumbel_noises(seeds: Sequence[int], shape: Sequence[int]) -> Iterator[Tensor]:
     """For each step, noise of this shape from each seed. It is made for some steps at a time."""
-    generators = [np.random.default_rng([seed, 1]) for seed in seeds]  # a game has the bare seed
+    # The 1 keeps this noise apart from the game's own random numbers, which have the same seed.
+    generators = [np.random.default_rng([seed, 1]) for seed in seeds]
     while True:
         noises = [generator.gumbel(size=(16, *shape)) for generator in generators]
         yield from torch.from_numpy(np.stack(noises, axis=1))
@@ -5323,7 +5370,7 @@ def is_trusted(config: Config) -> bool:
 
 
 def game_of(config: Config, env: Game | None, env_args: dict | None = None) -> tuple[Game, Config]:
-    """The game for a stored run, and the config with which to play it. `env` is the user's word."""
+    """A stored run's game and the config to play it with. `env` is what the user named, if any."""
     if not (env or is_trusted(config)):
         raise UserError(
             f"this run played {config.env!r} with {config.env_args}, and a run may not make us "
@@ -5461,9 +5508,12 @@ def lock_folder(folder: Path) -> filelock.AcquireReturnProxy:
     """For a `with` block, in which no other process may train here. If we are killed, the system
     lifts the lock."""
     refuse_links(folder)
-    with blamed_on(folder), suppress(filelock.Timeout):
+    try:
         return filelock.FileLock(folder / ".lock", timeout=0).acquire()
-    raise UserError(f"another process is training in {folder}. Stop it, or wait.")
+    except filelock.Timeout:
+        raise UserError(f"another process is training in {folder}. Stop it, or wait.") from None
+    except OSError as error:
+        raise UserError(f"cannot write in {folder}: {error}") from error
 
 
 def is_locked(folder: Path) -> bool:
@@ -5503,8 +5553,7 @@ def restore_state(state: State, saved: dict) -> None:
         for name, column in saved["replay"]["columns"].items():
             replay.columns()[name][: len(column)] = column.numpy()
         replay.priorities.highest = saved["replay"]["highest"]
-        one_of_each_group = np.arange(0, replay.size, BRANCHES)  # to set it renews the group's sum
-        replay.priorities.set(one_of_each_group, replay.priorities.leaves[one_of_each_group])
+        replay.priorities.renew_sums()
 
 
 # == Older runs ===================================================================================
@@ -5585,6 +5634,26 @@ def from_format_2(saved: dict) -> dict:
     return saved | {"config": config}
 
 
+def as_in_older_run(env: gym.Env, config: Config) -> gym.Env:
+    """A policy of format 1 counts its choices from 0, even where the game does not."""
+    space = env.action_space
+    if config.first_format > 1 or not isinstance(space, Discrete | MultiDiscrete):
+        return env
+    start = space.start
+    from_zero = copy.deepcopy(space)
+    from_zero.start = start * 0
+    return wrappers.TransformAction(env, lambda a: np.reshape(a, start.shape) + start, from_zero)
+
+
+def was_picture(space: gym.Space, first_format: int) -> bool:
+    """What `is_picture` said in the release of that format. A stored run keeps its preparation."""
+    if not isinstance(space, Box) or len(space.shape) != 2:
+        return is_picture(space) and not (first_format == 1 and len(space.shape or ()) == 4)
+    if first_format == 1:
+        return min(space.shape) > 16 and space.is_bounded() and space.low.min() >= 0
+    return min(space.shape) >= 64 or (min(space.shape) > 16 and has_small_bounds(space))
+
+
 # == Starting a run ===============================================================================
 #
 # A slip in a flag should cost a second, and not leave half a run behind. So a new run is worked out
@@ -5625,7 +5694,8 @@ def train(
     return folder
 
 
-RECORDS = "config.json", "metrics.csv", "episodes.csv", "*.pt", "seed-*/*"  # any shows a run
+# If a folder has any of these, it holds a run.
+RECORDS = "config.json", "metrics.csv", "episodes.csv", "*.pt", "seed-*/*"
 
 
 def start_run(
@@ -5695,7 +5765,7 @@ def registered_goal(raw: gym.Env) -> float | None:
 
 
 def configure(algo: str | None, env: Game, given: dict, own_network: bool = False) -> Config:
-    """The config of a new run, but for what random play will show."""
+    """The config of a new run, except for what random play will show."""
     if algo is None or algo not in AGENTS:
         raise UserError(f"choose an agent with --algo: {', '.join(AGENTS)}.")
     with blamed_on("--env-arg, which takes only numbers, words and lists"):
@@ -5726,7 +5796,7 @@ def check_request(config: Config) -> None:
             raise UserError(f"{config.algo} cannot choose continuous actions. Use --algo ppo.")
         if config.warmup >= (config.steps or math.inf):
             raise UserError(f"--warmup {config.warmup} leaves none of the --steps for learning.")
-        # Each copy's latest stack must outlast the rows that are written before it acts again.
+        # The ring must hold each copy's latest stack and rollout. A step writes up to two rows.
         rollout = config.rollout if "rollout" in settings_for(config) else 1
         least = 2 * copies * (config.stack + rollout)
         if config.replay_size < least:
@@ -5748,7 +5818,7 @@ def check_request(config: Config) -> None:
 
 
 def first_policy(game: Game, config: Config, own_encoder: Callable | None) -> Policy:
-    """An agent's before its first step. Its config has the facts that random play has shown."""
+    """The untrained policy. Its config has the facts that random play has shown."""
     with seeded(config.seed):
         config, reward_unit, seen = try_out(game, config)
         pick_device(config)  # again, as it may refuse the dtype that random play has asked for
@@ -5924,7 +5994,7 @@ def resumed_config(folder: Path, env: Game | None, given: dict) -> tuple[Game, C
         if not may_change and getattr(config, name) != getattr(stored, name):
             raise UserError(f"a resumed run keeps its {flag(name)}. Leave it out, or start anew.")
     game, config = game_of(config, env)
-    has_more_to_do = "steps" in given or "stop_at" in given
+    has_more_to_do = "steps" in given or "stop_at" in given  # --minutes only limits this command
     finished = config.finished and not has_more_to_do
     return game, config.changed(finished=finished, device_used=pick_device(config))
 
@@ -5995,12 +6065,12 @@ def code_hash(game: Game, config: Config) -> str:
     """Of this file and the game's, comments aside."""
     if callable(game) or config.own_network:  # we cannot see all that a function depends on
         return uuid.uuid4().hex[:8]  # so it is like no other run
-    without_comments = re.sub(rb"\s*#.*", b"", SOURCE)
+    without_comments = re.sub(rb"\s+#.*", b"", SOURCE)  # to parse it would take too long
     return hashlib.sha256(without_comments + game_source(config.env)).hexdigest()[:8]
 
 
 def code_after_resume(folder: Path, game: Game, config: Config) -> str:
-    """A run that goes on with other code is like no run of either, so its hash tells of both."""
+    """If the code has changed, both hashes: the run is then like no run of either alone."""
     if callable(game) or config.own_network:
         return config.code
     code = code_hash(game, config)
@@ -6205,7 +6275,7 @@ def episode_steps(filmed: WithBars, seed: int, env: gym.Env | None = None) -> It
 
 
 class Film:
-    """Keeps about so many evenly spaced pictures of an episode that should last `length` steps."""
+    """Keeps about `frames` evenly spaced pictures of an episode that should last `length` steps."""
 
     def __init__(self, filmed: WithBars, frames: int, length: int = 0) -> None:
         self.filmed = filmed
@@ -6234,15 +6304,15 @@ MOST_KEPT_BYTES = 400e6  # of observations and outputs; beyond that, only action
 
 def keep_episode(folder: Path, filmed: WithBars, episode: Episode, deadline: float) -> None:
     """Play an episode again from its seed, into best.gif and best_episode.npz."""
-    frames = (
-        64 if is_small(filmed.config) and not filmed.config.slow else 800
-    )  # in a quick run, few
+    is_quick = is_small(filmed.config) and not filmed.config.slow
+    frames = 64 if is_quick else 800  # a film must not take longer than the training did
     film = Film(filmed, frames, episode.length) if filmed.render_mode else None
     columns: dict = {}
     size = 0
     for step, row in enumerate(episode_steps(filmed, episode.seed)):
         size += sum(np.asarray(value).nbytes for value in row.values())
-        for name in row if size < MOST_KEPT_BYTES else ("actions", "rewards"):
+        names = list(row) if size < MOST_KEPT_BYTES else ["actions", "rewards"]
+        for name in names:
             columns.setdefault(name, []).append(row[name])
         try:
             if film:
@@ -6370,7 +6440,7 @@ def traits_of(run: Path) -> dict:
 
 
 def label_of(traits: dict, everyones: list[dict]) -> str:
-    """Its name, and then each trait that tells it from some more of the others of that name."""
+    """Its name, and the traits that distinguish it from other experiments of that name."""
     label = traits["name"]
     rivals = [other for other in everyones if other["name"] == label]
     for key, value in traits.items():
@@ -6442,7 +6512,7 @@ def marker_for(points: int) -> str:
 
 @contextmanager
 def chart(path: Path, title: str, count: int, across: int, x: str = "step") -> Iterator[list[Axes]]:
-    """So many panels to draw on, which are then saved."""
+    """`count` panels to draw on, which are then saved."""
     from matplotlib.figure import Figure
 
     down = math.ceil(count / across)
@@ -6591,7 +6661,7 @@ def fresh_episodes(
     game, config = game_of(policy.config, env, env_args)
     player = Player(policy, episodes=[])
     threads = torch_threads(thread_count(config))
-    with seeded(seed, 0), threads, closing(Evaluator(game, config)) as evaluator:
+    with seeded(seed, FOR_EVALUATION), threads, closing(Evaluator(game, config)) as evaluator:
         evaluator.add_episodes(player, episodes or evaluator.counts.command)
     return player.episodes
 

@@ -1226,6 +1226,11 @@ def test_a_game_that_would_be_spoiled_on_its_way_to_the_network_is_refused(rules
         train(env=quiz(**rules))
 
 
+def test_a_small_box_with_four_axes_is_only_numbers():
+    game = quiz(seen=Box(0, 1, (2, 1, 3, 2)), show=lambda game: np.full((2, 1, 3, 2), game.cue))
+    assert score(train(env=game, steps=400), game) == 1
+
+
 @each("mask", [[0, 1, 1, 0], np.int8([0, 1, 1, 0]), np.eye(2)[::-1], ([0, 1], np.array([1, 0]))])
 def test_a_mask_may_be_flat_or_in_parts(mask):
     game = one_room(actions=MultiDiscrete([2, 2]), tell=lambda game: {"action_mask": mask})
@@ -1547,15 +1552,15 @@ def test_the_games_threshold_is_the_goal_unless_its_rewards_were_changed():
     assert goal(lambda env: gym.wrappers.TransformReward(env, lambda reward: 100 * reward)) is None
 
 
-@each("carried, repeats", [(0, True), (1e-4, True), (1, False)])
-def test_a_seed_decides_a_game_that_keeps_only_a_trace_of_its_last_episode(carried, repeats):
-    episodes = itertools.count()
+def test_a_seed_decides_a_game_whose_unseeded_episodes_depend_on_the_past():
+    class Leaky(Quiz):
+        resets = 0
 
-    def show(game):
-        game.start = next(episodes) if game.t == 0 else game.start
-        return [game.np_random.random() + carried * game.start]
+        def reset(self, *, seed=None):
+            self.resets += 1
+            return super().reset(seed=self.resets if seed is None else seed)
 
-    assert rl.repeats(prepared(quiz(seen=Box(0, 99), show=show, rounds=50), True)) == repeats
+    assert rl.repeats(prepared(Leaky, True)) and not rl.repeats(prepared(Playlist, True))
 
 
 # == Training ==
