@@ -2000,7 +2000,7 @@ class ActorCritic(PolicyNetwork):
         # With --separate, the critic's large errors cannot disturb the features of the actor.
         self.critic_encoder = copy.deepcopy(self.encoder) if self.config.separate else None
         super().add_heads(width)
-        self.critic = nn.Linear(width, 1)
+        self.critic = PopArt(width) if self.config.pop_art else nn.Linear(width, 1)  # see PPO
 
     def forward(
         self, obs: Tensor, hidden: Hidden = None, dones: Tensor | None = None
@@ -2135,14 +2135,41 @@ def a3c(config: Config, state: State, make_envs: Callable) -> Reports:
 # about 0.01, and a *clipped share* of about 0.1 or 0.2 of the ratios has left 1 ± ε. If they are
 # far higher, lower lr or the epochs. The *explained variance* is 1 if the critic foresees its
 # targets, 0 if a constant does as well, and negative if the critic does worse.
+#
+# Games with continuous actions mostly pay at every step, and returns may grow from −10 to 3,000 as
+# the policy improves. A critic is slow to follow that, and meanwhile its advantages are noise. So
+# there it learns targets that are scaled to a mean of 0 and a spread of 1. That is *PopArt* (van
+# Hasselt et al., 2016).
 
 
-def ppo_loss(config: Config, output: PolicyOutput, batch: Rollout) -> tuple[Tensor, dict]:
-    """The loss, and the numbers that are worth a curve."""
+class PopArt(nn.Linear):
+    """The critic's last layer, whose output is stretched to its targets' mean and spread."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width, 1)
+        self.mean = nn.Buffer(torch.zeros(()))
+        self.spread = nn.Buffer(torch.ones(()))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.mean + self.spread * super().forward(features)
+
+    @torch.no_grad()
+    def adapt(self, targets: Tensor) -> None:
+        """Move the mean and the spread towards these targets', and keep every output as it is."""
+        mean = self.mean.lerp(targets.mean(), 0.3)
+        spread = self.spread.lerp(targets.std(correction=0), 0.3).clamp(min=0.03)  # never to 0
+        self.weight.mul_(self.spread / spread)
+        self.bias.copy_((self.spread * self.bias + self.mean - mean) / spread)
+        self.mean.copy_(mean)
+        self.spread.copy_(spread)
+
+
+def ppo_loss(config: Config, output: PolicyOutput, batch: Rollout, spread: float = 1) -> tuple:
+    """The loss, and the numbers that are worth a curve. `spread` is PopArt's."""
     ratio = (output.pi.log_prob(batch.actions) - batch.old_log_probs).exp()  # (batch,)
     clipped = ratio.clamp(1 - config.clip, 1 + config.clip)
     policy_loss = -torch.min(ratio * batch.advantages, clipped * batch.advantages).mean()
-    value_loss = nn.functional.mse_loss(output.value, batch.returns)
+    value_loss = nn.functional.mse_loss(output.value, batch.returns) / spread**2
     entropy = output.pi.entropy().mean()
     loss = policy_loss + config.value_weight * value_loss - config.entropy * entropy
     ratio = ratio.detach()
@@ -2162,11 +2189,15 @@ def ppo(config: Config, state: State, make_envs: Callable) -> Reports:
             state.steps += config.rollout * config.copies
             explained = 1 - rollout.advantages.var() / rollout.returns.var()  # as A = return − V
             rollout = rollout._replace(advantages=normalised(rollout.advantages))
+            spread = 1.0
+            if isinstance(critic := state.network.critic, PopArt):
+                critic.adapt(rollout.returns / config.value_scale)
+                spread = critic.spread.item()
             columns = [column.flatten(0, 1) for column in rollout]  # (time·copies, ...)
             for _ in range(config.epochs):
                 for rows in torch.randperm(config.rollout * config.copies).split(config.batch_size):
                     batch = Rollout(*(column[rows] for column in columns))
-                    loss, terms = ppo_loss(config, state.network(batch.obs), batch)
+                    loss, terms = ppo_loss(config, state.network(batch.obs), batch, spread)
                     stats = state.optimiser.descend(loss, state.steps)
             terms["explained_variance"] = explained  # the other terms are the last minibatch's
             yield episodes, stats | {name: term.item() for name, term in terms.items()}
@@ -3017,6 +3048,7 @@ class Config(Settings):
     soft_clip: bool = True  # tame inputs that go far beyond those of random play
     lift_limit: bool = False  # remove the game's own time limit
     adapts_n: bool = False  # n_step becomes 1 where no action has a lasting effect
+    pop_art: bool = False  # PPO's critic follows the size of the returns
     lasting_noise: Share = 0  # the most of a Gaussian's noise that a copy keeps for its next step
 
     # What random play shows
@@ -3108,14 +3140,15 @@ PRESETS: dict[str, dict[str, Any]] = {
     "dqn": dict(steps=200_000, eval_pace=1000, gamma=0.995, lr=4e-3, lr_decay=8000, hidden=128,
         adapts_n=True),
     "a3c": dict(eval_pace=15_000, copies=16, actors=2, entropy=0.01, max_grad_norm=1),
-    "ppo": dict(eval_pace=8192, gamma=0.995, lr_decay=100_000, copies=16, rollout=64,
-        batch_size=256, gae_lambda=0.97, value_weight=0.005, max_grad_norm=0.5, separate=True),
+    "ppo": dict(eval_pace=8192, gamma=0.995, lr_decay=50_000, copies=16, rollout=64,
+        batch_size=256, gae_lambda=0.98, value_weight=0.005, max_grad_norm=0.5, separate=True),
     # RBI's relative priorities dwell on the steps before a failure, so beta undoes their bias.
     "rbi": dict(steps=400_000, eval_pace=4000, lr=3e-3, lr_decay=10_000, actors=2, update_every=16,
         tau=0.15, prioritized=True, beta=1),
 
     # A Gaussian's gradient is noisier, and such games pay at every step, so returns are large.
-    "ppo continuous": dict(copies=32, value_scale=30, value_weight=0.001, lasting_noise=0.95),
+    "ppo continuous": dict(copies=32, value_scale=30, value_weight=0.001, pop_art=True,
+        lasting_noise=0.95),
 
     # What is learned about one symbol, such as a square's number, says nothing about the next. So
     # DQN explores for longer, and then n-step targets would blame an action for later random ones.
@@ -3184,7 +3217,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         value_weight=0.25, max_grad_norm=40),
     "classic a3c pixels": dict(encoder="a3c", hidden=256),
     "classic ppo": dict(copies=1, rollout=2048, epochs=10, batch_size=64, gae_lambda=0.95, lr=3e-4,
-        lasting_noise=0),
+        lasting_noise=0, pop_art=False),
     "classic rbi": dict(n_step=3, update_every=16, target_every=40_000, publish_every=1600),
     "classic rbi lstm=True": dict(n_step=5, gamma=0.997, sequence=80, burn_in=40, batch_size=1280),
 }  # fmt: skip
@@ -3206,6 +3239,8 @@ def preset(algo: str, kinds: list[str], given: dict) -> dict:
         defaults["lift_limit"] = True
     if "n_step" in given:
         defaults |= dict(n_step_decay=0, adapts_n=False)
+    if "value_scale" in given:
+        defaults["pop_art"] = False
     if given.get("target_every"):  # after a hard update, the target network is no average
         defaults["target_acts"] = False
     if given.get("clip_rewards") is False and defaults.get("clip_rewards"):
@@ -4833,7 +4868,7 @@ class Judge:
     def plan_next_look(self, step: int, earned: float) -> None:
         """Looks grow rarer as the run goes on. And a costly one has `earned` a longer wait."""
         pace = self.config.eval_pace
-        usual = min(max(step // 4, pace), 10 * pace)
+        usual = min(max(step // 8, pace), 10 * pace)
         self.last_look = step
         self.wait = max(usual, int(earned))
 

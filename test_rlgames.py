@@ -866,6 +866,23 @@ def test_the_clip_ends_the_gain_only_on_the_side_that_the_advantage_asks_for(
     assert (chance.grad != 0) == (objective == -3)
 
 
+def test_pop_art_follows_its_targets_and_changes_no_output():
+    torch.manual_seed(0)
+    critic = rl.PopArt(3)
+    features = torch.randn(5, 3)
+    before = critic(features).ravel().tolist()
+    for _ in range(40):
+        critic.adapt(torch.tensor([80.0, 120]))
+    assert (critic.mean.item(), critic.spread.item()) == approx((100, 20))
+    assert critic(features).ravel().tolist() == approx(before, abs=1e-3)
+
+
+def test_ppos_critic_bootstraps_through_pop_art():
+    game = one_room(lambda *_: 1, actions=Box(-1, 1), dies=False)  # V = 1 / (1 − γ)
+    run = train("ppo", game, gamma=0.9, steps=16_384)
+    assert metrics(run)[-1]["value"] == approx(10, abs=0.5)
+
+
 # == RBI ==
 
 
