@@ -7920,6 +7920,7 @@ def add_setting(add: Callable, name: str, defaults: dict) -> None:
 
 def add_train_flags(parser: argparse.ArgumentParser, words: list[str]) -> None:
     defaults = defaults_to_show(words)
+    parser.usage = "%(prog)s --algo ALGO [flags]"  # argparse would list them all twice
     add = parser.add_argument
     add("--algo", choices=AGENTS, help="the agent; if in doubt, dqn")
     add("--env", help="a Gymnasium id (CartPole-v1), package:Id, file.py:Factory or profile.toml")

@@ -80,8 +80,9 @@ DESKTOP = "--algo dqn --env .ci/{}.toml".format
 RUNS = {  # the flags of train, and the number of seeds
     "a3c": ("--algo a3c", 3),
     "reinforce": ("--algo reinforce", 3),
-    "lander": ("--algo dqn --env LunarLander-v3", 7),
-    "hopper": ("--algo ppo --env Hopper-v5 --stop-at 2000", 3),
+    "lander": ("--algo dqn --env LunarLander-v3", 10),
+    "thrust": ("--algo ppo --env LunarLanderContinuous-v3", 5),
+    "car": ("--algo ppo --env MountainCarContinuous-v0 --steps 100000", 5),
     "blind": ("--algo rbi --env rlgames:blind_cartpole --lstm --stop-at 400", 3),
     "catch": (DESKTOP("catch") + " --stop-at 9.3", 1),
     "madbomber": (DESKTOP("madbomber") + " --minutes 12", 1),
@@ -136,6 +137,7 @@ class Race(NamedTuple):
     budget: int
     look_every: int  # steps between the peer's evaluations, which come just after an update
     settings: dict[str, Any]
+    normalise: bool = False  # its observations and rewards
 
 
 ZOO_DQN = dict(learning_rate=2.3e-3, batch_size=64, buffer_size=100_000, learning_starts=1000,
@@ -145,45 +147,65 @@ ZOO_CARTPOLE = dict(n_steps=32, batch_size=256, gae_lambda=0.8, gamma=0.98, n_ep
     learning_rate=lambda left: 1e-3 * left, clip_range=lambda left: 0.2 * left)  # fmt: skip
 ZOO_PENDULUM = dict(n_steps=1024, gamma=0.9, learning_rate=1e-3, use_sde=True, sde_sample_freq=4)
 ZOO_LANDER = dict(n_steps=1024, gae_lambda=0.98, gamma=0.999, n_epochs=4, ent_coef=0.01)
+ZOO_DQN_LANDER = dict(learning_rate=6.3e-4, batch_size=128, buffer_size=50_000, learning_starts=0,
+    target_update_interval=250, train_freq=4, gradient_steps=4, exploration_fraction=0.12,
+    exploration_final_eps=0.1, policy_kwargs={"net_arch": [256, 256]})  # fmt: skip
+ZOO_CAR = dict(learning_rate=4e-3, batch_size=128, buffer_size=10_000, learning_starts=1000,
+    gamma=0.98, target_update_interval=600, train_freq=16, gradient_steps=8,
+    exploration_fraction=0.2, exploration_final_eps=0.07,
+    policy_kwargs={"net_arch": [256, 256]})  # fmt: skip
+ZOO_HOPPER = dict(n_steps=512, batch_size=32, gamma=0.999, gae_lambda=0.99, n_epochs=5,
+    learning_rate=9.80828e-05, ent_coef=0.00229519, max_grad_norm=0.7, vf_coef=0.835671,
+    policy_kwargs=dict(log_std_init=-2, ortho_init=False, net_arch=[256, 256]))  # fmt: skip
 RACES = {
     "dqn": Race("dqn", "CartPole-v1", 475, 10, 1, 50_000, 2500, ZOO_DQN),
     "ppo": Race("ppo", "CartPole-v1", 475, 5, 8, 100_000, 2500, ZOO_CARTPOLE),
     "pendulum": Race("ppo", "Pendulum-v1", -200, 5, 4, 100_000, 4100, ZOO_PENDULUM),
     "lander": Race("ppo", "LunarLander-v3", 200, 3, 16, 10**6, 32_784, ZOO_LANDER),
     "thrust": Race("ppo", "LunarLanderContinuous-v3", 200, 3, 16, 10**6, 32_784, ZOO_LANDER),
+    "dqn-lander": Race("dqn", "LunarLander-v3", 200, 3, 1, 100_000, 10_000, ZOO_DQN_LANDER),
+    "dqn-car": Race("dqn", "MountainCar-v0", -110, 3, 1, 120_000, 5000, ZOO_CAR),
+    "hopper": Race("ppo", "Hopper-v5", 2000, 3, 1, 10**6, 20_481, ZOO_HOPPER, normalise=True),
 }
 PEERS = "stable_baselines3", "sbx"
+PATIENCE = 120  # seconds, after which a peer is stopped; its true time is then longer
+
+
+def relu_of(library: str) -> Any:
+    module = importlib.import_module("flax.linen" if library == "sbx" else "torch.nn")
+    return module.relu if library == "sbx" else module.ReLU
 
 
 def train_peer(library: str, name: str, seed: int) -> tuple[int, float]:
     """Until 20 episodes, played side by side, reach the goal. There is no second test."""
+    deadline = time.time() + PATIENCE
     import torch
-    from stable_baselines3.common.callbacks import EvalCallback, StopTrainingOnRewardThreshold
+    from stable_baselines3.common import callbacks
     from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.vec_env import VecNormalize
 
     torch.set_num_threads(1)  # which is quicker for such small networks
     race = RACES[name]
-    settings = race.settings | dict(seed=seed, device="cpu")
+    settings: dict[str, Any] = race.settings | dict(seed=seed, device="cpu")
     if library == "sbx":
         settings.pop("use_sde", None)  # which it lacks
-    # By default its games are ready to draw, and such a LunarLander is slowed by its exhaust.
-    make = partial(make_vec_env, race.game, env_kwargs={"render_mode": None})
+    if race.settings is ZOO_HOPPER:
+        settings["policy_kwargs"] |= dict(activation_fn=relu_of(library))
+
+    def make(copies: int, seed: int | None = None, training: bool = True) -> Any:
+        # By default its games are ready to draw, and such a LunarLander is slowed by its exhaust.
+        envs = make_vec_env(race.game, copies, seed, env_kwargs={"render_mode": None})
+        if race.normalise:
+            return VecNormalize(envs, training, norm_reward=training, gamma=settings["gamma"])
+        return envs
+
     agent = getattr(importlib.import_module(library), race.algo.upper())
     model = agent("MlpPolicy", make(race.copies), **settings)
-    stop = StopTrainingOnRewardThreshold(race.goal)
+    stop = callbacks.StopTrainingOnRewardThreshold(race.goal)
     looks = dict(n_eval_episodes=20, eval_freq=race.look_every // race.copies, verbose=0)
-    model.learn(race.budget, judge := EvalCallback(make(20, seed=seed + 1000), stop, **looks))
+    judge = callbacks.EvalCallback(make(20, seed + 1000, training=False), stop, **looks)
+    model.learn(race.budget, [judge, callbacks.ConvertCallback(lambda *_: time.time() < deadline)])
     return model.num_timesteps, judge.best_mean_reward
-
-
-def race_script(seed: int) -> float:
-    """The plain DQN script has no goal to stop at. Its time is that of all its steps."""
-    with tempfile.TemporaryDirectory() as place:
-        path = Path(place, "dqn.py")
-        rlgames("extract", "dqn", "--plain", "--out", path)
-        seconds, score = run_script(path, "--seed", seed)
-    print(f"    the script, {seconds:.1f} s: {score:.0f}", flush=True)
-    return seconds
 
 
 def run_race(name: str, first: int) -> None:
@@ -193,8 +215,6 @@ def run_race(name: str, first: int) -> None:
     for seed in range(first, first + race.seeds):
         flags = f"--algo {race.algo} --env {race.game} --stop-at {race.goal}"
         times["rlgames"].append(train(flags, seed).seconds)
-        if name == "dqn":
-            times.setdefault("script", []).append(race_script(seed))
         for library in PEERS:
             seconds, (steps, best) = child(train_peer, library, name, seed)
             print(f"    {library}, {seconds:.1f} s: {best:.0f} after {steps:,} steps", flush=True)
@@ -203,6 +223,45 @@ def run_race(name: str, first: int) -> None:
         ratio = median(spent) / median(times["rlgames"])
         spread = f"{min(spent):.1f} to {max(spent):.1f}"
         print(f"{who}: a median of {median(spent):.1f} s ({spread}), {ratio:.2f} times ours")
+
+
+# == The other commands ==
+
+
+def call_of_policy(run: str) -> float:
+    """Its microseconds."""
+    import rlgames
+
+    policy = rlgames.load(run)
+    with rlgames.make_env(run=run) as env:
+        obs, _ = env.reset(seed=0)
+    began = time.perf_counter()
+    for _ in range(2000):
+        policy(obs)
+    return (time.perf_counter() - began) / 2000 * 1e6
+
+
+def time_commands(flags: str, steps: int, seed: int) -> None:
+    """On a new run with these flags."""
+    run = train(f"{flags} --steps {steps} --stop-at inf", seed).run
+    with tempfile.TemporaryDirectory() as place:
+        lines = [
+            f"train {flags} --help",
+            f"eval {run}",
+            f"watch {run} --record {place}/film.gif",
+            f"plot {run} --out {place}/plot.png",
+            f"plot {run} --x episode --out {place}/plot.png",
+            f"train --resume {run} --steps {steps + 8}",
+            f"train {flags} --steps {steps} --stop-at inf --seeds 1 2 --out {place}/seeds",
+        ]
+        for line in lines:
+            print(f"    {rlgames(*line.split())[0]:.1f} s: {line}", flush=True)
+    print(f"    {child(call_of_policy, str(run))[1]:.0f} µs: one call of its policy")
+
+
+def commands(first: int) -> None:
+    time_commands("--algo dqn", 8000, first)
+    time_commands("--algo dqn --env ALE/Seaquest-v5", 4000, first)
 
 
 # == Atari and Mario ==
@@ -284,6 +343,12 @@ def yardstick(first: int) -> float:
 def reference_minutes(minutes: float, first: int) -> str:
     """The budget is for a machine whose yardstick is 60, so a faster one gets less time."""
     return f"--minutes {minutes * 60 / yardstick(first):.2f}"
+
+
+def walker(first: int) -> None:
+    runs(
+        f"--algo ppo --env BipedalWalker-v3 --stop-at 250 {reference_minutes(10, first)}", 1, first
+    )
 
 
 def pong(first: int) -> None:
@@ -397,6 +462,8 @@ PARTS: dict[str, Callable[[int], object]] = {  # each is given the first seed
     "frozen-lake": frozen_lake,
     "desktop-chance": desktop_chance,
     "yardstick": yardstick,
+    "walker": walker,
+    "commands": commands,
     "pong": pong,
     "mario": mario,
     "fading": fading,
