@@ -1234,7 +1234,7 @@ class Episode(NamedTuple):
     cut: bool = False  # we cut it short, though neither the game nor the user set that time limit
     details: dict = {}  # such as whether Mario reached the flag
     peak: float = 0  # its largest reward, if any was above 0
-    gaining: bool = False  # no reward was below 0, so if it was cut, its full score is no lower
+    gaining: bool = False  # all its rewards were ≥ 0, so to play on could only add to its score
     false_steps: int = 0  # this many of its last steps mean nothing, since the game had frozen
     # Only evaluation fills in the rest.
     out_of_time: bool = False  # the deadline of --minutes cut it short
@@ -1279,10 +1279,11 @@ class Envs:
         self.vector = vector_of(make, copies, processes)  # Gymnasium's; see the chapter Processes
 
     def reset(self, count: float = math.inf) -> Array:
-        """Start an episode in every copy, or with `one_episode` only in the first `count`."""
+        """Start an episode in every copy. With `one_episode`, only the first `count` copies play:
+        the others get no seed, and the wrapper OneEpisode then leaves them idle."""
         first_seed = fresh_seed()
         self.seeds = range(first_seed, first_seed + self.vector.num_envs)
-        self.playing = np.arange(self.vector.num_envs) < count  # until that episode is done
+        self.playing = np.arange(self.vector.num_envs) < count  # False once a copy is done
         seeds = [seed if plays else None for seed, plays in zip(self.seeds, self.playing)]
         return self.vector.reset(seed=seeds)[0]
 
@@ -1383,7 +1384,8 @@ class Network(nn.Module):
             hidden = torch.cat([output, cell], dim=1)
             if dones is not None:
                 hidden = hidden * ~dones[t, :, None]  # a new episode has no past
-        return features + torch.stack(outputs).view_as(features), hidden  # the memory is an add-on
+        # The LSTM's outputs are added on.
+        return features + torch.stack(outputs).view_as(features), hidden
 
     def masks(self, obs: Tensor) -> Sequence[Tensor]:
         """For each part of an action, whether each of its choices is legal."""
@@ -1424,8 +1426,8 @@ class State:
 # its episode simply stays there, and does no harm.
 #
 # An n-step target includes the rewards of later actions, even random ones. If one of those costs
-# 1,000, that drowns all else. So a walk stops before a *blunder*, a random action that got a heavy
-# penalty, and bootstraps there.
+# 1,000, that drowns all else. So DQN marks each *blunder*, a random action that got a heavy
+# penalty. A walk stops before one, and bootstraps there.
 
 
 class Batch(NamedTuple):
@@ -1497,7 +1499,7 @@ class Replay:
         self.priorities.set(rows, self.priorities.highest)  # no TD error is known, so draw it soon
         for i, episode in zip(step.done.nonzero()[0], step.episodes):
             next_rows[i] = self.begin(step.obs[i : i + 1])[0]  # a new episode, with no links yet
-            if episode.false_steps:
+            if episode.false_steps:  # forget the steps during which the game was frozen
                 self.clear(walk(rows[i], self.previous, episode.false_steps - 1))
         return next_rows
 
@@ -1558,7 +1560,8 @@ class ReplayState(State):
         self.target = copy.deepcopy(network)
         self.target_weights = list(self.target.parameters())
         self.replay = network.make_replay()
-        if network.config.target_acts:  # it is an average of recent networks, and so steadier
+        # With soft updates (see the next chapter), that one is steadier.
+        if network.config.target_acts:
             self.player = self.target
 
 
@@ -1618,7 +1621,8 @@ class QNetwork(Network):
             return QOutput(q, torch.ones_like(q, dtype=torch.bool), hidden, logits)
         legal, *later_parts = self.masks(obs)
         for part in later_parts:  # a combination is legal if each of its choices is
-            legal = (legal[..., :, None] & part[..., None, :]).flatten(-2)
+            pairs = legal[..., :, None] & part[..., None, :]  # such as (batch, 3, 2)...
+            legal = pairs.flatten(-2)  # ...which is (batch, 6)
         return QOutput(q.masked_fill(~legal, ILLEGAL), legal, hidden, logits)
 
     def as_returns(self, q: Tensor) -> Tensor:
@@ -1844,7 +1848,7 @@ def smeared(values: Tensor, centres: Tensor) -> Tensor:
     widths[[0, -1]] = 0.01  # the two end bins have no room to spread
     distances = (bins - bins[:, None]) / widths[:, None]
     bells = (-distances.square() / 2).softmax(dim=1)  # (bins, bins): a Gaussian on each bin
-    means = bells @ centres
+    means = bells @ centres  # each is a little off its bin's centre
     upper = torch.searchsorted(means, values).clamp(1, len(bins) - 1)
     lower = upper - 1
     share = (values - means[lower]) / (means[upper] - means[lower])
@@ -2058,8 +2062,9 @@ def rollouts(config: Config, network: Network, envs: Envs) -> Iterator[tuple]:
             else:
                 action = output.pi.sample()
             step = envs.step(action)
-            # The next observation after a time-out is of a new episode. So the discount is 0 there
-            # too, and since the game would have gone on, γ·V(s') is added to the reward instead.
+            # Below, V(s') is read from the next row of the rollout. After a time-out, that row is
+            # of a new episode, so its discount must be 0. But the game would have gone on, so here
+            # we add γ·V(s') of the true last observation to the reward.
             discount = config.gamma * tensor(~(step.done | step.terminated))
             reward = tensor(step.reward)
             timed_out = step.done & ~step.terminated
@@ -2131,10 +2136,11 @@ def a3c(config: Config, state: State, make_envs: Callable) -> Reports:
 # direction that A asks for, the clip takes away any gain from going further. A move the wrong way
 # still counts in full, thanks to the min. (This ε is not that of ε-greedy.)
 #
-# Three curves tell how it goes. By an update's last minibatch, π has moved by a *KL divergence* of
-# about 0.01, and a *clipped share* of about 0.1 or 0.2 of the ratios has left 1 ± ε. If they are
-# far higher, lower lr or the epochs. The *explained variance* is 1 if the critic foresees its
-# targets, 0 if a constant does as well, and negative if the critic does worse.
+# Three curves tell how it goes. The *KL divergence* measures how far π has moved from π_old, and
+# should end an update near 0.01. The *clipped share* is that of the ratios that lie outside 1 ± ε,
+# and should be 0.1 or 0.2. If these two are far higher, lower lr or the epochs. The *explained
+# variance* is 1 if the critic foresees its targets, 0 if a constant does as well, and negative if
+# the critic does worse.
 #
 # Games with continuous actions mostly pay at every step, and returns may grow from −10 to 3,000 as
 # the policy improves. A critic is slow to follow that, and meanwhile its advantages are noise. So
@@ -2210,8 +2216,8 @@ def ppo(config: Config, state: State, make_envs: Callable) -> Reports:
 
 # == RBI ==========================================================================================
 #
-# DQN's greedy policy trusts Q most where it has been tried least, for rare actions have wild
-# guesses. Rerouted Behavior Improvement (Sarafian, Tamar and Kraus, 2019) takes a safer step. It
+# A rarely tried action has a wild Q-value, and DQN's greedy policy picks it whenever that is too
+# high. Rerouted Behavior Improvement (Sarafian, Tamar and Kraus, 2019) takes a safer step. It
 # learns the *behaviour* β(a|s): how likely the policies that filled the replay were, on average, to
 # take a in s. (It is not the priorities' beta.) The new policy π stays near that, in every state:
 #
@@ -2240,7 +2246,7 @@ def rescale_value(x: Tensor) -> Tensor:
 
 
 def unscale_value(y: Tensor) -> Tensor:
-    """h⁻¹: the x for which h(x) = y. Say that both are positive, and call √(x+1) − 1 u. Then
+    """h⁻¹: the x for which h(x) = y. Say that both are positive, and let u = √(x+1) − 1. Then
 
     x = u·(u + 2)      and      y = u + x/1000 = 1.002·u + u²/1000
     """
@@ -2347,8 +2353,8 @@ def unroll(network: Network, replay: BehaviourReplay, starts: Array) -> tuple:
     hidden = burnt_in(network, replay, starts)
     path = walk(starts, replay.next, config.sequence + config.n_step - 1)  # (time, sequences)
     output = network(network.tensor(replay.stacks(path)), hidden)  # (time, sequences, actions)
-    # A walk stays at an episode's last row, but an LSTM that sees it again and again does change.
-    # So later times are read from when it first came there. If that was at time 2, a sequence of
+    # A walk stays at an episode's last row, but the LSTM's output would keep changing there. So we
+    # reuse the output from the walk's first visit to that row. If that was at time 2, a sequence of
     # four is read at the times 0, 1, 2, 2.
     last_time = replay.has_action(path).sum(axis=0)  # (sequences,)
     times = np.arange(config.sequence)[:, None]
@@ -2420,8 +2426,8 @@ def rbi_actor(
 ) -> Generator:
     """Fetch the learner's weights, play a rollout, and yield it as arrays."""
     config = network.config
-    # Bold copies find new things, and careful ones get far. So their ε go from ladder⁸ up to
-    # ladder¹, and the actors take them in turn.
+    # Bold copies find new things, and careful ones get far. So their ε range from 0.4⁸ to 0.4,
+    # where 0.4 is --ladder. They are dealt out among the actors, as cards are.
     powers = torch.linspace(8, 1, config.actors * config.copies)
     epsilons = config.ladder ** powers[rank :: config.actors, None]
     hidden = torch.zeros(config.copies, network.hidden_size)
@@ -2518,7 +2524,8 @@ def blind_cartpole() -> gym.Env:
 
 def without_outliers(seen: Tensor) -> Tensor:
     """Pull in the values that lie far outside each input's middle half. `seen` is (batch, ...)."""
-    # Each value counts only once. Otherwise a frequent 9999 would fall inside the middle half.
+    # Each distinct value counts only once. Otherwise a frequent 9999 would fall inside the middle
+    # half.
     ordered = seen.sort(dim=0).values
     is_repeat = ordered[1:] == ordered[:-1]
     ordered[1:][is_repeat] = math.nan  # which nanquantile leaves out
@@ -2715,8 +2722,8 @@ class Adam:
             lr=lr,
             weight_decay=self.config.weight_decay,
             fused=True,  # all in one call, which is quicker
-            # The rest are the defaults of torch's class. A fused step uses each mean together with
-            # its square, so racing workers need no larger eps, as those of Part I do.
+            # The rest are the defaults of torch's class. Part I's A3C needs a larger eps, but a
+            # fused step does not, as it updates each mean together with its square.
             beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, max_exp_avg_sqs=[], maximize=False,
         )  # fmt: skip
         for weight in sources:
@@ -2782,7 +2789,8 @@ def workers(count: int, job: Callable, copied: list, shared: list) -> Generator:
     Each gets its own copy of all that is in `copied`. Tensors in `shared` are the same in all.
     """
     queue = multiprocessing.get_context("spawn").Queue(count)
-    # Torch hands a tensor to a new process by sharing it. This wrapper copies, even a lambda.
+    # Torch would share the tensors in `copied` too. This wrapper copies them, and it can also carry
+    # a lambda.
     get_job = CloudpickleWrapper(lambda: (job, copied))  # type: ignore[type-var]
     with script_hidden():
         arguments = os.getpid(), fresh_seed(), queue, get_job, shared
@@ -3102,8 +3110,8 @@ class Config(Settings):
 #
 # An agent is a row of AGENTS, and its defaults are rows of PRESETS. A run has some *words*: its
 # agent, the kinds of its game, its --preset, and each of its flags as name=value. A row applies if
-# the run has every word of its name, and a lower row wins. So DQN on Pong gets "dqn", "pixels",
-# "dqn pixels", "ale", "atari" and "dqn atari". No default depends on a game's name.
+# the run has every word of the row's name, and a lower row wins. So DQN on Pong gets "dqn",
+# "pixels", "dqn pixels", "ale", "atari" and "dqn atari". No default depends on a game's name.
 
 
 class Agent(NamedTuple):
@@ -3150,8 +3158,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "ppo continuous": dict(copies=32, value_scale=30, value_weight=0.001, pop_art=True,
         lasting_noise=0.95),
 
-    # What is learned about one symbol, such as a square's number, says nothing about the next. So
-    # DQN explores for longer, and then n-step targets would blame an action for later random ones.
+    # Where states are mere *symbols*, such as the numbers of squares, what is learned about one
+    # says nothing about another. So DQN explores for longer. With so much exploration, n-step
+    # targets would blame an action for later random ones.
     "dqn symbols": dict(epsilon="0:1,80000:0.1", n_step=1, gamma=0.97),
     "rbi symbols": dict(n_step=1, gamma=0.97, beta=0.4),
 
@@ -3199,7 +3208,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "reinforce desktop": dict(lr=7e-4, entropy=0.01, show_action=False),
     "a3c desktop": dict(copies=4),
     "rbi desktop": dict(gamma=0.95),
-    "following": dict(stack=1),  # that view shows the player's speed, so one frame is enough
+    # If the picture follows the player, it also shows their speed, so one frame is enough.
+    "following": dict(stack=1),
     "window": dict(one_instance=True, copies=1, actors=1, update_every=1, eval_pace=100),
 
     # The papers' settings. On Atari, their DQN needs 7 GB, and over a day on two cores.
@@ -3284,7 +3294,7 @@ Game = str | Callable | EnvSpec  # a name, a function that makes it, or Gymnasiu
 
 def prepare(game: Game, config: Config, training: bool = False, draws: bool = False) -> gym.Env:
     """One copy of the game. With `training` it is for Envs, and with `draws` it can be filmed."""
-    env = with_kind_wrappers(game, config, draws)  # such as Atari's no-ops, frame skip and FIRE
+    env = bare_env(game, config, draws)  # the game; Atari's has its no-ops, frame skip and FIRE
     env = CheckSteps(env)  # a faulty game gets a clear message, and not a crash far away
     if config.skip > 1 and not config.skips_itself:
         env = wrappers.RepeatAction(env, config.skip)  # fewer decisions, each with more effect
@@ -3332,8 +3342,8 @@ def prepare(game: Game, config: Config, training: bool = False, draws: bool = Fa
     return ReportToEnvs(env, config)  # `info` becomes what Envs reads, and nothing else
 
 
-def with_kind_wrappers(game: Game, config: Config, draws: bool = False) -> gym.Env:
-    """The game itself, in the wrappers that only its kinds need; see the chapter Kinds of game."""
+def bare_env(game: Game, config: Config, draws: bool = False) -> gym.Env:
+    """The game, with only the wrappers that are special to it; see the chapter Kinds of game."""
     env = raw_env(game, config, draws)
     for layer in layers_of(env):
         if config.lift_limit and isinstance(layer, wrappers.TimeLimit):
@@ -3345,7 +3355,7 @@ def with_kind_wrappers(game: Game, config: Config, draws: bool = False) -> gym.E
 
 def described(game: Game, config: Config) -> Config:
     """The config, with the facts about the game's spaces that `prepare` and the networks need."""
-    with with_kind_wrappers(game, config) as env:
+    with bare_env(game, config) as env:
         facts = observation_facts(env.observation_space, config) | action_facts(env.action_space)
         # A game may declare that a process can hold only one copy. Otherwise `try_out` tests that.
         facts["one_instance"] = getattr(env.unwrapped, "one_instance", config.one_instance)
@@ -3460,7 +3470,7 @@ def channels_last(picture: Array) -> Array:
     if first == middle:  # as in 84×84×3
         return picture
     ends_in_square = middle == last and last > 1  # as in 32×8×8
-    if ends_in_square or first < last:  # or as in 3×60×80
+    if ends_in_square or first < last:  # or as in 3×60×80; in both, the channels come first
         return picture.transpose(1, 2, 0)
     return picture
 
@@ -3470,7 +3480,7 @@ def has_small_bounds(space: Box) -> bool:
 
 
 def is_picture(space: gym.Space) -> bool:
-    """Large enough to be worth a convolution, and no table, whose columns have their own units."""
+    """Large enough to be worth a convolution, and not a table of data, such as prices."""
     if not isinstance(space, Box) or not 2 <= len(space.shape) <= 4:
         return False
     height, width, _ = channels_last(space.low).shape
@@ -3498,7 +3508,8 @@ def sort_spaces(whole: gym.Space, config: Config) -> tuple[list, list]:
             else was_picture(space, config.first_format)
         )
 
-    if is_grid(whole) or counts_as_picture(whole):
+    # A small grid goes the same way, to keep its shape.
+    if counts_as_picture(whole) or is_grid(whole):
         return [((), whole)], []
     pictures = []
     numbers = []
@@ -3520,12 +3531,13 @@ def checked_box(part: object, space: Box) -> Array:
         raise ValueError('it is NaN or infinite. For "nothing there", give a large number')
     if space.dtype != np.uint8 or array.dtype == np.uint8:
         return array
-    as_bytes = array.astype(np.uint8)  # which were declared, though another type came
-    error = np.abs(array - as_bytes).max()
-    is_out_of_range = error > 1
-    turns_black = error > array.max() / 2  # as a picture of shares between 0 and 1 would
+    # The space says bytes, but the game gave another type. Mere rounding does no harm.
+    as_bytes = array.astype(np.uint8)
+    errors = np.abs(array - as_bytes)
+    is_out_of_range = errors.max() > 1
+    turns_black = errors.max() > array.max() / 2  # as values between 0 and 1 would
     if is_out_of_range or turns_black:
-        raise ValueError(f"bytes cannot hold {array.max():g}")
+        raise ValueError(f"bytes cannot hold {array.flat[errors.argmax()]:g}")
     return as_bytes
 
 
@@ -3541,7 +3553,7 @@ def checked_choice(part: Any, space: gym.Space) -> Array:
 
 
 def checked_part(obs: Any, path: tuple, space: gym.Space) -> Array:
-    """One part of an observation. One that does not fit its space would be spoiled on the way."""
+    """One part of an observation, as an array. It is an error if it does not fit its space."""
     try:
         for key in path:
             obs = obs[key]
@@ -3753,11 +3765,12 @@ def action_facts(space: gym.Space) -> dict:
 
 
 def centre_and_radius(config: Config) -> tuple[Array, Array]:
-    """They scale a continuous action of ±1 to its bounds. An unbounded part is not scaled."""
+    """They scale a continuous action of ±1 to its bounds. A part that lacks a bound is not scaled,
+    and its centre is the allowed value that is nearest to 0."""
     low, high = np.array([config.low, config.high], float)
     bounded = high - low < 1e18  # float32's largest number only says that there is no bound
     radius = np.where(bounded, (high - low) / 2, 1)
-    nearest_to_zero = np.minimum(np.maximum(low, 0), high)
+    nearest_to_zero = np.clip(0, low, high)
     return np.where(bounded, low + radius, nearest_to_zero), radius
 
 
@@ -3817,7 +3830,7 @@ class CapScore(gym.Wrapper):
 
 
 class CutEpisodes(gym.Wrapper):
-    """In a game with no time limit, after very many steps. And after a long time with no reward."""
+    """Cuts an episode that has had no reward for long, or has no time limit and lasts very long."""
 
     def __init__(self, env: gym.Env, config: Config) -> None:
         super().__init__(env)
@@ -3890,7 +3903,7 @@ class ShapedReward(gym.Wrapper):
 
 
 class LoseLives(gym.Wrapper):
-    """Pays for a lost life, and tells of it. The episode goes on, to show the later lives."""
+    """When a life is lost, adds `life_reward` and says so in `info`. The episode goes on."""
 
     def __init__(self, env: gym.Env, life_reward: float) -> None:
         super().__init__(env)
@@ -3964,8 +3977,9 @@ class OneEpisode(gym.Wrapper):
 # == Atari ========================================================================================
 #
 # The Atari 2600's games are the field's common yardstick (Bellemare et al., 2013). We prepare them
-# as in the chapter Pixels. Only the no-ops, max-and-skip and FIRE are particular to Atari. The
-# shrinking, the stack, the clipping and the lives are in the list of wrappers, for any game.
+# as in the chapter Pixels, but at 42×42 and not 84×84. Only the no-ops, max-and-skip and FIRE are
+# particular to Atari. The shrinking, the stack, the clipping and the lives are in the list of
+# wrappers, for any game.
 #
 # Ids such as ALE/Pong-v5 add *sticky actions*: in one frame of four, the joystick stays as it was
 # (Machado et al., 2018), so that no game can be learned by heart. NoFrameskip-v4 ids do not.
@@ -4001,8 +4015,8 @@ def atari(env: Any, config: Config) -> gym.Env:
     env = wrappers.AtariPreprocessing(
         env,
         noop_max=config.noops if "NOOP" in buttons else 0,  # a wait, so that episodes differ
-        # It shows the max of the last two frames, since some sprites are in only every other one.
-        frame_skip=config.skip if console._frameskip == 1 else 1,  # unless the emulator skips
+        # Of the skipped frames we see the max of the last two, since some sprites flicker.
+        frame_skip=config.skip if console._frameskip == 1 else 1,  # never skip twice
         screen_size=(width, height),  # as it is: ShrinkPicture comes later
         grayscale_obs=config.grey or not colours,
     )
@@ -4041,7 +4055,8 @@ MOVES = {
 def mario_reward(
     shaping: str | None, moved: int, points: int, seconds: int, won: bool, lost: bool
 ) -> float:
-    """Both pay for pixels and points, and fine for time and death. One pays for the flag too."""
+    """There are two schemes, "progress" and "score". Both reward pixels and points, and punish time
+    and death. Only "score" rewards the flag."""
     if shaping == "progress":
         return moved / 2 + min(0.5, points / 1000) - seconds / 100 - (1 if lost else 0)
     ending = 350 if won else -50 if lost else 0
@@ -4310,9 +4325,10 @@ KINDS = {
 # never seen. What is the score to beat? What is the scale of each input? Has it an action mask, how
 # long are its episodes, and do its copies leave each other alone?
 #
-# It gives the *unit* of the rewards too. A learner is paid in that unit, so it is all the same
-# whether a game pays in cents or in millions. It is the lower quartile of the sizes of the rewards
-# that are not 0. Their mean would be set by one large penalty, and the small rewards would vanish.
+# It gives the *unit* of the rewards too. The learner's `reward_scale` becomes 1/unit, so it is all
+# the same whether a game pays in cents or in millions. It is the lower quartile of the sizes of the
+# rewards that are not 0. Their mean would be set by one large penalty, and the small rewards would
+# vanish.
 
 
 def random_steps(env: gym.Env, seed: int, moves_seed: int) -> Iterator[tuple]:
@@ -4334,15 +4350,24 @@ def random_steps(env: gym.Env, seed: int, moves_seed: int) -> Iterator[tuple]:
         yield obs, reward, info.get("result")
 
 
-def trace(env: gym.Env, count: int, moves_seed: int = 0, twin: Iterator | None = None) -> list:
-    """What some random steps see and earn, to compare with other such steps.
+def trace(
+    env: gym.Env,
+    count: int,
+    enough: float = math.inf,
+    moves_seed: int = 0,
+    twin: Iterator | None = None,
+) -> list:
+    """What `count` random steps see and earn, to compare with other such steps.
 
-    A second copy of the game, the `twin`, may take a step after each.
+    After `enough` steps, it stops at an episode's end. A second copy of the game, the `twin`, may take
+    a step after each.
     """
     steps: list[tuple] = []
-    with seeded():
-        for obs, reward, _ in islice(random_steps(env, 0, moves_seed), count):
+    with seeded():  # always the same seed
+        for obs, reward, episode in islice(random_steps(env, 0, moves_seed), count):
             steps.append((hash(obs.tobytes()), reward))
+            if episode and len(steps) >= enough:
+                break
             if twin:
                 with seeded(len(steps)):  # copies may share NumPy's generator, which does no harm
                     next(twin)
@@ -4356,7 +4381,8 @@ def allows_copies(env: gym.Env, make_copy: Callable) -> bool:
         in_company = trace(env, 20, twin=random_steps(other, seed=1, moves_seed=1))
         if in_company == alone:
             return True
-        return trace(env, 20) != alone  # if it differs even alone, the twin is not to blame
+        is_random_anyway = trace(env, 20) != alone  # then the twin is not to blame
+        return is_random_anyway
     return False  # a second copy could not even be made
 
 
@@ -4365,9 +4391,11 @@ def repeats(env: gym.Env) -> bool:
     began = time.time()
     first = trace(env, 20)
     count = 200 if time.time() < began + 0.1 else 20  # a costly game gets the shorter trial
-    second = trace(env, count)
-    env.reset()  # in case the levels have happened to come round to the same one
-    return second[:20] == first and trace(env, count) == second
+    # Levels may differ only at their ends, so play an episode out. But no more than that, since a
+    # physics engine may keep a little of one episode for the next.
+    second = trace(env, count, enough=20)
+    env.reset()  # skip a level, in case the first two trials met the same one by chance
+    return second[:20] == first and trace(env, count, enough=20) == second
 
 
 def actions_have_effect(env: gym.Env) -> bool:
@@ -4432,19 +4460,19 @@ def facts_from(config: Config, played: RandomPlay) -> dict:
     episodes = played.episodes
     facts: dict = {"masks": played.has_masks}
 
-    # No return can be higher than that of the largest reward at every step.
+    # We take the highest return to be that of the largest reward, paid at every step.
     largest_reward = max(map(abs, played.rewards)) / (reward_unit_of(config, played) or 1)
     share_lost = max(1 - config.gamma, 1 / LONGEST_HORIZON)  # to the discount, at each step
     facts["highest_value"] = max(1, largest_reward) / share_lost
 
     longest = max([episode.length for episode in episodes], default=0)
-    facts["default_cap"] = max(config.default_cap, 4 * longest)  # our cap lies well above its end
+    facts["default_cap"] = max(config.default_cap, 4 * longest)  # well above any real episode
     is_costly = played.seconds > COSTLY_STEP * len(played.rewards)
     if is_costly and not config.slow:  # then evaluation is costly too, so it must be rare
         facts["eval_pace"] = max(config.eval_pace, 15 * (longest or config.default_cap))
 
     earns_rewards = any(episode.peak > 0 for episode in episodes)
-    if earns_rewards:  # then exploration need not search far, with noise that lasts
+    if earns_rewards:  # they are easy to find, so PPO's lasting noise is turned off
         facts["lasting_noise"] = 0
     scores = [episode.score for episode in episodes]
     if scores and config.goal is not None and np.mean(scores) >= config.goal:
@@ -4466,8 +4494,8 @@ def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Te
     # whether float32 would do.
     may_mask = config.discrete and config.masks is not False
     has_pixels = "pixels" in config.kinds
-    dtype = config.dtype if has_pixels or config.dtype == "uint8" else "float64"
-    trial = config.changed(default_cap=10**15, masks=may_mask, dtype=dtype)
+    trial_dtype = config.dtype if has_pixels or config.dtype == "uint8" else "float64"
+    trial = config.changed(default_cap=10**15, masks=may_mask, dtype=trial_dtype)
     make_copy = partial(prepare, game, trial, training=True)
     with make_copy() as env:
         if not config.slow:  # the slow kinds are known to us, and to probe them would take long
@@ -4480,10 +4508,10 @@ def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Te
         if not config.slow and config.adapts_n and not actions_have_effect(env):
             facts["n_step"] = 1
     frames, numbers = unpack(trial, torch.as_tensor(played.seen))
-    if has_pixels and dtype == "uint8" and frames.max() < 16:  # try again, with floats
+    if has_pixels and trial_dtype == "uint8" and frames.max() < 16:  # try again, with floats
         return try_out(game, config.changed(faint=True, dtype="float32"))
     if frames.abs().max() > 1e5:  # a float32's seven digits are too few for a timestamp
-        facts["dtype"] = dtype
+        facts["dtype"] = trial_dtype
     return config.changed(**facts), reward_unit_of(config, played), (frames, numbers)
 
 
@@ -4553,7 +4581,7 @@ def learn(run: Run, show_progress: Callable[[float], None]) -> None:
 
 
 def train_run(run: Run, show_progress: Callable[[float], None], folder_to_resume: Path) -> str:
-    """Learn, save whatever happens, and finish. Returns the result in words."""
+    """Learn, save even after an error, and finish. Returns the result in words."""
     config = run.config
     with ExitStack() as stack:
         stack.enter_context(seeded(config.seed, run.state.steps))
@@ -4603,7 +4631,8 @@ def finish(run: Run) -> str:
 
 
 # The learner's rewards are divided by a *unit*, which random play has measured. But that may have
-# missed the game's real prize. If a reward still exceeds 1,000, we raise the unit until it is 10.
+# missed the game's real prize. If a reward still exceeds 1,000, we raise the unit until that reward
+# is 10.
 HUGE_PRIZE = 1000
 PRIZE_IN_NEW_UNITS = 10
 
@@ -4664,7 +4693,7 @@ class Run:
         return episodes, stats
 
     def needs_new_unit(self, prize: float) -> bool:
-        """A huge penalty needs none, for once it is avoided, it no longer matters."""
+        """Only rewards above 0 count. A huge penalty stops mattering when the agent avoids it."""
         can_restart = not self.config.real_time
         is_first_reward = prize > 0 and not self.reward_unit  # random play found none at all
         return self.uses_measured_unit and can_restart and (is_first_reward or prize > HUGE_PRIZE)
@@ -4699,7 +4728,8 @@ class Run:
         if self.judge.best is challenger:
             with unless_in_use():
                 self.save_best()
-        count = self.config.eval_episodes or len(challenger.episodes)  # with its test and match
+        # Without --eval-episodes, the row counts the episodes of the test and the match too.
+        count = self.config.eval_episodes or len(challenger.episodes)
         return evaluation_columns(challenger.episodes[:count])
 
     def save_snapshot(self, step: int) -> None:
@@ -4737,7 +4767,7 @@ class Run:
 
 
 SAVE_EVERY = 20  # seconds
-SHARE_OF_LOOK = 0.4  # the last look's, of the time for closing
+SHARE_OF_LOOK = 0.4  # of the time that is left after learning, the last look may take this
 
 
 class Clock:
@@ -4754,9 +4784,8 @@ class Clock:
         allowed = max(10, 60 * (minutes or 0) / 10)  # seconds
         overtime = allowed - 5  # since to start Python and to save take a few
         self.end = self.deadline + overtime
-        self.deadline_of_looks = (
-            self.deadline + SHARE_OF_LOOK * overtime
-        )  # any look may be the last
+        # A look that is under way at the deadline turns out to be the last, so it gets that time.
+        self.deadline_of_looks = self.deadline + SHARE_OF_LOOK * overtime
         self.next_save = time.time() + SAVE_EVERY
 
     def share_spent(self) -> float:
@@ -4865,12 +4894,12 @@ class Judge:
     def is_look_due(self, step: int) -> bool:
         return step >= self.last_look + (self.config.eval_every or self.wait)
 
-    def plan_next_look(self, step: int, earned: float) -> None:
-        """Looks grow rarer as the run goes on. And a costly one has `earned` a longer wait."""
+    def plan_next_look(self, step: int, least_wait: float) -> None:
+        """Looks grow rarer as the run goes on. After a costly one, `least_wait` is longer too."""
         pace = self.config.eval_pace
         usual = min(max(step // 8, pace), 10 * pace)
         self.last_look = step
-        self.wait = max(usual, int(earned))
+        self.wait = max(usual, int(least_wait))
 
     def look(self, challenger: Player, step: int, deadline: float) -> None:
         evaluator = self.evaluator
@@ -4902,12 +4931,18 @@ class Judge:
         return player.episodes
 
 
+def rank(episodes: list[Episode]) -> tuple[float, float]:
+    """A higher rank is better. In Mario, the share of episodes that reach the flag counts first."""
+    means = means_of(episodes)
+    return means.get("completed", 0), means.get("score", -math.inf)
+
+
 def clears(episodes: list[Episode], goal: float | None, errors: float) -> bool:
-    """Whether their mean is at the goal, by this many standard errors."""
+    """Whether their mean is at least `errors` standard errors above the goal."""
     if goal is None or not episodes:
         return False
     if any(episode.cut and not episode.gaining for episode in episodes):
-        return False  # had we not cut it, it might have lost its score again
+        return False  # had we not cut it, its score might still have fallen
     margin = errors * standard_error(episodes) if errors else 0
     return means_of(episodes)["score"] - margin >= goal
 
@@ -4928,12 +4963,14 @@ def passes_test(evaluator: Evaluator, player: Player, goal: float | None) -> boo
 
 
 def is_close(one: Player, other: Player) -> bool:
-    """Whether chance may explain the difference between their mean scores."""
-    ones = [episode.score for episode in one.episodes]
-    others = [episode.score for episode in other.episodes]
-    spread = max(np.std(ones), np.std(others))  # a few equal scores do not show that it is steady
-    error = spread * math.sqrt(1 / len(ones) + 1 / len(others))  # of that difference
-    return abs(np.mean(ones) - np.mean(others)) <= SURE * error
+    """Whether chance may explain the difference between their ranks."""
+    ones = np.array([rank([episode]) for episode in one.episodes])  # rows of (completed, score)
+    others = np.array([rank([episode]) for episode in other.episodes])
+    spreads = np.maximum(ones.std(axis=0), others.std(axis=0))  # a few may be equal by chance
+    errors = spreads * math.sqrt(1 / len(ones) + 1 / len(others))  # of the differences
+    differences = np.abs(ones.mean(axis=0) - others.mean(axis=0))
+    deciding = 0 if differences[0] else 1  # as in `rank`, the score counts only in a tie
+    return differences[deciding] <= SURE * errors[deciding]
 
 
 def beats(evaluator: Evaluator, challenger: Player, best: Player) -> bool:
@@ -4941,9 +4978,9 @@ def beats(evaluator: Evaluator, challenger: Player, best: Player) -> bool:
     played or the time is up."""
     counts = evaluator.counts
     if not best.episodes or any(episode.out_of_time for episode in best.episodes):
-        return False  # the deadline has cut the best short, so it may be better than it looks
+        return False  # the best was cut short, so it may be better than it looks
     if any(episode.out_of_time and not episode.gaining for episode in challenger.episodes):
-        return False  # it has cut the challenger short, which might have lost its score again
+        return False  # the challenger was cut short, and its score might still have fallen
 
     def leads() -> bool:
         return rank(challenger.episodes) > rank(best.episodes)
@@ -4976,12 +5013,6 @@ def means_of(episodes: Sequence[Episode]) -> dict[str, float]:
 def standard_error(episodes: list[Episode]) -> float:
     scores = [episode.score for episode in episodes]
     return statistics.stdev(scores) / len(scores) ** 0.5 if len(scores) > 1 else math.nan
-
-
-def rank(episodes: list[Episode]) -> tuple[float, float]:
-    """A higher rank is better. In Mario, the share of episodes that reach the flag counts first."""
-    means = means_of(episodes)
-    return means.get("completed", 0), means.get("score", -math.inf)
 
 
 def in_words(episodes: list[Episode], source: str = "fresh") -> str:
@@ -5044,9 +5075,11 @@ class Evaluator:
     """Has environments of its own, in which any policy can play."""
 
     def __init__(self, game: Game, config: Config) -> None:
+        # Envs needs copies that are prepared as for training. An Episode's score is still the
+        # game's own.
         make_copy = partial(prepare, game, config, training=True)
         self.counts = counts_for(make_copy, config)
-        # If a process can hold only one copy of the game, the agent has that of this process.
+        # With `one_instance`, the agent uses this process's only copy, so we need another process.
         processes = config.processes or config.one_instance
         copies = self.counts.copies
         self.envs = Envs(make_copy, config, math.inf, copies, processes, one_episode=True)
@@ -5309,7 +5342,7 @@ class Policy:
         self.hidden = self.output.hidden
         if isinstance(self.network, QNetwork):
             return self.output.q.argmax(dim=1)
-        parts = self.output.pi.base_dist
+        parts = self.output.pi.base_dist  # a distribution for each part of the action
         if not self.config.discrete:
             return parts.mean
         if self.noises is None:
@@ -5319,7 +5352,7 @@ class Policy:
 
     @torch.inference_mode()
     def values(self, obs: Array) -> Array:
-        """The returns that the network expects from a batch, in the game's own unit."""
+        """The returns that the network expects from a batch, with the measured unit undone."""
         output = self.network(self.network.tensor(obs), self.hidden)
         if isinstance(self.network, QNetwork):
             values = self.network.as_returns(output.q.amax(dim=1))
@@ -5332,7 +5365,7 @@ class Policy:
     @property
     def outputs(self) -> dict[str, Tensor]:
         """What the latest action came from, as a batch of one: q_values, or probabilities, or means
-        and spreads. They are in the game's own units."""
+        and spreads. Q-values have the measured unit undone, and means are in the game's numbers."""
         if self.output is None:
             return {}
         if isinstance(self.network, QNetwork):
@@ -5360,8 +5393,8 @@ def gumbel_noises(seeds: Sequence[int], shape: Sequence[int]) -> Iterator[Tensor
 
 
 def build_network(config: Config, own_encoder: Callable | None, seen: tuple = ()) -> Network:
-    """`own_encoder` is the user's `network=`, if any. `seen` is from random play, unpacked, and
-    gives the scale of the inputs. A network whose weights will be loaded needs none."""
+    """`own_encoder` is the user's `network=`, if any. `seen` is the frames and the numbers
+    of random play, and gives the inputs' scale. A network that will be loaded needs none."""
     if bool(own_encoder) != config.own_network:
         raise UserError("a run needs the same network= that it began with, or none if it had none.")
     frames, numbers = seen or unpack(config, torch.zeros(2, *config.obs_shape))
@@ -5621,7 +5654,7 @@ def config_from_format_1(old: dict) -> dict:
         if name in Config.model_fields and value not in (None, [], ()):
             config[name] = value
     config |= dict(format=2, rules=1, kinds=kinds, code=str(old.get("code")))
-    if old["minutes"]:  # then even None, for no limit, was meant
+    if old["minutes"]:  # then steps=None meant no limit, so we keep it
         config["steps"] = old["steps"]
     if "reward_unit" in old:  # which was measured
         config["reward_scale"] = None
@@ -5831,7 +5864,7 @@ def check_request(config: Config) -> None:
             raise UserError(f"{config.algo} cannot choose continuous actions. Use --algo ppo.")
         if config.warmup >= (config.steps or math.inf):
             raise UserError(f"--warmup {config.warmup} leaves none of the --steps for learning.")
-        # The ring must hold each copy's latest stack and rollout. A step writes up to two rows.
+        # The replay must hold each copy's latest stack and rollout. A step writes up to two rows.
         rollout = config.rollout if "rollout" in settings_for(config) else 1
         least = 2 * copies * (config.stack + rollout)
         if config.replay_size < least:
@@ -5875,7 +5908,8 @@ def new_state(network: Network) -> State:
     if has_batch_norm and AGENTS[config.algo].shares_weights:
         raise UserError("workers cannot share BatchNorm's means. Use LayerNorm.")
     network.train().to(config.device_used)
-    # On a CPU, convolutions are faster with their numbers in another order. But `view` refuses it.
+    # On a CPU, convolutions are faster with their numbers in another order. But a user's network
+    # may call .view(), which fails on that order.
     if config.device_used == "cpu" and not config.own_network:
         network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     return ReplayState(network) if isinstance(network, QNetwork) else State(network)
@@ -5999,7 +6033,7 @@ def resume_run(folder: Path, env: Game | None, own_encoder: Callable | None, giv
     configs = {}  # by folder
     for path in seed_folders(folder) if has_seeds else [folder]:
         game, config = resumed_config(path, env, given)
-        if not (has_seeds and config.finished):  # a finished seed is left as it is
+        if not (has_seeds and config.finished):  # a finished seed keeps its hash
             config = config.changed(code=code_after_resume(path, game, config))
         configs[path] = config
     with lock_folder(folder) as lock:
@@ -6019,7 +6053,7 @@ def resumed_config(folder: Path, env: Game | None, given: dict) -> tuple[Game, C
                 f"{folder} has no last.pt, so it cannot go on from where its {records.name} ends. "
                 "Put that file back, or train anew with another --out."
             )
-    if (folder / "best.pt").exists():  # which keeps a tuple as such, where JSON makes a list of it
+    if (folder / "best.pt").exists():  # its env_args are exact, while JSON turns tuples into lists
         stored = stored.changed(env_args=read_checkpoint(folder)["config"].env_args)
     if "steps" in given or "minutes" in given:  # a new budget takes the place of the whole old one
         given = dict(steps=None, minutes=None) | given
@@ -6029,7 +6063,7 @@ def resumed_config(folder: Path, env: Game | None, given: dict) -> tuple[Game, C
         if not may_change and getattr(config, name) != getattr(stored, name):
             raise UserError(f"a resumed run keeps its {flag(name)}. Leave it out, or start anew.")
     game, config = game_of(config, env)
-    has_more_to_do = "steps" in given or "stop_at" in given  # --minutes only limits this command
+    has_more_to_do = "steps" in given or "stop_at" in given  # then a finished seed goes on too
     finished = config.finished and not has_more_to_do
     return game, config.changed(finished=finished, device_used=pick_device(config))
 
@@ -6105,7 +6139,8 @@ def code_hash(game: Game, config: Config) -> str:
 
 
 def code_after_resume(folder: Path, game: Game, config: Config) -> str:
-    """If the code has changed, both hashes: the run is then like no run of either alone."""
+    """The run's new hash. If the code has changed, it names both versions, so that the run is
+    averaged with the runs of neither."""
     if callable(game) or config.own_network:
         return config.code
     code = code_hash(game, config)
@@ -6646,7 +6681,7 @@ def plot(
 
     `runs` are folders of runs, or patterns. `x` is step, seconds or episode. `columns` are those of
     metrics.csv, or with episode those of episodes.csv; by default, the scores. `smooth` averages
-    each seed's curve over so many points, or episodes.
+    each seed's curve over this many points, or episodes.
     """
     if x not in X_LABELS:
         raise UserError(f"--x is one of {', '.join(X_LABELS)}.")
@@ -7585,7 +7620,7 @@ class TrainingJudge(Judge):
         self.latest += episodes
 
     def look(self, challenger: Player, step: int, deadline: float) -> None:
-        self.plan_next_look(step, earned=0)
+        self.plan_next_look(step, least_wait=0)
         episodes = challenger.episodes = list(self.latest)
         is_full = len(episodes) == self.latest.maxlen
         self.solved = is_full and clears(episodes, self.config.aim, errors=0)
@@ -7984,7 +8019,7 @@ def make_parser(words: list[str]) -> Parser:
     add("--out", dest="path", help="the chart (plot.png)")
     add("--x", choices=X_LABELS, help="the horizontal axis (step); episode draws episodes.csv")
     add("--columns", nargs="+", help="of metrics.csv or episodes.csv (the scores)")
-    add("--smooth", type=int, help="average each seed's curve over so many points, or episodes")
+    add("--smooth", type=int, help="average each seed's curve over this many points, or episodes")
 
     job = "write one lesson of the course as a stand-alone script"
     add = add_command("extract", extract, job).add_argument

@@ -1731,6 +1731,16 @@ def test_a_lucky_look_takes_the_title_from_no_better_policy():
     assert [judged(lake, 0, 1, seed=seed)[1] for seed in range(30)].count(1) >= 18
 
 
+def test_one_lucky_flag_is_no_clear_lead_however_far_apart_the_scores_are():
+    def player(*flags, score):
+        return rl.Player(None, [rl.Episode(score, details={"completed": flag}) for flag in flags])
+
+    flagless = player(0, 0, 0, 0, score=2000)
+    assert rl.is_close(player(1, 0, 0, 0, score=900), flagless)
+    assert not rl.is_close(player(1, 1, 1, 1, score=2000), flagless)
+    assert not rl.is_close(player(0, 0, 0, 0, score=900), flagless)
+
+
 def test_short_resumes_keep_the_better_policy():
     lake = one_room(lambda game, action: float(game.np_random.random() < [0.45, 0.73][action]))
     run = train(env=lake, steps=8, warmup=7, lr=1e-9, dueling=False)
