@@ -3296,6 +3296,7 @@ def prepare(game: Game, config: Config, training: bool = False, draws: bool = Fa
     """One copy of the game. With `training` it is for Envs, and with `draws` it can be filmed."""
     env = bare_env(game, config, draws)  # the game; Atari's has its no-ops, frame skip and FIRE
     env = CheckSteps(env)  # a faulty game gets a clear message, and not a crash far away
+    env = CloseAlone(env)  # a copy that closes must not take pygame from the others
     if config.skip > 1 and not config.skips_itself:
         env = wrappers.RepeatAction(env, config.skip)  # fewer decisions, each with more effect
 
@@ -3350,12 +3351,12 @@ def bare_env(game: Game, config: Config, draws: bool = False) -> gym.Env:
             layer._max_episode_steps = sys.maxsize
     for kind in config.kinds:
         env = KINDS[kind].wrap(env, config)
-    return CloseAlone(env)
+    return env
 
 
 def described(game: Game, config: Config) -> Config:
     """The config, with the facts about the game's spaces that `prepare` and the networks need."""
-    with bare_env(game, config) as env:
+    with CloseAlone(bare_env(game, config)) as env:
         facts = observation_facts(env.observation_space, config) | action_facts(env.action_space)
         # A game may declare that a process can hold only one copy. Otherwise `try_out` tests that.
         facts["one_instance"] = getattr(env.unwrapped, "one_instance", config.one_instance)
@@ -4359,8 +4360,8 @@ def trace(
 ) -> list:
     """What `count` random steps see and earn, to compare with other such steps.
 
-    After `enough` steps, it stops at an episode's end. A second copy of the game, the `twin`, may take
-    a step after each.
+    After `enough` steps, it stops at an episode's end. A second copy of the game, the `twin`, may
+    take a step after each.
     """
     steps: list[tuple] = []
     with seeded():  # always the same seed

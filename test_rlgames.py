@@ -1174,6 +1174,11 @@ def test_the_lower_of_two_presets_wins(monkeypatch):
 # == Guards ==
 
 
+def test_a_games_reset_need_not_take_options():
+    game = type("Plain", (Quiz,), {"reset": lambda game, seed=None: Quiz.reset(game, seed=seed)})
+    assert score(train(env=game, steps=400), game) == 1
+
+
 def test_closing_a_copy_leaves_pygame_to_the_others():
     import pygame
 
