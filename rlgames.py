@@ -1279,8 +1279,11 @@ class Envs:
         self.vector = vector_of(make, copies, processes)  # Gymnasium's; see the chapter Processes
 
     def reset(self, count: float = math.inf) -> Array:
-        """Start an episode in every copy. With `one_episode`, only the first `count` copies play:
-        the others get no seed, and the wrapper OneEpisode then leaves them idle."""
+        """Start an episode in every copy.
+
+        Evaluation may want only `count` episodes. With `one_episode`, a copy that gets no seed
+        stays idle, so we seed only that many.
+        """
         first_seed = fresh_seed()
         self.seeds = range(first_seed, first_seed + self.vector.num_envs)
         self.playing = np.arange(self.vector.num_envs) < count  # False once a copy is done
@@ -1384,7 +1387,7 @@ class Network(nn.Module):
             hidden = torch.cat([output, cell], dim=1)
             if dones is not None:
                 hidden = hidden * ~dones[t, :, None]  # a new episode has no past
-        # The LSTM's outputs are added on.
+        # Add the memory to the features, so that the heads still see the present directly.
         return features + torch.stack(outputs).view_as(features), hidden
 
     def masks(self, obs: Tensor) -> Sequence[Tensor]:
@@ -1560,7 +1563,7 @@ class ReplayState(State):
         self.target = copy.deepcopy(network)
         self.target_weights = list(self.target.parameters())
         self.replay = network.make_replay()
-        # With soft updates (see the next chapter), that one is steadier.
+        # The target network changes more slowly, so with --target-acts it is the one that plays.
         if network.config.target_acts:
             self.player = self.target
 
@@ -1654,7 +1657,8 @@ def dqn_loss(config: Config, network: Network, target: Network, batch: Batch) ->
 
 
 def current_n(config: Config, step: int) -> int:
-    """Real rewards beat an early guess. But they came from a worse policy, so n may fall to 3."""
+    """Early on, real rewards beat the network's guess. Later the guess is better than an old
+    policy's rewards. So with --n-step-decay, n falls until it is 3."""
     if not config.n_step_decay or config.n_step <= 3:
         return config.n_step
     return max(3, config.n_step - step // config.n_step_decay)
@@ -1796,7 +1800,7 @@ class Priorities:
             edges = level[groups].cumsum(axis=1)  # (count, 32): the entries, laid end to end
             darts = torch.rand(count, 1).numpy() * edges[:, -1:]
             hit = (edges <= darts).sum(axis=1)
-            groups = BRANCHES * groups + hit  # below the bottom level, these are rows
+            groups = BRANCHES * groups + hit  # after the last pass, these are row numbers
         return groups
 
     def weights(self, rows: Array, written: int) -> Array:
@@ -1838,17 +1842,15 @@ class HistogramHead(nn.Linear):
 
 
 def smeared(values: Tensor, centres: Tensor) -> Tensor:
-    """Each value as a histogram, (batch, bins), whose mean is that very value.
-
-    On uneven bins, a Gaussian around the value would have a slightly wrong mean. So we lay a
-    Gaussian bell on each bin, and mix the two bells whose means lie on either side of the value.
-    """
+    """Each value as a histogram, (batch, bins), whose mean is that very value."""
+    # First make a Gaussian bell for each bin, as if the value were that bin's centre.
     bins = torch.arange(len(centres), device=centres.device)
     widths = torch.full_like(centres, 0.75)  # of each bell, in bins
     widths[[0, -1]] = 0.01  # the two end bins have no room to spread
     distances = (bins - bins[:, None]) / widths[:, None]
     bells = (-distances.square() / 2).softmax(dim=1)  # (bins, bins): a Gaussian on each bin
     means = bells @ centres  # each is a little off its bin's centre
+    # A real value lies between two bells' means. Mix those two, to get just the right mean.
     upper = torch.searchsorted(means, values).clamp(1, len(bins) - 1)
     lower = upper - 1
     share = (values - means[lower]) / (means[upper] - means[lower])
@@ -2137,7 +2139,7 @@ def a3c(config: Config, state: State, make_envs: Callable) -> Reports:
 # still counts in full, thanks to the min. (This ε is not that of ε-greedy.)
 #
 # Three curves tell how it goes. The *KL divergence* measures how far π has moved from π_old, and
-# should end an update near 0.01. The *clipped share* is that of the ratios that lie outside 1 ± ε,
+# should end an update near 0.01. The *clipped share* is the share of ratios outside 1 ± ε,
 # and should be 0.1 or 0.2. If these two are far higher, lower lr or the epochs. The *explained
 # variance* is 1 if the critic foresees its targets, 0 if a constant does as well, and negative if
 # the critic does worse.
@@ -2171,7 +2173,8 @@ class PopArt(nn.Linear):
 
 
 def ppo_loss(config: Config, output: PolicyOutput, batch: Rollout, spread: float = 1) -> tuple:
-    """The loss, and the numbers that are worth a curve. `spread` is PopArt's."""
+    """The loss, and the numbers that are worth a curve. With PopArt's `spread`, the critic's share
+    of the loss stays the same as the returns grow."""
     ratio = (output.pi.log_prob(batch.actions) - batch.old_log_probs).exp()  # (batch,)
     clipped = ratio.clamp(1 - config.clip, 1 + config.clip)
     policy_loss = -torch.min(ratio * batch.advantages, clipped * batch.advantages).mean()
@@ -2197,6 +2200,8 @@ def ppo(config: Config, state: State, make_envs: Callable) -> Reports:
             rollout = rollout._replace(advantages=normalised(rollout.advantages))
             spread = 1.0
             if isinstance(critic := state.network.critic, PopArt):
+                # The critic's output is multiplied by value_scale afterwards, so its own targets
+                # are that much smaller.
                 critic.adapt(rollout.returns / config.value_scale)
                 spread = critic.spread.item()
             columns = [column.flatten(0, 1) for column in rollout]  # (time·copies, ...)
@@ -2343,7 +2348,9 @@ def burnt_in(network: Network, replay: BehaviourReplay, starts: Array) -> Tensor
     path = walk(starts, replay.previous, network.config.burn_in)[::-1]  # oldest first
     earlier = path[:-1]  # (time, sequences)
     refreshed = network(tensor(replay.stacks(earlier)), tensor(replay.hidden[earlier[0]])).hidden
-    has_past = (replay.next[earlier] == path[1:]).all(axis=0)  # False near an episode's start
+    # A walk back stays at an episode's first row. If it had to, the past is too short to use. We
+    # see that by a row that does not link forwards to the one after it.
+    has_past = (replay.next[earlier] == path[1:]).all(axis=0)
     return torch.where(tensor(has_past[:, None]), refreshed, stored)
 
 
@@ -2356,7 +2363,7 @@ def unroll(network: Network, replay: BehaviourReplay, starts: Array) -> tuple:
     # A walk stays at an episode's last row, but the LSTM's output would keep changing there. So we
     # reuse the output from the walk's first visit to that row. If that was at time 2, a sequence of
     # four is read at the times 0, 1, 2, 2.
-    last_time = replay.has_action(path).sum(axis=0)  # (sequences,)
+    last_time = replay.has_action(path).sum(axis=0)  # the steps that each walk really took
     times = np.arange(config.sequence)[:, None]
     now = outputs_at(output, np.minimum(times, last_time))
     later = outputs_at(output, np.minimum(times + config.n_step, last_time))
@@ -2453,8 +2460,8 @@ def rbi_actor(
 def rbi(config: Config, state: BehaviourState, make_envs: Callable) -> Reports:
     """The learner: store what an actor has played, learn from the replay, publish, repeat.
 
-    An actor waits until its rollouts are taken, and each rollout earns a fixed number of updates.
-    So no queue grows, and neither side runs ahead, whichever is the slower.
+    An actor waits while the learner's queue is full, and each rollout earns a fixed number of
+    updates. So neither side runs ahead, whichever is the slower.
     """
     replay = state.replay
     published = copy.deepcopy(state.network).cpu().eval().share_memory()  # which the actors read
@@ -2509,7 +2516,7 @@ def blind_cartpole() -> gym.Env:
 # An outlier, such as 9999 for "nothing in sight", must not set that scale. And good play sees what
 # random play never did, such as a counter that leaps to 5,000. So beyond ±4, an input grows only as
 # a logarithm does: a *soft clip*. The pixels of a channel share one scale, a sixth of their range.
-# Their mean is the game's backdrop, and with that taken away, what changes stands out.
+# Each pixel's own mean is the game's backdrop, and with that taken away, what changes stands out.
 #
 # Fading. Pong's ball is one pale pixel, and the digits of its score are forty bright ones, in each
 # frame of the stack. A network learns first from what is loud. So we may take most of the stack's
@@ -2796,7 +2803,9 @@ def workers(count: int, job: Callable, copied: list, shared: list) -> Generator:
         arguments = os.getpid(), fresh_seed(), queue, get_job, shared
         team = torch.multiprocessing.spawn(run_worker, arguments, count, join=False)
     try:
-        while not team.join(timeout=0):  # which raises a worker's error
+        # `join` raises a worker's crash. When all have ended, their last words may still be in the
+        # queue.
+        while not (team.join(timeout=0) and queue.empty()):
             with suppress(Empty):
                 result = queue.get(timeout=1)
                 if isinstance(result, BaseException):
@@ -2810,7 +2819,8 @@ def workers(count: int, job: Callable, copied: list, shared: list) -> Generator:
 
 
 def worker_envs(config: Config, make_envs: Callable) -> Envs:
-    """A worker has a core already. Its copies need processes only if they cannot take turns."""
+    """A worker is a process already. Its copies get their own only if the game runs in real
+    time."""
     return make_envs(config.copies, processes=config.real_time)
 
 
@@ -2988,7 +2998,7 @@ class ValueSettings(Group):
 class GradientSettings(Group):
     """policy gradients"""
 
-    batch_episodes: Count = option(16, "whole episodes in one update")
+    batch_episodes: Count = option(16, "whole episodes in one update, at least")
     normalise: bool = option(True, "give a batch's returns a mean of 0 and a spread of 1")
     entropy: Amount = option(0.0, "the bonus for the policy's entropy, which pays it to explore")
     gae_lambda: Share = option(1.0, "how far GAE trusts real rewards over the critic")
@@ -3150,7 +3160,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "a3c": dict(eval_pace=15_000, copies=16, actors=2, entropy=0.01, max_grad_norm=1),
     "ppo": dict(eval_pace=8192, gamma=0.995, lr_decay=50_000, copies=16, rollout=64,
         batch_size=256, gae_lambda=0.98, value_weight=0.005, max_grad_norm=0.5, separate=True),
-    # RBI's relative priorities dwell on the steps before a failure, so beta undoes their bias.
+    # RBI's priorities favour the steps before a failure, so --beta 1 corrects their bias in full.
     "rbi": dict(steps=400_000, eval_pace=4000, lr=3e-3, lr_decay=10_000, actors=2, update_every=16,
         tau=0.15, prioritized=True, beta=1),
 
@@ -3186,8 +3196,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         prioritized=True, alpha=0.5, beta=0.5, tau=0.05),
     "rbi atari": dict(encoder="fine", shift=1, weight_decay=0.1, clip_rewards=False),
 
-    # Mario's step lasts twice as long, and is paid at once, so the horizon is shorter still. It
-    # takes far longer to play, so each is replayed more often. 100 pixels pay 1.
+    # A step of Mario has 8 frames and is rewarded at once, so the horizon is shorter still. The
+    # emulator is slow, so we replay each step more often.
     "mario": dict(steps=150_000, eval_pace=5000, crop=(32, 8, 0, 0), skip=8, show_action=True,
         noops=30, shaping="score", reward_scale=0.1, episode_cap=27_000, gamma=0.93, copies=4,
         batch_episodes=4, update_every=2, details=["completed", "game_score"], slow=True,
@@ -3293,7 +3303,8 @@ Game = str | Callable | EnvSpec  # a name, a function that makes it, or Gymnasiu
 
 
 def prepare(game: Game, config: Config, training: bool = False, draws: bool = False) -> gym.Env:
-    """One copy of the game. With `training` it is for Envs, and with `draws` it can be filmed."""
+    """One copy of the game. With `training` it also shapes the rewards, and reports to Envs. With
+    `draws` it can be filmed."""
     env = bare_env(game, config, draws)  # the game; Atari's has its no-ops, frame skip and FIRE
     env = CheckSteps(env)  # a faulty game gets a clear message, and not a crash far away
     env = CloseAlone(env)  # a copy that closes must not take pygame from the others
@@ -3502,21 +3513,21 @@ def is_grid(space: gym.Space) -> bool:
 def sort_spaces(whole: gym.Space, config: Config) -> tuple[list, list]:
     """The (path, space) of each part that is handled as a picture, and of each of the others."""
 
-    def counts_as_picture(space: gym.Space) -> bool:
+    def counts_as_picture(space: gym.Space) -> bool:  # see the chapter Older runs
         return (
             is_picture(space)
             if config.first_format > 2
             else was_picture(space, config.first_format)
         )
 
-    # A small grid goes the same way, to keep its shape.
+    # A small grid, such as a board, is treated as a picture too, so that it keeps its shape.
     if counts_as_picture(whole) or is_grid(whole):
         return [((), whole)], []
     pictures = []
     numbers = []
     for path, space in spaces_in(whole):
         has_fixed_size = space.shape is not None  # unlike text, or a graph
-        if not config.split:  # a user's own network gets all in one vector, and text too
+        if not config.split:  # as with network=, which gets one vector with everything in it
             if has_fixed_size or isinstance(space, spaces.Text):
                 numbers.append((path, space))
         elif counts_as_picture(space):
@@ -3536,7 +3547,7 @@ def checked_box(part: object, space: Box) -> Array:
     as_bytes = array.astype(np.uint8)
     errors = np.abs(array - as_bytes)
     is_out_of_range = errors.max() > 1
-    turns_black = errors.max() > array.max() / 2  # as values between 0 and 1 would
+    turns_black = errors.max() > array.max() / 2  # values of 0 to 0.9 would all be cut to 0
     if is_out_of_range or turns_black:
         raise ValueError(f"bytes cannot hold {array.flat[errors.argmax()]:g}")
     return as_bytes
@@ -3568,7 +3579,8 @@ def joined_pictures(config: Config, pictures: list[Array]) -> Array:
     import cv2
 
     if config.faint or any(picture.dtype != np.uint8 for picture in pictures):
-        # The result is of floats, so bytes become shares of 255.
+        # We need floats: some picture has them, or its bytes are too faint to shrink. So bytes
+        # become shares of 255.
         pictures = [p / 255 if p.dtype == np.uint8 else p for p in pictures]
         pictures = [picture.astype(config.dtype) for picture in pictures]
     pictures = [channels_last(picture) for picture in pictures]
@@ -3633,7 +3645,9 @@ class ShowAction(gym.Wrapper):
     def __init__(self, env: gym.Env, config: Config) -> None:
         super().__init__(env)
         _, space = find_layers(env, SortParts)[0].pictures[0]
-        self.white = 1 if config.faint else np.nan_to_num(space.high.max(), posinf=1)
+        self.white = space.high.max()  # the brightest value
+        if config.faint or np.isinf(self.white):  # the picture is of floats, which may be small
+            self.white = 1
 
     def step(self, action: object) -> tuple:
         parts, *rest = self.env.step(action)
@@ -3645,7 +3659,10 @@ class ShowAction(gym.Wrapper):
 
 
 class AddMask(gym.Wrapper):
-    """Looks for an action mask in the three places where games put one."""
+    """Looks for an action mask in the three places where games put one.
+
+    A MultiDiscrete action has several parts, such as a direction and a button. Each has a mask.
+    """
 
     def __init__(self, env: gym.Env, config: Config) -> None:
         super().__init__(env)
@@ -3769,7 +3786,7 @@ def centre_and_radius(config: Config) -> tuple[Array, Array]:
     """They scale a continuous action of ±1 to its bounds. A part that lacks a bound is not scaled,
     and its centre is the allowed value that is nearest to 0."""
     low, high = np.array([config.low, config.high], float)
-    bounded = high - low < 1e18  # float32's largest number only says that there is no bound
+    bounded = high - low < 1e18  # games write "no bound" as infinity, or as a huge number
     radius = np.where(bounded, (high - low) / 2, 1)
     nearest_to_zero = np.clip(0, low, high)
     return np.where(bounded, low + radius, nearest_to_zero), radius
@@ -4155,7 +4172,7 @@ def seeded(*numbers: int) -> Iterator[None]:
     """Seed the generators that an agent or a game may use, and afterwards put them back."""
     seed = hash(numbers) % 2**32  # any few numbers make one seed
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(gpus), ExitStack() as stack:  # the first puts torch's back
+    with torch.random.fork_rng(gpus), ExitStack() as stack:  # fork_rng restores torch's generators
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         random.seed(seed)
@@ -4237,7 +4254,8 @@ def cannot_make(error: Exception, config: Config) -> UserError:
 
 def without_normalisers(env: gym.Env) -> gym.Env:
     """Take Gymnasium's normalising wrappers out. Their running means differ in each copy and are
-    never saved, and we scale by ourselves. The clip that usually lies around one goes with it."""
+    never saved, and we scale by ourselves. A Transform wrapper just outside a normaliser is
+    usually its clip, so that is taken out too."""
     if not isinstance(env, gym.Wrapper):
         return env
     inner = without_normalisers(env.env)
@@ -4309,13 +4327,15 @@ KINDS = {
     "ale": Kind(lambda env: hasattr(env.unwrapped, "ale")),  # also if it shows its memory
     "atari": Kind(shows_atari, "noops fire", wrap=atari),
     "mario": Kind(lambda env: isinstance(env, Mario), "noops actions shaping stuck"),
-    # Part V: a program on the desktop, whose view may follow the player, perhaps in the one window
+    # The rest are for Part V. A program on the desktop...
     "desktop": Kind(
         lambda env: isinstance(env.unwrapped, DesktopGame),
         wrap=lambda env, config: checked_for_desktop(env, config),
         amend=lambda episode, info: as_on_screen(episode, info),
     ),
+    # ...whose picture follows the player...
     "following": Kind(lambda env: isinstance(env, DesktopGame) and env.profile.player),
+    # ...or which is the one window that the user has opened
     "window": Kind(lambda env: isinstance(env, DesktopGame) and env.one_instance),
 }
 
@@ -4327,9 +4347,9 @@ KINDS = {
 # long are its episodes, and do its copies leave each other alone?
 #
 # It gives the *unit* of the rewards too. The learner's `reward_scale` becomes 1/unit, so it is all
-# the same whether a game pays in cents or in millions. It is the lower quartile of the sizes of the
-# rewards that are not 0. Their mean would be set by one large penalty, and the small rewards would
-# vanish.
+# the same whether a game pays in cents or in millions. The unit is the lower quartile of the sizes
+# of the rewards that are not 0. Their mean would be set by one large penalty, and the small rewards
+# would vanish.
 
 
 def random_steps(env: gym.Env, seed: int, moves_seed: int) -> Iterator[tuple]:
@@ -4388,15 +4408,19 @@ def allows_copies(env: gym.Env, make_copy: Callable) -> bool:
 
 
 def repeats(env: gym.Env) -> bool:
-    """Whether the seed decides an episode. Not so in a game that goes through levels in turn."""
+    """Whether the seed decides an episode. Not so in a game that goes through levels in turn.
+
+    We play the same seed three times, and compare.
+    """
     began = time.time()
     first = trace(env, 20)
-    count = 200 if time.time() < began + 0.1 else 20  # a costly game gets the shorter trial
-    # Levels may differ only at their ends, so play an episode out. But no more than that, since a
-    # physics engine may keep a little of one episode for the next.
+    is_costly = time.time() > began + 0.1
+    # Levels may differ only at their ends, so the next two trials play a whole episode.
+    count = 20 if is_costly else 200
     second = trace(env, count, enough=20)
     env.reset()  # skip a level, in case the first two trials met the same one by chance
-    return second[:20] == first and trace(env, count, enough=20) == second
+    third = trace(env, count, enough=20)
+    return second[:20] == first and third == second
 
 
 def actions_have_effect(env: gym.Env) -> bool:
@@ -4443,7 +4467,8 @@ def random_play(env: gym.Env, config: Config) -> RandomPlay:
         steps = len(rewards)
         if (steps >= least_steps and len(episodes) >= 3) or steps >= MOST_RANDOM_STEPS:
             break
-        # A count ends it alike on any computer. The clock is a last resort, for a very slow game.
+        # To stop after a count of steps gives the same result on any computer. So the clock is only
+        # a last resort, for a very slow game.
         if time.time() - began > min(patience + COSTLY_STEP * steps, most_seconds):
             break
     return RandomPlay(np.array(seen), rewards, episodes, has_masks, time.time() - began)
@@ -4473,12 +4498,13 @@ def facts_from(config: Config, played: RandomPlay) -> dict:
         facts["eval_pace"] = max(config.eval_pace, 15 * (longest or config.default_cap))
 
     earns_rewards = any(episode.peak > 0 for episode in episodes)
-    if earns_rewards:  # they are easy to find, so PPO's lasting noise is turned off
+    if earns_rewards:  # then PPO needs no extra exploration to find them
         facts["lasting_noise"] = 0
     scores = [episode.score for episode in episodes]
     if scores and config.goal is not None and np.mean(scores) >= config.goal:
         facts["goal"] = None  # a goal that random play reaches says nothing of this game
-    if len(scores) >= 10 and not any(episode.cut for episode in episodes):  # or it may be far off
+    # A few episodes, or cut ones, would give a misleading mean.
+    if len(scores) >= 10 and not any(episode.cut for episode in episodes):
         facts["random_score"] = np.mean(scores)
     return facts
 
@@ -4589,7 +4615,7 @@ def train_run(run: Run, show_progress: Callable[[float], None], folder_to_resume
         stack.enter_context(on_signals(raise_exit))
         stack.enter_context(torch_threads(thread_count(config)))
         run.metrics.open_logs(stack)
-        run.judge.begin(stack, run.state.steps)
+        run.judge.begin(stack, run.metrics.last_look())
         finished = False
         try:
             if run.state.steps == 0:  # so that the folder is a run from the start
@@ -4614,7 +4640,7 @@ def finish(run: Run) -> str:
     config = run.config
     judge = run.judge
     policy = judge.best.policy if judge.best else run.policy()
-    episodes = judge.closing_episodes(policy, run.clock.share_of_time_left(0.7))
+    episodes = judge.closing_episodes(policy, run.clock.share_of_time_left(SHARE_OF_SCORE))
     top = max(episodes, key=lambda episode: rank([episode]), default=Episode(0))
     filmed = WithBars(run.game, config, policy)
     keep_episode(run.folder, filmed, top, run.clock.share_of_time_left(1))
@@ -4632,12 +4658,13 @@ def finish(run: Run) -> str:
 
 
 # The learner's rewards are divided by a *unit*, which random play has measured. But that may have
-# missed the game's real prize. If a reward still exceeds 1,000, we raise the unit until that reward
-# is 10.
+# missed the game's real prize. If a reward exceeds 1,000 even after the division, we raise the
+# unit, so that it comes out as 10.
 HUGE_PRIZE = 1000
 PRIZE_IN_NEW_UNITS = 10
 
-FOR_EVALUATION = 0  # one more number for `seeded`, which then gives other draws than for training
+# `seeded` hashes its arguments, so this extra one gives evaluation its own random numbers.
+FOR_EVALUATION = 0
 
 
 class Run:
@@ -4729,7 +4756,7 @@ class Run:
         if self.judge.best is challenger:
             with unless_in_use():
                 self.save_best()
-        # Without --eval-episodes, the row counts the episodes of the test and the match too.
+        # Without --eval-episodes, the row averages every episode that the judge had it play.
         count = self.config.eval_episodes or len(challenger.episodes)
         return evaluation_columns(challenger.episodes[:count])
 
@@ -4768,7 +4795,8 @@ class Run:
 
 
 SAVE_EVERY = 20  # seconds
-SHARE_OF_LOOK = 0.4  # of the time that is left after learning, the last look may take this
+SHARE_OF_LOOK = 0.4  # of the time that is left after learning, the last look may take this...
+SHARE_OF_SCORE = 0.7  # ...and the closing score this much of the rest
 
 
 class Clock:
@@ -4785,7 +4813,8 @@ class Clock:
         allowed = max(10, 60 * (minutes or 0) / 10)  # seconds
         overtime = allowed - 5  # since to start Python and to save take a few
         self.end = self.deadline + overtime
-        # A look that is under way at the deadline turns out to be the last, so it gets that time.
+        # A look that is under way at the deadline turns out to be the last, so it may run on for
+        # the last look's share of the overtime.
         self.deadline_of_looks = self.deadline + SHARE_OF_LOOK * overtime
         self.next_save = time.time() + SAVE_EVERY
 
@@ -4797,7 +4826,7 @@ class Clock:
 
     @contextmanager
     def saving(self) -> Iterator[None]:
-        """A large replay takes long to save, and that must stay a small share of the time."""
+        """A large replay is slow to save. Saving may take at most a thirtieth of the time."""
         start = time.time()
         self.next_save = start + SAVE_EVERY
         yield
@@ -4849,7 +4878,8 @@ def on_signals(handler: Callable | signal.Handlers, spare_default: bool = False)
 #
 # - A look that reaches the goal only earns a long *test*. To solve the game, that test must clear
 #   the goal by three standard errors.
-# - The best policy so far, best.pt, is replaced only by a *challenger* that beats it in a *match*.
+# - The first policy that is judged becomes the best, best.pt. From then on, the best is replaced
+# only by a *challenger* that beats it in a *match*.
 #   If chance could explain the challenger's lead, both play more episodes.
 
 SURE = 3  # standard errors: chance seldom gives a lead so large
@@ -4863,7 +4893,7 @@ class Player:
     episodes: list[Episode]
 
     @property
-    def steps(self) -> int:
+    def steps_played(self) -> int:
         return sum(episode.length for episode in self.episodes)
 
 
@@ -4878,11 +4908,13 @@ class Judge:
         self.best: Player | None = None  # once a policy has been judged
         self.solved = False
         self.last_look = 0  # its step
-        self.wait = config.eval_pace  # in steps, so that a seed repeats on any computer
+        # Until the next look. It is in steps and not seconds, so that a seed repeats on any
+        # computer.
+        self.wait = config.eval_pace
 
-    def begin(self, stack: ExitStack, step: int) -> None:
+    def begin(self, stack: ExitStack, last_look: int) -> None:
         """Make its environments, which last until the stack closes."""
-        self.last_look = step
+        self.last_look = last_look
         self.evaluator = stack.enter_context(closing(Evaluator(self.game, self.config)))
 
     def restore_best(self, policy: Policy, record: dict) -> None:
@@ -4912,13 +4944,15 @@ class Judge:
         evaluator.add_episodes(challenger, self.config.eval_episodes or counts.look)
         reaches_goal = clears(challenger.episodes, goal, errors=0)
         solves = reaches_goal and passes_test(evaluator, challenger, goal)
-        self.plan_next_look(step, counts.wait_per_step * challenger.steps)
+        self.plan_next_look(step, least_wait=counts.wait_per_step * challenger.steps_played)
         if not challenger.episodes:  # there was no time
             return
         if self.best is None or beats(evaluator, challenger, self.best):
             self.best = challenger
             self.solved = solves
-        elif solves:  # but "Solved" is said of the best policy, so that must pass the test too
+        elif solves:
+            # It passed the test, but lost the match. Only the best policy can solve the game, so we
+            # test the best too.
             self.solved = passes_test(evaluator, self.best, goal)
 
     def closing_episodes(self, policy: Policy, deadline: float) -> list[Episode]:
@@ -4965,13 +4999,15 @@ def passes_test(evaluator: Evaluator, player: Player, goal: float | None) -> boo
 
 def is_close(one: Player, other: Player) -> bool:
     """Whether chance may explain the difference between their ranks."""
-    ones = np.array([rank([episode]) for episode in one.episodes])  # rows of (completed, score)
-    others = np.array([rank([episode]) for episode in other.episodes])
-    spreads = np.maximum(ones.std(axis=0), others.std(axis=0))  # a few may be equal by chance
-    errors = spreads * math.sqrt(1 / len(ones) + 1 / len(others))  # of the differences
-    differences = np.abs(ones.mean(axis=0) - others.mean(axis=0))
-    deciding = 0 if differences[0] else 1  # as in `rank`, the score counts only in a tie
-    return differences[deciding] <= SURE * errors[deciding]
+    ones = [episode.details.get("completed", 0) for episode in one.episodes]
+    others = [episode.details.get("completed", 0) for episode in other.episodes]
+    if np.mean(ones) == np.mean(others):  # as in any game but Mario; then the scores decide
+        ones = [episode.score for episode in one.episodes]
+        others = [episode.score for episode in other.episodes]
+    # A few episodes may all score the same by chance, so we take the larger spread for both.
+    spread = max(np.std(ones), np.std(others))
+    error = spread * math.sqrt(1 / len(ones) + 1 / len(others))  # of the difference
+    return abs(np.mean(ones) - np.mean(others)) <= SURE * error
 
 
 def beats(evaluator: Evaluator, challenger: Player, best: Player) -> bool:
@@ -4988,7 +5024,7 @@ def beats(evaluator: Evaluator, challenger: Player, best: Player) -> bool:
 
     def has_played_enough(player: Player) -> bool:
         count = len(player.episodes)
-        has_both = count >= counts.match and player.steps >= counts.match_steps
+        has_both = count >= counts.match and player.steps_played >= counts.match_steps
         return has_both or count >= counts.most
 
     if len(challenger.episodes) < counts.look and leads():  # too few to show their spread
@@ -5038,7 +5074,7 @@ def in_words(episodes: list[Episode], source: str = "fresh") -> str:
 
 
 class Counts(NamedTuple):
-    """How many episodes evaluation plays."""
+    """How many episodes evaluation plays, and how often."""
 
     copies: int  # side by side
     look: int
@@ -5049,7 +5085,8 @@ class Counts(NamedTuple):
     most: int  # of a test or a match
     closing: int  # for a run's closing score, and for the best policy's after a resume
     command: int  # for `eval`
-    wait_per_step: float  # each step of a look earns this many steps of training before the next
+    # At least this many training steps follow each step that a look has played.
+    wait_per_step: float
 
 
 USUAL_COUNTS = Counts(copies=20, look=5, first_test=20, least_test=40, match=10, match_steps=3000,
@@ -5067,8 +5104,9 @@ def counts_for(make_copy: Callable, config: Config) -> Counts:
     with seeded(), make_copy() as env:
         if repeats(env):
             return counts
-    # Each new copy might begin at the first level. So a single copy moves on through the levels,
-    # and a look has more episodes, to see more of them.
+    # The seed does not decide this game's episodes, as when it goes through levels in turn. Each
+    # new copy would begin at the first level. So a single copy moves on through the levels, and a
+    # look has more episodes, to see more of them.
     return counts._replace(copies=1, look=counts.closing, match=counts.closing)
 
 
@@ -5198,6 +5236,10 @@ class Metrics:
         for log in self.logs:
             log(self.rows[-1])
 
+    def last_look(self) -> int:
+        """Its step. It is 0 in a new run."""
+        return max([row["step"] for row in self.rows if "eval_score" in row], default=0)
+
     def progress(self) -> dict:
         """What last.pt keeps of it."""
         window = [(e.score, e.length, e.cut, e.details) for e in self.latest]
@@ -5309,7 +5351,8 @@ class EpisodeFile:
 class Policy:
     """Call it with an observation of the prepared game, and it gives the game's own action.
 
-    From Q-values it takes the highest, from a softmax it draws, and from a Gaussian the mean.
+    With Q-values, it takes the highest. With a Gaussian, it takes the mean. With a softmax, it
+    draws an action, since the likeliest one alone may walk into a wall for ever.
     """
 
     def __init__(self, network: Network, reward_unit: float) -> None:
@@ -5472,8 +5515,8 @@ def make_env(env: Game | None = None, *, run: str | Path, env_args: dict | None 
 #
 # A crash in the middle of a save would leave half a file, and the good one would be gone. So each
 # file is written beside its place and then renamed, which happens in one instant. A run's folder
-# may also have come from a stranger. So it is read as data and never as code, and none of its links
-# is written through.
+# may also have come from a stranger. So it is read as data and never as code, and we never write to
+# a file that a symbolic link in it points to.
 
 
 def warn(text: str) -> None:
@@ -5649,6 +5692,7 @@ def config_from_format_1(old: dict) -> dict:
     if old["kind"] in ("atari", "mario", "desktop"):
         kinds.insert(0, "pixels")
     defaults = preset(old["algo"], kinds, {"shaping": old["shaping"]})
+    # A flag that did not exist yet gets no preset, which would change how the run learns.
     config = {name: value for name, value in defaults.items() if name in old or name not in FLAGS}
     config |= dict(masks=False, split=False, soft_clip=False)  # unless it stored them below
     for name, value in old.items():
@@ -6064,7 +6108,9 @@ def resumed_config(folder: Path, env: Game | None, given: dict) -> tuple[Game, C
         if not may_change and getattr(config, name) != getattr(stored, name):
             raise UserError(f"a resumed run keeps its {flag(name)}. Leave it out, or start anew.")
     game, config = game_of(config, env)
-    has_more_to_do = "steps" in given or "stop_at" in given  # then a finished seed goes on too
+    # A finished seed goes on only with a new budget (--minutes has set "steps" above) or a new
+    # goal.
+    has_more_to_do = "steps" in given or "stop_at" in given
     finished = config.finished and not has_more_to_do
     return game, config.changed(finished=finished, device_used=pick_device(config))
 
@@ -6376,7 +6422,7 @@ MOST_KEPT_BYTES = 400e6  # of observations and outputs; beyond that, only action
 def keep_episode(folder: Path, filmed: WithBars, episode: Episode, deadline: float) -> None:
     """Play an episode again from its seed, into best.gif and best_episode.npz."""
     is_quick = is_small(filmed.config) and not filmed.config.slow
-    frames = 64 if is_quick else 800  # a film must not take longer than the training did
+    frames = 64 if is_quick else 800  # where training takes seconds, drawing must be quick too
     film = Film(filmed, frames, episode.length) if filmed.render_mode else None
     columns: dict = {}
     size = 0
@@ -6466,6 +6512,9 @@ def record(
 # and where two have the same name, their labels say how they differ.
 
 
+Names = str | Path | Sequence[str | Path]  # of runs, of folders of runs, or patterns
+
+
 class Experiment(NamedTuple):
     label: str
     env: str
@@ -6492,9 +6541,6 @@ def find_runs(names: Names) -> list[Path]:
     return found
 
 
-Names = str | Path | Sequence[str | Path]  # of runs, of folders of runs, or patterns
-
-
 def traits_of(run: Path) -> dict:
     """The seed, and all that sets an experiment apart."""
     if not (run / "metrics.csv").exists():  # a snapshot, or somebody's best.pt
@@ -6516,7 +6562,7 @@ def label_of(traits: dict, everyones: list[dict]) -> str:
     rivals = [other for other in everyones if other["name"] == label]
     for key, value in traits.items():
         alike = [other for other in rivals if other.get(key) == value]
-        if len(alike) < len(rivals):
+        if len(alike) < len(rivals):  # a trait is named only if it rules out a rival that is left
             label += f" {key}={value}"
         rivals = alike
     return label
@@ -7610,8 +7656,8 @@ class TrainingJudge(Judge):
         super().__init__(game, config)
         self.latest: deque[Episode] = deque(maxlen=10 * config.copies * config.actors)
 
-    def begin(self, stack: ExitStack, step: int) -> None:
-        self.last_look = step
+    def begin(self, stack: ExitStack, last_look: int) -> None:
+        self.last_look = last_look
 
     def restore_best(self, policy: Policy, record: dict) -> None:
         """It cannot play again, so it keeps the score that it had."""

@@ -1049,6 +1049,19 @@ def test_a_workers_failure_arrives_with_its_cause_after_a_save(fault, cause):
 
 
 @slow
+def test_a_workers_last_words_arrive_even_if_it_has_ended_before_they_are_read():
+    def job(rank):
+        yield os.getpid()
+        raise rl.UserError("a slip")
+
+    team = rl.workers(1, job, copied=[], shared=[])
+    worker = psutil.Process(next(team))
+    wait_for(lambda: not worker.is_running() or worker.status() == "zombie")
+    with pytest.raises(rl.UserError, match="a slip"):
+        next(team)
+
+
+@slow
 def test_a_script_needs_no_guard_and_may_register_its_own_game():
     ending = "gym.register('Mine-v0', Doors); import rlgames; print('script')\n"
     Path("mine.py").write_text(
@@ -2203,6 +2216,13 @@ def test_the_training_score_goes_on_with_the_episodes_from_before_a_resume():
     run = train(env=one_room(lambda *_: 1), steps=104)
     rl.train(resume=run, env=one_room(lambda *_: 0), steps=112)  # eight more episodes
     assert metrics(run)[-1]["score"] == 12 / 20
+
+
+def test_a_run_that_was_stopped_in_its_last_look_judges_that_policy_when_it_resumes(monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(rl.Judge, "look", Mock(side_effect=KeyboardInterrupt))
+        train(steps=400, out="run")
+    assert metrics(rl.train(resume="run", env=Quiz))[-1].get("eval_score") == 1
 
 
 def test_a_resume_without_checkpoints_is_refused_and_keeps_the_metrics(run, command):
