@@ -1173,6 +1173,7 @@ def ppo_script() -> None:
 #             obs = envs.reset()
 #             while True:
 #                 step = envs.step(actions)        # which state.network chose for obs
+#                 obs = step.obs
 #                 state.steps += config.copies     # the budget is counted in these
 #                 state.optimiser.descend(loss, state.steps)    # one gradient step
 #                 yield step.episodes, {"loss": loss.item()}    # each number becomes a curve
@@ -1281,8 +1282,8 @@ class Envs:
     def reset(self, count: float = math.inf) -> Array:
         """Start an episode in every copy.
 
-        Evaluation may want only `count` episodes. With `one_episode`, a copy that gets no seed
-        stays idle, so we seed only that many.
+        Evaluation may want only `count` episodes. The wrapper OneEpisode (Part III) takes a seed of
+        None to mean "do not play", so we give seeds to only that many copies.
         """
         first_seed = fresh_seed()
         self.seeds = range(first_seed, first_seed + self.vector.num_envs)
@@ -1502,7 +1503,7 @@ class Replay:
         self.priorities.set(rows, self.priorities.highest)  # no TD error is known, so draw it soon
         for i, episode in zip(step.done.nonzero()[0], step.episodes):
             next_rows[i] = self.begin(step.obs[i : i + 1])[0]  # a new episode, with no links yet
-            if episode.false_steps:  # forget the steps during which the game was frozen
+            if episode.false_steps:  # the game was frozen for this step and some before it
                 self.clear(walk(rows[i], self.previous, episode.false_steps - 1))
         return next_rows
 
@@ -1741,7 +1742,7 @@ def dqn(config: Config, state: ReplayState, make_envs: Callable) -> Reports:
 
 
 # Try: python rlgames.py train --algo dqn --env Casino-v0 --steps 30000 \
-#        --preset classic --double --target-every 500
+#        --preset classic --reward-scale 1 --double --target-every 500
 # learns to walk past slot machines. Now take one aid away. Without --double it overestimates them,
 # and mostly gambles. With --target-every 1, which is no target network, its values shoot up far
 # beyond what is possible. With --replay-size 64, which is no replay, it never learns the way.
@@ -1768,7 +1769,7 @@ BRANCHES = 32
 class Priorities:
     """The sum tree. Each level is (groups, 32), and the bottom one holds the rows' priorities.
 
-    Any other level, read as one long list, holds the sum of each group of the level below it.
+    In any other level, entry i (counted flat) is the sum of group i in the level below.
     """
 
     def __init__(self, config: Config) -> None:
@@ -1848,7 +1849,8 @@ def smeared(values: Tensor, centres: Tensor) -> Tensor:
     widths = torch.full_like(centres, 0.75)  # of each bell, in bins
     widths[[0, -1]] = 0.01  # the two end bins have no room to spread
     distances = (bins - bins[:, None]) / widths[:, None]
-    bells = (-distances.square() / 2).softmax(dim=1)  # (bins, bins): a Gaussian on each bin
+    # Each row is one bell: exp(−d²/2), scaled to a sum of 1, which is just what a softmax does.
+    bells = (-distances.square() / 2).softmax(dim=1)
     means = bells @ centres  # each is a little off its bin's centre
     # A real value lies between two bells' means. Mix those two, to get just the right mean.
     upper = torch.searchsorted(means, values).clamp(1, len(bins) - 1)
@@ -2031,15 +2033,15 @@ class Rollout(NamedTuple):
     returns: Tensor  # what the critic should have said
 
 
-def lasting_noises(config: Config, tensor: Callable) -> Iterator[Tensor]:
+def exploration_noises(config: Config, tensor: Callable) -> Iterator[Tensor]:
     """For each step, standard Gaussian noise for each copy and each part of an action.
 
     Independent draws cancel out, so a car that they drive only trembles. To search further, a copy
-    keeps a share of its previous noise. The shares rise from 0, for copy 0, to `lasting_noise`.
-    That biases the gradient a little.
+    keeps a share of its previous noise. Copy 0 keeps none, each further copy keeps more, and the
+    final one keeps `config.lasting_noise`. That biases the gradient a little.
     """
     kept = tensor(torch.linspace(0, config.lasting_noise, config.copies)[:, None])
-    fresh = (1 - kept**2).sqrt()  # so that the variance stays 1
+    fresh = (1 - kept**2).sqrt()  # so that the variance settles at 1
     noise = tensor(torch.zeros(config.copies, len(config.choices)))
     while True:
         noise = kept * noise + fresh * torch.randn_like(noise)
@@ -2052,7 +2054,7 @@ def rollouts(config: Config, network: Network, envs: Envs) -> Iterator[tuple]:
     tensor = network.tensor
     obs = tensor(envs.reset())
     hidden = tensor(torch.zeros(config.copies, network.hidden_size))
-    noises = lasting_noises(config, tensor)
+    noises = exploration_noises(config, tensor)
     while True:
         first_hidden = hidden
         transitions = []
@@ -2064,11 +2066,10 @@ def rollouts(config: Config, network: Network, envs: Envs) -> Iterator[tuple]:
             else:
                 action = output.pi.sample()
             step = envs.step(action)
-            # Below, V(s') is read from the next row of the rollout. After a time-out, that row is
-            # of a new episode, so its discount must be 0. But the game would have gone on, so here
-            # we add γ·V(s') of the true last observation to the reward.
+            # No later row of the rollout counts once the episode is over, or a life is lost.
             discount = config.gamma * tensor(~(step.done | step.terminated))
             reward = tensor(step.reward)
+            # But after a time-out the game would have gone on, so we add γ·V(s') to the reward.
             timed_out = step.done & ~step.terminated
             if timed_out.any():
                 next_value = network(tensor(step.next_obs), output.hidden).value
@@ -2173,8 +2174,8 @@ class PopArt(nn.Linear):
 
 
 def ppo_loss(config: Config, output: PolicyOutput, batch: Rollout, spread: float = 1) -> tuple:
-    """The loss, and the numbers that are worth a curve. With PopArt's `spread`, the critic's share
-    of the loss stays the same as the returns grow."""
+    """The loss, and the numbers that are worth a curve. Dividing by PopArt's `spread` keeps
+    the critic's loss from growing with the returns."""
     ratio = (output.pi.log_prob(batch.actions) - batch.old_log_probs).exp()  # (batch,)
     clipped = ratio.clamp(1 - config.clip, 1 + config.clip)
     policy_loss = -torch.min(ratio * batch.advantages, clipped * batch.advantages).mean()
@@ -2321,8 +2322,8 @@ def max_reroute(beta: Tensor, q: Tensor, c_min: float, c_max: float) -> Tensor:
 def smooth(policy: Tensor, epsilon: float | Tensor, legal: Tensor) -> Tensor:
     """Move a share ε of each action's chance to the other legal actions.
 
-    That is a mix with the uniform policy. With two actions, a mix of 2ε is needed, since half of it
-    goes back to the same action. With three it is 1.5ε, and so on.
+    We mix in the uniform policy. That picks the same action again 1/count of the time, so its share
+    must be a bit more than ε.
     """
     count = legal.float().sum(dim=-1, keepdim=True)
     uniform = legal / count
@@ -2348,8 +2349,8 @@ def burnt_in(network: Network, replay: BehaviourReplay, starts: Array) -> Tensor
     path = walk(starts, replay.previous, network.config.burn_in)[::-1]  # oldest first
     earlier = path[:-1]  # (time, sequences)
     refreshed = network(tensor(replay.stacks(earlier)), tensor(replay.hidden[earlier[0]])).hidden
-    # A walk back stays at an episode's first row. If it had to, the past is too short to use. We
-    # see that by a row that does not link forwards to the one after it.
+    # If the episode began less than burn_in steps ago, we keep the stored state. The walk has then
+    # repeated its first row, so the forward links do not match the path.
     has_past = (replay.next[earlier] == path[1:]).all(axis=0)
     return torch.where(tensor(has_past[:, None]), refreshed, stored)
 
@@ -2360,9 +2361,9 @@ def unroll(network: Network, replay: BehaviourReplay, starts: Array) -> tuple:
     hidden = burnt_in(network, replay, starts)
     path = walk(starts, replay.next, config.sequence + config.n_step - 1)  # (time, sequences)
     output = network(network.tensor(replay.stacks(path)), hidden)  # (time, sequences, actions)
-    # A walk stays at an episode's last row, but the LSTM's output would keep changing there. So we
-    # reuse the output from the walk's first visit to that row. If that was at time 2, a sequence of
-    # four is read at the times 0, 1, 2, 2.
+    # A target may bootstrap from an episode's last row, where the walk stays. But the LSTM's output
+    # keeps changing as it sees that row again. So we reuse the output from the walk's first visit
+    # to that row. If that was at time 2, a sequence of four is read at the times 0, 1, 2, 2.
     last_time = replay.has_action(path).sum(axis=0)  # the steps that each walk really took
     times = np.arange(config.sequence)[:, None]
     now = outputs_at(output, np.minimum(times, last_time))
@@ -2515,8 +2516,9 @@ def blind_cartpole() -> gym.Env:
 #
 # An outlier, such as 9999 for "nothing in sight", must not set that scale. And good play sees what
 # random play never did, such as a counter that leaps to 5,000. So beyond ±4, an input grows only as
-# a logarithm does: a *soft clip*. The pixels of a channel share one scale, a sixth of their range.
-# Each pixel's own mean is the game's backdrop, and with that taken away, what changes stands out.
+# a logarithm does: a *soft clip*. The pixels of a channel share one scale, a sixth of their range,
+# but each has its own mean. Those means are the game's backdrop, and with that taken away, what
+# changes stands out.
 #
 # Fading. Pong's ball is one pale pixel, and the digits of its score are forty bright ones, in each
 # frame of the stack. A network learns first from what is loud. So we may take most of the stack's
@@ -2549,7 +2551,7 @@ class Rescale(nn.Module):
 
     def __init__(self, seen: Tensor, soft_clip: bool, pixels: bool = False) -> None:
         super().__init__()
-        if soft_clip and not pixels:  # ignore outliers only if the soft clip will shrink them
+        if soft_clip and not pixels:  # outliers are left out of the scale, as the clip tames them
             seen = without_outliers(seen)
         span = seen.amax(dim=0) - seen.amin(dim=0)
         spread = torch.maximum(2 * seen.std(dim=0), span / 10)  # a rare event stays within ±10
@@ -2760,7 +2762,8 @@ def tie_to_parent(parent: int) -> None:
 
     if os.getpid() != parent:  # libraries also call us in the parent itself
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        # Under --seeds, undo joblib's way to start processes, which our child processes cannot use.
+        # Start any processes of our own in the standard way. (The library joblib, which trains
+        # several seeds at once in Part IV, would have set another.)
         multiprocessing.set_start_method("spawn", force=True)
         threading.Thread(target=end_with_parent, daemon=True).start()
 
@@ -2919,9 +2922,9 @@ class GameSettings(Group):
         "right", "Mario's moves: right (5), simple (7), complex (12) or full (14)"
     )
     stuck: Count = option(40, "end Mario's episode after N steps with no progress")
-    episode_cap: Count | None = option(None, "cut episodes at N steps, in place of its own limit")
+    episode_cap: Count | None = option(None, "end episodes at N steps, in place of its own limit")
     idle_cap: Natural = option(0, "if not 0, cut an episode after N steps with no reward")
-    score_cap: FiniteFloat | None = option(None, "cut an episode once it has this score")
+    score_cap: FiniteFloat | None = option(None, "end an episode once it has this score")
 
 
 class RewardSettings(Group):
@@ -3128,7 +3131,7 @@ class Agent(NamedTuple):
     loop: Callable
     network: type[Network]  # a QNetwork also gets a target network and a replay
     settings: str  # the names of its own flags, in one string; other agents refuse them
-    presets: str = ""  # its word in PRESETS; a variant that you add may borrow another's
+    presets: str = ""  # one more word for PRESETS: with "dqn", your own agent gets DQN's defaults
     shares_weights: bool = False  # among processes, which needs them in main memory
     players: Callable[[Config], int] = lambda config: 0  # processes that play while it learns
 
@@ -3174,8 +3177,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "dqn symbols": dict(epsilon="0:1,80000:0.1", n_step=1, gamma=0.97),
     "rbi symbols": dict(n_step=1, gamma=0.97, beta=0.4),
 
-    # With pictures, a short horizon (a low gamma) is learned sooner, and returns are near 1. Long
-    # targets carry a rare reward back quickly, but blur fine control, so DQN's n falls.
+    # With pictures, a short horizon (a low gamma) is learned sooner, and returns are near 1. A
+    # large n carries a rare reward back quickly, but blurs fine control, so DQN's n falls.
     "pixels": dict(encoder="light", hidden=256, lr=1e-3, resize=42, stack=2, soft_clip=False,
         copies=8, batch_episodes=8, gae_lambda=0.9, value_scale=1),
     "dqn pixels": dict(gamma=0.97, batch_size=64, tau=0.04, warmup=1000, epsilon="0:1,20000:0.01",
@@ -3261,7 +3264,7 @@ def preset(algo: str, kinds: list[str], given: dict) -> dict:
         defaults |= dict(n_step_decay=0, adapts_n=False)
     if "value_scale" in given:
         defaults["pop_art"] = False
-    if given.get("target_every"):  # after a hard update, the target network is no average
+    if given.get("target_every"):  # only soft updates make the target network steadier
         defaults["target_acts"] = False
     if given.get("clip_rewards") is False and defaults.get("clip_rewards"):
         defaults |= dict(bins=0, reward_scale=None)  # returns might pass the last bin
@@ -3357,9 +3360,9 @@ def prepare(game: Game, config: Config, training: bool = False, draws: bool = Fa
 def bare_env(game: Game, config: Config, draws: bool = False) -> gym.Env:
     """The game, with only the wrappers that are special to it; see the chapter Kinds of game."""
     env = raw_env(game, config, draws)
-    for layer in layers_of(env):
-        if config.lift_limit and isinstance(layer, wrappers.TimeLimit):
-            layer._max_episode_steps = sys.maxsize
+    if config.lift_limit:  # --episode-cap takes the place of the game's own time limit
+        for limit in find_layers(env, wrappers.TimeLimit):
+            limit._max_episode_steps = sys.maxsize
     for kind in config.kinds:
         env = KINDS[kind].wrap(env, config)
     return env
@@ -3481,10 +3484,11 @@ def channels_last(picture: Array) -> Array:
     first, middle, last = picture.shape
     if first == middle:  # as in 84×84×3
         return picture
-    ends_in_square = middle == last and last > 1  # as in 32×8×8
-    if ends_in_square or first < last:  # or as in 3×60×80; in both, the channels come first
+    if last == 1:  # as in 60×80×1
+        return picture
+    if middle == last or first < last:  # the channels come first, as in 32×8×8 or 3×60×80
         return picture.transpose(1, 2, 0)
-    return picture
+    return picture  # as in 60×80×3
 
 
 def has_small_bounds(space: Box) -> bool:
@@ -3527,7 +3531,7 @@ def sort_spaces(whole: gym.Space, config: Config) -> tuple[list, list]:
     numbers = []
     for path, space in spaces_in(whole):
         has_fixed_size = space.shape is not None  # unlike text, or a graph
-        if not config.split:  # as with network=, which gets one vector with everything in it
+        if not config.split:  # a user's own network gets all parts as one vector, even text
             if has_fixed_size or isinstance(space, spaces.Text):
                 numbers.append((path, space))
         elif counts_as_picture(space):
@@ -3547,7 +3551,7 @@ def checked_box(part: object, space: Box) -> Array:
     as_bytes = array.astype(np.uint8)
     errors = np.abs(array - as_bytes)
     is_out_of_range = errors.max() > 1
-    turns_black = errors.max() > array.max() / 2  # values of 0 to 0.9 would all be cut to 0
+    turns_black = errors.max() > array.max() / 2  # the cast loses most of the brightest value
     if is_out_of_range or turns_black:
         raise ValueError(f"bytes cannot hold {array.flat[errors.argmax()]:g}")
     return as_bytes
@@ -3579,8 +3583,8 @@ def joined_pictures(config: Config, pictures: list[Array]) -> Array:
     import cv2
 
     if config.faint or any(picture.dtype != np.uint8 for picture in pictures):
-        # We need floats: some picture has them, or its bytes are too faint to shrink. So bytes
-        # become shares of 255.
+        # We need floats: some picture has them, or its bytes are so small that shrinking would
+        # round them to 0. So bytes become shares of 255.
         pictures = [p / 255 if p.dtype == np.uint8 else p for p in pictures]
         pictures = [picture.astype(config.dtype) for picture in pictures]
     pictures = [channels_last(picture) for picture in pictures]
@@ -3618,6 +3622,8 @@ def shrunk(config: Config, picture: Array) -> Array:
         raise UserError(f"--crop leaves nothing of a picture {height} high and {width} wide.")
     picture = picture[top : height - bottom, left : width - right]
     if config.grey and channels == 3:
+        if picture.dtype == np.float64:  # which OpenCV refuses
+            picture = picture.astype(np.float32)
         picture = cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY)[..., None]
     height, width, _ = picture.shape
     if config.resize:
@@ -3716,7 +3722,8 @@ def observation_facts(space: gym.Space, config: Config) -> dict:
         return dict(frame_shape=frame.shape, dtype=frame.dtype.name, numbers=count)
     if not count:
         raise UserError(f"{config.env} has observations with no numbers in them. Add a Box.")
-    return dict(frame_shape=space.shape if isinstance(space, Box) and space.shape else [count])
+    keeps_shape = isinstance(space, Box) and len(space.shape) > 3  # a small one with many axes
+    return dict(frame_shape=space.shape if keeps_shape else [count])
 
 
 # == Packing ======================================================================================
@@ -3795,7 +3802,7 @@ def centre_and_radius(config: Config) -> tuple[Array, Array]:
 def game_actions(config: Config, chosen: Tensor) -> Array:
     """A batch of a network's actions, in the game's own numbers."""
     actions = chosen.cpu().numpy()
-    if actions.ndim == 1:  # a Q network numbers every combination of the parts' choices
+    if actions.ndim == 1:  # a Q network gives one index for the whole combination of choices
         actions = np.array(np.unravel_index(actions, config.choices)).T  # (batch, parts)
     low = np.asarray(config.low)
     actions = actions.reshape(-1, *low.shape)
@@ -3827,9 +3834,9 @@ class FitActions(gym.ActionWrapper):
 # An episode that never ends is never scored, so each must end somehow. A cap *truncates* it, as a
 # time-out does: the game could have gone on, so the agent still bootstraps from its last state.
 #
-# If the user has set the cap, it is a rule of the game. If it is only our precaution, we say that
-# it has *cut* the episode. The score of such an episode is not the whole truth, and Part IV takes
-# care with it.
+# --episode-cap and --score-cap are rules of the game. The caps of CutEpisodes are only precautions,
+# and we say that they have *cut* the episode. The score of such an episode is not the whole truth,
+# and Part IV takes care with it.
 
 
 class CapScore(gym.Wrapper):
@@ -3894,7 +3901,7 @@ class KeepScore(gym.Wrapper):
             length=self.cutter.steps,
             cut=self.cutter.has_cut,
             details={name: float(self.info[name]) for name in self.config.details},
-            gaining=self.score > 0 and not self.had_penalty,
+            gaining=self.score > 0 and not self.had_penalty,  # so to play on could only add to it
         )
         for kind in self.config.kinds:
             episode = KINDS[kind].amend(episode, self.info)
@@ -3970,8 +3977,8 @@ class ReportToEnvs(gym.Wrapper):
 class OneEpisode(gym.Wrapper):
     """Envs adds this for REINFORCE and for evaluation, which want one episode from each copy.
 
-    A vector environment resets a copy by itself, with no seed. After such a reset, this copy only
-    waits, and shows zeros. `Envs.reset` gives it a seed, and then it plays again.
+    When a copy's episode ends, a vector environment resets it with no seed. From then on, this copy
+    only waits, and shows zeros. `Envs.reset` gives it a seed, and then it plays again.
     """
 
     def __init__(self, env: gym.Env) -> None:
@@ -4058,8 +4065,8 @@ def ale_arguments(game: EnvSpec, config: Config) -> dict:
 # In Super Mario Bros the aim is the flag at the level's right end. It is a thousand frames away,
 # and random play never sees it, so a reward at the flag alone would teach nothing. We pay for each
 # pixel of the way instead. An episode is one life on one level, and to be stuck counts as dying.
-# Its score is the distance from the level's left edge, where he starts at about 40. To warp through
-# a pipe adds no distance, while to walk the loop of a castle's maze again does.
+# Its score is the distance from the level's left edge, where he starts at about 40. A warp through
+# a pipe adds no distance. A repeated loop in a castle's maze does.
 
 BUTTONS = "A B select start up down left right".split()  # from the lowest bit; A jumps, and B runs
 MOVES = {
@@ -4233,14 +4240,15 @@ def factory_of(game: Game, config: Config) -> Callable:
 def make_game(factory: Callable, config: Config, draws: bool) -> gym.Env:
     if draws:  # many games load their sprites only if they are asked for pictures now
         with suppress(Exception), warnings.catch_warnings(action="ignore"):
-            return factory(**{"render_mode": "rgb_array"} | config.env_args)
+            arguments = {"render_mode": "rgb_array"} | config.env_args
+            return factory(**arguments)
     return factory(**config.env_args)  # also if it has refused to draw
 
 
 def is_users_slip(error: Exception, game: Game, config: Config) -> bool:
     """Whether the error came from the user's own code, which deserves its traceback."""
     files = [Path(frame.filename).name for frame in traceback.extract_tb(error.__traceback__)]
-    return callable(game) or any(file in config.env for file in files)
+    return callable(game) or any(file in config.env for file in files)  # as in mine.py:Game
 
 
 def cannot_make(error: Exception, config: Config) -> UserError:
@@ -4415,10 +4423,13 @@ def repeats(env: gym.Env) -> bool:
     began = time.time()
     first = trace(env, 20)
     is_costly = time.time() > began + 0.1
-    # Levels may differ only at their ends, so the next two trials play a whole episode.
+    # Levels may differ only at their ends, so the next two trials go on to an episode's end, if
+    # that comes within `count` steps.
     count = 20 if is_costly else 200
     second = trace(env, count, enough=20)
-    env.reset()  # skip a level, in case the first two trials met the same one by chance
+    # With a cycle of two levels, say, each trial might start at the same one. An extra reset breaks
+    # that rhythm.
+    env.reset()
     third = trace(env, count, enough=20)
     return second[:20] == first and third == second
 
@@ -4488,17 +4499,18 @@ def facts_from(config: Config, played: RandomPlay) -> dict:
 
     # We take the highest return to be that of the largest reward, paid at every step.
     largest_reward = max(map(abs, played.rewards)) / (reward_unit_of(config, played) or 1)
-    share_lost = max(1 - config.gamma, 1 / LONGEST_HORIZON)  # to the discount, at each step
-    facts["highest_value"] = max(1, largest_reward) / share_lost
+    horizon = 1 / max(1 - config.gamma, 1 / LONGEST_HORIZON)
+    facts["highest_value"] = max(1, largest_reward) * horizon
 
     longest = max([episode.length for episode in episodes], default=0)
     facts["default_cap"] = max(config.default_cap, 4 * longest)  # well above any real episode
     is_costly = played.seconds > COSTLY_STEP * len(played.rewards)
-    if is_costly and not config.slow:  # then evaluation is costly too, so it must be rare
+    # An evaluation plays 5 episodes. If those are costly, train for three times as long in between.
+    if is_costly and not config.slow:
         facts["eval_pace"] = max(config.eval_pace, 15 * (longest or config.default_cap))
 
     earns_rewards = any(episode.peak > 0 for episode in episodes)
-    if earns_rewards:  # then PPO needs no extra exploration to find them
+    if earns_rewards:  # then there is no need for PPO's far-searching `exploration_noises`
         facts["lasting_noise"] = 0
     scores = [episode.score for episode in episodes]
     if scores and config.goal is not None and np.mean(scores) >= config.goal:
@@ -4517,11 +4529,11 @@ def check_api(game: gym.Env) -> None:
 
 def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Tensor]]:
     """Returns the config with what was found, the rewards' unit, and observations, unpacked."""
-    # The trial has no cap of ours, and looks for a mask. It sees a vector in float64, to find out
-    # whether float32 would do.
+    # The trial has no cap of ours, and looks for a mask.
     may_mask = config.discrete and config.masks is not False
     has_pixels = "pixels" in config.kinds
-    trial_dtype = config.dtype if has_pixels or config.dtype == "uint8" else "float64"
+    is_numbers = not has_pixels and config.dtype != "uint8"
+    trial_dtype = "float64" if is_numbers else config.dtype  # to see below whether float32 would do
     trial = config.changed(default_cap=10**15, masks=may_mask, dtype=trial_dtype)
     make_copy = partial(prepare, game, trial, training=True)
     with make_copy() as env:
@@ -4659,11 +4671,11 @@ def finish(run: Run) -> str:
 
 # The learner's rewards are divided by a *unit*, which random play has measured. But that may have
 # missed the game's real prize. If a reward exceeds 1,000 even after the division, we raise the
-# unit, so that it comes out as 10.
+# unit, so that this reward becomes 10.
 HUGE_PRIZE = 1000
 PRIZE_IN_NEW_UNITS = 10
 
-# `seeded` hashes its arguments, so this extra one gives evaluation its own random numbers.
+# `seeded` hashes its arguments, so this extra one gives a look its own random numbers.
 FOR_EVALUATION = 0
 
 
@@ -4756,7 +4768,8 @@ class Run:
         if self.judge.best is challenger:
             with unless_in_use():
                 self.save_best()
-        # Without --eval-episodes, the row averages every episode that the judge had it play.
+        # The judge has filled challenger.episodes. The row averages them all, or only the first
+        # --eval-episodes.
         count = self.config.eval_episodes or len(challenger.episodes)
         return evaluation_columns(challenger.episodes[:count])
 
@@ -4765,7 +4778,7 @@ class Run:
             self.policy().save(self.folder / "snapshots" / f"{step}.pt")
 
     def save_snapshot_if_due(self, before: int, step: int) -> None:
-        """It is due if the steps have passed a multiple of --snapshot-every, which names it."""
+        """One is due at each multiple of --snapshot-every, and its file has that number."""
         every = self.config.snapshot_every
         if every and step // every > before // every:
             self.save_snapshot(step // every * every)
@@ -4813,8 +4826,7 @@ class Clock:
         allowed = max(10, 60 * (minutes or 0) / 10)  # seconds
         overtime = allowed - 5  # since to start Python and to save take a few
         self.end = self.deadline + overtime
-        # A look that is under way at the deadline turns out to be the last, so it may run on for
-        # the last look's share of the overtime.
+        # A look may run past the deadline, by SHARE_OF_LOOK of the overtime. No other follows it.
         self.deadline_of_looks = self.deadline + SHARE_OF_LOOK * overtime
         self.next_save = time.time() + SAVE_EVERY
 
@@ -4833,7 +4845,7 @@ class Clock:
         self.next_save = max(self.next_save, start + 30 * (time.time() - start))
 
     def begin_closing(self) -> None:
-        """Even with no --minutes, closing takes at most as long as the run did, or 30 seconds."""
+        """Closing may take no longer than the run did. A short run still gets 30 seconds."""
         now = time.time()
         self.end = min(self.end, now + max(30, now - self.began))
 
@@ -4879,8 +4891,8 @@ def on_signals(handler: Callable | signal.Handlers, spare_default: bool = False)
 # - A look that reaches the goal only earns a long *test*. To solve the game, that test must clear
 #   the goal by three standard errors.
 # - The first policy that is judged becomes the best, best.pt. From then on, the best is replaced
-# only by a *challenger* that beats it in a *match*.
-#   If chance could explain the challenger's lead, both play more episodes.
+#   only by a *challenger* that beats it in a *match*. If chance could explain the challenger's
+#   lead, both play more episodes.
 
 SURE = 3  # standard errors: chance seldom gives a lead so large
 
@@ -4928,7 +4940,7 @@ class Judge:
         return step >= self.last_look + (self.config.eval_every or self.wait)
 
     def plan_next_look(self, step: int, least_wait: float) -> None:
-        """Looks grow rarer as the run goes on. After a costly one, `least_wait` is longer too."""
+        """Looks grow rarer as the run goes on, and are at least `least_wait` steps apart."""
         pace = self.config.eval_pace
         usual = min(max(step // 8, pace), 10 * pace)
         self.last_look = step
@@ -4944,7 +4956,8 @@ class Judge:
         evaluator.add_episodes(challenger, self.config.eval_episodes or counts.look)
         reaches_goal = clears(challenger.episodes, goal, errors=0)
         solves = reaches_goal and passes_test(evaluator, challenger, goal)
-        self.plan_next_look(step, least_wait=counts.wait_per_step * challenger.steps_played)
+        least_wait = counts.wait_per_step * challenger.steps_played  # more after a costly look
+        self.plan_next_look(step, least_wait)
         if not challenger.episodes:  # there was no time
             return
         if self.best is None or beats(evaluator, challenger, self.best):
@@ -5027,7 +5040,9 @@ def beats(evaluator: Evaluator, challenger: Player, best: Player) -> bool:
         has_both = count >= counts.match and player.steps_played >= counts.match_steps
         return has_both or count >= counts.most
 
-    if len(challenger.episodes) < counts.look and leads():  # too few to show their spread
+    # With a small --eval-episodes, a player may have too few episodes to show their spread.
+    evaluator.add_episodes(best, counts.look - len(best.episodes))
+    if leads():
         evaluator.add_episodes(challenger, counts.look - len(challenger.episodes))
     # The best may owe its own score to luck, which would shut out all later policies. So against a
     # challenger that is just behind, it plays some more.
@@ -5085,7 +5100,7 @@ class Counts(NamedTuple):
     most: int  # of a test or a match
     closing: int  # for a run's closing score, and for the best policy's after a resume
     command: int  # for `eval`
-    # At least this many training steps follow each step that a look has played.
+    # The next look waits at least this number times the steps that the last one played.
     wait_per_step: float
 
 
@@ -5132,7 +5147,8 @@ class Evaluator:
         wanted = len(player.episodes) + count
         while len(player.episodes) < wanted and self.has_time():
             episodes = self.play_round(player.policy, wanted - len(player.episodes))
-            # A round that the clock has cut scores too low, so it counts only for want of another.
+            # A round that the clock has cut scores too low, so we keep it only if the player has no
+            # other episodes.
             was_cut = any(episode.out_of_time for episode in episodes)
             if not was_cut or not player.episodes:
                 player.episodes += episodes
@@ -5210,7 +5226,7 @@ class Metrics:
         self.episode_file = EpisodeFile(folder / "episodes.csv")
         self.stats: dict[str, list] = {}  # what the agent has reported since the last row
         self.last_plain_row = 0  # the step of the last row that had no evaluation
-        self.started = time.time()  # as if all the commands of a resumed run had been one
+        self.started = time.time()  # `restore` moves it back by the time already trained
         self.logs: list[Callable] = []  # each is given every new row
 
     def note(self, step: int, episodes: list[Episode], stats: dict) -> None:
@@ -5221,7 +5237,8 @@ class Metrics:
             self.stats.setdefault(name, []).append(value)
 
     def is_row_due(self, step: int) -> bool:
-        """The step that spends the budget gets its row from the last look."""
+        """Every 250 steps, or every 1% of the steps so far if that is more. The final step's row
+        comes from the last look."""
         gap = max(250, self.last_plain_row // 100)
         return self.last_plain_row + gap <= step < (self.config.steps or math.inf)
 
@@ -5437,8 +5454,8 @@ def gumbel_noises(seeds: Sequence[int], shape: Sequence[int]) -> Iterator[Tensor
 
 
 def build_network(config: Config, own_encoder: Callable | None, seen: tuple = ()) -> Network:
-    """`own_encoder` is the user's `network=`, if any. `seen` is the frames and the numbers
-    of random play, and gives the inputs' scale. A network that will be loaded needs none."""
+    """`own_encoder` is the user's `network=`, if any. `seen` holds observations from random
+    play, as `unpack` gives them, to scale the inputs by. A network to be loaded needs none."""
     if bool(own_encoder) != config.own_network:
         raise UserError("a run needs the same network= that it began with, or none if it had none.")
     frames, numbers = seen or unpack(config, torch.zeros(2, *config.obs_shape))
@@ -5694,7 +5711,7 @@ def config_from_format_1(old: dict) -> dict:
     defaults = preset(old["algo"], kinds, {"shaping": old["shaping"]})
     # A flag that did not exist yet gets no preset, which would change how the run learns.
     config = {name: value for name, value in defaults.items() if name in old or name not in FLAGS}
-    config |= dict(masks=False, split=False, soft_clip=False)  # unless it stored them below
+    config |= dict(masks=False, split=False, soft_clip=False)  # the loop below may override these
     for name, value in old.items():
         if name in Config.model_fields and value not in (None, [], ()):
             config[name] = value
@@ -5829,7 +5846,7 @@ def start_run(
         code=code_hash(env, config), versions=versions, device_used=pick_device(config)
     )
     each_seed = [checked(dict(config) | {"seed": seed}) for seed in seeds]
-    policy = first_policy(game, config, own_encoder)  # with seeds, only to meet any fault now
+    policy = first_policy(game, config, own_encoder)  # with --seeds, only so that errors show early
 
     folder = Path(out).expanduser() if out else new_folder(config)
     with lock_folder(folder) as lock:
@@ -6100,7 +6117,8 @@ def resumed_config(folder: Path, env: Game | None, given: dict) -> tuple[Game, C
             )
     if (folder / "best.pt").exists():  # its env_args are exact, while JSON turns tuples into lists
         stored = stored.changed(env_args=read_checkpoint(folder)["config"].env_args)
-    if "steps" in given or "minutes" in given:  # a new budget takes the place of the whole old one
+    has_new_budget = "steps" in given or "minutes" in given
+    if has_new_budget:  # it takes the place of the whole old one
         given = dict(steps=None, minutes=None) | given
     config = checked(dict(stored) | given)
     for name in given:
@@ -6108,9 +6126,7 @@ def resumed_config(folder: Path, env: Game | None, given: dict) -> tuple[Game, C
         if not may_change and getattr(config, name) != getattr(stored, name):
             raise UserError(f"a resumed run keeps its {flag(name)}. Leave it out, or start anew.")
     game, config = game_of(config, env)
-    # A finished seed goes on only with a new budget (--minutes has set "steps" above) or a new
-    # goal.
-    has_more_to_do = "steps" in given or "stop_at" in given
+    has_more_to_do = has_new_budget or "stop_at" in given
     finished = config.finished and not has_more_to_do
     return game, config.changed(finished=finished, device_used=pick_device(config))
 
@@ -6302,9 +6318,9 @@ def train_seeds(
 
 # == Recordings ===================================================================================
 #
-# A curve cannot show that the lander hovers, or that Mario is stuck at a pipe. To watch an agent
-# play does, above all with its Q-value or probability for each action in view. We draw with Pillow,
-# since on macOS OpenCV and pygame each bring their own SDL, and the two clash.
+# A curve cannot show that the lander hovers, or that Mario is stuck at a pipe. A film can,
+# especially if it shows each action's Q-value or probability. We draw with Pillow, since on macOS
+# OpenCV and pygame each bring their own SDL, and the two clash.
 
 FILM_SIDE = 360  # pixels
 STRIP_HEIGHT = 90  # of the black strip under the game, whose top third has the labels
@@ -6778,7 +6794,7 @@ def fresh_episodes(
     game, config = game_of(policy.config, env, env_args)
     player = Player(policy, episodes=[])
     threads = torch_threads(thread_count(config))
-    with seeded(seed, FOR_EVALUATION), threads, closing(Evaluator(game, config)) as evaluator:
+    with seeded(seed, 0), threads, closing(Evaluator(game, config)) as evaluator:
         evaluator.add_episodes(player, episodes or evaluator.counts.command)
     return player.episodes
 
