@@ -1743,9 +1743,10 @@ def dqn(config: Config, state: ReplayState, make_envs: Callable) -> Reports:
 
 # Try: python rlgames.py train --algo dqn --env Casino-v0 --steps 30000 \
 #        --preset classic --reward-scale 1 --double --target-every 500
-# learns to walk past slot machines. Now take one aid away. Without --double it overestimates them,
-# and mostly gambles. With --target-every 1, which is no target network, its values shoot up far
-# beyond what is possible. With --replay-size 64, which is no replay, it never learns the way.
+# learns to walk past slot machines. Now take one aid away, and compare the training scores. Without
+# --double it overestimates the machines, and mostly gambles. With --target-every 1, which is no
+# target network, its values shoot up far beyond what is possible. With --replay-size 64, which is
+# no replay, it never learns the way.
 
 
 # == Aids for DQN =================================================================================
@@ -3168,8 +3169,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         tau=0.15, prioritized=True, beta=1),
 
     # A Gaussian's gradient is noisier, and such games pay at every step, so returns are large.
+    # PopArt tames the critic's gradient. A clip would only let that gradient scale the actor's.
     "ppo continuous": dict(copies=32, value_scale=30, value_weight=0.001, pop_art=True,
-        lasting_noise=0.95),
+        max_grad_norm=None, lasting_noise=0.95),
 
     # Where states are mere *symbols*, such as the numbers of squares, what is learned about one
     # says nothing about another. So DQN explores for longer. With so much exploration, n-step
@@ -3185,7 +3187,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         lr_decay=100_000, n_step_decay=100_000, gap=0.5, target_acts=True),
     "a3c pixels": dict(lstm=True, lr=3e-4, value_weight=0.25),
     "ppo pixels": dict(separate=False, gamma=0.97, lr=4e-4, lr_decay=300_000, copies=16, epochs=4,
-        entropy=0.01, value_weight=0.5),
+        entropy=0.01, value_weight=0.5, max_grad_norm=0.5),
     "rbi pixels": dict(gamma=0.97, batch_size=64, update_every=8, warmup=1000, actors=1,
         lr_decay=100_000, tau=0.05, beta=0.4),
 
@@ -3240,7 +3242,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         value_weight=0.25, max_grad_norm=40),
     "classic a3c pixels": dict(encoder="a3c", hidden=256),
     "classic ppo": dict(copies=1, rollout=2048, epochs=10, batch_size=64, gae_lambda=0.95, lr=3e-4,
-        lasting_noise=0, pop_art=False),
+        max_grad_norm=0.5, lasting_noise=0, pop_art=False),
     "classic rbi": dict(n_step=3, update_every=16, target_every=40_000, publish_every=1600),
     "classic rbi lstm=True": dict(n_step=5, gamma=0.997, sequence=80, burn_in=40, batch_size=1280),
 }  # fmt: skip

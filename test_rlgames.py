@@ -1697,8 +1697,8 @@ def test_a_run_ends_with_a_fresh_score_and_luck_locks_no_policy_out(capsys):
     run = train(env=luck, eval_every=40)
     mean, error = re.search(r"scored (\S+) ± (\S+)", capsys.readouterr().out).groups()
     assert abs(float(mean)) < 3 * float(error) == approx(3 * 100 / 20**0.5, rel=0.4)
-    lucky = max(row.get("eval_score", 0) for row in metrics(run))
-    assert torch.load(run / "best.pt")["best"]["score"] < lucky
+    best = torch.load(run / "best.pt")["best"]
+    assert best["episodes"] >= 160 and abs(best["score"]) < 25  # a look alone is often off by 45
 
 
 def prefers(action):

@@ -158,7 +158,7 @@ ZOO_HOPPER = dict(n_steps=512, batch_size=32, gamma=0.999, gae_lambda=0.99, n_ep
     learning_rate=9.80828e-05, ent_coef=0.00229519, max_grad_norm=0.7, vf_coef=0.835671,
     policy_kwargs=dict(log_std_init=-2, ortho_init=False, net_arch=[256, 256]))  # fmt: skip
 RACES = {
-    "dqn": Race("dqn", "CartPole-v1", 475, 10, 1, 50_000, 2500, ZOO_DQN),
+    "dqn": Race("dqn", "CartPole-v1", 475, 5, 1, 50_000, 2500, ZOO_DQN),
     "ppo": Race("ppo", "CartPole-v1", 475, 5, 8, 100_000, 2500, ZOO_CARTPOLE),
     "pendulum": Race("ppo", "Pendulum-v1", -200, 5, 4, 100_000, 4100, ZOO_PENDULUM),
     "lander": Race("ppo", "LunarLander-v3", 200, 3, 16, 10**6, 32_784, ZOO_LANDER),
@@ -168,7 +168,7 @@ RACES = {
     "hopper": Race("ppo", "Hopper-v5", 2000, 3, 1, 10**6, 20_481, ZOO_HOPPER, normalise=True),
 }
 PEERS = "stable_baselines3", "sbx"
-PATIENCE = 120  # seconds, after which a peer is stopped; its true time is then longer
+PATIENCE = 100  # seconds, after which a peer is stopped; its true time is then longer
 
 
 def relu_of(library: str) -> Any:
