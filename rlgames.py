@@ -1232,10 +1232,10 @@ class Episode(NamedTuple):
 
     score: float
     length: int = 0
-    cut: bool = False  # we cut it short, though neither the game nor the user set that time limit
+    cut: bool = False  # our own safety cap ended it, and not a time limit of the game's
     details: dict = {}  # such as whether Mario reached the flag
     peak: float = 0  # its largest reward, if any was above 0
-    gaining: bool = False  # all its rewards were ≥ 0, so to play on could only add to its score
+    gaining: bool = False  # it has scored, and no reward was below 0, so it could only gain more
     false_steps: int = 0  # this many of its last steps mean nothing, since the game had frozen
     # Only evaluation fills in the rest.
     out_of_time: bool = False  # the deadline of --minutes cut it short
@@ -1253,7 +1253,7 @@ class Step(NamedTuple):
 
     reward: Array
     next_obs: Array  # s': the observation that the action led to
-    terminated: Array  # no later reward counts: the game is over, or with --life-ends, a life is
+    terminated: Array  # no later reward counts: the game is over, or (--life-ends) a life was lost
     done: Array  # the episode is over, if only because time ran out (it was *truncated*)
     obs: Array  # what to act on next: s', or where it is done, the start of a new episode
     episodes: list[Episode]  # those that are done
@@ -1282,8 +1282,8 @@ class Envs:
     def reset(self, count: float = math.inf) -> Array:
         """Start an episode in every copy.
 
-        Evaluation may want only `count` episodes. The wrapper OneEpisode (Part III) takes a seed of
-        None to mean "do not play", so we give seeds to only that many copies.
+        Evaluation may want only `count` episodes. With `one_episode`, our own wrapper leaves a
+        copy idle if its seed is None. So we give seeds to only that many copies.
         """
         first_seed = fresh_seed()
         self.seeds = range(first_seed, first_seed + self.vector.num_envs)
@@ -1487,6 +1487,7 @@ class Replay:
         rows = (self.written + np.arange(len(obs))) % self.size
         self.clear(rows)
         self.previous[rows] = rows
+        # A stack joins its frames along axis 1, which for a picture is the channels.
         frame_length = self.obs.shape[1]
         self.obs[rows] = obs[:, -frame_length:]  # the newest frame of each stack
         self.written += len(obs)
@@ -1503,7 +1504,8 @@ class Replay:
         self.priorities.set(rows, self.priorities.highest)  # no TD error is known, so draw it soon
         for i, episode in zip(step.done.nonzero()[0], step.episodes):
             next_rows[i] = self.begin(step.obs[i : i + 1])[0]  # a new episode, with no links yet
-            if episode.false_steps:  # the game was frozen for this step and some before it
+            # A desktop game (Part V) had hung, so its last steps teach nothing.
+            if episode.false_steps:
                 self.clear(walk(rows[i], self.previous, episode.false_steps - 1))
         return next_rows
 
@@ -1544,7 +1546,7 @@ class Replay:
         acted_at = path[:-1]
         blunders = self.blunder[acted_at]
         blunders[0] = False  # the first action is the one to be valued, whatever it was
-        is_kept = ~np.logical_or.accumulate(blunders)  # the steps before the first blunder
+        is_kept = blunders.cumsum(axis=0) == 0  # the steps before the first blunder
         steps_kept = is_kept.sum(axis=0)  # (batch,)
         last_rows = path[steps_kept, np.arange(len(rows))]  # where each walk has stopped
         return Batch(
@@ -1787,7 +1789,7 @@ class Priorities:
         self.highest = float(np.max(priorities, initial=self.highest))
         for level in self.levels:
             level.flat[rows] = priorities
-            rows = rows // BRANCHES  # the groups that have changed, and so the entries above
+            rows = rows // BRANCHES  # group i of this level is entry i of the next
             priorities = level[rows].sum(axis=-1)
 
     def renew_sums(self) -> None:
@@ -1845,7 +1847,8 @@ class HistogramHead(nn.Linear):
 
 def smeared(values: Tensor, centres: Tensor) -> Tensor:
     """Each value as a histogram, (batch, bins), whose mean is that very value."""
-    # First make a Gaussian bell for each bin, as if the value were that bin's centre.
+    # With uneven bins, a bell right around the value would have the wrong mean. So first we make a
+    # Gaussian bell around each bin's centre.
     bins = torch.arange(len(centres), device=centres.device)
     widths = torch.full_like(centres, 0.75)  # of each bell, in bins
     widths[[0, -1]] = 0.01  # the two end bins have no room to spread
@@ -2225,8 +2228,8 @@ def ppo(config: Config, state: State, make_envs: Callable) -> Reports:
 #
 # A rarely tried action has a wild Q-value, and DQN's greedy policy picks it whenever that is too
 # high. Rerouted Behavior Improvement (Sarafian, Tamar and Kraus, 2019) takes a safer step. It
-# learns the *behaviour* β(a|s): how likely the policies that filled the replay were, on average, to
-# take a in s. (It is not the priorities' beta.) The new policy π stays near that, in every state:
+# learns the *behaviour* β(a|s): the average chance of a in s, under the policies that filled the
+# replay. (It is not the priorities' beta.) The new policy π stays near that, in every state:
 #
 #     π  =  argmax Σ_a π(a|s)·Q(s, a)      such that  c_min·β(a|s) ≤ π(a|s) ≤ c_max·β(a|s)
 #
@@ -2256,8 +2259,11 @@ def unscale_value(y: Tensor) -> Tensor:
     """h⁻¹: the x for which h(x) = y. Say that both are positive, and let u = √(x+1) − 1. Then
 
     x = u·(u + 2)      and      y = u + x/1000 = 1.002·u + u²/1000
+
+    The root of a·u² + b·u = y is y / (b/2 + √((b/2)² + a·y)), in the form that loses no digits.
+    Here a is 1/1000, and b/2 is 0.501.
     """
-    u = y / (0.501 + (0.501**2 + y.abs() / 1000).sqrt())  # that quadratic's root, with y's sign
+    u = y / (0.501 + (0.501**2 + y.abs() / 1000).sqrt())  # which keeps y's sign
     return u * (u.abs() + 2)
 
 
@@ -2292,7 +2298,7 @@ class BehaviourNetwork(QNetwork):
 
 
 class BehaviourReplay(Replay):
-    """A row also keeps the actor's π there, before its ε, and the hidden state of its LSTM."""
+    """A row also keeps the actor's π (with no ε mixed in), and its LSTM's hidden state."""
 
     def __init__(self, config: Config, hidden_size: int) -> None:
         super().__init__(config)
@@ -2350,21 +2356,21 @@ def burnt_in(network: Network, replay: BehaviourReplay, starts: Array) -> Tensor
     path = walk(starts, replay.previous, network.config.burn_in)[::-1]  # oldest first
     earlier = path[:-1]  # (time, sequences)
     refreshed = network(tensor(replay.stacks(earlier)), tensor(replay.hidden[earlier[0]])).hidden
-    # If the episode began less than burn_in steps ago, we keep the stored state. The walk has then
-    # repeated its first row, so the forward links do not match the path.
+    # A walk back past the episode's start repeats its first row. `has_past` detects that, and then
+    # we keep the stored state.
     has_past = (replay.next[earlier] == path[1:]).all(axis=0)
     return torch.where(tensor(has_past[:, None]), refreshed, stored)
 
 
 def unroll(network: Network, replay: BehaviourReplay, starts: Array) -> tuple:
-    """Run the LSTM along sequences. Returns its outputs at their rows, and those n steps later."""
+    """Run the LSTM along sequences. Returns two outputs for each row: there, and n steps later."""
     config = network.config
     hidden = burnt_in(network, replay, starts)
     path = walk(starts, replay.next, config.sequence + config.n_step - 1)  # (time, sequences)
     output = network(network.tensor(replay.stacks(path)), hidden)  # (time, sequences, actions)
-    # A target may bootstrap from an episode's last row, where the walk stays. But the LSTM's output
-    # keeps changing as it sees that row again. So we reuse the output from the walk's first visit
-    # to that row. If that was at time 2, a sequence of four is read at the times 0, 1, 2, 2.
+    # At an episode's end the walk repeats the last row, but the LSTM's output keeps changing. So we
+    # cap each time at `last_time`. If that is 2, and n is 1, a sequence of four is read so:
+    #     now:  0 1 2 2        later:  1 2 2 2
     last_time = replay.has_action(path).sum(axis=0)  # the steps that each walk really took
     times = np.arange(config.sequence)[:, None]
     now = outputs_at(output, np.minimum(times, last_time))
@@ -2424,6 +2430,7 @@ def rbi_update(config: Config, state: BehaviourState) -> dict:
     value = (actor_pi * now.q).sum(dim=1)
     errors = ((td_target - q).abs() + 0.01) / (value.abs() + 0.01)
     errors = sequence_errors(errors.detach().view(rows.shape), tensor(has_action))
+    # Each gets its sequence's.
     replay.priorities.set(rows, priority_of(config, errors) * has_action)
     entropy = -actor_pi.xlogy(actor_pi).sum(dim=1).mean()  # −Σ π·log π
     return state.optimiser.descend(loss, state.steps) | {"entropy": entropy.item()}
@@ -2518,8 +2525,8 @@ def blind_cartpole() -> gym.Env:
 # An outlier, such as 9999 for "nothing in sight", must not set that scale. And good play sees what
 # random play never did, such as a counter that leaps to 5,000. So beyond ±4, an input grows only as
 # a logarithm does: a *soft clip*. The pixels of a channel share one scale, a sixth of their range,
-# but each has its own mean. Those means are the game's backdrop, and with that taken away, what
-# changes stands out.
+# but each pixel has its own mean. Those means are the game's backdrop, and with that taken away,
+# what changes stands out.
 #
 # Fading. Pong's ball is one pale pixel, and the digits of its score are forty bright ones, in each
 # frame of the stack. A network learns first from what is loud. So we may take most of the stack's
@@ -2533,9 +2540,9 @@ def blind_cartpole() -> gym.Env:
 
 
 def without_outliers(seen: Tensor) -> Tensor:
-    """Pull in the values that lie far outside each input's middle half. `seen` is (batch, ...)."""
-    # Each distinct value counts only once. Otherwise a frequent 9999 would fall inside the middle
-    # half.
+    """Pull in the values that lie far outside each input's quartiles. `seen` is (batch, ...)."""
+    # Each distinct value counts only once. Otherwise a frequent 9999 could be the upper quartile,
+    # and would not count as an outlier.
     ordered = seen.sort(dim=0).values
     is_repeat = ordered[1:] == ordered[:-1]
     ordered[1:][is_repeat] = math.nan  # which nanquantile leaves out
@@ -2661,7 +2668,8 @@ def make_encoder(config: Config, seen: Tensor) -> nn.Module:
 class Unpacking(nn.Module):
     """For an observation that is *packed* with a mask, or that has numbers beside its picture.
 
-    `encoder` gets the frames. The numbers have a small one, and a last layer joins the two.
+    `encoder` gets the frames. The numbers get a small encoder of their own, and a last layer
+    joins the two.
     """
 
     def __init__(self, config: Config, encoder: nn.Module, width: int, numbers: Tensor) -> None:
@@ -2916,7 +2924,7 @@ class GameSettings(Group):
     show_action: bool = option(False, "draw the last action into the top row of each frame")
     skip: Count = option(1, "frames of the game for each step")
     stack: Count = option(1, "the latest frames that make up an observation")
-    masks: bool | None = option(None, "keep to the game's action mask, as is done if it has one")
+    masks: bool | None = option(None, "obey the game's action mask; left out, on if it has one")
     noops: Natural = option(0, "wait for up to N frames at the start, so that episodes differ")
     fire: bool = option(False, "press FIRE at the start of each life")
     actions: Literal["right", "simple", "complex", "full"] = option(
@@ -3069,7 +3077,7 @@ class Config(Settings):
     eval_pace: Count = 10_000  # the shortest wait between evaluations, in steps
     soft_clip: bool = True  # tame inputs that go far beyond those of random play
     lift_limit: bool = False  # remove the game's own time limit
-    adapts_n: bool = False  # n_step becomes 1 where no action has a lasting effect
+    adapts_n: bool = False  # in a game like a quiz, n_step becomes 1; see the chapter Random play
     pop_art: bool = False  # PPO's critic follows the size of the returns
     lasting_noise: Share = 0  # the most of a Gaussian's noise that a copy keeps for its next step
 
@@ -3088,7 +3096,8 @@ class Config(Settings):
     device_used: str = "cpu"
     versions: dict = {}  # of Python and the libraries
     format: Literal[3] = 3  # of the run's files
-    first_format: int = 3  # the one that it began in, whose preparation and network it keeps
+    # The format that the run began in; it keeps that one's wrappers and network.
+    first_format: int = 3
 
     def changed(self, **changes: object) -> Config:
         return Config.model_validate(dict(self) | changes)
@@ -3109,7 +3118,7 @@ class Config(Settings):
 
     @property
     def packed_shape(self) -> list[int]:
-        """A frame's, once the numbers beside it and the action mask are packed with it."""
+        """The shape of one frame, once the numbers beside it and the mask are packed with it."""
         extras = BYTES_PER_NUMBER * self.numbers + (sum(self.choices) if self.masks else 0)
         return [math.prod(self.frame_shape) + extras] if extras else self.frame_shape
 
@@ -3124,8 +3133,9 @@ class Config(Settings):
 #
 # An agent is a row of AGENTS, and its defaults are rows of PRESETS. A run has some *words*: its
 # agent, the kinds of its game, its --preset, and each of its flags as name=value. A row applies if
-# the run has every word of the row's name, and a lower row wins. So DQN on Pong gets "dqn",
-# "pixels", "dqn pixels", "ale", "atari" and "dqn atari". No default depends on a game's name.
+# the run has every word of the row's name, and later rows override earlier ones. So DQN on Pong
+# gets "dqn", "pixels", "dqn pixels", "ale", "atari" and "dqn atari". No default depends on a game's
+# name.
 
 
 class Agent(NamedTuple):
@@ -3169,7 +3179,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         tau=0.15, prioritized=True, beta=1),
 
     # A Gaussian's gradient is noisier, and such games pay at every step, so returns are large.
-    # PopArt tames the critic's gradient. A clip would only let that gradient scale the actor's.
+    # We set no max_grad_norm, since a large gradient of the critic's would then shrink the actor's
+    # too.
     "ppo continuous": dict(copies=32, value_scale=30, value_weight=0.001, pop_art=True,
         max_grad_norm=None, lasting_noise=0.95),
 
@@ -3193,7 +3204,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
     # On Atari, shifts and weight decay wear away what was learned by heart, such as one wall of
     # bricks. RBI rescales its values in place of clipping its rewards.
-    "ale": dict(default_cap=108_000),  # the emulator has a time limit of its own
+    "ale": dict(default_cap=108_000),  # ALE, the Atari emulator, has a time limit of its own
     "atari": dict(steps=400_000, eval_pace=30_000, grey=True, skip=4, stack=4, noops=30, fire=True,
         life_ends=True, clip_rewards=True, reward_scale=1, episode_cap=27_000, idle_cap=2500,
         batch_episodes=4, replay_size=200_000, slow=True, skips_itself=True),
@@ -3374,7 +3385,8 @@ def described(game: Game, config: Config) -> Config:
     """The config, with the facts about the game's spaces that `prepare` and the networks need."""
     with CloseAlone(bare_env(game, config)) as env:
         facts = observation_facts(env.observation_space, config) | action_facts(env.action_space)
-        # A game may declare that a process can hold only one copy. Otherwise `try_out` tests that.
+        # A game may declare that a process can hold only one copy of it. If it does not say, random
+        # play will find out.
         facts["one_instance"] = getattr(env.unwrapped, "one_instance", config.one_instance)
     return config.changed(**facts)
 
@@ -3424,12 +3436,15 @@ class CloseAlone(gym.Wrapper):
 
     def close(self) -> None:
         loaded = [sys.modules[name] for name in ("pygame", "pygame.display") if name in sys.modules]
-        with ExitStack() as stack:
+        real_quits = {module: module.quit for module in loaded}
+        try:
             for module in loaded:
-                stack.callback(setattr, module, "quit", module.quit)  # to put it back
                 vars(module)["quit"] = lambda: None
             with suppress(Exception, SystemExit):  # we are done with it, so a failure does no harm
                 self.env.close()
+        finally:
+            for module, real_quit in real_quits.items():
+                vars(module)["quit"] = real_quit
 
 
 class GuardTorchSeed(gym.Wrapper):
@@ -3553,7 +3568,9 @@ def checked_box(part: object, space: Box) -> Array:
     as_bytes = array.astype(np.uint8)
     errors = np.abs(array - as_bytes)
     is_out_of_range = errors.max() > 1
-    turns_black = errors.max() > array.max() / 2  # the cast loses most of the brightest value
+    # A picture of floats below 1 would turn all black. So we refuse a cast that loses over half of
+    # the brightest value.
+    turns_black = errors.max() > array.max() / 2
     if is_out_of_range or turns_black:
         raise ValueError(f"bytes cannot hold {array.flat[errors.argmax()]:g}")
     return as_bytes
@@ -3585,8 +3602,8 @@ def joined_pictures(config: Config, pictures: list[Array]) -> Array:
     import cv2
 
     if config.faint or any(picture.dtype != np.uint8 for picture in pictures):
-        # We need floats: some picture has them, or its bytes are so small that shrinking would
-        # round them to 0. So bytes become shares of 255.
+        # We need floats if any picture has them, or is so dark (*faint*) that shrinking would round
+        # it to 0. Then we divide bytes by 255.
         pictures = [p / 255 if p.dtype == np.uint8 else p for p in pictures]
         pictures = [picture.astype(config.dtype) for picture in pictures]
     pictures = [channels_last(picture) for picture in pictures]
@@ -3661,7 +3678,7 @@ class ShowAction(gym.Wrapper):
         parts, *rest = self.env.step(action)
         lamps = np.array(spaces.flatten(self.action_space, action))  # one-hot
         width = parts.picture.shape[2]
-        lamp_of_pixel = np.arange(width) * len(lamps) // width
+        lamp_of_pixel = np.arange(width) * len(lamps) // width  # 6 pixels, 3 lamps: 0 0 1 1 2 2
         parts.picture[:, 0] = self.white * lamps[lamp_of_pixel]
         return parts, *rest
 
@@ -3724,7 +3741,8 @@ def observation_facts(space: gym.Space, config: Config) -> dict:
         return dict(frame_shape=frame.shape, dtype=frame.dtype.name, numbers=count)
     if not count:
         raise UserError(f"{config.env} has observations with no numbers in them. Add a Box.")
-    keeps_shape = isinstance(space, Box) and len(space.shape) > 3  # a small one with many axes
+    # Numbers are one vector, except that a Box with four or more axes keeps its shape.
+    keeps_shape = isinstance(space, Box) and len(space.shape) > 3
     return dict(frame_shape=space.shape if keeps_shape else [count])
 
 
@@ -3764,7 +3782,8 @@ def unpack(config: Config, obs: Tensor) -> tuple[Tensor, Tensor]:
     """From a batch of observations: the stacks of frames, and the numbers beside them."""
     packed = obs.reshape(len(obs), config.stack, -1)
     frame_end = math.prod(config.frame_shape)
-    frames = packed[..., :frame_end].reshape(len(obs), -1, *config.frame_shape[1:])
+    channels, *sides = config.frame_shape  # for a vector: its length, and no sides
+    frames = packed[..., :frame_end].reshape(len(obs), config.stack * channels, *sides)
     if not config.numbers:
         return frames, torch.empty(len(obs), 0)
     numbers_end = frame_end + BYTES_PER_NUMBER * config.numbers
@@ -4006,7 +4025,7 @@ class OneEpisode(gym.Wrapper):
 # The Atari 2600's games are the field's common yardstick (Bellemare et al., 2013). We prepare them
 # as in the chapter Pixels, but at 42×42 and not 84×84. Only the no-ops, max-and-skip and FIRE are
 # particular to Atari. The shrinking, the stack, the clipping and the lives are in the list of
-# wrappers, for any game.
+# wrappers, for any game. The chapter Encoders then scales the pixels.
 #
 # Ids such as ALE/Pong-v5 add *sticky actions*: in one frame of four, the joystick stays as it was
 # (Machado et al., 2018), so that no game can be learned by heart. NoFrameskip-v4 ids do not.
@@ -4038,14 +4057,15 @@ def atari(env: Any, config: Config) -> gym.Env:
         console.ale.setInt("max_num_frames_per_episode", 0)
         console.load_game()
     buttons = console.get_action_meanings()
-    height, width, *colours = env.observation_space.shape
+    height, width = env.observation_space.shape[:2]
+    is_grey = len(env.observation_space.shape) == 2
     env = wrappers.AtariPreprocessing(
         env,
         noop_max=config.noops if "NOOP" in buttons else 0,  # a wait, so that episodes differ
         # Of the skipped frames we see the max of the last two, since some sprites flicker.
         frame_skip=config.skip if console._frameskip == 1 else 1,  # never skip twice
         screen_size=(width, height),  # as it is: ShrinkPicture comes later
-        grayscale_obs=config.grey or not colours,
+        grayscale_obs=config.grey or is_grey,
     )
     return Fire(env) if config.fire and buttons[FIRE] == "FIRE" else env
 
@@ -4067,8 +4087,9 @@ def ale_arguments(game: EnvSpec, config: Config) -> dict:
 # In Super Mario Bros the aim is the flag at the level's right end. It is a thousand frames away,
 # and random play never sees it, so a reward at the flag alone would teach nothing. We pay for each
 # pixel of the way instead. An episode is one life on one level, and to be stuck counts as dying.
-# Its score is the distance from the level's left edge, where he starts at about 40. A warp through
-# a pipe adds no distance. A repeated loop in a castle's maze does.
+# Its score is the distance that he has walked to the right, which starts at about 40. A warp
+# through a pipe does not count. Some castles send him back to repeat a stretch, and that stretch
+# counts again.
 
 BUTTONS = "A B select start up down left right".split()  # from the lowest bit; A jumps, and B runs
 MOVES = {
@@ -4250,7 +4271,8 @@ def make_game(factory: Callable, config: Config, draws: bool) -> gym.Env:
 def is_users_slip(error: Exception, game: Game, config: Config) -> bool:
     """Whether the error came from the user's own code, which deserves its traceback."""
     files = [Path(frame.filename).name for frame in traceback.extract_tb(error.__traceback__)]
-    return callable(game) or any(file in config.env for file in files)  # as in mine.py:Game
+    passes_through_game = any(file in config.env for file in files)  # as mine.py in mine.py:Game
+    return callable(game) or passes_through_game
 
 
 def cannot_make(error: Exception, config: Config) -> UserError:
@@ -4264,15 +4286,15 @@ def cannot_make(error: Exception, config: Config) -> UserError:
 
 def without_normalisers(env: gym.Env) -> gym.Env:
     """Take Gymnasium's normalising wrappers out. Their running means differ in each copy and are
-    never saved, and we scale by ourselves. A Transform wrapper just outside a normaliser is
-    usually its clip, so that is taken out too."""
+    never saved, and we scale by ourselves. A Transform wrapper just outside a normaliser
+    usually clips the normalised values, so that is taken out too."""
     if not isinstance(env, gym.Wrapper):
         return env
-    inner = without_normalisers(env.env)
     is_normaliser = isinstance(env, wrappers.NormalizeObservation | wrappers.NormalizeReward)
-    is_clip = type(env) in (wrappers.TransformObservation, wrappers.TransformReward)
-    wrapped_a_normaliser = inner is not env.env  # the call above took out the next wrapper inside
-    if is_normaliser or (is_clip and wrapped_a_normaliser):
+    is_transform = type(env) in (wrappers.TransformObservation, wrappers.TransformReward)
+    inner = without_normalisers(env.env)  # first clean all that is inside this wrapper
+    inner_was_removed = inner is not env.env
+    if is_normaliser or (is_transform and inner_was_removed):
         return inner
     env.env = inner
     return env
@@ -4281,7 +4303,8 @@ def without_normalisers(env: gym.Env) -> gym.Env:
 def raw_env(game: Game, config: Config, draws: bool = False) -> gym.Env:
     """The game as its author made it."""
     try:
-        with seeded(config.seed):  # a level that is drawn now must be the same in every copy
+        # A level that is generated at random now must be the same in every copy.
+        with seeded(config.seed):
             env = make_game(factory_of(game, config), config, draws)
     except (gym.error.Error, ImportError, OSError, TypeError) as error:
         if is_users_slip(error, game, config):
@@ -4385,6 +4408,7 @@ def trace(
     env: gym.Env,
     count: int,
     enough: float = math.inf,
+    seed: int = 0,
     moves_seed: int = 0,
     twin: Iterator | None = None,
 ) -> list:
@@ -4394,13 +4418,15 @@ def trace(
     take a step after each.
     """
     steps: list[tuple] = []
-    with seeded():  # always the same seed
-        for obs, reward, episode in islice(random_steps(env, 0, moves_seed), count):
+    with seeded():  # the global generators always start alike
+        for obs, reward, episode in islice(random_steps(env, seed, moves_seed), count):
             steps.append((hash(obs.tobytes()), reward))
             if episode and len(steps) >= enough:
                 break
             if twin:
-                with seeded(len(steps)):  # copies may share NumPy's generator, which does no harm
+                # Copies are allowed to share NumPy's generator, so the twin's draws must not change
+                # ours.
+                with seeded(len(steps)):
                     next(twin)
     return steps
 
@@ -4418,9 +4444,9 @@ def allows_copies(env: gym.Env, make_copy: Callable) -> bool:
 
 
 def repeats(env: gym.Env) -> bool:
-    """Whether the seed decides an episode. Not so in a game that goes through levels in turn.
+    """Whether the seed decides an episode, which evaluation needs to know. It does not in a game
+    that moves on to its next level at each reset. We play the same seed three times, and compare.
 
-    We play the same seed three times, and compare.
     """
     began = time.time()
     first = trace(env, 20)
@@ -4429,8 +4455,8 @@ def repeats(env: gym.Env) -> bool:
     # that comes within `count` steps.
     count = 20 if is_costly else 200
     second = trace(env, count, enough=20)
-    # With a cycle of two levels, say, each trial might start at the same one. An extra reset breaks
-    # that rhythm.
+    # A trial resets at its start, and again at its episode's end. A game that alternates two levels
+    # would then always start on the same one. One more reset exposes that.
     env.reset()
     third = trace(env, count, enough=20)
     return second[:20] == first and third == second
@@ -4442,6 +4468,16 @@ def actions_have_effect(env: gym.Env) -> bool:
     seen_with_other_moves = [obs for obs, _ in trace(env, 40, moves_seed=1)]
     is_still = len(set(seen)) == 1  # which shows nothing either way
     return is_still or seen != seen_with_other_moves
+
+
+def rewards_guide(env: gym.Env, episodes: list[Episode]) -> bool:
+    """Whether random play learns anything from the rewards about where to go.
+
+    It does if it earns any. It also does if the same moves cost more in one place than in another.
+    """
+    costs = [reward for _, reward in trace(env, 40)]
+    costs_elsewhere = [reward for _, reward in trace(env, 40, seed=1)]
+    return any(episode.peak > 0 for episode in episodes) or costs != costs_elsewhere
 
 
 class RandomPlay(NamedTuple):
@@ -4480,16 +4516,17 @@ def random_play(env: gym.Env, config: Config) -> RandomPlay:
         steps = len(rewards)
         if (steps >= least_steps and len(episodes) >= 3) or steps >= MOST_RANDOM_STEPS:
             break
-        # To stop after a count of steps gives the same result on any computer. So the clock is only
-        # a last resort, for a very slow game.
+        # To stop after a count of steps gives the same result on any computer. The clock is only a
+        # last resort: we give up if we fall `patience` seconds behind a pace of one COSTLY_STEP for
+        # each step.
         if time.time() - began > min(patience + COSTLY_STEP * steps, most_seconds):
             break
     return RandomPlay(np.array(seen), rewards, episodes, has_masks, time.time() - began)
 
 
 def reward_unit_of(config: Config, played: RandomPlay) -> float:
-    """0, if no reward has been seen."""
-    if config.reward_scale or config.clip_rewards:  # the flags have set it
+    """The size of a small reward. It is 0 if no reward has been seen."""
+    if config.reward_scale or config.clip_rewards:  # the rewards are scaled or clipped already
         return 1
     sizes = [abs(reward) for reward in played.rewards if reward]
     return float(np.quantile(sizes, 0.25)) if sizes else 0
@@ -4507,13 +4544,10 @@ def facts_from(config: Config, played: RandomPlay) -> dict:
     longest = max([episode.length for episode in episodes], default=0)
     facts["default_cap"] = max(config.default_cap, 4 * longest)  # well above any real episode
     is_costly = played.seconds > COSTLY_STEP * len(played.rewards)
-    # An evaluation plays 5 episodes. If those are costly, train for three times as long in between.
+    # An evaluation plays 5 episodes. If steps are costly, train 3 times as many between two.
     if is_costly and not config.slow:
-        facts["eval_pace"] = max(config.eval_pace, 15 * (longest or config.default_cap))
+        facts["eval_pace"] = max(config.eval_pace, 3 * 5 * (longest or config.default_cap))
 
-    earns_rewards = any(episode.peak > 0 for episode in episodes)
-    if earns_rewards:  # then there is no need for PPO's far-searching `exploration_noises`
-        facts["lasting_noise"] = 0
     scores = [episode.score for episode in episodes]
     if scores and config.goal is not None and np.mean(scores) >= config.goal:
         facts["goal"] = None  # a goal that random play reaches says nothing of this game
@@ -4531,11 +4565,11 @@ def check_api(game: gym.Env) -> None:
 
 def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Tensor]]:
     """Returns the config with what was found, the rewards' unit, and observations, unpacked."""
-    # The trial has no cap of ours, and looks for a mask.
+    # The trial lets episodes last as long as they like, and looks for a mask.
     may_mask = config.discrete and config.masks is not False
     has_pixels = "pixels" in config.kinds
     is_numbers = not has_pixels and config.dtype != "uint8"
-    trial_dtype = "float64" if is_numbers else config.dtype  # to see below whether float32 would do
+    trial_dtype = "float64" if is_numbers else config.dtype  # in case float32 has too few digits
     trial = config.changed(default_cap=10**15, masks=may_mask, dtype=trial_dtype)
     make_copy = partial(prepare, game, trial, training=True)
     with make_copy() as env:
@@ -4548,11 +4582,15 @@ def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Te
         # If later rewards owe nothing to an action, then in its TD target they are only noise.
         if not config.slow and config.adapts_n and not actions_have_effect(env):
             facts["n_step"] = 1
+        # Noise that lasts (see Actor-critics) has a bias. So it is only for a blind search.
+        if config.lasting_noise and (config.slow or rewards_guide(env, played.episodes)):
+            facts["lasting_noise"] = 0
     frames, numbers = unpack(trial, torch.as_tensor(played.seen))
     if has_pixels and trial_dtype == "uint8" and frames.max() < 16:  # try again, with floats
         return try_out(game, config.changed(faint=True, dtype="float32"))
-    if frames.abs().max() > 1e5:  # a float32's seven digits are too few for a timestamp
-        facts["dtype"] = trial_dtype
+    # Keep float64 if the numbers are huge. A float32's seven digits are too few for a timestamp.
+    if frames.abs().max() > 1e5:
+        facts["dtype"] = "float64" if is_numbers else config.dtype
     return config.changed(**facts), reward_unit_of(config, played), (frames, numbers)
 
 
@@ -4585,8 +4623,9 @@ if TYPE_CHECKING:  # these are slow to import, so that waits until they are need
 #
 # An agent's loop would play and learn for ever, and leave nothing behind. Its policy gets worse as
 # well as better, so the last one is often not the best. And a laptop's lid may close at any moment.
-# So between the agent's reports, a *run* judges the policy, logs and saves. It ends when the game
-# is solved or a budget is spent. If Ctrl-C, a signal or an error ends it sooner, it saves first.
+# So between the agent's reports, a *run* logs, saves, and now and then judges the policy on a few
+# episodes, which is a *look*. It ends when the game is solved or a budget is spent. If Ctrl-C, a
+# signal or an error ends it sooner, it saves first.
 
 
 def learn(run: Run, show_progress: Callable[[float], None]) -> None:
@@ -4645,6 +4684,10 @@ def train_run(run: Run, show_progress: Callable[[float], None], folder_to_resume
                 run.save(finished)
             if not finished:
                 resume = command_line(config, "train", "--resume", folder_to_resume)
+                if callable(run.game) or config.own_network:  # which a command line cannot name
+                    resume = (
+                        f"train(resume={str(folder_to_resume)!r}), with the same env= and network="
+                    )
                 say(f"Saved at step {run.state.steps:,}. To go on: {resume}")
         return finish(run)
 
@@ -4665,7 +4708,8 @@ def finish(run: Run) -> str:
     else:
         words += "No episode has ended yet, so there is no score."
     if judge.best and judge.best.episodes and any(episode.out_of_time for episode in episodes):
-        words += f" Where it was judged, it averaged {means_of(judge.best.episodes)['score']:.5g}."
+        earlier = means_of(judge.best.episodes)["score"]
+        words += f" In its earlier evaluations, it averaged {earlier:.5g}."
     if config.random_score is not None:
         words += f" Random play scores {config.random_score:.4g}."
     return words
@@ -4741,6 +4785,7 @@ class Run:
         return self.uses_measured_unit and can_restart and (is_first_reward or prize > HUGE_PRIZE)
 
     def change_unit(self, prize: float) -> None:
+        """The stored rewards are converted. The network has to learn its values anew."""
         self.reward_unit = (self.reward_unit or 1) * prize / PRIZE_IN_NEW_UNITS
         if isinstance(self.state, ReplayState):
             self.state.replay.reward *= PRIZE_IN_NEW_UNITS / prize
@@ -4770,8 +4815,8 @@ class Run:
         if self.judge.best is challenger:
             with unless_in_use():
                 self.save_best()
-        # The judge has filled challenger.episodes. The row averages them all, or only the first
-        # --eval-episodes.
+        # To be sure of a close result, the judge may have played extra episodes. With
+        # --eval-episodes N, the row uses only the first N.
         count = self.config.eval_episodes or len(challenger.episodes)
         return evaluation_columns(challenger.episodes[:count])
 
@@ -4826,9 +4871,10 @@ class Clock:
         self.began = began
         self.deadline = began + 60 * (minutes or math.inf)
         allowed = max(10, 60 * (minutes or 0) / 10)  # seconds
-        overtime = allowed - 5  # since to start Python and to save take a few
+        overtime = allowed - 5  # starting Python and saving take about 5 seconds
         self.end = self.deadline + overtime
-        # A look may run past the deadline, by SHARE_OF_LOOK of the overtime. No other follows it.
+        # A look that runs past the deadline is the run's last, so it may use SHARE_OF_LOOK of the
+        # overtime.
         self.deadline_of_looks = self.deadline + SHARE_OF_LOOK * overtime
         self.next_save = time.time() + SAVE_EVERY
 
@@ -4864,7 +4910,7 @@ def raise_exit(number: int, _: object) -> None:
 
 @contextmanager
 def on_signals(handler: Callable | signal.Handlers, spare_default: bool = False) -> Iterator[None]:
-    """Meanwhile, it handles Ctrl-C, SIGTERM, a closed terminal and Windows' Ctrl-Break.
+    """Inside the block, `handler` gets Ctrl-C, SIGTERM, a closed terminal and Ctrl-Break.
 
     We leave alone a signal that is ignored, as by nohup. With `spare_default`, we also leave alone
     one that has no handler yet.
@@ -4922,8 +4968,8 @@ class Judge:
         self.best: Player | None = None  # once a policy has been judged
         self.solved = False
         self.last_look = 0  # its step
-        # Until the next look. It is in steps and not seconds, so that a seed repeats on any
-        # computer.
+        # The wait until the next look. It counts steps and not seconds, so that a seed gives the
+        # same run on any computer.
         self.wait = config.eval_pace
 
     def begin(self, stack: ExitStack, last_look: int) -> None:
@@ -5039,8 +5085,8 @@ def beats(evaluator: Evaluator, challenger: Player, best: Player) -> bool:
 
     def has_played_enough(player: Player) -> bool:
         count = len(player.episodes)
-        has_both = count >= counts.match and player.steps_played >= counts.match_steps
-        return has_both or count >= counts.most
+        enough_steps = player.steps_played >= counts.match_steps
+        return (count >= counts.match and enough_steps) or count >= counts.most
 
     # With a small --eval-episodes, a player may have too few episodes to show their spread.
     evaluator.add_episodes(best, counts.look - len(best.episodes))
@@ -5131,8 +5177,8 @@ class Evaluator:
     """Has environments of its own, in which any policy can play."""
 
     def __init__(self, game: Game, config: Config) -> None:
-        # Envs needs copies that are prepared as for training. An Episode's score is still the
-        # game's own.
+        # Nothing is trained here, but training=True adds the wrapper that reports Episodes. It
+        # changes only the rewards, and not the scores.
         make_copy = partial(prepare, game, config, training=True)
         self.counts = counts_for(make_copy, config)
         # With `one_instance`, the agent uses this process's only copy, so we need another process.
@@ -5274,7 +5320,7 @@ class Metrics:
         self.episode_file.rewind(progress.get("episodes", 0))
 
     def save(self) -> None:
-        """Write metrics.csv and curves.png. If a viewer has one open, last.pt has the rows too."""
+        """Write metrics.csv and curves.png. One that is in use is skipped: last.pt has the rows."""
         text = io.StringIO()
         writer = csv.DictWriter(text, columns_of(self.rows), lineterminator="\n")
         writer.writeheader()
@@ -5493,7 +5539,8 @@ def name_of(game: Game) -> str:
 def is_trusted(config: Config) -> bool:
     """Whether we may make a stored run's game unasked, though the run may be a stranger's.
 
-    Any name but a registered id can run code, and any argument but a plain word may be a path.
+    We trust only a registered id, with plain words as its arguments. Another name could run code,
+    and another argument could be a path.
     """
     is_known = re.fullmatch(MARIO_IDS, config.env) or isinstance(registered(config.env), EnvSpec)
     texts = [str(value) for value in config.env_args.values() if not isinstance(value, float)]
@@ -5620,7 +5667,7 @@ def read_checkpoint(run: str | Path) -> dict:
     with blamed_on(path), zipfile.ZipFile(path) as archive:
         if archive.testzip():  # torch stores checksums, but does not look at them
             raise ValueError("its checksum is wrong")
-        # weights_only runs no code. mmap leaves it on the disk, or a replay would be here twice.
+        # weights_only runs no code. mmap reads on demand, so that no replay is in memory twice.
         saved = torch.load(path, "cpu", weights_only=True, mmap=True)
         if "config" not in saved:
             raise ValueError("train did not write it. A script scores its networks with --load.")
@@ -5630,7 +5677,8 @@ def read_checkpoint(run: str | Path) -> dict:
 def refuse_links(folder: Path) -> None:
     for path in *folder.glob("*"), *folder.glob("*/*"):
         leads_out = not path.resolve().is_relative_to(folder.resolve())
-        is_hard_link = path.name == ".lock" and path.lstat().st_nlink > 1  # it is opened in place
+        # Other files are replaced by a rename. But .lock is opened, so a hard link matters too.
+        is_hard_link = path.name == ".lock" and path.lstat().st_nlink > 1
         if leads_out or is_hard_link:
             raise UserError(f"{path} is a link that may lead out of the run. Remove it.")
 
@@ -5711,14 +5759,14 @@ def config_from_format_1(old: dict) -> dict:
     if old["kind"] in ("atari", "mario", "desktop"):
         kinds.insert(0, "pixels")
     defaults = preset(old["algo"], kinds, {"shaping": old["shaping"]})
-    # A flag that did not exist yet gets no preset, which would change how the run learns.
+    # Skip the presets of newer flags, since they would change how the old run learns.
     config = {name: value for name, value in defaults.items() if name in old or name not in FLAGS}
     config |= dict(masks=False, split=False, soft_clip=False)  # the loop below may override these
     for name, value in old.items():
         if name in Config.model_fields and value not in (None, [], ()):
             config[name] = value
     config |= dict(format=2, rules=1, kinds=kinds, code=str(old.get("code")))
-    if old["minutes"]:  # then steps=None meant no limit, so we keep it
+    if old["minutes"]:  # with it, steps=None meant no limit; the loop dropped that None
         config["steps"] = old["steps"]
     if "reward_unit" in old:  # which was measured
         config["reward_scale"] = None
@@ -5779,8 +5827,11 @@ def as_in_older_run(env: gym.Env, config: Config) -> gym.Env:
 
 def was_picture(space: gym.Space, first_format: int) -> bool:
     """What `is_picture` said in the release of that format. A stored run keeps its preparation."""
+    if first_format == 1 and len(space.shape or ()) == 4:  # it knew no stacks of pictures
+        return False
+    # Only the rule for a matrix has changed.
     if not isinstance(space, Box) or len(space.shape) != 2:
-        return is_picture(space) and not (first_format == 1 and len(space.shape or ()) == 4)
+        return is_picture(space)
     if first_format == 1:
         return min(space.shape) > 16 and space.is_bounded() and space.low.min() >= 0
     return min(space.shape) >= 64 or (min(space.shape) > 16 and has_small_bounds(space))
@@ -5901,7 +5952,7 @@ def configure(algo: str | None, env: Game, given: dict, own_network: bool = Fals
     if algo is None or algo not in AGENTS:
         raise UserError(f"choose an agent with --algo: {', '.join(AGENTS)}.")
     with blamed_on("--env-arg, which takes only numbers, words and lists"):
-        ast.literal_eval(repr(given.get("env_args")))  # nothing else could be saved as data
+        ast.literal_eval(repr(given.get("env_args")))  # raises unless a checkpoint can store them
     facts: dict = dict(algo=algo, env=name_of(env), own_network=own_network, split=not own_network)
     asked = checked(given | facts)  # with no presets yet, but enough to make the game
     given = {name: getattr(asked, name) for name in given}  # as values, where they were text
@@ -6140,7 +6191,8 @@ def open_run(
     best = folder / "best.pt"
     if not (last.exists() or best.exists()):  # a seed that has not had its turn
         return Run(folder, game, first_policy(game, config, own_encoder), began)
-    policy = load(last if last.exists() else best, network=own_encoder)  # people share best.pt
+    # A run that somebody has shared may have only best.pt.
+    policy = load(last if last.exists() else best, network=own_encoder)
     policy.config = config  # with its new budget and device
     policy.network.config = config
     run = Run(folder, game, policy, began)
@@ -6182,8 +6234,9 @@ def with_own_imports(path: Path) -> list[Path]:
 
 
 def game_source(name: str) -> bytes:
-    """Of the file that a game's name leads to, if any. Python's is parsed, which drops comments."""
-    place = name.rpartition(":")[0] or name  # a file or a module, or a profile
+    """The file that a game's name leads to, if any. A .py file is parsed, to drop its comments."""
+    # Before the colon is a file or a module. A desktop game's .toml file (Part V) has no colon.
+    place = name.rpartition(":")[0] or name
     module_file = getattr(sys.modules.get(place), "__file__", None)
     path = Path(module_file or place).expanduser().resolve()
     if not path.is_file():
@@ -6227,8 +6280,8 @@ def code_after_resume(folder: Path, game: Game, config: Config) -> str:
 # as many at a time as there are cores for.
 #
 # A seed's job may be on another computer, where our Ctrl-C does not reach it. So it talks to us
-# through the folder. It writes its progress there, and once a second it looks whether we still hold
-# the lock of the folder above. If not, we are gone or have been stopped, and it saves and stops.
+# through the folder. It writes its progress there, and once a second it checks whether the main
+# process still holds the lock on the parent folder. If not, the job saves and stops.
 
 
 def seed_folders(folder: Path) -> list[Path]:
@@ -6540,7 +6593,7 @@ class Experiment(NamedTuple):
 
 
 def runs_in(name: str) -> list[Path]:
-    """A folder stands for the runs in it, and so does a pattern, which some shells leave to us."""
+    """The runs in a folder, or those that match a pattern, since Windows does not expand runs/*."""
     matches = glob.glob(glob.escape(name)) or glob.glob(name)  # a real name may have a [ in it
     paths = [Path(match) for match in matches]
     runs = {path for path in paths if path.suffix == ".pt"}
@@ -6566,7 +6619,9 @@ def traits_of(run: Path) -> dict:
     path = run / "config.json"
     with blamed_on(path):
         stored = json.loads(path.read_bytes()) if path.exists() else {}
-    if "format" not in stored:  # it is a script's, whose seeds have one parent folder
+    # A config with no format comes from an extracted script. We name that experiment after the
+    # run's parent folder.
+    if "format" not in stored:
         return {"name": run.parent.as_posix(), "env": ""} | stored
     config = read_config(run)
     traits = {"name": config.label or config.algo, "env": config.env, "algo": config.algo}
@@ -6900,6 +6955,7 @@ def table_of(groups: list[dict]) -> str:
     ]
     table = tabulate(rows, headers="keys", tablefmt="pipe", disable_numparse=True)
     note = "Scores are of fresh episodes. Each is a mean ± standard error over the seeds."
+    note += "\nThe steps to the goal are those of the first evaluation whose mean reached it."
     return f"{table}\n\n{note}"
 
 

@@ -1572,8 +1572,8 @@ def test_targets_are_short_where_no_action_has_a_lasting_effect(game, flags, n):
     assert rl.try_out(game, rl.configure("dqn", game, flags))[0].n_step == n
 
 
-@each("game, share", [("MountainCarContinuous-v0", 0.95), ("dial", 0)])
-def test_noise_lasts_only_where_random_play_finds_no_prize(game, share):
+@each("game, share", [("MountainCarContinuous-v0", 0.95), ("Pendulum-v1", 0), ("dial", 0)])
+def test_noise_lasts_only_where_the_rewards_of_random_play_show_no_way(game, share):
     game = one_room(lambda _, action: action[0], actions=Box(-1, 1)) if game == "dial" else game
     with rl.seeded():
         assert rl.try_out(game, rl.configure("ppo", game, {}))[0].lasting_noise == share
