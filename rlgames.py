@@ -1235,7 +1235,7 @@ class Episode(NamedTuple):
     cut: bool = False  # our own safety cap ended it, and not a time limit of the game's
     details: dict = {}  # such as whether Mario reached the flag
     peak: float = 0  # its largest reward, if any was above 0
-    gaining: bool = False  # it has scored, and no reward was below 0, so it could only gain more
+    gaining: bool = False  # it had only gains, so if it was cut, we trust its score as a minimum
     false_steps: int = 0  # this many of its last steps mean nothing, since the game had frozen
     # Only evaluation fills in the rest.
     out_of_time: bool = False  # the deadline of --minutes cut it short
@@ -1282,8 +1282,8 @@ class Envs:
     def reset(self, count: float = math.inf) -> Array:
         """Start an episode in every copy.
 
-        Evaluation may want only `count` episodes. With `one_episode`, our own wrapper leaves a
-        copy idle if its seed is None. So we give seeds to only that many copies.
+        With `one_episode`, only the first `count` copies play. The others get the seed None, which
+        tells the wrapper OneEpisode (Part III) to keep them idle.
         """
         first_seed = fresh_seed()
         self.seeds = range(first_seed, first_seed + self.vector.num_envs)
@@ -1812,7 +1812,7 @@ class Priorities:
         config = self.config
         progress = written / config.beta_steps if config.beta_steps else 0
         beta = np.interp(progress, (0, 1), (config.beta, 1))
-        weights = self.leaves[rows] ** -beta
+        weights = self.leaves[rows] ** -beta  # N and the sum cancel as we divide by the largest
         return (weights / weights.max()).astype(np.float32)
 
 
@@ -1847,8 +1847,8 @@ class HistogramHead(nn.Linear):
 
 def smeared(values: Tensor, centres: Tensor) -> Tensor:
     """Each value as a histogram, (batch, bins), whose mean is that very value."""
-    # With uneven bins, a bell right around the value would have the wrong mean. So first we make a
-    # Gaussian bell around each bin's centre.
+    # Bins widen away from 0, so a Gaussian that is centred on the value would have the wrong mean.
+    # So first we make a Gaussian, a *bell*, for each bin's centre.
     bins = torch.arange(len(centres), device=centres.device)
     widths = torch.full_like(centres, 0.75)  # of each bell, in bins
     widths[[0, -1]] = 0.01  # the two end bins have no room to spread
@@ -1960,7 +1960,8 @@ def reinforce_update(config: Config, state: State, transitions: list[tuple]) -> 
     return state.optimiser.descend(loss, state.steps) | {"entropy": entropy.item()}
 
 
-MOST_INPUTS = 50_000_000  # numbers that fit in memory; longer episodes are learned in pieces
+# To save memory, we update early once the stored observations hold this many values.
+MOST_INPUTS = 50_000_000
 
 
 def reinforce(config: Config, state: State, make_envs: Callable) -> Reports:
@@ -2235,13 +2236,14 @@ def ppo(config: Config, state: State, make_envs: Callable) -> Reports:
 #
 # The agent plays π, β learns to follow it, and so the policy improves in bounded steps. Q learns
 # the value of π, off-policy. The network learns h(Q), where h is much like a square root. That is
-# *value rescaling*, which does without clipped rewards (Pohlen et al., 2018). So the TD target is:
+# *value rescaling*, which does without clipped rewards (Pohlen et al., 2018). Q_target is the
+# target network's output, which is rescaled already. So the TD target is:
 #
 #     h( r[t] + ... + γⁿ⁻¹·r[t+n−1] + γⁿ·h⁻¹(Σ_a π(a)·Q_target(s[t+n], a)) )
 #
 # Workers that only play, the *actors*, feed one learner's prioritized replay. Each copy of the game
 # has its own ε, the chance of straying from π. With --greedy 1, π is the greedy policy and the
-# target is double DQN's. What is left is the idea of Ape-X (Horgan et al., 2018).
+# target is double DQN's. RBI is then much like Ape-X (Horgan et al., 2018).
 #
 # With --lstm it replays *sequences*, and needs the hidden state from when one began. R2D2
 # (Kapturowski et al., 2019) stores the actor's. But that came from older weights, so the learner
@@ -2251,7 +2253,8 @@ def ppo(config: Config, state: State, make_envs: Callable) -> Reports:
 
 
 def rescale_value(x: Tensor) -> Tensor:
-    """h(x) = sign(x)·(√(|x|+1) − 1) + x/1000, with no subtraction in which to lose digits."""
+    """h(x) = sign(x)·(√(|x|+1) − 1) + x/1000"""
+    # √(|x|+1) − 1 is the same as |x| / (√(|x|+1) + 1), which rounds better.
     return x / ((x.abs() + 1).sqrt() + 1) + x / 1000
 
 
@@ -2260,8 +2263,8 @@ def unscale_value(y: Tensor) -> Tensor:
 
     x = u·(u + 2)      and      y = u + x/1000 = 1.002·u + u²/1000
 
-    The root of a·u² + b·u = y is y / (b/2 + √((b/2)² + a·y)), in the form that loses no digits.
-    Here a is 1/1000, and b/2 is 0.501.
+    We solve that for u by the quadratic formula, in a form that rounds well: for a·u² + b·u = y,
+    u = y / (b/2 + √((b/2)² + a·y)). Here a is 1/1000, and b/2 is 0.501.
     """
     u = y / (0.501 + (0.501**2 + y.abs() / 1000).sqrt())  # which keeps y's sign
     return u * (u.abs() + 2)
@@ -2363,7 +2366,7 @@ def burnt_in(network: Network, replay: BehaviourReplay, starts: Array) -> Tensor
 
 
 def unroll(network: Network, replay: BehaviourReplay, starts: Array) -> tuple:
-    """Run the LSTM along sequences. Returns two outputs for each row: there, and n steps later."""
+    """Run the LSTM along sequences. Returns each row's output, and the output n steps later."""
     config = network.config
     hidden = burnt_in(network, replay, starts)
     path = walk(starts, replay.next, config.sequence + config.n_step - 1)  # (time, sequences)
@@ -2430,7 +2433,7 @@ def rbi_update(config: Config, state: BehaviourState) -> dict:
     value = (actor_pi * now.q).sum(dim=1)
     errors = ((td_target - q).abs() + 0.01) / (value.abs() + 0.01)
     errors = sequence_errors(errors.detach().view(rows.shape), tensor(has_action))
-    # Each gets its sequence's.
+    # Each row gets its sequence's priority.
     replay.priorities.set(rows, priority_of(config, errors) * has_action)
     entropy = -actor_pi.xlogy(actor_pi).sum(dim=1).mean()  # −Σ π·log π
     return state.optimiser.descend(loss, state.steps) | {"entropy": entropy.item()}
@@ -2484,7 +2487,8 @@ def rbi(config: Config, state: BehaviourState, make_envs: Callable) -> Reports:
         for rank, transitions in team:
             episodes = []
             for obs, actions, pi, hidden, step in transitions:
-                # If an actor was silent for long, the ring may be about to overwrite its rows.
+                # If an actor was silent for long, the ring may be about to overwrite its rows. Then
+                # its copies start on new rows.
                 if rank not in rows or replay.written - written[rank] > replay.size / 2:
                     rows[rank] = replay.begin(obs)
                 replay.pi[rows[rank]] = pi
@@ -2584,7 +2588,8 @@ class Rescale(nn.Module):
 
 
 def shifted(pictures: Tensor, most: int) -> Tensor:
-    """Moved at random, by up to `most` pixels each way. For speed, eight groups move as wholes."""
+    """Moved at random, by up to `most` pixels each way. For speed, we split the batch into eight
+    groups, and move all the pictures of a group alike."""
     moves = torch.randint(-most, most + 1, (8, 2)).tolist()
     groups = []
     for group, (x, y) in zip(pictures.chunk(8), moves):
@@ -2740,8 +2745,9 @@ class Adam:
             lr=lr,
             weight_decay=self.config.weight_decay,
             fused=True,  # all in one call, which is quicker
-            # The rest are the defaults of torch's class. Part I's A3C needs a larger eps, but a
-            # fused step does not, as it updates each mean together with its square.
+            # The rest are the defaults of torch's class. Part I's A3C needs a larger eps. A fused
+            # step does not, since it uses both running means in one pass, so racing workers cannot
+            # mix them up.
             beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, max_exp_avg_sqs=[], maximize=False,
         )  # fmt: skip
         for weight in sources:
@@ -3000,7 +3006,7 @@ class ValueSettings(Group):
     tau: Share = option(0.05, "how far a soft (Polyak) update moves the target network")
     target_every: Natural = option(0, "if not 0, a hard update instead: a full copy every N steps")
     target_acts: bool = option(False, "the policy is the target network, which is steadier")
-    gap: Share = option(0.0, "advantage learning: at 0.5, the best action's lead in Q doubles")
+    gap: Share = option(0.0, "advantage learning: the share by which a target is lowered")
     bins: Natural = option(0, "if above 1, learn each Q as a histogram with N bins")
     value_limit: Positive | None = option(
         None, "the last bin's return; left out, the most possible"
@@ -3077,7 +3083,7 @@ class Config(Settings):
     eval_pace: Count = 10_000  # the shortest wait between evaluations, in steps
     soft_clip: bool = True  # tame inputs that go far beyond those of random play
     lift_limit: bool = False  # remove the game's own time limit
-    adapts_n: bool = False  # in a game like a quiz, n_step becomes 1; see the chapter Random play
+    adapts_n: bool = False  # n_step becomes 1 if no action changes what is seen next
     pop_art: bool = False  # PPO's critic follows the size of the returns
     lasting_noise: Share = 0  # the most of a Gaussian's noise that a copy keeps for its next step
 
@@ -3202,8 +3208,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "rbi pixels": dict(gamma=0.97, batch_size=64, update_every=8, warmup=1000, actors=1,
         lr_decay=100_000, tau=0.05, beta=0.4),
 
-    # On Atari, shifts and weight decay wear away what was learned by heart, such as one wall of
-    # bricks. RBI rescales its values in place of clipping its rewards.
+    # On Atari, shifts and weight decay keep the network from memorising screens. RBI rescales its
+    # values in place of clipping its rewards.
     "ale": dict(default_cap=108_000),  # ALE, the Atari emulator, has a time limit of its own
     "atari": dict(steps=400_000, eval_pace=30_000, grey=True, skip=4, stack=4, noops=30, fire=True,
         life_ends=True, clip_rewards=True, reward_scale=1, episode_cap=27_000, idle_cap=2500,
@@ -3493,7 +3499,10 @@ def spaces_in(space: gym.Space, path: tuple = ()) -> Iterator[tuple[tuple, gym.S
 
 
 def channels_last(picture: Array) -> Array:
-    """As (height, width, channels). Games give that, or the channels first, or none."""
+    """As (height, width, channels). Games give that, or the channels first, or none.
+
+    Two equal sides are the height and the width. Otherwise the shorter end is the channels.
+    """
     if picture.ndim == 4:  # a stack of pictures, whose channels we join
         return np.dstack([channels_last(frame) for frame in picture])
     if picture.ndim < 3:
@@ -3522,6 +3531,7 @@ def is_picture(space: gym.Space) -> bool:
     has_channels = len(space.shape) > 2
     if has_channels or min(height, width) >= 64:
         return True
+    # What is left is a matrix whose shorter side is 17 to 63.
     is_table = space.dtype.kind == "f" and height != width  # such as prices, with a row for a day
     return has_small_bounds(space) and not is_table
 
@@ -3534,7 +3544,7 @@ def is_grid(space: gym.Space) -> bool:
 def sort_spaces(whole: gym.Space, config: Config) -> tuple[list, list]:
     """The (path, space) of each part that is handled as a picture, and of each of the others."""
 
-    def counts_as_picture(space: gym.Space) -> bool:  # see the chapter Older runs
+    def is_picture_in_this_run(space: gym.Space) -> bool:  # see the chapter Older runs
         return (
             is_picture(space)
             if config.first_format > 2
@@ -3542,16 +3552,17 @@ def sort_spaces(whole: gym.Space, config: Config) -> tuple[list, list]:
         )
 
     # A small grid, such as a board, is treated as a picture too, so that it keeps its shape.
-    if counts_as_picture(whole) or is_grid(whole):
+    if is_picture_in_this_run(whole) or is_grid(whole):
         return [((), whole)], []
     pictures = []
     numbers = []
     for path, space in spaces_in(whole):
         has_fixed_size = space.shape is not None  # unlike text, or a graph
-        if not config.split:  # a user's own network gets all parts as one vector, even text
+        # It is off for a user's own network, which gets all parts as one vector.
+        if not config.split:
             if has_fixed_size or isinstance(space, spaces.Text):
                 numbers.append((path, space))
-        elif counts_as_picture(space):
+        elif is_picture_in_this_run(space):
             pictures.append((path, space))
         elif has_fixed_size:
             numbers.append((path, space))
@@ -3568,8 +3579,8 @@ def checked_box(part: object, space: Box) -> Array:
     as_bytes = array.astype(np.uint8)
     errors = np.abs(array - as_bytes)
     is_out_of_range = errors.max() > 1
-    # A picture of floats below 1 would turn all black. So we refuse a cast that loses over half of
-    # the brightest value.
+    # A picture of floats below 1 would turn all black: 0.9 becomes 0, an error as large as the
+    # brightest value.
     turns_black = errors.max() > array.max() / 2
     if is_out_of_range or turns_black:
         raise ValueError(f"bytes cannot hold {array.flat[errors.argmax()]:g}")
@@ -3664,8 +3675,8 @@ class ShrinkPicture(gym.ObservationWrapper):
 
 
 class ShowAction(gym.Wrapper):
-    """Mario jumps only if A was released in the step before, which no picture shows. So the top row
-    of the picture becomes a row of lamps, one for each action, and the last action's is lit."""
+    """In some games, a jump needs its button to have been released first, which no picture shows.
+    So the picture's top row becomes a row of lamps, one for each action. The last action's is lit."""
 
     def __init__(self, env: gym.Env, config: Config) -> None:
         super().__init__(env)
@@ -3922,7 +3933,7 @@ class KeepScore(gym.Wrapper):
             length=self.cutter.steps,
             cut=self.cutter.has_cut,
             details={name: float(self.info[name]) for name in self.config.details},
-            gaining=self.score > 0 and not self.had_penalty,  # so to play on could only add to it
+            gaining=self.score > 0 and not self.had_penalty,  # more play could only raise the score
         )
         for kind in self.config.kinds:
             episode = KINDS[kind].amend(episode, self.info)
@@ -4087,9 +4098,9 @@ def ale_arguments(game: EnvSpec, config: Config) -> dict:
 # In Super Mario Bros the aim is the flag at the level's right end. It is a thousand frames away,
 # and random play never sees it, so a reward at the flag alone would teach nothing. We pay for each
 # pixel of the way instead. An episode is one life on one level, and to be stuck counts as dying.
-# Its score is the distance that he has walked to the right, which starts at about 40. A warp
-# through a pipe does not count. Some castles send him back to repeat a stretch, and that stretch
-# counts again.
+# Its score is how far Mario gets to the right, in pixels. He starts 40 pixels in, and those count.
+# A warp through a pipe does not count. Some castles send him back to repeat a stretch, and that
+# stretch counts again.
 
 BUTTONS = "A B select start up down left right".split()  # from the lowest bit; A jumps, and B runs
 MOVES = {
@@ -4293,7 +4304,7 @@ def without_normalisers(env: gym.Env) -> gym.Env:
     is_normaliser = isinstance(env, wrappers.NormalizeObservation | wrappers.NormalizeReward)
     is_transform = type(env) in (wrappers.TransformObservation, wrappers.TransformReward)
     inner = without_normalisers(env.env)  # first clean all that is inside this wrapper
-    inner_was_removed = inner is not env.env
+    inner_was_removed = inner is not env.env  # the wrapper directly inside this one is gone
     if is_normaliser or (is_transform and inner_was_removed):
         return inner
     env.env = inner
@@ -4451,12 +4462,12 @@ def repeats(env: gym.Env) -> bool:
     began = time.time()
     first = trace(env, 20)
     is_costly = time.time() > began + 0.1
-    # Levels may differ only at their ends, so the next two trials go on to an episode's end, if
+    # Levels may differ only at their ends, so the next two traces go on to an episode's end, if
     # that comes within `count` steps.
     count = 20 if is_costly else 200
     second = trace(env, count, enough=20)
-    # A trial resets at its start, and again at its episode's end. A game that alternates two levels
-    # would then always start on the same one. One more reset exposes that.
+    # A trace resets at its start and at its episode's end, so a game that alternates two levels
+    # would seem to repeat. An extra reset starts the third trace on the other level.
     env.reset()
     third = trace(env, count, enough=20)
     return second[:20] == first and third == second
@@ -4470,11 +4481,8 @@ def actions_have_effect(env: gym.Env) -> bool:
     return is_still or seen != seen_with_other_moves
 
 
-def rewards_guide(env: gym.Env, episodes: list[Episode]) -> bool:
-    """Whether random play learns anything from the rewards about where to go.
-
-    It does if it earns any. It also does if the same moves cost more in one place than in another.
-    """
+def rewards_give_hints(env: gym.Env, episodes: list[Episode]) -> bool:
+    """They do if one was above 0, or if the same moves cost differently from another start."""
     costs = [reward for _, reward in trace(env, 40)]
     costs_elsewhere = [reward for _, reward in trace(env, 40, seed=1)]
     return any(episode.peak > 0 for episode in episodes) or costs != costs_elsewhere
@@ -4517,8 +4525,7 @@ def random_play(env: gym.Env, config: Config) -> RandomPlay:
         if (steps >= least_steps and len(episodes) >= 3) or steps >= MOST_RANDOM_STEPS:
             break
         # To stop after a count of steps gives the same result on any computer. The clock is only a
-        # last resort: we give up if we fall `patience` seconds behind a pace of one COSTLY_STEP for
-        # each step.
+        # last resort: we allow `patience` seconds, plus COSTLY_STEP for each step.
         if time.time() - began > min(patience + COSTLY_STEP * steps, most_seconds):
             break
     return RandomPlay(np.array(seen), rewards, episodes, has_masks, time.time() - began)
@@ -4544,9 +4551,10 @@ def facts_from(config: Config, played: RandomPlay) -> dict:
     longest = max([episode.length for episode in episodes], default=0)
     facts["default_cap"] = max(config.default_cap, 4 * longest)  # well above any real episode
     is_costly = played.seconds > COSTLY_STEP * len(played.rewards)
-    # An evaluation plays 5 episodes. If steps are costly, train 3 times as many between two.
+    # An evaluation plays 5 episodes. If steps are costly, we train for 15 episodes' worth of steps
+    # between evaluations.
     if is_costly and not config.slow:
-        facts["eval_pace"] = max(config.eval_pace, 3 * 5 * (longest or config.default_cap))
+        facts["eval_pace"] = max(config.eval_pace, 15 * (longest or config.default_cap))
 
     scores = [episode.score for episode in episodes]
     if scores and config.goal is not None and np.mean(scores) >= config.goal:
@@ -4582,8 +4590,9 @@ def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Te
         # If later rewards owe nothing to an action, then in its TD target they are only noise.
         if not config.slow and config.adapts_n and not actions_have_effect(env):
             facts["n_step"] = 1
-        # Noise that lasts (see Actor-critics) has a bias. So it is only for a blind search.
-        if config.lasting_noise and (config.slow or rewards_guide(env, played.episodes)):
+        # PPO's lasting noise (see Actor-critics) biases the gradient. So we turn it off if the
+        # rewards already guide the agent.
+        if config.lasting_noise and (config.slow or rewards_give_hints(env, played.episodes)):
             facts["lasting_noise"] = 0
     frames, numbers = unpack(trial, torch.as_tensor(played.seen))
     if has_pixels and trial_dtype == "uint8" and frames.max() < 16:  # try again, with floats
@@ -4657,7 +4666,7 @@ def learn(run: Run, show_progress: Callable[[float], None]) -> None:
     run.stop_agent()
     clock.begin_closing()
     if run.state.steps > judge.last_look:  # the last policy may be the best
-        metrics.add_row(run.state.steps, run.look(clock.share_of_time_left(SHARE_OF_LOOK)))
+        metrics.add_row(run.state.steps, run.look(clock.deadline_for(SHARE_OF_LOOK)))
 
 
 def train_run(run: Run, show_progress: Callable[[float], None], folder_to_resume: Path) -> str:
@@ -4697,10 +4706,10 @@ def finish(run: Run) -> str:
     config = run.config
     judge = run.judge
     policy = judge.best.policy if judge.best else run.policy()
-    episodes = judge.closing_episodes(policy, run.clock.share_of_time_left(SHARE_OF_SCORE))
+    episodes = judge.closing_episodes(policy, run.clock.deadline_for(SHARE_OF_SCORE))
     top = max(episodes, key=lambda episode: rank([episode]), default=Episode(0))
     filmed = WithBars(run.game, config, policy)
-    keep_episode(run.folder, filmed, top, run.clock.share_of_time_left(1))
+    keep_episode(run.folder, filmed, top, run.clock.deadline_for(1))
 
     words = f"{'Solved' if judge.solved else 'Budget spent'} after {run.state.steps:,} steps. "
     if episodes:
@@ -4785,7 +4794,7 @@ class Run:
         return self.uses_measured_unit and can_restart and (is_first_reward or prize > HUGE_PRIZE)
 
     def change_unit(self, prize: float) -> None:
-        """The stored rewards are converted. The network has to learn its values anew."""
+        """`prize` is in the old unit. Stored rewards are converted, and values are learned anew."""
         self.reward_unit = (self.reward_unit or 1) * prize / PRIZE_IN_NEW_UNITS
         if isinstance(self.state, ReplayState):
             self.state.replay.reward *= PRIZE_IN_NEW_UNITS / prize
@@ -4873,8 +4882,8 @@ class Clock:
         allowed = max(10, 60 * (minutes or 0) / 10)  # seconds
         overtime = allowed - 5  # starting Python and saving take about 5 seconds
         self.end = self.deadline + overtime
-        # A look that runs past the deadline is the run's last, so it may use SHARE_OF_LOOK of the
-        # overtime.
+        # If a look is under way at the deadline, no other follows it. So it gets the last look's
+        # share of the overtime.
         self.deadline_of_looks = self.deadline + SHARE_OF_LOOK * overtime
         self.next_save = time.time() + SAVE_EVERY
 
@@ -4897,7 +4906,7 @@ class Clock:
         now = time.time()
         self.end = min(self.end, now + max(30, now - self.began))
 
-    def share_of_time_left(self, share: float) -> float:
+    def deadline_for(self, share: float) -> float:
         """The deadline of a job that gets this share of the time left, and a moment at least."""
         now = time.time()
         return now + share * max(1, self.end - now)
@@ -5088,7 +5097,8 @@ def beats(evaluator: Evaluator, challenger: Player, best: Player) -> bool:
         enough_steps = player.steps_played >= counts.match_steps
         return (count >= counts.match and enough_steps) or count >= counts.most
 
-    # With a small --eval-episodes, a player may have too few episodes to show their spread.
+    # With a small --eval-episodes, a player may have too few episodes to show their spread. So top
+    # each up to `counts.look`, if it has fewer.
     evaluator.add_episodes(best, counts.look - len(best.episodes))
     if leads():
         evaluator.add_episodes(challenger, counts.look - len(challenger.episodes))
@@ -5148,7 +5158,7 @@ class Counts(NamedTuple):
     most: int  # of a test or a match
     closing: int  # for a run's closing score, and for the best policy's after a resume
     command: int  # for `eval`
-    # The next look waits at least this number times the steps that the last one played.
+    # For each step that a look plays, we train at least this many steps before the next look.
     wait_per_step: float
 
 
@@ -5202,8 +5212,8 @@ class Evaluator:
                 player.episodes += episodes
 
     def play_round(self, policy: Policy, count: int) -> list[Episode]:
-        """Play `count` episodes, but at most one in each copy. Each also tells how well the policy
-        knows its worth: the return that it predicted at the start, and the one that came."""
+        """Play `count` episodes, but at most one in each copy. Each episode also records the return
+        that the network predicted at its start, and the real return."""
         envs = self.envs
         obs = envs.reset(count)
         policy.reset(envs.seeds)
@@ -5461,7 +5471,7 @@ class Policy:
 
     @torch.inference_mode()
     def values(self, obs: Array) -> Array:
-        """The returns that the network expects from a batch, with the measured unit undone."""
+        """The returns that the network expects from a batch, multiplied back by the unit."""
         output = self.network(self.network.tensor(obs), self.hidden)
         if isinstance(self.network, QNetwork):
             values = self.network.as_returns(output.q.amax(dim=1))
@@ -5474,7 +5484,8 @@ class Policy:
     @property
     def outputs(self) -> dict[str, Tensor]:
         """What the latest action came from, as a batch of one: q_values, or probabilities, or means
-        and spreads. Q-values have the measured unit undone, and means are in the game's numbers."""
+        and spreads. Q-values are multiplied back by the rewards' unit, and means are scaled to the
+        game's bounds."""
         if self.output is None:
             return {}
         if isinstance(self.network, QNetwork):
@@ -5766,7 +5777,7 @@ def config_from_format_1(old: dict) -> dict:
         if name in Config.model_fields and value not in (None, [], ()):
             config[name] = value
     config |= dict(format=2, rules=1, kinds=kinds, code=str(old.get("code")))
-    if old["minutes"]:  # with it, steps=None meant no limit; the loop dropped that None
+    if old["minutes"]:  # with --minutes, steps=None meant no limit; above we skipped that None
         config["steps"] = old["steps"]
     if "reward_unit" in old:  # which was measured
         config["reward_scale"] = None
@@ -6257,8 +6268,8 @@ def code_hash(game: Game, config: Config) -> str:
 
 
 def code_after_resume(folder: Path, game: Game, config: Config) -> str:
-    """The run's new hash. If the code has changed, it names both versions, so that the run is
-    averaged with the runs of neither."""
+    """The run's new hash. If the code has changed, it names both versions, as in "ab12, from step
+    5000 cd34". So the run is averaged with the runs of neither."""
     if callable(game) or config.own_network:
         return config.code
     code = code_hash(game, config)
@@ -6429,7 +6440,8 @@ class WithBars(gym.ObservationWrapper):
         ceiling = game.height + STRIP_HEIGHT / 3
         room = picture.width / len(bars)  # for each
         for i, bar in legal.items():
-            upper, lower = sorted(np.interp([0, bar], self.span, (floor, ceiling)))  # from 0 to it
+            # The bar runs from 0 to its value. Rows of pixels count downwards.
+            upper, lower = sorted(np.interp([0, bar], self.span, (floor, ceiling)))
             colour = "orange" if bar == max(legal.values()) else "slategrey"
             pen.rectangle((room * i, upper, room * (i + 0.8), lower), colour)
             if room > 40:
@@ -6851,13 +6863,13 @@ def fresh_episodes(
     game, config = game_of(policy.config, env, env_args)
     player = Player(policy, episodes=[])
     threads = torch_threads(thread_count(config))
-    with seeded(seed, 0), threads, closing(Evaluator(game, config)) as evaluator:
+    with seeded(seed, FOR_EVALUATION), threads, closing(Evaluator(game, config)) as evaluator:
         evaluator.add_episodes(player, episodes or evaluator.counts.command)
     return player.episodes
 
 
 def score_seed(run: Path, options: dict) -> dict:
-    """One run's part of its experiment's row."""
+    """One run's part of its experiment's row. Keys are plural, as they become lists there."""
 
     def score_of(path: Path) -> float | None:
         return means_of(fresh_episodes(path, **options))["score"] if path.exists() else None
