@@ -1235,7 +1235,7 @@ class Episode(NamedTuple):
     cut: bool = False  # our own safety cap ended it, and not a time limit of the game's
     details: dict = {}  # such as whether Mario reached the flag
     peak: float = 0  # its largest reward, if any was above 0
-    gaining: bool = False  # it had only gains, so if it was cut, we trust its score as a minimum
+    gaining: bool = False  # its score is above 0, and none of its rewards was negative
     false_steps: int = 0  # this many of its last steps mean nothing, since the game had frozen
     # Only evaluation fills in the rest.
     out_of_time: bool = False  # the deadline of --minutes cut it short
@@ -1319,7 +1319,7 @@ class Envs:
         return Step(reward.astype(np.float32), next_obs, terminated, done, obs, episodes)
 
     def must_receive(self) -> bool:
-        """True if a real-time game is ready for our next action, so that learning must stop."""
+        """A real-time game does not wait for us. True once it needs an action, so updates pause."""
         return self.config.real_time and all(pipe.poll() for pipe in self.vector.parent_pipes)
 
     def close(self) -> None:
@@ -1523,7 +1523,7 @@ class Replay:
         """Whether an action was taken at each row, and none of its stack is overwritten."""
         stack = walk(rows, self.previous, self.config.stack - 1)
         ages = (self.written - 1 - stack) % self.size  # 0 for the newest row
-        # Going back through a stack, rows must get older. A younger one has been overwritten.
+        # If a link back leads to a newer row, the ring has overwritten the frame that was there.
         is_whole = (ages[1:] >= ages[:-1]).all(axis=0)
         return self.has_action(rows) & is_whole
 
@@ -1848,7 +1848,8 @@ class HistogramHead(nn.Linear):
 def smeared(values: Tensor, centres: Tensor) -> Tensor:
     """Each value as a histogram, (batch, bins), whose mean is that very value."""
     # Bins widen away from 0, so a Gaussian that is centred on the value would have the wrong mean.
-    # So first we make a Gaussian, a *bell*, for each bin's centre.
+    # So we make one Gaussian *bell* for each bin, find each bell's true mean, and mix the two
+    # nearest.
     bins = torch.arange(len(centres), device=centres.device)
     widths = torch.full_like(centres, 0.75)  # of each bell, in bins
     widths[[0, -1]] = 0.01  # the two end bins have no room to spread
@@ -1856,7 +1857,6 @@ def smeared(values: Tensor, centres: Tensor) -> Tensor:
     # Each row is one bell: exp(−d²/2), scaled to a sum of 1, which is just what a softmax does.
     bells = (-distances.square() / 2).softmax(dim=1)
     means = bells @ centres  # each is a little off its bin's centre
-    # A real value lies between two bells' means. Mix those two, to get just the right mean.
     upper = torch.searchsorted(means, values).clamp(1, len(bins) - 1)
     lower = upper - 1
     share = (values - means[lower]) / (means[upper] - means[lower])
@@ -2041,7 +2041,7 @@ class Rollout(NamedTuple):
 def exploration_noises(config: Config, tensor: Callable) -> Iterator[Tensor]:
     """For each step, standard Gaussian noise for each copy and each part of an action.
 
-    Independent draws cancel out, so a car that they drive only trembles. To search further, a copy
+    Fresh noise at every step cancels out: a car would only tremble. To search further, a copy
     keeps a share of its previous noise. Copy 0 keeps none, each further copy keeps more, and the
     final one keeps `config.lasting_noise`. That biases the gradient a little.
     """
@@ -2332,8 +2332,8 @@ def max_reroute(beta: Tensor, q: Tensor, c_min: float, c_max: float) -> Tensor:
 def smooth(policy: Tensor, epsilon: float | Tensor, legal: Tensor) -> Tensor:
     """Move a share ε of each action's chance to the other legal actions.
 
-    We mix in the uniform policy. That picks the same action again 1/count of the time, so its share
-    must be a bit more than ε.
+    We mix in the uniform policy. That gives 1/count of the moved chance back to the action that it
+    came from, so we mix in a little more than ε.
     """
     count = legal.float().sum(dim=-1, keepdim=True)
     uniform = legal / count
@@ -2371,8 +2371,8 @@ def unroll(network: Network, replay: BehaviourReplay, starts: Array) -> tuple:
     hidden = burnt_in(network, replay, starts)
     path = walk(starts, replay.next, config.sequence + config.n_step - 1)  # (time, sequences)
     output = network(network.tensor(replay.stacks(path)), hidden)  # (time, sequences, actions)
-    # At an episode's end the walk repeats the last row, but the LSTM's output keeps changing. So we
-    # cap each time at `last_time`. If that is 2, and n is 1, a sequence of four is read so:
+    # At an episode's end the walk repeats the last row, but the LSTM's output keeps changing. So no
+    # time index may pass `last_time`. If that is 2, and n is 1, a sequence of four uses these:
     #     now:  0 1 2 2        later:  1 2 2 2
     last_time = replay.has_action(path).sum(axis=0)  # the steps that each walk really took
     times = np.arange(config.sequence)[:, None]
@@ -2746,8 +2746,8 @@ class Adam:
             weight_decay=self.config.weight_decay,
             fused=True,  # all in one call, which is quicker
             # The rest are the defaults of torch's class. Part I's A3C needs a larger eps. A fused
-            # step does not, since it uses both running means in one pass, so racing workers cannot
-            # mix them up.
+            # step does not: it updates and uses both running means in one pass, so it never divides
+            # a new mean by an old square of 0.
             beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, max_exp_avg_sqs=[], maximize=False,
         )  # fmt: skip
         for weight in sources:
@@ -3096,7 +3096,7 @@ class Config(Settings):
 
     # The run itself (Part IV)
     own_network: bool = False  # the encoder is the user's
-    split: bool = True  # pictures in a Dict or Tuple stay pictures; if not, it is flattened whole
+    split: bool = True  # if False, a Dict or Tuple becomes one vector, pictures included
     finished: bool = False  # it was solved, or its budget is spent
     code: str = ""  # a hash of the source that it ran
     device_used: str = "cpu"
@@ -3148,7 +3148,7 @@ class Agent(NamedTuple):
     loop: Callable
     network: type[Network]  # a QNetwork also gets a target network and a replay
     settings: str  # the names of its own flags, in one string; other agents refuse them
-    presets: str = ""  # one more word for PRESETS: with "dqn", your own agent gets DQN's defaults
+    presets: str = ""  # whose defaults it has: with "dqn", your own agent gets DQN's
     shares_weights: bool = False  # among processes, which needs them in main memory
     players: Callable[[Config], int] = lambda config: 0  # processes that play while it learns
 
@@ -3240,7 +3240,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "reinforce desktop": dict(lr=7e-4, entropy=0.01, show_action=False),
     "a3c desktop": dict(copies=4),
     "rbi desktop": dict(gamma=0.95),
-    # If the picture follows the player, it also shows their speed, so one frame is enough.
+    # A picture that follows the game's hero has his speed drawn into it, so one frame is enough.
     "following": dict(stack=1),
     "window": dict(one_instance=True, copies=1, actors=1, update_every=1, eval_pace=100),
 
@@ -3327,7 +3327,7 @@ Game = str | Callable | EnvSpec  # a name, a function that makes it, or Gymnasiu
 def prepare(game: Game, config: Config, training: bool = False, draws: bool = False) -> gym.Env:
     """One copy of the game. With `training` it also shapes the rewards, and reports to Envs. With
     `draws` it can be filmed."""
-    env = bare_env(game, config, draws)  # the game; Atari's has its no-ops, frame skip and FIRE
+    env = bare_env(game, config, draws)  # the game; for Atari, with no-ops, frame skip and FIRE
     env = CheckSteps(env)  # a faulty game gets a clear message, and not a crash far away
     env = CloseAlone(env)  # a copy that closes must not take pygame from the others
     if config.skip > 1 and not config.skips_itself:
@@ -3558,7 +3558,7 @@ def sort_spaces(whole: gym.Space, config: Config) -> tuple[list, list]:
     numbers = []
     for path, space in spaces_in(whole):
         has_fixed_size = space.shape is not None  # unlike text, or a graph
-        # It is off for a user's own network, which gets all parts as one vector.
+        # A user's own network gets all parts as one vector, so for it `split` is off.
         if not config.split:
             if has_fixed_size or isinstance(space, spaces.Text):
                 numbers.append((path, space))
@@ -3579,8 +3579,7 @@ def checked_box(part: object, space: Box) -> Array:
     as_bytes = array.astype(np.uint8)
     errors = np.abs(array - as_bytes)
     is_out_of_range = errors.max() > 1
-    # A picture of floats below 1 would turn all black: 0.9 becomes 0, an error as large as the
-    # brightest value.
+    # Floats below 1 would all become 0. So we refuse an error above half the brightest value.
     turns_black = errors.max() > array.max() / 2
     if is_out_of_range or turns_black:
         raise ValueError(f"bytes cannot hold {array.flat[errors.argmax()]:g}")
@@ -3613,8 +3612,8 @@ def joined_pictures(config: Config, pictures: list[Array]) -> Array:
     import cv2
 
     if config.faint or any(picture.dtype != np.uint8 for picture in pictures):
-        # We need floats if any picture has them, or is so dark (*faint*) that shrinking would round
-        # it to 0. Then we divide bytes by 255.
+        # We use floats if any picture is in floats, or is so dark (*faint*) that shrinking would
+        # round it to 0. Then we divide bytes by 255.
         pictures = [p / 255 if p.dtype == np.uint8 else p for p in pictures]
         pictures = [picture.astype(config.dtype) for picture in pictures]
     pictures = [channels_last(picture) for picture in pictures]
@@ -4303,11 +4302,11 @@ def without_normalisers(env: gym.Env) -> gym.Env:
         return env
     is_normaliser = isinstance(env, wrappers.NormalizeObservation | wrappers.NormalizeReward)
     is_transform = type(env) in (wrappers.TransformObservation, wrappers.TransformReward)
-    inner = without_normalisers(env.env)  # first clean all that is inside this wrapper
-    inner_was_removed = inner is not env.env  # the wrapper directly inside this one is gone
-    if is_normaliser or (is_transform and inner_was_removed):
-        return inner
-    env.env = inner
+    cleaned = without_normalisers(env.env)  # first clean all that is inside this wrapper
+    next_was_removed = cleaned is not env.env  # the wrapper directly inside this one is gone
+    if is_normaliser or (is_transform and next_was_removed):
+        return cleaned
+    env.env = cleaned
     return env
 
 
@@ -4429,7 +4428,7 @@ def trace(
     take a step after each.
     """
     steps: list[tuple] = []
-    with seeded():  # the global generators always start alike
+    with seeded():  # with no numbers, this is always the same seed
         for obs, reward, episode in islice(random_steps(env, seed, moves_seed), count):
             steps.append((hash(obs.tobytes()), reward))
             if episode and len(steps) >= enough:
@@ -4466,8 +4465,8 @@ def repeats(env: gym.Env) -> bool:
     # that comes within `count` steps.
     count = 20 if is_costly else 200
     second = trace(env, count, enough=20)
-    # A trace resets at its start and at its episode's end, so a game that alternates two levels
-    # would seem to repeat. An extra reset starts the third trace on the other level.
+    # Each trace resets twice, so with two alternating levels all would start on the same one. One
+    # more reset breaks that.
     env.reset()
     third = trace(env, count, enough=20)
     return second[:20] == first and third == second
@@ -4482,7 +4481,8 @@ def actions_have_effect(env: gym.Env) -> bool:
 
 
 def rewards_give_hints(env: gym.Env, episodes: list[Episode]) -> bool:
-    """They do if one was above 0, or if the same moves cost differently from another start."""
+    """Whether some reward was positive, or the penalties depend on the state. A constant −1 for
+    each step would say nothing about where to go."""
     costs = [reward for _, reward in trace(env, 40)]
     costs_elsewhere = [reward for _, reward in trace(env, 40, seed=1)]
     return any(episode.peak > 0 for episode in episodes) or costs != costs_elsewhere
@@ -4543,7 +4543,7 @@ def facts_from(config: Config, played: RandomPlay) -> dict:
     episodes = played.episodes
     facts: dict = {"masks": played.has_masks}
 
-    # We take the highest return to be that of the largest reward, paid at every step.
+    # The highest return is the largest reward at every step, for a horizon of 1/(1 − γ) steps.
     largest_reward = max(map(abs, played.rewards)) / (reward_unit_of(config, played) or 1)
     horizon = 1 / max(1 - config.gamma, 1 / LONGEST_HORIZON)
     facts["highest_value"] = max(1, largest_reward) * horizon
@@ -4551,8 +4551,8 @@ def facts_from(config: Config, played: RandomPlay) -> dict:
     longest = max([episode.length for episode in episodes], default=0)
     facts["default_cap"] = max(config.default_cap, 4 * longest)  # well above any real episode
     is_costly = played.seconds > COSTLY_STEP * len(played.rewards)
-    # An evaluation plays 5 episodes. If steps are costly, we train for 15 episodes' worth of steps
-    # between evaluations.
+    # If steps are costly, we train for 15 episodes' worth of steps between evaluations. Those then
+    # take only about a quarter of the time.
     if is_costly and not config.slow:
         facts["eval_pace"] = max(config.eval_pace, 15 * (longest or config.default_cap))
 
@@ -4587,19 +4587,19 @@ def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Te
         facts = facts_from(config, played)
         if not config.slow and not allows_copies(env, make_copy):
             facts |= dict(one_instance=True, copies=1)
-        # If later rewards owe nothing to an action, then in its TD target they are only noise.
+        # If an action does not affect later rewards, an n-step target only adds noise.
         if not config.slow and config.adapts_n and not actions_have_effect(env):
             facts["n_step"] = 1
-        # PPO's lasting noise (see Actor-critics) biases the gradient. So we turn it off if the
-        # rewards already guide the agent.
+        # PPO can carry its exploration noise over from step to step. That biases the gradient, so
+        # we keep it only if the rewards give no hints. Slow games are not probed.
         if config.lasting_noise and (config.slow or rewards_give_hints(env, played.episodes)):
             facts["lasting_noise"] = 0
     frames, numbers = unpack(trial, torch.as_tensor(played.seen))
     if has_pixels and trial_dtype == "uint8" and frames.max() < 16:  # try again, with floats
         return try_out(game, config.changed(faint=True, dtype="float32"))
     # Keep float64 if the numbers are huge. A float32's seven digits are too few for a timestamp.
-    if frames.abs().max() > 1e5:
-        facts["dtype"] = "float64" if is_numbers else config.dtype
+    if is_numbers and frames.abs().max() > 1e5:
+        facts["dtype"] = "float64"
     return config.changed(**facts), reward_unit_of(config, played), (frames, numbers)
 
 
@@ -4755,7 +4755,7 @@ class Run:
 
     @property
     def uses_measured_unit(self) -> bool:
-        """It does, unless flags say how to scale the rewards."""
+        """True unless a flag says how to scale the rewards."""
         return not (self.config.reward_scale or self.config.clip_rewards)
 
     def start_agent(self) -> Reports:
@@ -4882,8 +4882,7 @@ class Clock:
         allowed = max(10, 60 * (minutes or 0) / 10)  # seconds
         overtime = allowed - 5  # starting Python and saving take about 5 seconds
         self.end = self.deadline + overtime
-        # If a look is under way at the deadline, no other follows it. So it gets the last look's
-        # share of the overtime.
+        # A look that is under way at the deadline may use this much of the overtime.
         self.deadline_of_looks = self.deadline + SHARE_OF_LOOK * overtime
         self.next_save = time.time() + SAVE_EVERY
 
@@ -4969,7 +4968,7 @@ class Player:
 class Judge:
     """Keeps a run's best policy, and says whether that has solved the game."""
 
-    source = "fresh"  # the episodes of the closing score, in a word
+    source = "fresh"  # printed, as in "over 20 fresh episodes"
 
     def __init__(self, game: Game, config: Config) -> None:
         self.game = game
@@ -5069,15 +5068,15 @@ def passes_test(evaluator: Evaluator, player: Player, goal: float | None) -> boo
 
 def is_close(one: Player, other: Player) -> bool:
     """Whether chance may explain the difference between their ranks."""
-    ones = [episode.details.get("completed", 0) for episode in one.episodes]
-    others = [episode.details.get("completed", 0) for episode in other.episodes]
-    if np.mean(ones) == np.mean(others):  # as in any game but Mario; then the scores decide
-        ones = [episode.score for episode in one.episodes]
-        others = [episode.score for episode in other.episodes]
+    results_a = [episode.details.get("completed", 0) for episode in one.episodes]
+    results_b = [episode.details.get("completed", 0) for episode in other.episodes]
+    if np.mean(results_a) == np.mean(results_b):  # as in any game but Mario; then the scores decide
+        results_a = [episode.score for episode in one.episodes]
+        results_b = [episode.score for episode in other.episodes]
     # A few episodes may all score the same by chance, so we take the larger spread for both.
-    spread = max(np.std(ones), np.std(others))
-    error = spread * math.sqrt(1 / len(ones) + 1 / len(others))  # of the difference
-    return abs(np.mean(ones) - np.mean(others)) <= SURE * error
+    spread = max(np.std(results_a), np.std(results_b))
+    error = spread * math.sqrt(1 / len(results_a) + 1 / len(results_b))  # of the difference
+    return abs(np.mean(results_a) - np.mean(results_b)) <= SURE * error
 
 
 def beats(evaluator: Evaluator, challenger: Player, best: Player) -> bool:
@@ -5187,8 +5186,8 @@ class Evaluator:
     """Has environments of its own, in which any policy can play."""
 
     def __init__(self, game: Game, config: Config) -> None:
-        # Nothing is trained here, but training=True adds the wrapper that reports Episodes. It
-        # changes only the rewards, and not the scores.
+        # We pass training=True to get reports of Episodes. That also shapes the rewards, but the
+        # scores stay the game's own.
         make_copy = partial(prepare, game, config, training=True)
         self.counts = counts_for(make_copy, config)
         # With `one_instance`, the agent uses this process's only copy, so we need another process.
@@ -5688,7 +5687,7 @@ def read_checkpoint(run: str | Path) -> dict:
 def refuse_links(folder: Path) -> None:
     for path in *folder.glob("*"), *folder.glob("*/*"):
         leads_out = not path.resolve().is_relative_to(folder.resolve())
-        # Other files are replaced by a rename. But .lock is opened, so a hard link matters too.
+        # We write to .lock in place, so a hard link there could change a file outside the run.
         is_hard_link = path.name == ".lock" and path.lstat().st_nlink > 1
         if leads_out or is_hard_link:
             raise UserError(f"{path} is a link that may lead out of the run. Remove it.")
@@ -5883,7 +5882,7 @@ def train(
         config = resume_run(folder, env, network, given | ({"algo": algo} if algo else {}))
     else:
         folder, config = start_run(algo, env or "CartPole-v1", network, given, out, all_seeds)
-    if not (callable(env) or network):  # which a command line cannot name
+    if not (callable(env) or network):  # a command line cannot name a Python function
         say(f"Next: {command_line(config, 'eval' if seed_folders(folder) else 'watch', folder)}")
     return folder
 
@@ -5990,7 +5989,8 @@ def check_request(config: Config) -> None:
             raise UserError(f"{config.algo} cannot choose continuous actions. Use --algo ppo.")
         if config.warmup >= (config.steps or math.inf):
             raise UserError(f"--warmup {config.warmup} leaves none of the --steps for learning.")
-        # The replay must hold each copy's latest stack and rollout. A step writes up to two rows.
+        # The replay must hold each copy's latest stack and rollout. A step writes one row, and
+        # another if a new episode begins.
         rollout = config.rollout if "rollout" in settings_for(config) else 1
         least = 2 * copies * (config.stack + rollout)
         if config.replay_size < least:
@@ -6385,8 +6385,8 @@ def train_seeds(
 # == Recordings ===================================================================================
 #
 # A curve cannot show that the lander hovers, or that Mario is stuck at a pipe. A film can,
-# especially if it shows each action's Q-value or probability. We draw with Pillow, since on macOS
-# OpenCV and pygame each bring their own SDL, and the two clash.
+# especially if it shows each action's Q-value or probability. We draw with Pillow, because OpenCV
+# clashes with pygame on macOS.
 
 FILM_SIDE = 360  # pixels
 STRIP_HEIGHT = 90  # of the black strip under the game, whose top third has the labels
@@ -6869,7 +6869,7 @@ def fresh_episodes(
 
 
 def score_seed(run: Path, options: dict) -> dict:
-    """One run's part of its experiment's row. Keys are plural, as they become lists there."""
+    """One run's values, which `score_experiment` collects into lists, such as `seeds`."""
 
     def score_of(path: Path) -> float | None:
         return means_of(fresh_episodes(path, **options))["score"] if path.exists() else None
