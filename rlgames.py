@@ -1234,12 +1234,12 @@ class Episode(NamedTuple):
     length: int = 0
     cut: bool = False  # our own safety cap ended it, and not a time limit of the game's
     details: dict = {}  # such as whether Mario reached the flag
-    peak: float = 0  # its largest reward, if any was above 0
-    gaining: bool = False  # its score is above 0, and none of its rewards was negative
+    peak: float = 0  # its largest reward above 0, by which a run checks the rewards' scale
+    gaining: bool = False  # it has had rewards and no penalty, so more play would only add to it
     false_steps: int = 0  # this many of its last steps mean nothing, since the game had frozen
     # Only evaluation fills in the rest.
     out_of_time: bool = False  # the deadline of --minutes cut it short
-    seed: int = 0  # which plays it again
+    seed: int = 0  # a reset with this seed repeats the episode
     value: float = math.nan  # the return that the network predicted at its first step
     real_return: float = math.nan  # the discounted return that really came
 
@@ -1282,8 +1282,8 @@ class Envs:
     def reset(self, count: float = math.inf) -> Array:
         """Start an episode in every copy.
 
-        With `one_episode`, only the first `count` copies play. The others get the seed None, which
-        tells the wrapper OneEpisode (Part III) to keep them idle.
+        With `one_episode`, only the first `count` copies play. The others get no seed. To the
+        wrapper OneEpisode (Part III), that is the signal to stay idle.
         """
         first_seed = fresh_seed()
         self.seeds = range(first_seed, first_seed + self.vector.num_envs)
@@ -1319,7 +1319,7 @@ class Envs:
         return Step(reward.astype(np.float32), next_obs, terminated, done, obs, episodes)
 
     def must_receive(self) -> bool:
-        """A real-time game does not wait for us. True once it needs an action, so updates pause."""
+        """True if all copies of a real-time game have finished their step. They will not wait."""
         return self.config.real_time and all(pipe.poll() for pipe in self.vector.parent_pipes)
 
     def close(self) -> None:
@@ -1368,7 +1368,7 @@ class Network(nn.Module):
     def encode(self, encoder: nn.Module, obs: Tensor) -> Tensor:
         """Observations come as (batch, ...), or in sequences as (time, batch, ...). An encoder
         knows only batches, so it gets all the times as one."""
-        if self.config.own_network:  # the user's encoder takes floats, also where ours take bytes
+        if self.config.own_network:  # our encoders accept bytes, but the user's always gets floats
             obs = obs.float()
         if obs.ndim == 1 + self.obs_axes:
             return encoder(obs)
@@ -1487,9 +1487,9 @@ class Replay:
         rows = (self.written + np.arange(len(obs))) % self.size
         self.clear(rows)
         self.previous[rows] = rows
-        # A stack joins its frames along axis 1, which for a picture is the channels.
-        frame_length = self.obs.shape[1]
-        self.obs[rows] = obs[:, -frame_length:]  # the newest frame of each stack
+        # For pictures, obs is (copies, stack·channels, ...), and the newest frame comes last.
+        channels = self.obs.shape[1]
+        self.obs[rows] = obs[:, -channels:]
         self.written += len(obs)
         return rows
 
@@ -1504,9 +1504,9 @@ class Replay:
         self.priorities.set(rows, self.priorities.highest)  # no TD error is known, so draw it soon
         for i, episode in zip(step.done.nonzero()[0], step.episodes):
             next_rows[i] = self.begin(step.obs[i : i + 1])[0]  # a new episode, with no links yet
-            # A desktop game (Part V) had hung, so its last steps teach nothing.
-            if episode.false_steps:
-                self.clear(walk(rows[i], self.previous, episode.false_steps - 1))
+            if episode.false_steps:  # a desktop game (Part V) had hung, so these teach nothing
+                last_rows = walk(rows[i], self.previous, episode.false_steps - 1)  # row i included
+                self.clear(last_rows)
         return next_rows
 
     def stacks(self, rows: Array) -> Array:
@@ -1690,6 +1690,8 @@ def learn_from_replay(
 
     Plain DQN copies the network to the target network now and then, which is a *hard* update. A
     *soft* one moves it a share τ of the way after every gradient step.
+
+    A real-time game cannot wait. Once its `must_stop()` is true, the remaining updates are skipped.
     """
     stats = {}
     has_time = True
@@ -1812,7 +1814,8 @@ class Priorities:
         config = self.config
         progress = written / config.beta_steps if config.beta_steps else 0
         beta = np.interp(progress, (0, 1), (config.beta, 1))
-        weights = self.leaves[rows] ** -beta  # N and the sum cancel as we divide by the largest
+        # A weight is (N·priority/sum)^−β. N/sum cancels when we divide by the largest weight.
+        weights = self.leaves[rows] ** -beta
         return (weights / weights.max()).astype(np.float32)
 
 
@@ -1841,15 +1844,15 @@ class HistogramHead(nn.Linear):
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         logits = super().forward(features).unflatten(-1, (-1, self.config.bins))
         if self.config.dueling:
-            logits = dueling(logits, dim=-2)
+            logits = dueling(logits, dim=-2)  # for each bin's logit, in place of Q
         return logits.softmax(dim=-1) @ self.centres, logits
 
 
 def smeared(values: Tensor, centres: Tensor) -> Tensor:
-    """Each value as a histogram, (batch, bins), whose mean is that very value."""
+    """Each value as a histogram, (batch, bins). Within the bins' range, its mean is that value."""
     # Bins widen away from 0, so a Gaussian that is centred on the value would have the wrong mean.
-    # So we make one Gaussian *bell* for each bin, find each bell's true mean, and mix the two
-    # nearest.
+    # Instead we make one Gaussian *bell* for each bin, and find each bell's true mean. Then we mix
+    # the two bells whose means lie on either side of the value.
     bins = torch.arange(len(centres), device=centres.device)
     widths = torch.full_like(centres, 0.75)  # of each bell, in bins
     widths[[0, -1]] = 0.01  # the two end bins have no room to spread
@@ -1872,13 +1875,13 @@ def histogram_losses(config: Config, logits: Tensor, actions: Tensor, td_target:
 
 # == Action heads =================================================================================
 #
-# Plain REINFORCE chooses among a few actions. Here an action may have several parts, such as a
+# Plain REINFORCE makes one choice at each step. Here an action may have several parts, such as a
 # direction and a jump. Each has a softmax *head* of its own, and log π is the sum of their logs.
 #
-# A continuous part has a Gaussian instead. The network gives its mean μ. Its standard deviation σ
-# is a learned weight, the same in every state, which shrinks as the policy grows sure. The game
-# gets a draw scaled and clipped to its bounds. We learn from the unclipped draw, since that is what
-# log π describes. Evaluation plays μ.
+# Continuous actions have Gaussians instead, as in Part I. The network gives each part's mean μ. Its
+# standard deviation σ is a learned weight, which shrinks as the policy grows sure. The game gets a
+# draw scaled and clipped to its bounds. We learn from the unclipped draw, since that is what log π
+# describes. Evaluation plays μ.
 #
 # This REINFORCE also divides the returns by their spread, so that a step's size does not depend on
 # the rewards' unit. It stays on-policy: a copy whose episode is over waits for the others.
@@ -1960,7 +1963,8 @@ def reinforce_update(config: Config, state: State, transitions: list[tuple]) -> 
     return state.optimiser.descend(loss, state.steps) | {"entropy": entropy.item()}
 
 
-# To save memory, we update early once the stored observations hold this many values.
+# To save memory, we update early once the stored observations hold this many values. The returns of
+# the episodes that are under way then lack their later rewards.
 MOST_INPUTS = 50_000_000
 
 
@@ -2042,8 +2046,8 @@ def exploration_noises(config: Config, tensor: Callable) -> Iterator[Tensor]:
     """For each step, standard Gaussian noise for each copy and each part of an action.
 
     Fresh noise at every step cancels out: a car would only tremble. To search further, a copy
-    keeps a share of its previous noise. Copy 0 keeps none, each further copy keeps more, and the
-    final one keeps `config.lasting_noise`. That biases the gradient a little.
+    keeps a share of its previous noise, which biases the gradient a little. No one share suits all
+    games, so the copies' shares range from 0 to `config.lasting_noise`.
     """
     kept = tensor(torch.linspace(0, config.lasting_noise, config.copies)[:, None])
     fresh = (1 - kept**2).sqrt()  # so that the variance settles at 1
@@ -2128,7 +2132,7 @@ def a3c(config: Config, state: State, make_envs: Callable) -> Reports:
 
 
 # Try: python rlgames.py train --algo a3c --steps 100000 --stop-at inf --value-weight 0
-# never trains the critic. The score, which is 500 without the last flag, stays far lower.
+# never trains the critic. The score, which is 400 to 500 without the last flag, stays near 10.
 
 
 # == PPO on rollouts ==============================================================================
@@ -2206,8 +2210,7 @@ def ppo(config: Config, state: State, make_envs: Callable) -> Reports:
             rollout = rollout._replace(advantages=normalised(rollout.advantages))
             spread = 1.0
             if isinstance(critic := state.network.critic, PopArt):
-                # The critic's output is multiplied by value_scale afterwards, so its own targets
-                # are that much smaller.
+                # V is value_scale times this layer's output, so its targets are that much smaller.
                 critic.adapt(rollout.returns / config.value_scale)
                 spread = critic.spread.item()
             columns = [column.flatten(0, 1) for column in rollout]  # (time·copies, ...)
@@ -2227,23 +2230,26 @@ def ppo(config: Config, state: State, make_envs: Callable) -> Reports:
 
 # == RBI ==========================================================================================
 #
-# A rarely tried action has a wild Q-value, and DQN's greedy policy picks it whenever that is too
-# high. Rerouted Behavior Improvement (Sarafian, Tamar and Kraus, 2019) takes a safer step. It
-# learns the *behaviour* β(a|s): the average chance of a in s, under the policies that filled the
-# replay. (It is not the priorities' beta.) The new policy π stays near that, in every state:
+# A rarely tried action has a wild Q-value. If that happens to be too high, DQN's greedy policy
+# picks the action. Rerouted Behavior Improvement (Sarafian, Tamar and Kraus, 2019) takes a safer
+# step. It learns the *behaviour* β(a|s): the average chance of a in s, under the policies that
+# filled the replay. (It is not the priorities' beta.) The new policy π stays near β in every state:
 #
 #     π  =  argmax Σ_a π(a|s)·Q(s, a)      such that  c_min·β(a|s) ≤ π(a|s) ≤ c_max·β(a|s)
 #
 # The agent plays π, β learns to follow it, and so the policy improves in bounded steps. Q learns
-# the value of π, off-policy. The network learns h(Q), where h is much like a square root. That is
-# *value rescaling*, which does without clipped rewards (Pohlen et al., 2018). Q_target is the
-# target network's output, which is rescaled already. So the TD target is:
+# the value of π, off-policy.
+#
+# Large rewards need no clipping here, since the network learns h(Q), where h is much like a square
+# root. That is *value rescaling* (Pohlen et al., 2018). The target network's output, Q_target, is
+# rescaled too. So the TD target undoes h, adds the rewards, and applies h again:
 #
 #     h( r[t] + ... + γⁿ⁻¹·r[t+n−1] + γⁿ·h⁻¹(Σ_a π(a)·Q_target(s[t+n], a)) )
 #
-# Workers that only play, the *actors*, feed one learner's prioritized replay. Each copy of the game
-# has its own ε, the chance of straying from π. With --greedy 1, π is the greedy policy and the
-# target is double DQN's. RBI is then much like Ape-X (Horgan et al., 2018).
+# Worker processes that only play feed one learner's prioritized replay. They are called *actors*,
+# though no critic goes with them. Each copy of the game has its own ε, the chance of straying from
+# π. With --greedy 1, π is the greedy policy and the target is double DQN's. RBI is then much like
+# Ape-X (Horgan et al., 2018).
 #
 # With --lstm it replays *sequences*, and needs the hidden state from when one began. R2D2
 # (Kapturowski et al., 2019) stores the actor's. But that came from older weights, so the learner
@@ -2277,6 +2283,7 @@ class BehaviourOutput(NamedTuple):
     legal: Tensor
     log_beta: Tensor
     hidden: Hidden = None
+    logits: Tensor = torch.empty(0)  # of Q's histograms, as in DQN
 
 
 class BehaviourNetwork(QNetwork):
@@ -2291,7 +2298,7 @@ class BehaviourNetwork(QNetwork):
         output = self.q_values(obs, features, hidden)
         logits = self.behaviour(features.detach())  # or β's large gradients would drown Q's
         log_beta = logits.masked_fill(~output.legal, ILLEGAL).log_softmax(dim=-1)
-        return BehaviourOutput(output.q, output.legal, log_beta, hidden)
+        return BehaviourOutput(output.q, output.legal, log_beta, hidden, output.logits)
 
     def as_returns(self, q: Tensor) -> Tensor:
         return unscale_value(q)
@@ -2333,7 +2340,7 @@ def smooth(policy: Tensor, epsilon: float | Tensor, legal: Tensor) -> Tensor:
     """Move a share ε of each action's chance to the other legal actions.
 
     We mix in the uniform policy. That gives 1/count of the moved chance back to the action that it
-    came from, so we mix in a little more than ε.
+    came from. So to move ε, we mix in a share of ε·count/(count − 1).
     """
     count = legal.float().sum(dim=-1, keepdim=True)
     uniform = legal / count
@@ -2359,8 +2366,8 @@ def burnt_in(network: Network, replay: BehaviourReplay, starts: Array) -> Tensor
     path = walk(starts, replay.previous, network.config.burn_in)[::-1]  # oldest first
     earlier = path[:-1]  # (time, sequences)
     refreshed = network(tensor(replay.stacks(earlier)), tensor(replay.hidden[earlier[0]])).hidden
-    # A walk back past the episode's start repeats its first row. `has_past` detects that, and then
-    # we keep the stored state.
+    # A walk back past the episode's start repeats its first row. There `has_past` is False, and we
+    # keep the stored state.
     has_past = (replay.next[earlier] == path[1:]).all(axis=0)
     return torch.where(tensor(has_past[:, None]), refreshed, stored)
 
@@ -2419,11 +2426,14 @@ def rbi_update(config: Config, state: BehaviourState) -> dict:
             later_target = state.target(batch.next_obs)
 
     with torch.no_grad():
-        pi = improve(config, later)  # today's, not the actor's of long ago
+        pi = improve(config, later)  # from today's network, and not the π that the replay holds
         next_value = unscale_value((pi * later_target.q).sum(dim=1))  # (batch,)
         td_target = rescale_value(discounted_sums(batch.rewards, batch.discounts, next_value)[0])
     q = now.q.gather(1, batch.actions).squeeze(1)
-    q_losses = nn.functional.huber_loss(q, td_target, reduction="none")
+    if config.bins > 1:
+        q_losses = histogram_losses(config, now.logits, batch.actions, td_target)
+    else:
+        q_losses = nn.functional.huber_loss(q, td_target, reduction="none")
     actor_pi = tensor(replay.pi[rows.ravel()])
     beta_losses = -(actor_pi * now.log_beta).sum(dim=1)  # cross-entropy: least where the two agree
     row_weights = tensor(weights * has_action).ravel()
@@ -2445,8 +2455,8 @@ def rbi_actor(
 ) -> Generator:
     """Fetch the learner's weights, play a rollout, and yield it as arrays."""
     config = network.config
-    # Bold copies find new things, and careful ones get far. So their ε range from 0.4⁸ to 0.4,
-    # where 0.4 is --ladder. They are dealt out among the actors, as cards are.
+    # Careful copies get far, and bold ones find new things. So the copies' ε run from 0.4⁸ up to
+    # 0.4, which is --ladder. With two actors, each takes every second ε.
     powers = torch.linspace(8, 1, config.actors * config.copies)
     epsilons = config.ladder ** powers[rank :: config.actors, None]
     hidden = torch.zeros(config.copies, network.hidden_size)
@@ -2459,7 +2469,7 @@ def rbi_actor(
             output = network(torch.as_tensor(obs), hidden)
             if has_learned:
                 pi = improve(config, output)
-            else:  # until then, all legal actions are alike
+            else:  # the learner has published no weights yet, so all legal actions are alike
                 pi = output.legal / output.legal.sum(dim=1, keepdim=True)
             actions = torch.multinomial(smooth(pi, epsilons, output.legal), 1).squeeze(1)
             step = envs.step(actions)
@@ -2563,8 +2573,8 @@ class Rescale(nn.Module):
 
     def __init__(self, seen: Tensor, soft_clip: bool, pixels: bool = False) -> None:
         super().__init__()
-        if soft_clip and not pixels:  # outliers are left out of the scale, as the clip tames them
-            seen = without_outliers(seen)
+        if soft_clip and not pixels:
+            seen = without_outliers(seen)  # only to measure; in play, the soft clip tames them
         span = seen.amax(dim=0) - seen.amin(dim=0)
         spread = torch.maximum(2 * seen.std(dim=0), span / 10)  # a rare event stays within ±10
         fallback = 1.0  # for an input that never changed
@@ -2745,9 +2755,8 @@ class Adam:
             lr=lr,
             weight_decay=self.config.weight_decay,
             fused=True,  # all in one call, which is quicker
-            # The rest are the defaults of torch's class. Part I's A3C needs a larger eps. A fused
-            # step does not: it updates and uses both running means in one pass, so it never divides
-            # a new mean by an old square of 0.
+            # The rest are the defaults of torch's class. (Part I's A3C raises eps, as its workers
+            # may see each other's half-made updates. A fused step leaves almost no time for that.)
             beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, max_exp_avg_sqs=[], maximize=False,
         )  # fmt: skip
         for weight in sources:
@@ -2843,8 +2852,8 @@ def worker_envs(config: Config, make_envs: Callable) -> Envs:
 
 
 def vector_of(make_copy: Callable, copies: int, processes: bool) -> Any:
-    """One of Gymnasium's vector environments. By default it would start a new episode with the
-    *next* step, and so pass a reset off as a transition."""
+    """One of Gymnasium's vector environments. By default, those spend the step after an episode's
+    end on a reset, which would look like a transition. With SAME_STEP they reset at once."""
     if not processes:
         return SyncVectorEnv([make_copy] * copies, autoreset_mode=AutoresetMode.SAME_STEP)
     parent = os.getpid()
@@ -2914,7 +2923,7 @@ class RunSettings(Group):
     device: str = option("auto", "cpu, cuda, cuda:N or mps; auto takes cuda for a large network")
     label: str | None = option(None, "what plots and tables call this experiment")
     log: Logs = option([], "also log to tensorboard, wandb or notebook")
-    render: bool = option(False, "play an episode in a window after each evaluation")
+    render: bool = option(False, "play an episode in a window at each evaluation")
     eval_every: Count | None = option(None, "steps between evaluations; left out, the wait grows")
     eval_episodes: Count | None = option(None, "episodes in each evaluation; left out, a few")
     snapshot_every: Natural = option(0, "keep the policy at step 0 and every N steps; 0: never")
@@ -2969,7 +2978,9 @@ class LearningSettings(Group):
     """learning"""
 
     seed: Natural = option(0, "the same seed gives the same scores on a CPU, unless workers race")
-    preset: Literal["classic"] | None = option(None, "classic: textbook settings, and no aids")
+    preset: Literal["classic"] | None = option(
+        None, "classic: well-known settings in place of ours"
+    )
     gamma: Share = option(0.99, "the discount: what a reward is worth one step earlier")
     lr: Positive = option(2e-3, "Adam's learning rate")
     lr_decay: Natural = option(0, "if not 0, lr falls as 1/step after N steps, to a twentieth")
@@ -3006,7 +3017,7 @@ class ValueSettings(Group):
     tau: Share = option(0.05, "how far a soft (Polyak) update moves the target network")
     target_every: Natural = option(0, "if not 0, a hard update instead: a full copy every N steps")
     target_acts: bool = option(False, "the policy is the target network, which is steadier")
-    gap: Share = option(0.0, "advantage learning: the share by which a target is lowered")
+    gap: Share = option(0.0, "lower an action's target by this share of its gap to the best Q")
     bins: Natural = option(0, "if above 1, learn each Q as a histogram with N bins")
     value_limit: Positive | None = option(
         None, "the last bin's return; left out, the most possible"
@@ -3033,7 +3044,7 @@ class RbiSettings(Group):
 
     c_min: Share = option(0.1, "an action keeps at least this multiple of its behaviour's chance")
     c_max: Annotated[FiniteFloat, Field(ge=1)] = option(2.0, "and it gets at most this multiple")
-    greedy: Share = option(0.1, "the share of the policy that goes to the highest Q with no bound")
+    greedy: Share = option(0.1, "the policy's share for the best action, whatever c_max says")
     smoothing: Share = option(0.00164, "each action gives the others this share, so none dies out")
     ladder: Share = option(0.4, "the environments' epsilons fall from this to its eighth power")
     publish_every: Count = option(64, "steps between new weights for the actors")
@@ -3083,7 +3094,7 @@ class Config(Settings):
     eval_pace: Count = 10_000  # the shortest wait between evaluations, in steps
     soft_clip: bool = True  # tame inputs that go far beyond those of random play
     lift_limit: bool = False  # remove the game's own time limit
-    adapts_n: bool = False  # n_step becomes 1 if no action changes what is seen next
+    adapts_n: bool = False  # n_step becomes 1 if no action changes what comes next, as in a quiz
     pop_art: bool = False  # PPO's critic follows the size of the returns
     lasting_noise: Share = 0  # the most of a Gaussian's noise that a copy keeps for its next step
 
@@ -3158,8 +3169,8 @@ def dqn_players(config: Config) -> int:
 
 
 REPLAY_FLAGS = """lr_decay batch_size replay_size warmup update_every n_step tau target_every
-    prioritized alpha beta beta_steps"""
-DQN_FLAGS = "n_step_decay target_acts epsilon epsilon_decay double dueling gap bins value_limit"
+    target_acts prioritized alpha beta beta_steps"""
+DQN_FLAGS = "n_step_decay epsilon epsilon_decay double dueling gap bins value_limit"
 RBI_FLAGS = "actors rollout lstm c_min c_max greedy smoothing ladder publish_every sequence burn_in"
 CRITIC_FLAGS = "rollout entropy gae_lambda value_scale value_weight max_grad_norm"
 PPO_FLAGS = "lr_decay batch_size epochs clip separate"
@@ -3196,8 +3207,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "dqn symbols": dict(epsilon="0:1,80000:0.1", n_step=1, gamma=0.97),
     "rbi symbols": dict(n_step=1, gamma=0.97, beta=0.4),
 
-    # With pictures, a short horizon (a low gamma) is learned sooner, and returns are near 1. A
-    # large n carries a rare reward back quickly, but blurs fine control, so DQN's n falls.
+    # With pictures, a short horizon (a low gamma) is learned sooner. A large n carries a rare
+    # reward back quickly, but blurs fine control, so DQN's n falls.
     "pixels": dict(encoder="light", hidden=256, lr=1e-3, resize=42, stack=2, soft_clip=False,
         copies=8, batch_episodes=8, gae_lambda=0.9, value_scale=1),
     "dqn pixels": dict(gamma=0.97, batch_size=64, tau=0.04, warmup=1000, epsilon="0:1,20000:0.01",
@@ -3216,7 +3227,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         batch_episodes=4, replay_size=200_000, slow=True, skips_itself=True),
     "dqn atari": dict(encoder="fine", fade=0.8, shift=1, weight_decay=0.1, bins=51,
         prioritized=True, alpha=0.5, beta=0.5, tau=0.05),
-    "rbi atari": dict(encoder="fine", shift=1, weight_decay=0.1, clip_rewards=False),
+    "rbi atari": dict(encoder="fine", fade=0.8, shift=1, weight_decay=0.1, clip_rewards=False,
+        target_acts=True, greedy=0.3, bins=101, value_limit=100, alpha=0.2),
+    "rbi lstm=True": dict(bins=0),  # its sequences keep no histograms
 
     # A step of Mario has 8 frames and is rewarded at once, so the horizon is shorter still. The
     # emulator is slow, so we replay each step more often.
@@ -3240,27 +3253,39 @@ PRESETS: dict[str, dict[str, Any]] = {
     "reinforce desktop": dict(lr=7e-4, entropy=0.01, show_action=False),
     "a3c desktop": dict(copies=4),
     "rbi desktop": dict(gamma=0.95),
-    # A picture that follows the game's hero has his speed drawn into it, so one frame is enough.
+    # Some desktop pictures follow the game's hero. They show his speed, so one frame is enough.
     "following": dict(stack=1),
+    # Others are of the one window that the user has opened.
     "window": dict(one_instance=True, copies=1, actors=1, update_every=1, eval_pace=100),
 
-    # The papers' settings. On Atari, their DQN needs 7 GB, and over a day on two cores.
-    "classic": dict(gamma=0.99, lr_decay=0, weight_decay=0, fade=0, shift=0, alpha=0.6, beta=0.4),
+    # With --preset classic, well-known settings replace ours. All use Adam, at a constant rate.
+    "classic": dict(gamma=0.99, lr_decay=0, weight_decay=0, fade=0, shift=0, alpha=0.6, beta=0.4,
+        target_acts=False, bins=0),
     "classic pixels": dict(encoder="nature", hidden=512, resize=84, grey=True, stack=4),
+    # The DQN of textbooks, with no aids.
     "classic dqn": dict(copies=1, batch_size=64, update_every=4, n_step=1, dueling=False,
-        double=False, lr=1e-3, target_every=100, target_acts=False, gap=0, bins=0,
-        prioritized=False),
+        double=False, lr=1e-3, target_every=100, gap=0, prioritized=False),
     "classic dqn pixels": dict(copies=8, double=True, batch_size=32, target_every=1000),
+    # Those of Mnih et al. (2015), except that they had RMSProp and no double Q-learning. The rate
+    # is a later implementation's. This needs 7 GB, and over a day on two cores.
     "classic dqn atari": dict(steps=10_000_000, replay_size=1_000_000, warmup=50_000, lr=4e-4,
         epsilon="0:1,1000000:0.1", target_every=10_000),
+    # These two are from popular programs for Mario. A3C's own paper has 16 workers, rollouts of 5
+    # and RMSProp, but the network is the paper's (Mnih et al., 2016).
     "classic dqn mario": dict(prioritized=True, replay_size=20_000, warmup=10_000, lr=1e-4,
         epsilon="0:1,1:0.01", epsilon_decay=100_000),
     "classic a3c": dict(actors=4, copies=1, rollout=30, gae_lambda=1, lr=1e-4, value_scale=1,
         value_weight=0.25, max_grad_norm=40),
     "classic a3c pixels": dict(encoder="a3c", hidden=256),
+    # Those of Schulman et al. (2017), for MuJoCo's robots and for Atari. On Atari they had a
+    # smaller network, and let the rate and the clip fall to 0.
     "classic ppo": dict(copies=1, rollout=2048, epochs=10, batch_size=64, gae_lambda=0.95, lr=3e-4,
         max_grad_norm=0.5, lasting_noise=0, pop_art=False),
-    "classic rbi": dict(n_step=3, update_every=16, target_every=40_000, publish_every=1600),
+    "classic ppo atari": dict(steps=10_000_000, copies=8, rollout=128, epochs=3, batch_size=256,
+        lr=2.5e-4, clip=0.1, value_weight=1),
+    # Those of Ape-X, on which RBI's authors built, and with an LSTM those of R2D2.
+    "classic rbi": dict(n_step=3, update_every=16, target_every=40_000, publish_every=1600,
+        greedy=0.1),
     "classic rbi lstm=True": dict(n_step=5, gamma=0.997, sequence=80, burn_in=40, batch_size=1280),
 }  # fmt: skip
 
@@ -3316,8 +3341,8 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 # == The list of wrappers =========================================================================
 #
 # A *wrapper* is an environment around another one. It passes `step` and `reset` on to the inner
-# one, and changes one thing on the way. `prepare` puts them around a game, each around those before
-# it. So an observation or a reward goes down this list to the agent, and an action goes up it.
+# one, and changes one thing on the way. In the function `prepare`, each line wraps the lines above
+# it. So observations and rewards travel from its top to its bottom, and actions the other way.
 #
 # The chapters that follow explain them. Those that begin with `wrappers.` come with Gymnasium.
 
@@ -3329,12 +3354,12 @@ def prepare(game: Game, config: Config, training: bool = False, draws: bool = Fa
     `draws` it can be filmed."""
     env = bare_env(game, config, draws)  # the game; for Atari, with no-ops, frame skip and FIRE
     env = CheckSteps(env)  # a faulty game gets a clear message, and not a crash far away
-    env = CloseAlone(env)  # a copy that closes must not take pygame from the others
+    env = CloseAlone(env)  # closing one copy must not shut pygame down for the others
     if config.skip > 1 and not config.skips_itself:
         env = wrappers.RepeatAction(env, config.skip)  # fewer decisions, each with more effect
 
     # What the agent sees
-    env = SortParts(env, config)  # any observation becomes at most one picture, and numbers
+    env = SortParts(env, config)  # any observation is split into a picture, if any, and numbers
     if env.pictures:
         env = ShrinkPicture(env, config)  # a small one is enough, and far quicker to learn from
         if config.show_action:
@@ -3350,21 +3375,21 @@ def prepare(game: Game, config: Config, training: bool = False, draws: bool = Fa
     env = FitActions(env)  # the game gets its own type, within its own bounds
     env = as_in_older_run(env, config)  # mostly nothing; see the chapter Older runs
 
-    # A wrapper of your own goes here. It changes the game for evaluation and the scores too.
+    # A wrapper of your own goes here, if it keeps the spaces. Evaluation and the scores see it too.
 
     # When an episode ends, and what it has scored
     if config.episode_cap:
         env = wrappers.TimeLimit(env, config.episode_cap)
     if config.score_cap is not None:
         env = CapScore(env, config.score_cap)  # a good player might go on for hours
-    env = CutEpisodes(env, config)  # and so might one that goes in circles
+    env = CutEpisodes(env, config)  # stop an episode that goes on too long, or earns nothing
     env = KeepScore(env, config)  # here, so that it adds up the game's own rewards
     if not training:
         return env
 
     # What the learner is paid
     if config.shaping:
-        env = ShapedReward(env)  # Mario's own score would teach too little
+        env = ShapedReward(env)  # Mario's distance alone says nothing of time, death or the flag
     if config.clip_rewards:
         env = wrappers.ClipReward(env, -1, 1)  # one learning rate then suits every game
     if config.life_ends or config.life_reward:
@@ -3467,8 +3492,8 @@ class GuardTorchSeed(gym.Wrapper):
 # == Observations =================================================================================
 #
 # An observation may be a vector, a choice, a picture, or a Dict or Tuple of those. We sort its
-# parts into two kinds. Pictures go to convolutions, and several become the channels of one. All
-# else is *numbers*, where a choice goes one-hot. Text is left out.
+# parts into two kinds. Pictures go to convolutions. If there are several, we join them as extra
+# channels. All else is *numbers*, where a choice goes one-hot. Text is left out.
 #
 # A part is found by its *path*, the keys that lead to it: obs["arm"][1] has the path ("arm", 1).
 
@@ -3501,7 +3526,8 @@ def spaces_in(space: gym.Space, path: tuple = ()) -> Iterator[tuple[tuple, gym.S
 def channels_last(picture: Array) -> Array:
     """As (height, width, channels). Games give that, or the channels first, or none.
 
-    Two equal sides are the height and the width. Otherwise the shorter end is the channels.
+    Two equal sides are the height and the width. Otherwise the channels are the first axis or the
+    last, whichever is shorter.
     """
     if picture.ndim == 4:  # a stack of pictures, whose channels we join
         return np.dstack([channels_last(frame) for frame in picture])
@@ -3579,7 +3605,7 @@ def checked_box(part: object, space: Box) -> Array:
     as_bytes = array.astype(np.uint8)
     errors = np.abs(array - as_bytes)
     is_out_of_range = errors.max() > 1
-    # Floats below 1 would all become 0. So we refuse an error above half the brightest value.
+    # A picture in 0...1 would turn black: the cast loses over half of its brightest value.
     turns_black = errors.max() > array.max() / 2
     if is_out_of_range or turns_black:
         raise ValueError(f"bytes cannot hold {array.flat[errors.argmax()]:g}")
@@ -3612,8 +3638,8 @@ def joined_pictures(config: Config, pictures: list[Array]) -> Array:
     import cv2
 
     if config.faint or any(picture.dtype != np.uint8 for picture in pictures):
-        # We use floats if any picture is in floats, or is so dark (*faint*) that shrinking would
-        # round it to 0. Then we divide bytes by 255.
+        # A picture may be in floats, or so dark (*faint*) that shrinking would round it to 0. In
+        # that case all become floats, and bytes are divided by 255.
         pictures = [p / 255 if p.dtype == np.uint8 else p for p in pictures]
         pictures = [picture.astype(config.dtype) for picture in pictures]
     pictures = [channels_last(picture) for picture in pictures]
@@ -3675,13 +3701,14 @@ class ShrinkPicture(gym.ObservationWrapper):
 
 class ShowAction(gym.Wrapper):
     """In some games, a jump needs its button to have been released first, which no picture shows.
-    So the picture's top row becomes a row of lamps, one for each action. The last action's is lit."""
+    So the picture's top row gets a lamp for each action, and the last action's is lit."""
 
     def __init__(self, env: gym.Env, config: Config) -> None:
         super().__init__(env)
         _, space = find_layers(env, SortParts)[0].pictures[0]
         self.white = space.high.max()  # the brightest value
-        if config.faint or np.isinf(self.white):  # the picture is of floats, which may be small
+        is_divided = space.dtype == np.uint8 and config.dtype != "uint8"  # see joined_pictures
+        if (is_divided and config.first_format > 2) or np.isinf(self.white):
             self.white = 1
 
     def step(self, action: object) -> tuple:
@@ -3866,8 +3893,8 @@ class FitActions(gym.ActionWrapper):
 # time-out does: the game could have gone on, so the agent still bootstraps from its last state.
 #
 # --episode-cap and --score-cap are rules of the game. The caps of CutEpisodes are only precautions,
-# and we say that they have *cut* the episode. The score of such an episode is not the whole truth,
-# and Part IV takes care with it.
+# and we say that they have *cut* the episode. It might have scored more or less, had it gone on.
+# So we mark it, for the judge in Part IV.
 
 
 class CapScore(gym.Wrapper):
@@ -3981,8 +4008,8 @@ class LoseLives(gym.Wrapper):
 
 
 class ReportToEnvs(gym.Wrapper):
-    """A game's `info` may be large, and its keys may clash with ours. So Envs gets a new one: at an
-    episode's end its `result`, and with --life-ends `life_lost`, which Envs takes for terminal."""
+    """A game's `info` may be large, and its keys may clash with ours. So Envs gets a new one. It
+    holds `result` if the episode has ended, and `life_lost` if that is to count as terminal."""
 
     def __init__(self, env: gym.Env, config: Config) -> None:
         super().__init__(env)
@@ -4008,8 +4035,8 @@ class ReportToEnvs(gym.Wrapper):
 class OneEpisode(gym.Wrapper):
     """Envs adds this for REINFORCE and for evaluation, which want one episode from each copy.
 
-    When a copy's episode ends, a vector environment resets it with no seed. From then on, this copy
-    only waits, and shows zeros. `Envs.reset` gives it a seed, and then it plays again.
+    When a copy's episode ends, a vector environment resets it with no seed. So we take a reset with
+    no seed to mean: wait, and show zeros. `Envs.reset` gives a seed, and then the copy plays again.
     """
 
     def __init__(self, env: gym.Env) -> None:
@@ -4086,7 +4113,7 @@ def is_ale(game: Game) -> bool:
 
 
 def ale_arguments(game: EnvSpec, config: Config) -> dict:
-    """We skip frames ourselves, and a grey one is six times as quick to fetch."""
+    """Turn ALE's frame skip off, as we have our own. Ask for grey, which is quicker to fetch."""
     if (game.kwargs | config.env_args).get("obs_type") == "ram":  # its memory, and not its screen
         return {}
     return dict(frameskip=1, obs_type="grayscale" if config.grey else "rgb")
@@ -4113,8 +4140,8 @@ MOVES = {
 def mario_reward(
     shaping: str | None, moved: int, points: int, seconds: int, won: bool, lost: bool
 ) -> float:
-    """There are two schemes, "progress" and "score". Both reward pixels and points, and punish time
-    and death. Only "score" rewards the flag."""
+    """--shaping names one of two schemes. Both reward the pixels moved and the console's points,
+    and punish time and death. Only the second rewards the flag."""
     if shaping == "progress":
         return moved / 2 + min(0.5, points / 1000) - seconds / 100 - (1 if lost else 0)
     ending = 350 if won else -50 if lost else 0
@@ -4165,7 +4192,7 @@ class Mario(gym.Env):
         before = self.info
         moved = 0
         for _ in range(self.config.skip):
-            *_, info = self.nes.step(buttons)  # the packages' rewards differ, so we make our own
+            *_, info = self.nes.step(buttons)  # its reward differs by version, so we make our own
             leap = info["x_pos"] - self.info["x_pos"]
             self.info = info
             if abs(leap) <= 8:  # nobody runs faster: it would be a pipe or a glitch
@@ -4281,7 +4308,7 @@ def make_game(factory: Callable, config: Config, draws: bool) -> gym.Env:
 def is_users_slip(error: Exception, game: Game, config: Config) -> bool:
     """Whether the error came from the user's own code, which deserves its traceback."""
     files = [Path(frame.filename).name for frame in traceback.extract_tb(error.__traceback__)]
-    passes_through_game = any(file in config.env for file in files)  # as mine.py in mine.py:Game
+    passes_through_game = Path(config.env.rpartition(":")[0]).name in files  # as in mine.py:Game
     return callable(game) or passes_through_game
 
 
@@ -4294,24 +4321,33 @@ def cannot_make(error: Exception, config: Config) -> UserError:
     return UserError(message)
 
 
-def without_normalisers(env: gym.Env) -> gym.Env:
-    """Take Gymnasium's normalising wrappers out. Their running means differ in each copy and are
-    never saved, and we scale by ourselves. A Transform wrapper just outside a normaliser
-    usually clips the normalised values, so that is taken out too."""
+NORMALISERS: dict[
+    type, type
+] = {  # each by the wrapper that often lies just outside it, to clip its values
+    wrappers.TransformObservation: wrappers.NormalizeObservation,
+    wrappers.TransformReward: wrappers.NormalizeReward,
+}
+
+
+def without_normalisers(env: gym.Env, config: Config) -> gym.Env:
+    """Take Gymnasium's normalising wrappers out, with their clips. Their running means differ in
+    each copy and are never saved, and we scale by ourselves."""
     if not isinstance(env, gym.Wrapper):
         return env
-    is_normaliser = isinstance(env, wrappers.NormalizeObservation | wrappers.NormalizeReward)
-    is_transform = type(env) in (wrappers.TransformObservation, wrappers.TransformReward)
-    cleaned = without_normalisers(env.env)  # first clean all that is inside this wrapper
+    is_normaliser = isinstance(env, tuple(NORMALISERS.values()))
+    is_clip = type(env) in NORMALISERS
+    if is_clip and config.first_format > 2:  # an older run keeps the game that it had
+        is_clip = bool(find_layers(env, NORMALISERS[type(env)]))
+    cleaned = without_normalisers(env.env, config)  # first clean all that is inside this wrapper
     next_was_removed = cleaned is not env.env  # the wrapper directly inside this one is gone
-    if is_normaliser or (is_transform and next_was_removed):
+    if is_normaliser or (is_clip and next_was_removed):
         return cleaned
     env.env = cleaned
     return env
 
 
 def raw_env(game: Game, config: Config, draws: bool = False) -> gym.Env:
-    """The game as its author made it."""
+    """The game, before any wrapper of ours."""
     try:
         # A level that is generated at random now must be the same in every copy.
         with seeded(config.seed):
@@ -4324,7 +4360,7 @@ def raw_env(game: Game, config: Config, draws: bool = False) -> gym.Env:
         raise UserError(f"{config.env} gives a {type(env)}, not one gymnasium.Env with spaces.")
     if draws and not env.render_mode and "rgb_array" in env.metadata.get("render_modes", ()):
         env.unwrapped.render_mode = "rgb_array"  # its factory takes no such argument
-    return env if config.first_format == 1 else without_normalisers(env)
+    return env if config.first_format == 1 else without_normalisers(env, config)
 
 
 # == Kinds of game ================================================================================
@@ -4336,7 +4372,7 @@ def raw_env(game: Game, config: Config, draws: bool = False) -> gym.Env:
 
 
 class Kind(NamedTuple):
-    matches: Callable  # is given the game before our wrappers; its attributes are in env.unwrapped
+    matches: Callable  # matches(env) gets the game before we wrap it
     settings: str = ""  # the names of its own flags, in one string; other kinds refuse them
     wrap: Callable = lambda env, config: env  # in evaluation too, so it may change the score
     amend: Callable = lambda episode, info: episode  # corrects an Episode, from its last `info`
@@ -4450,7 +4486,7 @@ def allows_copies(env: gym.Env, make_copy: Callable) -> bool:
             return True
         is_random_anyway = trace(env, 20) != alone  # then the twin is not to blame
         return is_random_anyway
-    return False  # a second copy could not even be made
+    return False  # a second copy has raised an error
 
 
 def repeats(env: gym.Env) -> bool:
@@ -4465,8 +4501,8 @@ def repeats(env: gym.Env) -> bool:
     # that comes within `count` steps.
     count = 20 if is_costly else 200
     second = trace(env, count, enough=20)
-    # Each trace resets twice, so with two alternating levels all would start on the same one. One
-    # more reset breaks that.
+    # A trace resets at its start, and again at an episode's end. So with two levels that alternate,
+    # every trace would start on the same one. One more reset breaks that.
     env.reset()
     third = trace(env, count, enough=20)
     return second[:20] == first and third == second
@@ -4482,7 +4518,7 @@ def actions_have_effect(env: gym.Env) -> bool:
 
 def rewards_give_hints(env: gym.Env, episodes: list[Episode]) -> bool:
     """Whether some reward was positive, or the penalties depend on the state. A constant −1 for
-    each step would say nothing about where to go."""
+    each step would say nothing about where to go. We make the same moves from two starts."""
     costs = [reward for _, reward in trace(env, 40)]
     costs_elsewhere = [reward for _, reward in trace(env, 40, seed=1)]
     return any(episode.peak > 0 for episode in episodes) or costs != costs_elsewhere
@@ -4496,6 +4532,7 @@ class RandomPlay(NamedTuple):
     seconds: float
 
 
+SLOW_RANDOM_STEPS = 400
 MOST_RANDOM_STEPS = 20_000
 MOST_SEEN = 10_000_000  # numbers, in the observations that we keep
 COSTLY_STEP = 0.002  # seconds
@@ -4503,13 +4540,14 @@ LONGEST_HORIZON = 5000  # steps; we assume it where γ is 1
 
 
 def random_play(env: gym.Env, config: Config) -> RandomPlay:
-    """It lasts for some steps, and then until three episodes have ended."""
+    """It lasts for some steps. Unless the game is slow, three episodes must end too."""
     seen: list[Array] = []
     rewards = []
     episodes = []
     has_masks = False
     maskers = find_layers(env, AddMask)
-    least_steps = 400 if config.slow else 2000
+    least_steps = SLOW_RANDOM_STEPS if config.slow else 2000
+    least_episodes = 0 if config.slow else 3
     patience = 25 if config.slow else 5  # seconds
     most_seconds = 60 * (config.minutes or math.inf) / 10  # a tenth of the budget
     began = time.time()
@@ -4522,7 +4560,7 @@ def random_play(env: gym.Env, config: Config) -> RandomPlay:
             episodes.append(episode)
         has_masks |= any(masker.legal for masker in maskers)
         steps = len(rewards)
-        if (steps >= least_steps and len(episodes) >= 3) or steps >= MOST_RANDOM_STEPS:
+        if (steps >= least_steps and len(episodes) >= least_episodes) or steps >= MOST_RANDOM_STEPS:
             break
         # To stop after a count of steps gives the same result on any computer. The clock is only a
         # last resort: we allow `patience` seconds, plus COSTLY_STEP for each step.
@@ -4551,8 +4589,8 @@ def facts_from(config: Config, played: RandomPlay) -> dict:
     longest = max([episode.length for episode in episodes], default=0)
     facts["default_cap"] = max(config.default_cap, 4 * longest)  # well above any real episode
     is_costly = played.seconds > COSTLY_STEP * len(played.rewards)
-    # If steps are costly, we train for 15 episodes' worth of steps between evaluations. Those then
-    # take only about a quarter of the time.
+    # An evaluation plays about five episodes. If steps are costly, we train for 15 episodes' worth
+    # of steps in between, so that evaluation takes only a quarter of the time.
     if is_costly and not config.slow:
         facts["eval_pace"] = max(config.eval_pace, 15 * (longest or config.default_cap))
 
@@ -4571,9 +4609,14 @@ def check_api(game: gym.Env) -> None:
         raise UserError("the game is for the old gym. reset(seed=...) must return (obs, info).")
 
 
+def is_faint(frames: Tensor) -> bool:
+    """Whether these bytes are all dark, but for the top row, which may hold ShowAction's lamps."""
+    return bool((frames[:, :, 1:] < 16).all())
+
+
 def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Tensor]]:
-    """Returns the config with what was found, the rewards' unit, and observations, unpacked."""
-    # The trial lets episodes last as long as they like, and looks for a mask.
+    """Returns the updated config, the rewards' unit, and some observations as (frames, numbers)."""
+    # The trial lifts our default cap on an episode's length, and looks for a mask.
     may_mask = config.discrete and config.masks is not False
     has_pixels = "pixels" in config.kinds
     is_numbers = not has_pixels and config.dtype != "uint8"
@@ -4591,11 +4634,11 @@ def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Te
         if not config.slow and config.adapts_n and not actions_have_effect(env):
             facts["n_step"] = 1
         # PPO can carry its exploration noise over from step to step. That biases the gradient, so
-        # we keep it only if the rewards give no hints. Slow games are not probed.
+        # we turn it off if the rewards give hints, or if the game is too slow to probe.
         if config.lasting_noise and (config.slow or rewards_give_hints(env, played.episodes)):
             facts["lasting_noise"] = 0
     frames, numbers = unpack(trial, torch.as_tensor(played.seen))
-    if has_pixels and trial_dtype == "uint8" and frames.max() < 16:  # try again, with floats
+    if has_pixels and trial_dtype == "uint8" and is_faint(frames):  # try again, with floats
         return try_out(game, config.changed(faint=True, dtype="float32"))
     # Keep float64 if the numbers are huge. A float32's seven digits are too few for a timestamp.
     if is_numbers and frames.abs().max() > 1e5:
@@ -4659,7 +4702,7 @@ def learn(run: Run, show_progress: Callable[[float], None]) -> None:
 
         run.save_snapshot_if_due(before, step)
         if clock.is_save_due():
-            with unless_in_use(), clock.saving():
+            with unless_in_use(), clock.saving():  # skipped if another program has a file open
                 run.save()
         show_progress(run.share_spent())
 
@@ -4707,9 +4750,10 @@ def finish(run: Run) -> str:
     judge = run.judge
     policy = judge.best.policy if judge.best else run.policy()
     episodes = judge.closing_episodes(policy, run.clock.deadline_for(SHARE_OF_SCORE))
+    # Film the highest-scoring episode, in all the time that is left; see the chapter Recordings.
     top = max(episodes, key=lambda episode: rank([episode]), default=Episode(0))
     filmed = WithBars(run.game, config, policy)
-    keep_episode(run.folder, filmed, top, run.clock.deadline_for(1))
+    keep_episode(run.folder, filmed, top, run.clock.deadline_for(share=1))
 
     words = f"{'Solved' if judge.solved else 'Budget spent'} after {run.state.steps:,} steps. "
     if episodes:
@@ -4730,7 +4774,7 @@ def finish(run: Run) -> str:
 HUGE_PRIZE = 1000
 PRIZE_IN_NEW_UNITS = 10
 
-# `seeded` hashes its arguments, so this extra one gives a look its own random numbers.
+# A look gives `seeded` this extra number, so that its random numbers differ from training's.
 FOR_EVALUATION = 0
 
 
@@ -4750,7 +4794,7 @@ class Run:
         self.reports: Reports | None = None  # the agent's loop, while it is going
 
     def share_spent(self) -> float:
-        """Of the budget in steps or of that in minutes, whichever is nearer its end."""
+        """The share of --steps or of --minutes that is spent, whichever is larger."""
         return max(self.state.steps / (self.config.steps or math.inf), self.clock.share_spent())
 
     @property
@@ -4769,7 +4813,7 @@ class Run:
         return AGENTS[config.algo].loop(config, self.state, make_envs)
 
     def stop_agent(self) -> None:
-        """That closes its environments and workers. What it has learned stays in `state`."""
+        """Close the agent's environments and workers. What it has learned stays in `state`."""
         reports = self.reports
         self.reports = None
         if reports:
@@ -4789,12 +4833,12 @@ class Run:
 
     def needs_new_unit(self, prize: float) -> bool:
         """Only rewards above 0 count. A huge penalty stops mattering when the agent avoids it."""
-        can_restart = not self.config.real_time
+        can_restart = not self.config.real_time  # a new unit needs new environments
         is_first_reward = prize > 0 and not self.reward_unit  # random play found none at all
         return self.uses_measured_unit and can_restart and (is_first_reward or prize > HUGE_PRIZE)
 
     def change_unit(self, prize: float) -> None:
-        """`prize` is in the old unit. Stored rewards are converted, and values are learned anew."""
+        """`prize` is in the old unit. We convert the stored rewards, and the network must adapt."""
         self.reward_unit = (self.reward_unit or 1) * prize / PRIZE_IN_NEW_UNITS
         if isinstance(self.state, ReplayState):
             self.state.replay.reward *= PRIZE_IN_NEW_UNITS / prize
@@ -4850,7 +4894,7 @@ class Run:
         state = saved_state(self.state)
         if AGENTS[self.config.algo].shares_weights:  # workers would change it while it is written
             state = copy.deepcopy(state)
-        with unless_in_use():  # first, so that it has every episode that last.pt counts
+        with unless_in_use():  # episodes.csv comes first, so that it is never behind last.pt
             self.metrics.episode_file.save()
         try:
             policy.save(self.folder / "last.pt", state=state, progress=self.metrics.progress())
@@ -4882,7 +4926,7 @@ class Clock:
         allowed = max(10, 60 * (minutes or 0) / 10)  # seconds
         overtime = allowed - 5  # starting Python and saving take about 5 seconds
         self.end = self.deadline + overtime
-        # A look that is under way at the deadline may use this much of the overtime.
+        # A look that is under way at the deadline gets the same share as the last look would.
         self.deadline_of_looks = self.deadline + SHARE_OF_LOOK * overtime
         self.next_save = time.time() + SAVE_EVERY
 
@@ -4901,14 +4945,15 @@ class Clock:
         self.next_save = max(self.next_save, start + 30 * (time.time() - start))
 
     def begin_closing(self) -> None:
-        """Closing may take no longer than the run did. A short run still gets 30 seconds."""
+        """Closing gets at most as long as the learning took, or 30 seconds if that is more."""
         now = time.time()
         self.end = min(self.end, now + max(30, now - self.began))
 
     def deadline_for(self, share: float) -> float:
-        """The deadline of a job that gets this share of the time left, and a moment at least."""
+        """The deadline of a job that gets this share of the time left."""
         now = time.time()
-        return now + share * max(1, self.end - now)
+        seconds_left = max(1, self.end - now)
+        return now + share * seconds_left
 
 
 def raise_exit(number: int, _: object) -> None:
@@ -4990,7 +5035,7 @@ class Judge:
         self.best = Player(policy, episodes=[])
 
     def note(self, episodes: list[Episode]) -> None:
-        """Is given the training episodes, which only the judge of a real-time game needs."""
+        """Does nothing here. Only the judge of a real-time game (Part V) uses training episodes."""
 
     def is_look_due(self, step: int) -> bool:
         return step >= self.last_look + (self.config.eval_every or self.wait)
@@ -4998,7 +5043,7 @@ class Judge:
     def plan_next_look(self, step: int, least_wait: float) -> None:
         """Looks grow rarer as the run goes on, and are at least `least_wait` steps apart."""
         pace = self.config.eval_pace
-        usual = min(max(step // 8, pace), 10 * pace)
+        usual = min(max(step // 8, pace), 10 * pace)  # an eighth of the run so far, within bounds
         self.last_look = step
         self.wait = max(usual, int(least_wait))
 
@@ -5046,13 +5091,13 @@ def clears(episodes: list[Episode], goal: float | None, errors: float) -> bool:
     if goal is None or not episodes:
         return False
     if any(episode.cut and not episode.gaining for episode in episodes):
-        return False  # had we not cut it, its score might still have fallen
+        return False  # an episode that we cut counts only if its score could only have risen
     margin = errors * standard_error(episodes) if errors else 0
     return means_of(episodes)["score"] - margin >= goal
 
 
 def passes_test(evaluator: Evaluator, player: Player, goal: float | None) -> bool:
-    """The long test. Its episodes double for as long as they may yet clear the goal."""
+    """The long test. We double the number of episodes while their mean is promising."""
     counts = evaluator.counts
     earlier = len(player.episodes)  # those earned it the test, perhaps by luck, and do not count
     evaluator.add_episodes(player, counts.first_test)
@@ -5141,8 +5186,8 @@ def in_words(episodes: list[Episode], source: str = "fresh") -> str:
 # == Playing for a score ==========================================================================
 #
 # The judge needs episodes in which nothing is learned, in environments that are not the agent's.
-# They are played in *rounds*, one episode in each of several copies. To take the first 20 episodes
-# that end, from copies that play on, would be quicker, but it would favour the short ones.
+# They are played in *rounds*, one episode in each of several copies. It would be quicker to let
+# each copy restart, and to take the first 20 episodes that end. But that favours the short ones.
 
 
 class Counts(NamedTuple):
@@ -5154,7 +5199,7 @@ class Counts(NamedTuple):
     least_test: int  # ...and needs this many to pass
     match: int  # a close match goes on until the side with fewer episodes has this many...
     match_steps: int  # ...and this many steps in them, since short episodes cost little
-    most: int  # of a test or a match
+    most: int  # the most episodes in a test, or for one side of a match
     closing: int  # for a run's closing score, and for the best policy's after a resume
     command: int  # for `eval`
     # For each step that a look plays, we train at least this many steps before the next look.
@@ -5190,7 +5235,7 @@ class Evaluator:
         # scores stay the game's own.
         make_copy = partial(prepare, game, config, training=True)
         self.counts = counts_for(make_copy, config)
-        # With `one_instance`, the agent uses this process's only copy, so we need another process.
+        # Some games allow one copy in a process. The agent has that one, so we need a new process.
         processes = config.processes or config.one_instance
         copies = self.counts.copies
         self.envs = Envs(make_copy, config, math.inf, copies, processes, one_episode=True)
@@ -5230,7 +5275,7 @@ class Evaluator:
                 ended |= self.cut_short()
             if not ended:
                 continue
-            # A predicted return does not stop at a time-out, so the real one bootstraps there.
+            # The prediction includes the rewards after a time-out, so we add an estimate of those.
             real = returns + discounts * np.nan_to_num(policy.values(obs))
             for i, episode in ended.items():
                 seed = envs.seeds[i]
@@ -5252,8 +5297,8 @@ class Evaluator:
 # == Metrics ======================================================================================
 #
 # A score does not say why an agent fails, but its curves often do. An agent may report thousands of
-# times a second, which is far too much to keep. So a row of metrics.csv has the means since the row
-# before, and rows grow rarer as the run goes on. Only episodes.csv keeps every episode.
+# times a second, which is far too much to keep. So metrics.csv has only the mean of each number
+# since the row before, and rows grow rarer as the run goes on. episodes.csv keeps every episode.
 
 FIRST_COLUMNS = "step", "seconds", "score", "eval_score", "eval_std"  # of metrics.csv
 
@@ -5417,7 +5462,7 @@ class EpisodeFile:
 
 # == Policies =====================================================================================
 #
-# Once it is trained, an agent is only a network, with no optimiser and no exploration. That is what
+# Once it is trained, an agent is only a network, with no optimiser and no ε. That is what
 # the judge plays, what best.pt holds, and what `load` gives a user. A policy is of no use on the
 # raw game, as it has only ever seen the prepared one. So `make_env` prepares it in the same way.
 
@@ -5549,8 +5594,8 @@ def name_of(game: Game) -> str:
 def is_trusted(config: Config) -> bool:
     """Whether we may make a stored run's game unasked, though the run may be a stranger's.
 
-    We trust only a registered id, with plain words as its arguments. Another name could run code,
-    and another argument could be a path.
+    We trust only a registered id, with plain words as its arguments. Any other name could run code,
+    and any other argument could be a path.
     """
     is_known = re.fullmatch(MARIO_IDS, config.env) or isinstance(registered(config.env), EnvSpec)
     texts = [str(value) for value in config.env_args.values() if not isinstance(value, float)]
@@ -5589,10 +5634,10 @@ def make_env(env: Game | None = None, *, run: str | Path, env_args: dict | None 
 
 # == Files ========================================================================================
 #
-# A crash in the middle of a save would leave half a file, and the good one would be gone. So each
-# file is written beside its place and then renamed, which happens in one instant. A run's folder
-# may also have come from a stranger. So it is read as data and never as code, and we never write to
-# a file that a symbolic link in it points to.
+# A crash in the middle of a save would leave half a file, and the good one would be gone. So we
+# write under a temporary name and then rename the file, which happens in one instant. A run's
+# folder may also have come from a stranger. So it is read as data and never as code, and we never
+# write to a file that a symbolic link in it points to.
 
 
 def warn(text: str) -> None:
@@ -5623,7 +5668,7 @@ class FileInUse(UserError):
 
 @contextmanager
 def unless_in_use() -> Iterator[None]:
-    """A file that is in use is no reason to stop training. A later save writes it again."""
+    """A file that another program has open is no reason to stop training. We only warn of it."""
     try:
         yield
     except FileInUse as error:
@@ -5778,9 +5823,9 @@ def config_from_format_1(old: dict) -> dict:
     config |= dict(format=2, rules=1, kinds=kinds, code=str(old.get("code")))
     if old["minutes"]:  # with --minutes, steps=None meant no limit; above we skipped that None
         config["steps"] = old["steps"]
-    if "reward_unit" in old:  # which was measured
+    if "reward_unit" in old:  # the unit was measured, so no scale was given
         config["reward_scale"] = None
-    if config.get("env_args", {}).get("obs_type") == "ram":  # which had no frame skip
+    if config.get("env_args", {}).get("obs_type") == "ram":  # that format skipped no frames here
         config["env_args"].setdefault("frameskip", 1)
 
     stored = old["spaces"]
@@ -5989,8 +6034,8 @@ def check_request(config: Config) -> None:
             raise UserError(f"{config.algo} cannot choose continuous actions. Use --algo ppo.")
         if config.warmup >= (config.steps or math.inf):
             raise UserError(f"--warmup {config.warmup} leaves none of the --steps for learning.")
-        # The replay must hold each copy's latest stack and rollout. A step writes one row, and
-        # another if a new episode begins.
+        # The replay must hold each copy's latest stack and rollout. A step writes up to two
+        # rows: one, and another if a new episode begins.
         rollout = config.rollout if "rollout" in settings_for(config) else 1
         least = 2 * copies * (config.stack + rollout)
         if config.replay_size < least:
@@ -6024,7 +6069,7 @@ def first_policy(game: Game, config: Config, own_encoder: Callable | None) -> Po
         network.load_state_dict(fitting, strict=False)
         warn(f"{len(fitting)} of {len(shapes)} tensors of weights come from {config.init_from}.")
     if not np.isfinite(np.append(config.low, config.high)).all():
-        warn("An action with no bound is explored in units of 1. For another size, bound it.")
+        warn("An unbounded action is explored with noise of about 1. Bounds would change that.")
     return Policy(network, reward_unit)
 
 
@@ -6115,7 +6160,7 @@ def torch_threads(count: int) -> Iterator[None]:
 
 
 def usable_gpus() -> list[str]:
-    """CUDA's. A card may be too old for torch's build, and so may its driver."""
+    """The CUDA GPUs that torch can use. A card, or its driver, may be too old for torch's build."""
     if not torch.cuda.is_available():
         return []
     # A build lists the cards that it is for: sm_75 means those of capability 7.5.
@@ -6146,7 +6191,7 @@ def pick_device(config: Config) -> str:
 # == Resuming =====================================================================================
 #
 # A run goes on from last.pt, which has all that the agent had learned, with its replay. It may get
-# a new budget, but no new settings: its curves would then show two experiments as one.
+# a new budget, but it must learn as before, or its curves would show two experiments as one.
 #
 # For the same reason a run keeps a *hash* of its code, and of its game's. Students edit both
 # between runs, and `plot` must not average the runs from before an edit with those after it.
@@ -6268,8 +6313,8 @@ def code_hash(game: Game, config: Config) -> str:
 
 
 def code_after_resume(folder: Path, game: Game, config: Config) -> str:
-    """The run's new hash. If the code has changed, it names both versions, as in "ab12, from step
-    5000 cd34". So the run is averaged with the runs of neither."""
+    """The run's new hash. If the code has changed, it names both versions, such as
+    "ab12, from step 5000 cd34". So the run is not averaged with runs of either version."""
     if callable(game) or config.own_network:
         return config.code
     code = code_hash(game, config)
@@ -6647,7 +6692,7 @@ def label_of(traits: dict, everyones: list[dict]) -> str:
     rivals = [other for other in everyones if other["name"] == label]
     for key, value in traits.items():
         alike = [other for other in rivals if other.get(key) == value]
-        if len(alike) < len(rivals):  # a trait is named only if it rules out a rival that is left
+        if len(alike) < len(rivals):  # this trait tells it from one that looked the same so far
             label += f" {key}={value}"
         rivals = alike
     return label
@@ -6868,8 +6913,17 @@ def fresh_episodes(
     return player.episodes
 
 
+def last_is_best(run: Path) -> bool:
+    """As it is in most solved runs. Then one evaluation serves for both."""
+    if not (run / "last.pt").is_file():
+        return False
+    best = read_checkpoint(run)["weights"]
+    last = read_checkpoint(run / "last.pt")["weights"]
+    return all(map(torch.equal, best.values(), last.values()))
+
+
 def score_seed(run: Path, options: dict) -> dict:
-    """One run's values, which `score_experiment` collects into lists, such as `seeds`."""
+    """One run's scores. Keys such as "seeds" are plural, as `score_experiment` makes them lists."""
 
     def score_of(path: Path) -> float | None:
         return means_of(fresh_episodes(path, **options))["score"] if path.exists() else None
@@ -6878,7 +6932,7 @@ def score_seed(run: Path, options: dict) -> dict:
     goal = config.goal if config.stop_at in (None, math.inf) else config.stop_at
     row = dict(runs=run.as_posix(), seeds=config.seed, goal=goal, steps=None, steps_to_goal=None)
     row["best"] = score_of(run)
-    row["last"] = row["best"] if run.is_file() else score_of(run / "last.pt")
+    row["last"] = row["best"] if run.is_file() or last_is_best(run) else score_of(run / "last.pt")
     if (run / "metrics.csv").exists():
         looks = read_curves(run).get("eval_score", {})  # by step
         steps = [int(step) for step, _ in looks.items()]
@@ -8111,8 +8165,12 @@ def eval_command(runs: list[Path], as_json: bool = False, **options: Any) -> Non
         result = evaluate_run(runs[0] if alone else runs, **options)
         return say(json.dumps(result) if as_json else table_of(result["groups"]))
     run = runs[0].expanduser()
-    for path in filter(Path.is_file, [run, run / "best.pt", run / "last.pt"]):
-        say(f"{path} {in_words(fresh_episodes(path, **options))}.")
+    episodes = fresh_episodes(run, **options)
+    say(f"{run if run.is_file() else run / 'best.pt'} {in_words(episodes)}.")
+    if (last := run / "last.pt").is_file():
+        if not last_is_best(run):
+            episodes = fresh_episodes(last, **options)
+        say(f"{last} {in_words(episodes)}.")
 
 
 def watch_command(**options: Any) -> None:

@@ -1136,11 +1136,19 @@ def test_bad_input_gets_one_line_that_names_the_cause_and_writes_nothing(flags, 
 
 
 @needs("ale_py")
-def test_the_classic_preset_is_the_papers_dqn_and_a_flag_overrules_it():
+def test_the_classic_preset_is_the_well_known_dqn_and_a_flag_overrules_it():
     made = rl.configure("dqn", "PongNoFrameskip-v4", dict(preset="classic", lr=0.5))
     paper = dict(encoder="nature", hidden=512, replay_size=10**6, warmup=50_000, batch_size=32)
     paper |= dict(n_step=1, gap=0, bins=0, shift=0, dueling=False, target_acts=False, gamma=0.99)
     assert dict(made).items() >= (paper | dict(lr=0.5, lr_decay=0, frame_shape=[1, 84, 84])).items()
+
+
+@needs("ale_py")
+def test_classic_ppo_has_its_papers_settings_for_atari_and_for_robots():
+    pong = rl.configure("ppo", "PongNoFrameskip-v4", dict(preset="classic"))
+    robot = rl.configure("ppo", "Pendulum-v1", dict(preset="classic"))
+    assert (pong.copies, pong.rollout, pong.epochs, pong.clip, pong.lr) == (8, 128, 3, 0.1, 2.5e-4)
+    assert (robot.copies, robot.rollout, robot.epochs, robot.clip) == (1, 2048, 10, 0.2)
 
 
 def test_a_default_does_not_undo_what_a_flag_asks_for():
@@ -1403,6 +1411,7 @@ def test_ataris_memory_keeps_its_frame_skip_and_its_time_limit():
 # == Mario ==
 
 LEVEL = "SuperMarioBros-1-1-v0"
+PONG = "PongNoFrameskip-v4"
 RUN_RIGHT = 3
 
 
@@ -1443,6 +1452,36 @@ def test_a_leap_is_not_paid_as_movement_and_standing_still_ends_the_episode():
         _, paid, *_, info = env.step(0)
         assert (paid, info["x_pos"], info["world"], env.action_space.n) == (0, 100, 3, 14)
         assert env.step(0)[2]
+
+
+@slow
+@each(
+    "flags, traits",
+    [
+        pytest.param(f"dqn --env {PONG} --warmup 100", dict(double=True), marks=needs("ale_py")),
+        pytest.param(
+            f"rbi --env {PONG} --warmup 100", dict(clip_rewards=False), marks=needs("ale_py")
+        ),
+        pytest.param(
+            f"dqn --env {LEVEL} --prioritized --warmup 100 --copies 2",
+            dict(prioritized=True),
+            marks=needs("gym_super_mario_bros"),
+        ),
+        pytest.param(
+            f"a3c --env {LEVEL} --actors 1", dict(lstm=True), marks=needs("gym_super_mario_bros")
+        ),
+    ],
+)
+def test_an_agent_trains_and_is_scored_on_an_emulator(flags, traits, monkeypatch):
+    monkeypatch.setattr(rl, "SLOW_RANDOM_STEPS", 40)
+    monkeypatch.setattr(rl, "SLOW_COUNTS", rl.SLOW_COUNTS._replace(copies=1, look=1, closing=1))
+    tiny = "--steps 256 --episode-cap 40 --snapshot-every 1000 --out run"
+    assert rl.main(f"train --algo {flags} {tiny}".split()) == 0
+    before, after = (torch.load(f"run/{name}.pt")["weights"] for name in ("snapshots/0", "last"))
+    first_layer = "encoder.1.0.weight"
+    assert not torch.equal(before[first_layer], after[first_layer])
+    assert config_json("run").items() >= traits.items()
+    assert "eval_score" in metrics("run")[-1] and Path("run/best.gif").exists()
 
 
 # == Making environments ==
@@ -1500,6 +1539,16 @@ def test_gymnasiums_normalisers_change_no_score():
 
     run = train(env=game, n_step=1)
     assert metrics(run)[-1]["eval_score"] == score(run, game) == 3
+
+
+def test_a_transform_of_the_rewards_stays_though_it_lies_on_a_normaliser_of_observations():
+    def game():
+        env = gym.wrappers.NormalizeObservation(gym.make("CartPole-v1"))
+        return gym.wrappers.TransformReward(env, lambda reward: 7 * reward)
+
+    with prepared(game) as env:
+        env.reset(seed=0)
+        assert env.step(0)[1] == 7
 
 
 def test_a_level_that_is_drawn_as_the_game_is_made_is_the_same_in_every_copy():
@@ -2868,6 +2917,28 @@ def test_the_released_desktop_run_resumes():
     shutil.copy(ROOT / ".ci" / "released" / "xjump.toml", ".")
     assert rl.main("train --resume run --env xjump.toml --steps 260".split()) == 0
     assert Path("run/metrics.csv").read_text().splitlines()[-1].startswith("260,")
+
+
+@desktop
+@slow
+def test_reinforce_learns_with_both_its_heads_on_a_desktop_game():
+    flags = "--copies 2 --batch-episodes 2 --episode-cap 8 --steps 20 --snapshot-every 1000"
+    assert (
+        rl.main(f"train --algo reinforce --env {desk_profile('xjump')} {flags} --out run".split())
+        == 0
+    )
+    before, after = (
+        rl.load(f"run/{name}.pt").network.actor.layer for name in ("snapshots/0", "last")
+    )
+    changes = (after.weight - before.weight).abs().sum(dim=1)
+    assert (changes > 0).tolist() == [
+        True,
+        True,
+        True,
+        True,
+        True,
+        False,
+    ]  # 3 choices, 2 and a spare
 
 
 # == Calibrating ==

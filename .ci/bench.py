@@ -298,23 +298,58 @@ ATARI_100K = {
 }
 
 
-def for_100k(jobs: list[tuple[str, str, int]]) -> list[Trained]:
-    """Each is a game, more flags and a seed. Two run at once, each on one core."""
-    flags = "--algo dqn --env {}NoFrameskip-v4 --steps 100000 --eval-every 1e9 {}".format
+# The recipe is tuned on these eight, which span our scores. The others are played only at the end.
+TUNING = "Asterix BattleZone Boxing Breakout Frostbite KungFuMaster Pong Qbert".split()
+
+
+def protocol_scores(run: str) -> list[tuple[float, bool]]:
+    """The last policy's score in 30 episodes at an ε of 0.001, and whether our cap cut each."""
+    import torch
+
+    import rlgames
+
+    torch.manual_seed(0)
+
+    class Straying(rlgames.Policy):
+        def act(self, obs: Any) -> torch.Tensor:
+            greedy = super().act(obs)
+            random = torch.randint_like(greedy, self.config.n_actions)
+            return torch.where(torch.rand(len(greedy)) < 0.001, random, greedy)
+
+    last = rlgames.load(Path(run, "last.pt"))
+    player = rlgames.Player(Straying(last.network, last.reward_unit), [])
+    with closing(rlgames.Evaluator(*rlgames.game_of(last.config, None))) as evaluator:
+        evaluator.add_episodes(player, 30)
+    return [(episode.score, episode.cut) for episode in player.episodes]
+
+
+def normalised_100k(game: str, seed: int) -> float:
+    """Random play's steps count towards the 100,000."""
+    steps = 100_000 - importlib.import_module("rlgames").SLOW_RANDOM_STEPS
+    flags = f"--algo dqn --env {game}NoFrameskip-v4 --steps {steps} --eval-every 1e9"
+    scores, cuts = zip(*child(protocol_scores, str(train(flags, seed).run))[1])
+    chance, human, _ = ATARI_100K[game]
+    normalised = (mean(scores) - chance) / (human - chance)
+    print(
+        f"    {game}: {mean(scores):.1f}, normalised {normalised:.3f}; {sum(cuts)} cut", flush=True
+    )
+    return normalised
+
+
+def interquartile_mean(values: list[float]) -> float:
+    """Of what is left without the lowest quarter and the highest."""
+    quarter = len(values) // 4
+    return mean(sorted(values)[quarter : len(values) - quarter])
+
+
+def atari_100k(games: list[str], first: int) -> None:
+    """Two games run at once, each on one core."""
     with patch.dict(os.environ, OMP_NUM_THREADS="1"), ThreadPoolExecutor(2) as pool:
-        return list(pool.map(lambda job: train(flags(job[0], job[1]), job[2]), jobs))
-
-
-def fading(first: int) -> None:
-    for_100k([*itertools.product(["Pong", "Boxing"], ["", "--fade 0"], range(first, first + 3))])
-
-
-def atari_100k(first: int) -> None:
-    results = for_100k([(game, "", first) for game in ATARI_100K])
-    rows = []
-    for ours, (chance, human, rainbow) in zip(results, ATARI_100K.values()):
-        rows.append([(x - chance) / (human - chance) for x in (ours.score, rainbow)])
-    print("Median normalised: ours {:.3f}, Rainbow's {:.3f}".format(*map(median, zip(*rows))))
+        scores = dict(zip(games, pool.map(partial(normalised_100k, seed=first), games)))
+    held_out = [score for game, score in scores.items() if game not in TUNING]
+    for values in filter(None, [list(scores.values()), held_out]):
+        figures = interquartile_mean(values), median(values), mean(values)
+        print("{} games: IQM {:.3f}, median {:.3f}, mean {:.3f}".format(len(values), *figures))
 
 
 def peer_pong_speed(seed: int) -> float:
@@ -352,12 +387,25 @@ def walker(first: int) -> None:
 
 
 def pong(first: int) -> None:
-    runs(f"--algo dqn --env {PONG} --stop-at 18 {reference_minutes(15, first)}", 3, first)
+    runs(f"--algo dqn --env {PONG} --stop-at 18 {reference_minutes(12, first)}", 5, first)
 
 
-def mario(first: int) -> None:
-    run = train(f"--algo dqn --env SuperMarioBros-1-1-v0 {reference_minutes(20, first)}", first).run
-    print(f"    the flag in {evaluated(run, 20)['completed']} of 20")
+def pong_rbi(first: int) -> None:
+    runs(f"--algo rbi --env {PONG} {reference_minutes(30, first)}", 1, first)
+
+
+MARIO = {  # the agent's flags, the level, and the reference minutes
+    "mario-1-1": ("--algo dqn --prioritized", "1-1", 20),
+    "mario-1-2": ("--algo dqn --prioritized", "1-2", 30),
+    "mario-2-1": ("--algo dqn --prioritized", "2-1", 30),
+    "mario-3-1": ("--algo dqn --prioritized", "3-1", 30),
+    "mario-a3c": ("--algo a3c", "1-1", 40),
+}
+
+
+def mario(agent: str, level: str, minutes: float, first: int) -> None:
+    flags = f"{agent} --env SuperMarioBros-{level}-v0 {reference_minutes(minutes, first)}"
+    print(f"    the flag in {evaluated(train(flags, first).run, 20)['completed']} of 20")
 
 
 # == Lessons ==
@@ -465,9 +513,10 @@ PARTS: dict[str, Callable[[int], object]] = {  # each is given the first seed
     "walker": walker,
     "commands": commands,
     "pong": pong,
-    "mario": mario,
-    "fading": fading,
-    "atari-100k": atari_100k,
+    "pong-rbi": pong_rbi,
+    **{name: partial(mario, *row) for name, row in MARIO.items()},
+    "atari-tuning": partial(atari_100k, TUNING),
+    "atari-100k": partial(atari_100k, list(ATARI_100K)),
     **{name: partial(script, name) for name in SCRIPTS},
     "tries": tries,
     "experiments": experiments,
