@@ -1174,7 +1174,7 @@ def ppo_script() -> None:
 #             while True:
 #                 step = envs.step(actions)        # which state.network chose for obs
 #                 obs = step.obs
-#                 state.steps += config.copies     # the budget is counted in these
+#                 state.steps += config.copies     # the run ends when this reaches --steps
 #                 state.optimiser.descend(loss, state.steps)    # one gradient step
 #                 yield step.episodes, {"loss": loss.item()}    # each number becomes a curve
 #
@@ -1234,8 +1234,8 @@ class Episode(NamedTuple):
     length: int = 0
     cut: bool = False  # our own safety cap ended it, and not a time limit of the game's
     details: dict = {}  # such as whether Mario reached the flag
-    peak: float = 0  # its largest reward above 0, by which a run checks the rewards' scale
-    gaining: bool = False  # it has had rewards and no penalty, so more play would only add to it
+    peak: float = 0  # its largest positive reward; a huge one shows that rewards need rescaling
+    gaining: bool = False  # it has had rewards and no penalty, so playing on should raise its score
     false_steps: int = 0  # this many of its last steps mean nothing, since the game had frozen
     # Only evaluation fills in the rest.
     out_of_time: bool = False  # the deadline of --minutes cut it short
@@ -1254,7 +1254,7 @@ class Step(NamedTuple):
     reward: Array
     next_obs: Array  # s': the observation that the action led to
     terminated: Array  # no later reward counts: the game is over, or (--life-ends) a life was lost
-    done: Array  # the episode is over, if only because time ran out (it was *truncated*)
+    done: Array  # the episode is over: the game has ended, or time ran out (it was *truncated*)
     obs: Array  # what to act on next: s', or where it is done, the start of a new episode
     episodes: list[Episode]  # those that are done
 
@@ -1282,8 +1282,8 @@ class Envs:
     def reset(self, count: float = math.inf) -> Array:
         """Start an episode in every copy.
 
-        With `one_episode`, only the first `count` copies play. The others get no seed. To the
-        wrapper OneEpisode (Part III), that is the signal to stay idle.
+        With `one_episode`, only the first `count` copies play. The rest get seed=None, which tells
+        them to stay idle (see OneEpisode in Part III).
         """
         first_seed = fresh_seed()
         self.seeds = range(first_seed, first_seed + self.vector.num_envs)
@@ -1505,7 +1505,7 @@ class Replay:
         for i, episode in zip(step.done.nonzero()[0], step.episodes):
             next_rows[i] = self.begin(step.obs[i : i + 1])[0]  # a new episode, with no links yet
             if episode.false_steps:  # a desktop game (Part V) had hung, so these teach nothing
-                last_rows = walk(rows[i], self.previous, episode.false_steps - 1)  # row i included
+                last_rows = walk(rows[i], self.previous, episode.false_steps - 1)  # with rows[i]
                 self.clear(last_rows)
         return next_rows
 
@@ -1566,7 +1566,7 @@ class ReplayState(State):
         self.target = copy.deepcopy(network)
         self.target_weights = list(self.target.parameters())
         self.replay = network.make_replay()
-        # The target network changes more slowly, so with --target-acts it is the one that plays.
+        # The target network changes more slowly, so with --target-acts its policy is the one kept.
         if network.config.target_acts:
             self.player = self.target
 
@@ -1883,8 +1883,8 @@ def histogram_losses(config: Config, logits: Tensor, actions: Tensor, td_target:
 # draw scaled and clipped to its bounds. We learn from the unclipped draw, since that is what log π
 # describes. Evaluation plays μ.
 #
-# This REINFORCE also divides the returns by their spread, so that a step's size does not depend on
-# the rewards' unit. It stays on-policy: a copy whose episode is over waits for the others.
+# This REINFORCE also divides the returns by their spread, so that the size of a gradient step does
+# not depend on the rewards' unit. To stay on-policy, a copy whose episode is over waits.
 
 
 class SoftmaxHeads(nn.Module):
@@ -2156,8 +2156,8 @@ def a3c(config: Config, state: State, make_envs: Callable) -> Reports:
 #
 # Games with continuous actions mostly pay at every step, and returns may grow from −10 to 3,000 as
 # the policy improves. A critic is slow to follow that, and meanwhile its advantages are noise. So
-# there it learns targets that are scaled to a mean of 0 and a spread of 1. That is *PopArt* (van
-# Hasselt et al., 2016).
+# in those games, the critic learns targets that are scaled to a mean of 0 and a spread of 1. That
+# is *PopArt* (van Hasselt et al., 2016).
 
 
 class PopArt(nn.Linear):
@@ -2246,12 +2246,12 @@ def ppo(config: Config, state: State, make_envs: Callable) -> Reports:
 #
 #     h( r[t] + ... + γⁿ⁻¹·r[t+n−1] + γⁿ·h⁻¹(Σ_a π(a)·Q_target(s[t+n], a)) )
 #
-# Worker processes that only play feed one learner's prioritized replay. They are called *actors*,
-# though no critic goes with them. Each copy of the game has its own ε, the chance of straying from
-# π. With --greedy 1, π is the greedy policy and the target is double DQN's. RBI is then much like
-# Ape-X (Horgan et al., 2018).
+# Worker processes called *actors* play, and send their steps to one learner, which has a
+# prioritized replay. Each copy of the game has its own ε, the chance of straying from π. With
+# --greedy 1, π is the greedy policy and the target is double DQN's. RBI is then much like Ape-X
+# (Horgan et al., 2018).
 #
-# With --lstm it replays *sequences*, and needs the hidden state from when one began. R2D2
+# With --lstm it replays *sequences*, and needs the LSTM's hidden state at the start of each. R2D2
 # (Kapturowski et al., 2019) stores the actor's. But that came from older weights, so the learner
 # first runs through a few earlier steps to refresh it, with no gradient: the *burn-in*.
 #
@@ -2378,8 +2378,9 @@ def unroll(network: Network, replay: BehaviourReplay, starts: Array) -> tuple:
     hidden = burnt_in(network, replay, starts)
     path = walk(starts, replay.next, config.sequence + config.n_step - 1)  # (time, sequences)
     output = network(network.tensor(replay.stacks(path)), hidden)  # (time, sequences, actions)
-    # At an episode's end the walk repeats the last row, but the LSTM's output keeps changing. So no
-    # time index may pass `last_time`. If that is 2, and n is 1, a sequence of four uses these:
+    # A walk reaches its episode's last row at `last_time`. From then on it repeats that row, and
+    # the LSTM's outputs mean nothing. So we cap each time index. If last_time is 2 and n is 1, a
+    # sequence of four uses the outputs of these times:
     #     now:  0 1 2 2        later:  1 2 2 2
     last_time = replay.has_action(path).sum(axis=0)  # the steps that each walk really took
     times = np.arange(config.sequence)[:, None]
@@ -2487,7 +2488,7 @@ def rbi(config: Config, state: BehaviourState, make_envs: Callable) -> Reports:
     """
     replay = state.replay
     published = copy.deepcopy(state.network).cpu().eval().share_memory()  # which the actors read
-    has_learned = torch.tensor(False).share_memory_()
+    has_learned = torch.tensor(state.steps > config.warmup).share_memory_()  # as after a resume
     shared = [published.state_dict(), has_learned]
     team = workers(config.actors, rbi_actor, copied=[published, make_envs], shared=shared)
     new_steps = config.rollout * config.copies
@@ -2538,13 +2539,14 @@ def blind_cartpole() -> gym.Env:
 #
 # An outlier, such as 9999 for "nothing in sight", must not set that scale. And good play sees what
 # random play never did, such as a counter that leaps to 5,000. So beyond ±4, an input grows only as
-# a logarithm does: a *soft clip*. The pixels of a channel share one scale, a sixth of their range,
-# but each pixel has its own mean. Those means are the game's backdrop, and with that taken away,
-# what changes stands out.
+# a logarithm does: a *soft clip*.
+#
+# In a picture we subtract each pixel's own mean. That removes the game's backdrop, so what changes
+# stands out. Then we divide all pixels of a channel by the same number, a sixth of their range.
 #
 # Fading. Pong's ball is one pale pixel, and the digits of its score are forty bright ones, in each
-# frame of the stack. A network learns first from what is loud. So we may take most of the stack's
-# mean frame away. What moves stays bright, and what stands still is dim but not lost.
+# frame of the stack. A network learns first from what is loud. So --fade subtracts most of the
+# stack's mean from each frame. What moves stays bright, and what stands still is dim but not lost.
 #
 # Shifts. A network that has few pictures learns them by heart, unless each is a little different
 # every time. So where it learns, we may shift them (DrQ: Kostrikov et al., 2021).
@@ -2755,8 +2757,8 @@ class Adam:
             lr=lr,
             weight_decay=self.config.weight_decay,
             fused=True,  # all in one call, which is quicker
-            # The rest are the defaults of torch's class. (Part I's A3C raises eps, as its workers
-            # may see each other's half-made updates. A fused step leaves almost no time for that.)
+            # The rest are the defaults of torch's class. (A fused update is so quick that an A3C
+            # worker seldom sees one half done. So we need not raise eps, as Part I does.)
             beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, max_exp_avg_sqs=[], maximize=False,
         )  # fmt: skip
         for weight in sources:
@@ -3016,7 +3018,7 @@ class ValueSettings(Group):
     dueling: bool = option(True, "learn Q as a state's value plus each action's advantage")
     tau: Share = option(0.05, "how far a soft (Polyak) update moves the target network")
     target_every: Natural = option(0, "if not 0, a hard update instead: a full copy every N steps")
-    target_acts: bool = option(False, "the policy is the target network, which is steadier")
+    target_acts: bool = option(False, "judge and keep the target network, which is steadier")
     gap: Share = option(0.0, "lower an action's target by this share of its gap to the best Q")
     bins: Natural = option(0, "if above 1, learn each Q as a histogram with N bins")
     value_limit: Positive | None = option(
@@ -3089,7 +3091,7 @@ class Config(Settings):
     slow: bool = False  # an episode takes long, so evaluation plays few
     processes: bool = False  # a step takes long, so each copy gets a process
     real_time: bool = False  # the game runs on by the clock, and does not wait for our actions
-    skips_itself: bool = False  # the kind's own wrappers see to --skip
+    skips_itself: bool = False  # this kind's own wrappers already skip frames
     details: list[str] = []  # what to keep of an episode's last `info`
     eval_pace: Count = 10_000  # the shortest wait between evaluations, in steps
     soft_clip: bool = True  # tame inputs that go far beyond those of random play
@@ -3102,12 +3104,12 @@ class Config(Settings):
     random_score: float | None = None
     default_cap: Count = 5000  # the steps of an episode, if nothing else limits them
     highest_value: float = 30  # the default for value_limit
-    faint: bool = False  # its picture's bytes are so small that shrinking would round them to 0
+    faint: bool = False  # its pixels are so dark that shrinking would round them to 0
     one_instance: bool = False  # a process can hold only one copy of the game
 
     # The run itself (Part IV)
     own_network: bool = False  # the encoder is the user's
-    split: bool = True  # if False, a Dict or Tuple becomes one vector, pictures included
+    split: bool = True  # keep an observation's picture apart from its numbers, and not flattened
     finished: bool = False  # it was solved, or its budget is spent
     code: str = ""  # a hash of the source that it ran
     device_used: str = "cpu"
@@ -3161,7 +3163,7 @@ class Agent(NamedTuple):
     settings: str  # the names of its own flags, in one string; other agents refuse them
     presets: str = ""  # whose defaults it has: with "dqn", your own agent gets DQN's
     shares_weights: bool = False  # among processes, which needs them in main memory
-    players: Callable[[Config], int] = lambda config: 0  # processes that play while it learns
+    players: Callable[[Config], int] = lambda config: 0  # how many processes play beside it
 
 
 def dqn_players(config: Config) -> int:
@@ -3227,8 +3229,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         batch_episodes=4, replay_size=200_000, slow=True, skips_itself=True),
     "dqn atari": dict(encoder="fine", fade=0.8, shift=1, weight_decay=0.1, bins=51,
         prioritized=True, alpha=0.5, beta=0.5, tau=0.05),
+    # RBI's steps are too careful for a budget of minutes, so we give it more greed and less ε.
     "rbi atari": dict(encoder="fine", fade=0.8, shift=1, weight_decay=0.1, clip_rewards=False,
-        target_acts=True, greedy=0.3, bins=101, value_limit=100, alpha=0.2),
+        bins=101, value_limit=100, alpha=0.2, target_acts=True, greedy=0.7, ladder=0.1),
     "rbi lstm=True": dict(bins=0),  # its sequences keep no histograms
 
     # A step of Mario has 8 frames and is rewarded at once, so the horizon is shorter still. The
@@ -3253,9 +3256,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "reinforce desktop": dict(lr=7e-4, entropy=0.01, show_action=False),
     "a3c desktop": dict(copies=4),
     "rbi desktop": dict(gamma=0.95),
-    # Some desktop pictures follow the game's hero. They show his speed, so one frame is enough.
+    # Where the view follows the game's hero, we draw his speed into it. So one frame is enough.
     "following": dict(stack=1),
-    # Others are of the one window that the user has opened.
+    # A window that the user has opened is the only copy of its game.
     "window": dict(one_instance=True, copies=1, actors=1, update_every=1, eval_pace=100),
 
     # With --preset classic, well-known settings replace ours. All use Adam, at a constant rate.
@@ -3270,13 +3273,13 @@ PRESETS: dict[str, dict[str, Any]] = {
     # is a later implementation's. This needs 7 GB, and over a day on two cores.
     "classic dqn atari": dict(steps=10_000_000, replay_size=1_000_000, warmup=50_000, lr=4e-4,
         epsilon="0:1,1000000:0.1", target_every=10_000),
-    # These two are from popular programs for Mario. A3C's own paper has 16 workers, rollouts of 5
-    # and RMSProp, but the network is the paper's (Mnih et al., 2016).
+    # From a popular program for Mario. With epsilon_decay, only ε's first and last chances count.
     "classic dqn mario": dict(prioritized=True, replay_size=20_000, warmup=10_000, lr=1e-4,
         epsilon="0:1,1:0.01", epsilon_decay=100_000),
+    # From another program for Mario. Mnih et al. (2016) had 16 workers, rollouts of 5 and RMSProp.
     "classic a3c": dict(actors=4, copies=1, rollout=30, gae_lambda=1, lr=1e-4, value_scale=1,
         value_weight=0.25, max_grad_norm=40),
-    "classic a3c pixels": dict(encoder="a3c", hidden=256),
+    "classic a3c pixels": dict(encoder="a3c", hidden=256),  # their network
     # Those of Schulman et al. (2017), for MuJoCo's robots and for Atari. On Atari they had a
     # smaller network, and let the rate and the clip fall to 0.
     "classic ppo": dict(copies=1, rollout=2048, epochs=10, batch_size=64, gae_lambda=0.95, lr=3e-4,
@@ -3285,7 +3288,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         lr=2.5e-4, clip=0.1, value_weight=1),
     # Those of Ape-X, on which RBI's authors built, and with an LSTM those of R2D2.
     "classic rbi": dict(n_step=3, update_every=16, target_every=40_000, publish_every=1600,
-        greedy=0.1),
+        greedy=0.1, ladder=0.4),
     "classic rbi lstm=True": dict(n_step=5, gamma=0.997, sequence=80, burn_in=40, batch_size=1280),
 }  # fmt: skip
 
@@ -3394,8 +3397,8 @@ def prepare(game: Game, config: Config, training: bool = False, draws: bool = Fa
         env = wrappers.ClipReward(env, -1, 1)  # one learning rate then suits every game
     if config.life_ends or config.life_reward:
         env = LoseLives(env, config.life_reward)  # a lost life is felt at once
-    if scale := config.reward_scale:
-        env = wrappers.TransformReward(env, lambda reward: scale * float(reward))  # to about 1
+    if scale := config.reward_scale:  # so that a small reward is about 1
+        env = wrappers.TransformReward(env, lambda reward: scale * float(reward))
 
     env = GuardTorchSeed(env)  # a game that seeds torch would make exploration repeat itself
     return ReportToEnvs(env, config)  # `info` becomes what Envs reads, and nothing else
@@ -3416,8 +3419,8 @@ def described(game: Game, config: Config) -> Config:
     """The config, with the facts about the game's spaces that `prepare` and the networks need."""
     with CloseAlone(bare_env(game, config)) as env:
         facts = observation_facts(env.observation_space, config) | action_facts(env.action_space)
-        # A game may declare that a process can hold only one copy of it. If it does not say, random
-        # play will find out.
+        # A game may set `one_instance`, to say that a process can hold only one copy of it. If it
+        # does not, `try_out` tests that later.
         facts["one_instance"] = getattr(env.unwrapped, "one_instance", config.one_instance)
     return config.changed(**facts)
 
@@ -3577,7 +3580,8 @@ def sort_spaces(whole: gym.Space, config: Config) -> tuple[list, list]:
             else was_picture(space, config.first_format)
         )
 
-    # A small grid, such as a board, is treated as a picture too, so that it keeps its shape.
+    # If the whole observation is a matrix, such as a board, it goes with the pictures whatever its
+    # size. So it is not flattened.
     if is_picture_in_this_run(whole) or is_grid(whole):
         return [((), whole)], []
     pictures = []
@@ -3605,7 +3609,8 @@ def checked_box(part: object, space: Box) -> Array:
     as_bytes = array.astype(np.uint8)
     errors = np.abs(array - as_bytes)
     is_out_of_range = errors.max() > 1
-    # A picture in 0...1 would turn black: the cast loses over half of its brightest value.
+    # But 0.9 becomes 0, so a picture in 0...1 would turn black. Then some pixel's error is large
+    # beside the brightest pixel.
     turns_black = errors.max() > array.max() / 2
     if is_out_of_range or turns_black:
         raise ValueError(f"bytes cannot hold {array.flat[errors.argmax()]:g}")
@@ -3707,7 +3712,9 @@ class ShowAction(gym.Wrapper):
         super().__init__(env)
         _, space = find_layers(env, SortParts)[0].pictures[0]
         self.white = space.high.max()  # the brightest value
-        is_divided = space.dtype == np.uint8 and config.dtype != "uint8"  # see joined_pictures
+        # `joined_pictures` may have divided the bytes by 255. Then white is 1, as it is in a space
+        # with no upper bound.
+        is_divided = space.dtype == np.uint8 and config.dtype != "uint8"
         if (is_divided and config.first_format > 2) or np.isinf(self.white):
             self.white = 1
 
@@ -3832,7 +3839,7 @@ def unpack(config: Config, obs: Tensor) -> tuple[Tensor, Tensor]:
 #
 # A network's choices count from 0, and its continuous actions are about ±1. A game may count from
 # −1, or want a force between 200 and 400. `game_actions` converts a whole batch, for Envs and for a
-# trained policy. Then the wrapper gives each action the very type that the game has declared.
+# trained policy. Then FitActions gives each action the very type that the game has declared.
 
 
 def action_facts(space: gym.Space) -> dict:
@@ -3894,7 +3901,7 @@ class FitActions(gym.ActionWrapper):
 #
 # --episode-cap and --score-cap are rules of the game. The caps of CutEpisodes are only precautions,
 # and we say that they have *cut* the episode. It might have scored more or less, had it gone on.
-# So we mark it, for the judge in Part IV.
+# So we mark it as cut, and evaluation (Part IV) knows that its score is unfinished.
 
 
 class CapScore(gym.Wrapper):
@@ -4140,8 +4147,8 @@ MOVES = {
 def mario_reward(
     shaping: str | None, moved: int, points: int, seconds: int, won: bool, lost: bool
 ) -> float:
-    """--shaping names one of two schemes. Both reward the pixels moved and the console's points,
-    and punish time and death. Only the second rewards the flag."""
+    """--shaping is "progress" or "score". Both reward the pixels moved and the console's points,
+    and punish time and death. Only "score" rewards the flag."""
     if shaping == "progress":
         return moved / 2 + min(0.5, points / 1000) - seconds / 100 - (1 if lost else 0)
     ending = 350 if won else -50 if lost else 0
@@ -4159,8 +4166,9 @@ class Mario(gym.Env):
             from gym_super_mario_bros import SuperMarioBrosEnv
             from nes_py._rom import ROM
 
-        # Before Python 3.13 the packages do their sums in single bytes, which overflow in NumPy 2.
-        # So we have them read the console's memory, and the cartridge's header, as plain ints.
+        # Python 3.11 and 3.12 get old versions of these packages. Those do their sums in single
+        # bytes, which overflow in NumPy 2. So we have them read the console's memory, and the
+        # cartridge's header, as plain ints.
         class Level(SuperMarioBrosEnv):
             def _ram_buffer(self) -> memoryview:
                 return memoryview(super()._ram_buffer())
@@ -4308,8 +4316,8 @@ def make_game(factory: Callable, config: Config, draws: bool) -> gym.Env:
 def is_users_slip(error: Exception, game: Game, config: Config) -> bool:
     """Whether the error came from the user's own code, which deserves its traceback."""
     files = [Path(frame.filename).name for frame in traceback.extract_tb(error.__traceback__)]
-    passes_through_game = Path(config.env.rpartition(":")[0]).name in files  # as in mine.py:Game
-    return callable(game) or passes_through_game
+    place = Path(config.env.rpartition(":")[0]).name  # as in mine.py:Game or mine:Game
+    return callable(game) or place in files or f"{place}.py" in files
 
 
 def cannot_make(error: Exception, config: Config) -> UserError:
@@ -4321,23 +4329,17 @@ def cannot_make(error: Exception, config: Config) -> UserError:
     return UserError(message)
 
 
-NORMALISERS: dict[
-    type, type
-] = {  # each by the wrapper that often lies just outside it, to clip its values
-    wrappers.TransformObservation: wrappers.NormalizeObservation,
-    wrappers.TransformReward: wrappers.NormalizeReward,
-}
-
-
 def without_normalisers(env: gym.Env, config: Config) -> gym.Env:
-    """Take Gymnasium's normalising wrappers out, with their clips. Their running means differ in
-    each copy and are never saved, and we scale by ourselves."""
+    """Take Gymnasium's normalising wrappers out. Their running means differ in each copy and are
+    never saved, and we scale by ourselves.
+
+    A normaliser often has a wrapper just outside it that clips its values. That is taken out too,
+    or it would clip the raw values.
+    """
     if not isinstance(env, gym.Wrapper):
         return env
-    is_normaliser = isinstance(env, tuple(NORMALISERS.values()))
-    is_clip = type(env) in NORMALISERS
-    if is_clip and config.first_format > 2:  # an older run keeps the game that it had
-        is_clip = bool(find_layers(env, NORMALISERS[type(env)]))
+    is_normaliser = isinstance(env, wrappers.NormalizeObservation | wrappers.NormalizeReward)
+    is_clip = clips_normalised_values(env) if config.first_format > 2 else was_clip(env)
     cleaned = without_normalisers(env.env, config)  # first clean all that is inside this wrapper
     next_was_removed = cleaned is not env.env  # the wrapper directly inside this one is gone
     if is_normaliser or (is_clip and next_was_removed):
@@ -4346,10 +4348,18 @@ def without_normalisers(env: gym.Env, config: Config) -> gym.Env:
     return env
 
 
+def clips_normalised_values(env: gym.Env) -> bool:
+    if type(env) is wrappers.TransformObservation:
+        return bool(find_layers(env, wrappers.NormalizeObservation))
+    if type(env) in (wrappers.TransformReward, wrappers.ClipReward):
+        return bool(find_layers(env, wrappers.NormalizeReward))
+    return False
+
+
 def raw_env(game: Game, config: Config, draws: bool = False) -> gym.Env:
     """The game, before any wrapper of ours."""
     try:
-        # A level that is generated at random now must be the same in every copy.
+        # If the game builds a random level as it is made, every copy must get the same one.
         with seeded(config.seed):
             env = make_game(factory_of(game, config), config, draws)
     except (gym.error.Error, ImportError, OSError, TypeError) as error:
@@ -4497,8 +4507,8 @@ def repeats(env: gym.Env) -> bool:
     began = time.time()
     first = trace(env, 20)
     is_costly = time.time() > began + 0.1
-    # Levels may differ only at their ends, so the next two traces go on to an episode's end, if
-    # that comes within `count` steps.
+    # Two levels might look the same until near their ends. So the next two traces go on to an
+    # episode's end, if that comes within `count` steps.
     count = 20 if is_costly else 200
     second = trace(env, count, enough=20)
     # A trace resets at its start, and again at an episode's end. So with two levels that alternate,
@@ -4517,8 +4527,8 @@ def actions_have_effect(env: gym.Env) -> bool:
 
 
 def rewards_give_hints(env: gym.Env, episodes: list[Episode]) -> bool:
-    """Whether some reward was positive, or the penalties depend on the state. A constant −1 for
-    each step would say nothing about where to go. We make the same moves from two starts."""
+    """Whether the rewards tell the agent where to go. A constant −1 does not. A positive reward
+    does, and so do penalties that differ when we make the same moves from two starts."""
     costs = [reward for _, reward in trace(env, 40)]
     costs_elsewhere = [reward for _, reward in trace(env, 40, seed=1)]
     return any(episode.peak > 0 for episode in episodes) or costs != costs_elsewhere
@@ -4540,7 +4550,7 @@ LONGEST_HORIZON = 5000  # steps; we assume it where γ is 1
 
 
 def random_play(env: gym.Env, config: Config) -> RandomPlay:
-    """It lasts for some steps. Unless the game is slow, three episodes must end too."""
+    """Play at least 2,000 steps and three episodes. A slow game gets just a few hundred steps."""
     seen: list[Array] = []
     rewards = []
     episodes = []
@@ -4616,7 +4626,8 @@ def is_faint(frames: Tensor) -> bool:
 
 def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Tensor]]:
     """Returns the updated config, the rewards' unit, and some observations as (frames, numbers)."""
-    # The trial lifts our default cap on an episode's length, and looks for a mask.
+    # We play with a trial config. It has no default cap on an episode's length, and it has masks
+    # on, to see whether the game gives one.
     may_mask = config.discrete and config.masks is not False
     has_pixels = "pixels" in config.kinds
     is_numbers = not has_pixels and config.dtype != "uint8"
@@ -4630,7 +4641,7 @@ def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Te
         facts = facts_from(config, played)
         if not config.slow and not allows_copies(env, make_copy):
             facts |= dict(one_instance=True, copies=1)
-        # If an action does not affect later rewards, an n-step target only adds noise.
+        # If an action does not affect later states, an n-step target only adds noise.
         if not config.slow and config.adapts_n and not actions_have_effect(env):
             facts["n_step"] = 1
         # PPO can carry its exploration noise over from step to step. That biases the gradient, so
@@ -4894,7 +4905,7 @@ class Run:
         state = saved_state(self.state)
         if AGENTS[self.config.algo].shares_weights:  # workers would change it while it is written
             state = copy.deepcopy(state)
-        with unless_in_use():  # episodes.csv comes first, so that it is never behind last.pt
+        with unless_in_use():  # episodes.csv comes first, so that a crash leaves no gap in it
             self.metrics.episode_file.save()
         try:
             policy.save(self.folder / "last.pt", state=state, progress=self.metrics.progress())
@@ -4908,8 +4919,10 @@ class Run:
 
 
 SAVE_EVERY = 20  # seconds
-SHARE_OF_LOOK = 0.4  # of the time that is left after learning, the last look may take this...
-SHARE_OF_SCORE = 0.7  # ...and the closing score this much of the rest
+# After the learning, a last look may use 40% of the time that is left. Then the best policy's score
+# may use 70% of what remains.
+SHARE_OF_LOOK = 0.4
+SHARE_OF_SCORE = 0.7
 
 
 class Clock:
@@ -4987,7 +5000,7 @@ def on_signals(handler: Callable | signal.Handlers, spare_default: bool = False)
 #
 # Now and then in training we take a quick *look* at the policy: a few episodes. Of many looks, some
 # are bound to be lucky. If we kept the policy with the highest look, we would keep the luckiest,
-# and a truly better one could never replace it. So a look alone decides nothing:
+# and a truly better one could never replace it. So a good look is not enough:
 #
 # - A look that reaches the goal only earns a long *test*. To solve the game, that test must clear
 #   the goal by three standard errors.
@@ -5074,7 +5087,7 @@ class Judge:
         evaluator = self.evaluator
         evaluator.deadline = deadline
         player = Player(policy, episodes=[])
-        if self.config.minutes:  # a few first, since time may run out
+        if self.config.minutes:  # a few first, since time is short
             evaluator.add_episodes(player, evaluator.counts.look)
         evaluator.add_episodes(player, evaluator.counts.closing - len(player.episodes))
         return player.episodes
@@ -5091,7 +5104,7 @@ def clears(episodes: list[Episode], goal: float | None, errors: float) -> bool:
     if goal is None or not episodes:
         return False
     if any(episode.cut and not episode.gaining for episode in episodes):
-        return False  # an episode that we cut counts only if its score could only have risen
+        return False  # we have cut an episode whose score might still have fallen
     margin = errors * standard_error(episodes) if errors else 0
     return means_of(episodes)["score"] - margin >= goal
 
@@ -5099,7 +5112,7 @@ def clears(episodes: list[Episode], goal: float | None, errors: float) -> bool:
 def passes_test(evaluator: Evaluator, player: Player, goal: float | None) -> bool:
     """The long test. We double the number of episodes while their mean is promising."""
     counts = evaluator.counts
-    earlier = len(player.episodes)  # those earned it the test, perhaps by luck, and do not count
+    earlier = len(player.episodes)  # they may have been lucky, so the test leaves them out
     evaluator.add_episodes(player, counts.first_test)
     while True:
         test = player.episodes[earlier:]
@@ -5221,9 +5234,8 @@ def counts_for(make_copy: Callable, config: Config) -> Counts:
     with seeded(), make_copy() as env:
         if repeats(env):
             return counts
-    # The seed does not decide this game's episodes, as when it goes through levels in turn. Each
-    # new copy would begin at the first level. So a single copy moves on through the levels, and a
-    # look has more episodes, to see more of them.
+    # Here the same seed does not give the same episode. The game may move to its next level at each
+    # reset, and new copies would all start at level 1. So we use one copy, and more episodes.
     return counts._replace(copies=1, look=counts.closing, match=counts.closing)
 
 
@@ -5548,7 +5560,7 @@ class Policy:
 
 
 def gumbel_noises(seeds: Sequence[int], shape: Sequence[int]) -> Iterator[Tensor]:
-    """For each step, noise of this shape from each seed. It is made for some steps at a time."""
+    """For each step, noise of this shape from each seed. For speed, we draw 16 steps at once."""
     # The 1 keeps this noise apart from the game's own random numbers, which have the same seed.
     generators = [np.random.default_rng([seed, 1]) for seed in seeds]
     while True:
@@ -5592,7 +5604,7 @@ def name_of(game: Game) -> str:
 
 
 def is_trusted(config: Config) -> bool:
-    """Whether we may make a stored run's game unasked, though the run may be a stranger's.
+    """Whether it is safe to make the game that a stored run names. The run may be a stranger's.
 
     We trust only a registered id, with plain words as its arguments. Any other name could run code,
     and any other argument could be a path.
@@ -5820,6 +5832,7 @@ def config_from_format_1(old: dict) -> dict:
     for name, value in old.items():
         if name in Config.model_fields and value not in (None, [], ()):
             config[name] = value
+    # `rules` and `shown` are format 2's names for `first_format` and `frame_shape`.
     config |= dict(format=2, rules=1, kinds=kinds, code=str(old.get("code")))
     if old["minutes"]:  # with --minutes, steps=None meant no limit; above we skipped that None
         config["steps"] = old["steps"]
@@ -5880,11 +5893,16 @@ def as_in_older_run(env: gym.Env, config: Config) -> gym.Env:
     return wrappers.TransformAction(env, lambda a: np.reshape(a, start.shape) + start, from_zero)
 
 
+def was_clip(env: gym.Env) -> bool:
+    """What format 2 had in place of `clips_normalised_values`."""
+    return type(env) in (wrappers.TransformObservation, wrappers.TransformReward)
+
+
 def was_picture(space: gym.Space, first_format: int) -> bool:
     """What `is_picture` said in the release of that format. A stored run keeps its preparation."""
     if first_format == 1 and len(space.shape or ()) == 4:  # it knew no stacks of pictures
         return False
-    # Only the rule for a matrix has changed.
+    # Apart from that, only the rule for a matrix has changed.
     if not isinstance(space, Box) or len(space.shape) != 2:
         return is_picture(space)
     if first_format == 1:
@@ -6060,7 +6078,7 @@ def first_policy(game: Game, config: Config, own_encoder: Callable | None) -> Po
     """The untrained policy. Its config has the facts that random play has shown."""
     with seeded(config.seed):
         config, reward_unit, seen = try_out(game, config)
-        pick_device(config)  # again, as it may refuse the dtype that random play has asked for
+        pick_device(config)  # check again: we may have found that we need float64, which mps lacks
         network = build_network(config, own_encoder, seen)
     if config.init_from:
         shapes = {name: weight.shape for name, weight in network.named_parameters()}
@@ -6135,7 +6153,7 @@ def train_alone(run: Run) -> None:
 
 # == Devices and threads ==========================================================================
 #
-# A GPU, or several threads, pay only for a large network. For a small one, to hand the work over
+# A GPU, or several threads, speed up only a large network. For a small one, to hand the work over
 # takes longer than to do it, and CartPole would train several times more slowly.
 
 
@@ -6355,7 +6373,7 @@ def train_seed(
         if time.time() < next_time:
             return
         next_time = time.time() + 1
-        with suppress(UserError):  # on Windows, while it is being read
+        with suppress(UserError):  # Windows refuses while the main process reads it
             write(folder / ".progress", str(spent).encode())
         if not is_locked(folder.parent):  # the command has been stopped
             raise KeyboardInterrupt
@@ -6409,7 +6427,7 @@ def train_seeds(
         at_once, batch_size=1, initializer=tie_to_parent, initargs=[os.getpid()]
     )
     heading = f"Training {config.algo} on {config.env}: {len(folders)} unfinished seeds"
-    # joblib waits in a thread. This one draws the bar, and hears Ctrl-C.
+    # joblib runs in a second thread, so that the main thread can draw the bar and hear Ctrl-C.
     with on_signals(raise_exit), futures.ThreadPoolExecutor(1) as thread:
         try:
             pending = thread.submit(run_all, jobs)
@@ -6692,7 +6710,7 @@ def label_of(traits: dict, everyones: list[dict]) -> str:
     rivals = [other for other in everyones if other["name"] == label]
     for key, value in traits.items():
         alike = [other for other in rivals if other.get(key) == value]
-        if len(alike) < len(rivals):  # this trait tells it from one that looked the same so far
+        if len(alike) < len(rivals):  # some remaining rival differs in this trait, so we name it
             label += f" {key}={value}"
         rivals = alike
     return label
@@ -6812,7 +6830,7 @@ def draw_experiment(panel: Axes, tables: list, column: str, smooth: int, colour:
     import pandas as pd
 
     curves = pd.concat([smoothed(table, column, smooth) for table in tables], axis=1)
-    # Seeds have their rows at different steps. Fill each one's gaps, and keep what all have run.
+    # Seeds have their rows at different steps. Fill the gaps, and keep the range that all cover.
     curves = curves.sort_index().interpolate("index", limit_area="inside").dropna()
     mean = curves.mean(axis=1)
     panel.plot(mean, colour, marker=marker_for(len(mean)))
@@ -6914,7 +6932,7 @@ def fresh_episodes(
 
 
 def last_is_best(run: Path) -> bool:
-    """As it is in most solved runs. Then one evaluation serves for both."""
+    """Whether both have the same weights, as in most solved runs. Then we play only one."""
     if not (run / "last.pt").is_file():
         return False
     best = read_checkpoint(run)["weights"]
@@ -6975,7 +6993,7 @@ def evaluate_run(run: Names, **options: Any) -> dict:
     """Score a run's best policy on fresh episodes, and return what `eval --json` prints.
 
     For a list, a folder of runs or a pattern, that is {"groups": [...]}: the last and the best
-    policies of each experiment, with the highest first. The options are `episodes`, `seed`, and
+    policies of each experiment, sorted by score. The options are `episodes`, `seed`, and
     the `env`, `env_args` and `network` of `train`.
     """
     if is_one_run(run):

@@ -1551,6 +1551,17 @@ def test_a_transform_of_the_rewards_stays_though_it_lies_on_a_normaliser_of_obse
         assert env.step(0)[1] == 7
 
 
+def test_a_clip_of_normalised_rewards_does_not_clip_the_raw_ones():
+    def game():
+        return gym.wrappers.ClipReward(
+            gym.wrappers.NormalizeReward(one_room(lambda *_: 70)()), -10, 10
+        )
+
+    with prepared(game) as env:
+        env.reset(seed=0)
+        assert env.step(0)[1] == 70
+
+
 def test_a_level_that_is_drawn_as_the_game_is_made_is_the_same_in_every_copy():
     def game():
         key = random.randrange(5)
