@@ -3241,7 +3241,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         batch_episodes=4, update_every=2, details=["completed", "game_score"], slow=True,
         processes=True, skips_itself=True),
     "mario shaping=progress": dict(reward_scale=0.02, stuck=300),
-    "dqn mario": dict(gamma=0.95, epsilon="0:1,5000:0.02", warmup=500, n_step=3, lr_decay=30_000),
+    # One random action may kill him. Only with a tiny ε does he often reach a level's later parts.
+    "dqn mario": dict(gamma=0.95, epsilon="0:1,3000:0.004", warmup=500, lr_decay=30_000),
     "ppo mario": dict(copies=8),
     "rbi mario": dict(gamma=0.95, copies=2, actors=2),
 

@@ -299,7 +299,7 @@ ATARI_100K = {
 
 
 # The recipe is tuned on these eight, which span our scores. The others are played only at the end.
-TUNING = "Asterix BattleZone Boxing Breakout Frostbite KungFuMaster Pong Qbert".split()
+TUNING = "Asterix Boxing Breakout DemonAttack Frostbite MsPacman Pong Qbert".split()
 
 
 def protocol_scores(run: str) -> list[tuple[float, bool]]:
