@@ -1303,7 +1303,7 @@ def test_a_policy_gives_the_games_own_actions_where_all_parts_must_be_right(algo
 def test_ppo_finds_the_best_number_for_any_bounds_shape_and_type(actions, best, capsys):
     game = one_room(lambda game, action: -np.abs(action / best - 1).mean(), actions=actions)
     assert score(train("ppo", game, steps=4096, lr=2e-3), game) > -0.1
-    assert ("units of 1" in capsys.readouterr().err) == (not actions.is_bounded())
+    assert ("unbounded action" in capsys.readouterr().err) == (not actions.is_bounded())
 
 
 # == Scores and caps ==
