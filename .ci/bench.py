@@ -88,6 +88,8 @@ RUNS = {  # the flags of train, and the number of seeds
     "madbomber": (DESKTOP("madbomber") + " --minutes 12", 1),
     "pacman": (DESKTOP("pacman") + " --minutes 9", 1),
     "xjump": (DESKTOP("xjump") + " --minutes 59", 1),
+    "reinforce-catch": ("--algo reinforce --env .ci/catch.toml --minutes 20 --stop-at 8", 1),
+    "reinforce-xjump": ("--algo reinforce --env .ci/xjump.toml --minutes 60", 1),
 }
 
 
@@ -391,7 +393,7 @@ def pong(first: int) -> None:
 
 
 def pong_rbi(first: int) -> None:
-    runs(f"--algo rbi --env {PONG} {reference_minutes(30, first)}", 1, first)
+    runs(f"--algo rbi --env {PONG} --stop-at 0 {reference_minutes(30, first)}", 1, first)
 
 
 MARIO = {  # the agent's flags, the level, and the reference minutes
