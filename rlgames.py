@@ -1639,6 +1639,16 @@ class QNetwork(Network):
         return Replay(self.config)
 
 
+def td_losses(
+    config: Config, q: Tensor, td_target: Tensor, logits: Tensor, actions: Tensor
+) -> Tensor:
+    """How far each row's Q(s, a) is from its target."""
+    if config.bins > 1:  # see the next chapter
+        return histogram_losses(config, logits, actions, td_target)
+    # The Huber loss is a square near 0 and a line further out, so no one error dominates.
+    return nn.functional.huber_loss(q, td_target, reduction="none")
+
+
 def dqn_loss(config: Config, network: Network, target: Network, batch: Batch) -> tuple:
     """Each row's loss and TD error."""
     with torch.no_grad():  # the guess moves towards the target, never the other way
@@ -1652,10 +1662,7 @@ def dqn_loss(config: Config, network: Network, target: Network, batch: Batch) ->
     q = output.q.gather(1, batch.actions).squeeze(1)  # Q(s, a)
     if config.gap:  # advantage learning, as in Part I
         td_target -= config.gap * (output.q.amax(dim=1) - q).detach()
-    if config.bins > 1:
-        losses = histogram_losses(config, output.logits, batch.actions, td_target)
-    else:  # the Huber loss is a square near 0 and a line further out, so no one error dominates
-        losses = nn.functional.huber_loss(q, td_target, reduction="none")
+    losses = td_losses(config, q, td_target, output.logits, batch.actions)
     return losses, td_target - q.detach()
 
 
@@ -2431,10 +2438,7 @@ def rbi_update(config: Config, state: BehaviourState) -> dict:
         next_value = unscale_value((pi * later_target.q).sum(dim=1))  # (batch,)
         td_target = rescale_value(discounted_sums(batch.rewards, batch.discounts, next_value)[0])
     q = now.q.gather(1, batch.actions).squeeze(1)
-    if config.bins > 1:
-        q_losses = histogram_losses(config, now.logits, batch.actions, td_target)
-    else:
-        q_losses = nn.functional.huber_loss(q, td_target, reduction="none")
+    q_losses = td_losses(config, q, td_target, now.logits, batch.actions)
     actor_pi = tensor(replay.pi[rows.ravel()])
     beta_losses = -(actor_pi * now.log_beta).sum(dim=1)  # cross-entropy: least where the two agree
     row_weights = tensor(weights * has_action).ravel()
