@@ -2934,22 +2934,13 @@ def test_the_released_desktop_run_resumes():
 @slow
 def test_reinforce_learns_with_both_its_heads_on_a_desktop_game():
     flags = "--copies 2 --batch-episodes 2 --episode-cap 8 --steps 20 --snapshot-every 1000"
-    assert (
-        rl.main(f"train --algo reinforce --env {desk_profile('xjump')} {flags} --out run".split())
-        == 0
-    )
-    before, after = (
-        rl.load(f"run/{name}.pt").network.actor.layer for name in ("snapshots/0", "last")
-    )
+    command = f"train --algo reinforce --env {desk_profile('xjump')} {flags} --out run"
+    assert rl.main(command.split()) == 0
+    before = rl.load("run/snapshots/0.pt").network.actor.layer
+    after = rl.load("run/last.pt").network.actor.layer
     changes = (after.weight - before.weight).abs().sum(dim=1)
-    assert (changes > 0).tolist() == [
-        True,
-        True,
-        True,
-        True,
-        True,
-        False,
-    ]  # 3 choices, 2 and a spare
+    # One head has three choices. The other has two, and a spare.
+    assert (changes > 0).tolist() == [True, True, True, True, True, False]
 
 
 # == Calibrating ==

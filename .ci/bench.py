@@ -269,34 +269,34 @@ def commands(first: int) -> None:
 # == Atari and Mario ==
 
 PONG = "PongNoFrameskip-v4"
-# The scores of random play, a human and data-efficient Rainbow (van Hasselt et al., 2019).
+# The scores of random play and of a human (van Hasselt et al., 2019).
 ATARI_100K = {
-    "Alien": (227.8, 7127.7, 739.9),
-    "Amidar": (5.8, 1719.5, 188.6),
-    "Assault": (222.4, 742.0, 431.2),
-    "Asterix": (210.0, 8503.3, 470.8),
-    "BankHeist": (14.2, 753.1, 51.0),
-    "BattleZone": (2360.0, 37187.5, 10124.6),
-    "Boxing": (0.1, 12.1, 0.2),
-    "Breakout": (1.7, 30.5, 1.9),
-    "ChopperCommand": (811.0, 7387.8, 861.8),
-    "CrazyClimber": (10780.5, 35829.4, 16185.3),
-    "DemonAttack": (152.1, 1971.0, 508.0),
-    "Freeway": (0.0, 29.6, 27.9),
-    "Frostbite": (65.2, 4334.7, 866.8),
-    "Gopher": (257.6, 2412.5, 349.5),
-    "Hero": (1027.0, 30826.4, 6857.0),
-    "Jamesbond": (29.0, 302.8, 301.6),
-    "Kangaroo": (52.0, 3035.0, 779.3),
-    "Krull": (1598.0, 2665.5, 2851.5),
-    "KungFuMaster": (258.5, 22736.3, 14346.1),
-    "MsPacman": (307.3, 6951.6, 1204.1),
-    "Pong": (-20.7, 14.6, -19.3),
-    "PrivateEye": (24.9, 69571.3, 97.8),
-    "Qbert": (163.9, 13455.0, 1152.9),
-    "RoadRunner": (11.5, 7845.0, 9600.0),
-    "Seaquest": (68.4, 42054.7, 354.1),
-    "UpNDown": (533.4, 11693.2, 2877.4),
+    "Alien": (227.8, 7127.7),
+    "Amidar": (5.8, 1719.5),
+    "Assault": (222.4, 742.0),
+    "Asterix": (210.0, 8503.3),
+    "BankHeist": (14.2, 753.1),
+    "BattleZone": (2360.0, 37187.5),
+    "Boxing": (0.1, 12.1),
+    "Breakout": (1.7, 30.5),
+    "ChopperCommand": (811.0, 7387.8),
+    "CrazyClimber": (10780.5, 35829.4),
+    "DemonAttack": (152.1, 1971.0),
+    "Freeway": (0.0, 29.6),
+    "Frostbite": (65.2, 4334.7),
+    "Gopher": (257.6, 2412.5),
+    "Hero": (1027.0, 30826.4),
+    "Jamesbond": (29.0, 302.8),
+    "Kangaroo": (52.0, 3035.0),
+    "Krull": (1598.0, 2665.5),
+    "KungFuMaster": (258.5, 22736.3),
+    "MsPacman": (307.3, 6951.6),
+    "Pong": (-20.7, 14.6),
+    "PrivateEye": (24.9, 69571.3),
+    "Qbert": (163.9, 13455.0),
+    "RoadRunner": (11.5, 7845.0),
+    "Seaquest": (68.4, 42054.7),
+    "UpNDown": (533.4, 11693.2),
 }
 
 
@@ -330,7 +330,7 @@ def normalised_100k(game: str, seed: int) -> float:
     steps = 100_000 - importlib.import_module("rlgames").SLOW_RANDOM_STEPS
     flags = f"--algo dqn --env {game}NoFrameskip-v4 --steps {steps} --eval-every 1e9"
     scores, cuts = zip(*child(protocol_scores, str(train(flags, seed).run))[1])
-    chance, human, _ = ATARI_100K[game]
+    chance, human = ATARI_100K[game]
     normalised = (mean(scores) - chance) / (human - chance)
     print(
         f"    {game}: {mean(scores):.1f}, normalised {normalised:.3f}; {sum(cuts)} cut", flush=True
