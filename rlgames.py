@@ -20,7 +20,7 @@ are what `train` runs. To find a chapter, search for its name after "# == ".
                        REINFORCE, A3C, PPO, Running a lesson
     II.  Agents        Parallel environments, Networks, The replay, Double DQN, Aids for DQN,
                        Action heads, Actor-critics, PPO on rollouts, RBI, Encoders, The optimiser,
-                       Processes, Settings, Presets
+                       On a GPU, Processes, Settings, Presets
     III. Environments  The list of wrappers, Guards, Observations, Packing, Actions,
                        Scores and caps, Reward shaping, Atari, Mario, Making environments,
                        Kinds of game, Random play
@@ -1363,7 +1363,7 @@ class Network(nn.Module):
 
     def tensor(self, array: object) -> Tensor:
         """The array, on the network's device."""
-        return torch.as_tensor(array, device=self.config.device_used)
+        return to_device(array, self.config.device_used)  # see the chapter On a GPU
 
     def encode(self, encoder: nn.Module, obs: Tensor) -> Tensor:
         """Observations come as (batch, ...), or in sequences as (time, batch, ...). An encoder
@@ -1566,6 +1566,7 @@ class ReplayState(State):
         self.target = copy.deepcopy(network)
         self.target_weights = list(self.target.parameters())
         self.replay = network.make_replay()
+        self.graphs = Graphs(network.config)  # see the chapter On a GPU
         # The target network changes more slowly, so with --target-acts its policy is the one kept.
         if network.config.target_acts:
             self.player = self.target
@@ -1674,16 +1675,25 @@ def current_n(config: Config, step: int) -> int:
     return max(3, config.n_step - step // config.n_step_decay)
 
 
+def dqn_gradients(config: Config, state: ReplayState, weights: Tensor, *columns: Tensor) -> tuple:
+    """The loss of a batch, the gradients of that loss, and each row's TD error."""
+    losses, td_errors = dqn_loss(config, state.network, state.target, Batch(*columns))
+    loss = (weights * losses).mean()
+    return loss.detach(), state.optimiser.gradients(loss), td_errors
+
+
 def dqn_update(config: Config, state: ReplayState) -> dict:
     """One gradient step on one batch."""
     tensor = state.network.tensor
     rows, weights = state.replay.draw(config.batch_size)
     batch = state.replay.batch(rows, current_n(config, state.steps), tensor)
-    losses, td_errors = dqn_loss(config, state.network, state.target, batch)
+    arguments = config, state, tensor(weights), *batch
+    # `graphs.call(f, x)` is the same as `f(x)`, but quicker on a GPU.
+    loss, gradients, td_errors = state.graphs.call(dqn_gradients, *arguments)
+    lr = state.optimiser.apply(gradients, state.steps)
     if config.prioritized:
         state.replay.priorities.set(rows, priority_of(config, td_errors))
-    loss = (tensor(weights) * losses).mean()
-    return state.optimiser.descend(loss, state.steps)
+    return {"loss": loss.item(), "lr": lr}
 
 
 def learn_from_replay(
@@ -1734,7 +1744,7 @@ def dqn(config: Config, state: ReplayState, make_envs: Callable) -> Reports:
         rows = state.replay.begin(obs)  # each copy's latest row
         while True:
             with torch.no_grad():
-                output = player(player.tensor(obs))
+                output = state.graphs.call(player, player.tensor(obs))
             epsilon = exploration(config, state.steps)
             greedy_actions = output.q.argmax(dim=1).cpu()
             random_actions = torch.multinomial(output.legal.float().cpu(), 1).squeeze(1)
@@ -1831,10 +1841,10 @@ def priority_of(config: Config, td_errors: Tensor) -> Array:
     return ((td_errors.abs().nan_to_num() + 1e-3) ** config.alpha).cpu().numpy()
 
 
-def bin_centres(config: Config) -> Tensor:
+def bin_centres(config: Config, device: torch.device | None = None) -> Tensor:
     """Evenly spaced in sign(y)·log(1 + |y|), and so finest near 0, where most values lie."""
     limit = config.value_limit or config.highest_value
-    grid = torch.linspace(-1, 1, config.bins) * math.log1p(limit)
+    grid = torch.linspace(-1, 1, config.bins, device=device) * math.log1p(limit)
     return grid.sign() * grid.abs().expm1()
 
 
@@ -1861,8 +1871,8 @@ def smeared(values: Tensor, centres: Tensor) -> Tensor:
     # Instead we make one Gaussian *bell* for each bin, and find each bell's true mean. Then we mix
     # the two bells whose means lie on either side of the value.
     bins = torch.arange(len(centres), device=centres.device)
-    widths = torch.full_like(centres, 0.75)  # of each bell, in bins
-    widths[[0, -1]] = 0.01  # the two end bins have no room to spread
+    widths = torch.full_like(centres, 0.01)  # the two end bells have no room to spread
+    widths[1:-1] = 0.75  # the standard deviation of the others, in bins
     distances = (bins - bins[:, None]) / widths[:, None]
     # Each row is one bell: exp(−d²/2), scaled to a sum of 1, which is just what a softmax does.
     bells = (-distances.square() / 2).softmax(dim=1)
@@ -1876,7 +1886,7 @@ def smeared(values: Tensor, centres: Tensor) -> Tensor:
 def histogram_losses(config: Config, logits: Tensor, actions: Tensor, td_target: Tensor) -> Tensor:
     """The cross-entropy between each target's histogram and that of the action that was taken."""
     taken = logits.take_along_dim(actions[..., None], dim=1).squeeze(1)  # (batch, bins)
-    wanted = smeared(td_target, bin_centres(config).to(td_target.device))
+    wanted = smeared(td_target, bin_centres(config, td_target.device))
     return -(wanted * taken.log_softmax(dim=1)).sum(dim=1)
 
 
@@ -2604,13 +2614,13 @@ class Rescale(nn.Module):
 
 
 def shifted(pictures: Tensor, most: int) -> Tensor:
-    """Moved at random, by up to `most` pixels each way. For speed, we split the batch into eight
-    groups, and move all the pictures of a group alike."""
-    moves = torch.randint(-most, most + 1, (8, 2)).tolist()
-    groups = []
-    for group, (x, y) in zip(pictures.chunk(8), moves):
-        groups.append(nn.functional.pad(group, (x, -x, y, -y)))  # a negative padding crops
-    return torch.cat(groups)
+    """Move each picture at random, by up to `most` pixels each way."""
+    count, _, height, width = pictures.shape
+    padded = nn.functional.pad(pictures, [most] * 4)  # with zeros, at all four edges
+    # Every possible crop, as a view: (count, channels, top edge, left edge, height, width)
+    crops = padded.unfold(2, height, 1).unfold(3, width, 1)
+    top, left = torch.randint(2 * most + 1, (2, count), device=pictures.device)
+    return crops[torch.arange(count, device=pictures.device), :, top, left]
 
 
 class RescalePictures(Rescale):
@@ -2741,16 +2751,27 @@ class Adam:
         return config.lr
 
     def descend(self, loss: Tensor, step: int = 0, gradients_of: list | None = None) -> dict:
-        """One gradient step, at the rate that is due at this step of the run.
+        """One gradient step. Returns the numbers that are worth a curve."""
+        lr = self.apply(self.gradients(loss, gradients_of), step)
+        return {"loss": loss.item(), "lr": lr}
 
-        If the loss came from a copy of the network, `gradients_of` are that copy's weights.
+    def gradients(self, loss: Tensor, gradients_of: list | None = None) -> dict[int, Tensor]:
+        """The gradient of each weight that is not frozen, under its index in `self.weights`.
+
+        An A3C worker gets its loss from a copy of the network, and passes that copy's weights.
         """
-        sources = gradients_of or self.weights
-        lr = self.learning_rate(step)
+        weights = gradients_of or self.weights
         loss.backward()
         if self.config.max_grad_norm:
-            nn.utils.clip_grad_norm_(sources, self.config.max_grad_norm, foreach=True)
-        gradients = {i: w.grad for i, w in enumerate(sources) if w.grad is not None}  # not frozen
+            nn.utils.clip_grad_norm_(weights, self.config.max_grad_norm, foreach=True)
+        gradients = {i: w.grad for i, w in enumerate(weights) if w.grad is not None}
+        for weight in weights:
+            weight.grad = None
+        return gradients
+
+    def apply(self, gradients: dict[int, Tensor], step: int) -> float:
+        """Change the weights, at the learning rate for this step of the run. Returns that rate."""
+        lr = self.learning_rate(step)
         means, squares, counts = zip(*(self.moments[i] for i in gradients))
         adamw(
             params=[self.weights[i].data for i in gradients],
@@ -2765,9 +2786,56 @@ class Adam:
             # worker seldom sees one half done. So we need not raise eps, as Part I does.)
             beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, max_exp_avg_sqs=[], maximize=False,
         )  # fmt: skip
-        for weight in sources:
-            weight.grad = None
-        return {"loss": loss.item(), "lr": lr}
+        return lr
+
+
+# == On a GPU =====================================================================================
+#
+# A GPU does our arithmetic so quickly that it mostly waits for Python. Python only puts jobs, or
+# *kernels*, into the GPU's queue, and carries on. Three things keep that queue full.
+#
+# - An ordinary copy to the GPU waits until the queue is empty. A copy from *pinned* memory, which
+#   the system may never move, just joins the queue.
+# - DQN's loss and its gradient take some 300 tiny kernels, and Python needs longer to queue one
+#   than the GPU needs to run it. A *CUDA graph* records them once, and then queues all in one go.
+# - The emulators get processes of their own (see the next chapter), and play while the GPU learns.
+
+
+def to_device(array: object, device: str) -> Tensor:
+    if device.startswith("cuda"):
+        return torch.as_tensor(array).pin_memory().to(device, non_blocking=True)
+    return torch.as_tensor(array, device=device)
+
+
+class Graphs:
+    """Records a function's kernels at its first call, and replays them at every call.
+
+    A replay does not run the function's Python. So the function must change nothing by itself, and
+    only its tensor arguments may differ between calls. A replay overwrites the previous result.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self.device = config.device_used
+        # The user's own network may depend on its Python, so it gets no graph.
+        self.is_on = self.device.startswith("cuda") and not config.own_network
+        self.recorded: dict[tuple, tuple] = {}
+
+    def call(self, function: Callable, *arguments: object) -> Any:
+        if not self.is_on:
+            return function(*arguments)
+        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+        key = function, *(tensor.shape for tensor in tensors)  # a graph fits only one set of shapes
+        if key not in self.recorded:
+            function(*arguments)  # a rehearsal, in which CUDA sets up what a graph cannot record
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, stream=torch.cuda.Stream(self.device)):
+                result = function(*arguments)
+            self.recorded[key] = graph, tensors, result
+        graph, inputs, result = self.recorded[key]
+        for recorded_input, tensor in zip(inputs, tensors):  # a graph always reads the same memory
+            recorded_input.copy_(tensor)
+        graph.replay()
+        return result
 
 
 # == Processes ====================================================================================
@@ -3126,6 +3194,13 @@ class Config(Settings):
         return Config.model_validate(dict(self) | changes)
 
     @property
+    def in_processes(self) -> bool:
+        """Whether each copy of the game gets a process. Beside a GPU, a slow game's copies do, on
+        Linux. On other systems each process would have to load torch anew."""
+        beside_gpu = self.device_used != "cpu" and self.slow and sys.platform == "linux"
+        return self.processes or beside_gpu
+
+    @property
     def aim(self) -> float | None:
         """The score that solves the game."""
         return self.goal if self.stop_at is None else self.stop_at
@@ -3171,7 +3246,7 @@ class Agent(NamedTuple):
 
 
 def dqn_players(config: Config) -> int:
-    return config.copies if config.processes else 0
+    return config.copies if config.in_processes else 0
 
 
 REPLAY_FLAGS = """lr_decay batch_size replay_size warmup update_every n_step tau target_every
@@ -4825,7 +4900,7 @@ class Run:
             learner_config = config.changed(reward_scale=1 / (self.reward_unit or 1))
         make_copy = partial(prepare, self.game, learner_config, training=True)
         deadline = self.clock.deadline
-        make_envs = partial(Envs, make_copy, config, deadline, processes=config.processes)
+        make_envs = partial(Envs, make_copy, config, deadline, processes=config.in_processes)
         return AGENTS[config.algo].loop(config, self.state, make_envs)
 
     def stop_agent(self) -> None:
@@ -5232,6 +5307,8 @@ SLOW_COUNTS = Counts(copies=4, look=4, first_test=20, least_test=20, match=8, ma
 
 def counts_for(make_copy: Callable, config: Config) -> Counts:
     counts = SLOW_COUNTS if config.slow else USUAL_COUNTS
+    if config.slow and config.device_used != "cpu":  # a GPU answers a larger batch just as soon
+        counts = counts._replace(copies=10)
     if config.one_instance:
         counts = counts._replace(copies=1)
     if config.slow:
@@ -5253,7 +5330,7 @@ class Evaluator:
         make_copy = partial(prepare, game, config, training=True)
         self.counts = counts_for(make_copy, config)
         # Some games allow one copy in a process. The agent has that one, so we need a new process.
-        processes = config.processes or config.one_instance
+        processes = config.in_processes or config.one_instance
         copies = self.counts.copies
         self.envs = Envs(make_copy, config, math.inf, copies, processes, one_episode=True)
         self.deadline = math.inf  # at this time, the episodes that are under way are cut

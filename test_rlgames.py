@@ -58,6 +58,7 @@ TWO = Discrete(2)
 slow = pytest.mark.slow
 each = pytest.mark.parametrize
 posix = pytest.mark.skipif(os.name == "nt", reason="needs signals and links")
+cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 seeded_property = settings(derandomize=True, max_examples=40, deadline=None, database=None)
 torch.set_num_threads(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
@@ -1034,6 +1035,55 @@ def test_our_adam_takes_the_steps_of_torchs():
         nn.utils.clip_grad_norm_(theirs.parameters(), 1)
         oracle.step()
     assert ours.weight.tolist()[0] == approx(theirs.weight.tolist()[0], abs=1e-6)
+
+
+# == On a GPU ==
+
+
+@cuda
+@each("more", [{}, dict(bins=11, prioritized=True, n_step=5, n_step_decay=100, gap=0.5)])
+def test_a_graph_teaches_the_weights_that_the_plain_loss_does(more, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    game = quiz(seen=PICTURE, show=spot, rounds=6)
+    graphed = train(env=game, device="cuda", steps=400, **more)
+    monkeypatch.setattr(rl.Graphs, "call", lambda _, function, *given: function(*given))
+    plain = train(env=game, device="cuda", steps=400, **more)
+    torch.testing.assert_close(last(graphed)["weights"], last(plain)["weights"])
+
+
+@cuda
+def test_a_graph_shifts_its_pictures_anew_at_each_call():
+    settings = dict(frame_shape=[1, 20, 20], encoder="light", shift=1, device_used="cuda:0")
+    state = rl.new_state(rl.build_network(config(**settings), None))
+    q_of = partial(state.graphs.call, state.network, torch.rand(8, 1, 20, 20, device="cuda"))
+    assert q_of().q.tolist() != q_of().q.tolist()
+
+
+@cuda
+@needs("ale_py")
+@each("algo", ["reinforce", "dqn", "ppo", "rbi"])
+def test_atari_takes_the_gpu_unasked(algo):
+    run = rl.train(algo, "ALE/Breakout-v5", steps=2048, episode_cap=100)
+    assert config_json(run)["device_used"] == "cuda:0"
+    assert any("loss" in row for row in metrics(run))
+
+
+@cuda
+@each("algo", ["qlearning", "dqn", "reinforce", "a3c", "ppo"])
+def test_every_script_runs_on_a_real_gpu_and_its_network_loads_on_the_cpu(algo):
+    rl.extract(algo)
+    script = [sys.executable, f"{algo}.py", "--env", "FrozenLake-v1"]
+    flags = "--device cuda --steps 1100 --out run" + " --prioritized" * (algo == "dqn")
+    run = partial(subprocess.run, check=True, capture_output=True, text=True)
+    trained = run([*script, *flags.split()]).stderr
+    loaded = run([*script, "--load", "run/best_model.pt", "--steps", "0"]).stderr
+    assert trained.split("scored")[1] == loaded.split("scored")[1]
+
+
+@each("slow_game, device, has_processes", [(1, "cuda:0", 1), (0, "cuda:0", 0), (1, "cpu", 0)])
+def test_beside_a_gpu_a_slow_games_copies_get_processes(slow_game, device, has_processes):
+    made = config(slow=slow_game, device_used=device)
+    assert made.in_processes == (has_processes and sys.platform == "linux")
 
 
 # == Processes ==
@@ -2250,7 +2300,7 @@ def test_every_agent_trains_saves_and_resumes_on_a_simulated_gpu(algo, game, mor
     assert rl.evaluate_run(run, env=game, episodes=1)["lengths"] == [1]  # on the CPU
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@cuda
 @ON_A_GPU
 def test_every_agent_learns_on_a_real_gpu_and_its_run_moves_to_the_cpu_and_back(algo, game, more):
     run = train(algo, game, device="cuda", **more)
