@@ -1567,9 +1567,13 @@ class ReplayState(State):
         self.target_weights = list(self.target.parameters())
         self.replay = network.make_replay()
         self.graphs = Graphs(network.config)  # see the chapter On a GPU
-        # The target network changes more slowly, so with --target-acts its policy is the one kept.
-        if network.config.target_acts:
+        # Every gradient step jolts the policy, and a running mean of the weights plays better. The
+        # target network is such a mean. With --average the player is a third network, a slower one.
+        if network.config.average:
+            self.player = copy.deepcopy(network)
+        elif network.config.target_acts:
             self.player = self.target
+        self.player_weights = list(self.player.parameters())
 
 
 # Try: python rlgames.py train --algo dqn --steps 30000 --stop-at inf --n-step 1
@@ -1696,6 +1700,11 @@ def dqn_update(config: Config, state: ReplayState) -> dict:
     return {"loss": loss.item(), "lr": lr}
 
 
+def soft_update(followers: list, leaders: list, tau: float) -> None:
+    for follower, leader in zip(followers, leaders):
+        follower.data.lerp_(leader.data, tau)  # follower += τ·(leader − follower)
+
+
 def learn_from_replay(
     config: Config,
     state: ReplayState,
@@ -1718,9 +1727,10 @@ def learn_from_replay(
             state.target.load_state_dict(state.network.state_dict())
         if step % config.update_every == 0 and has_time:
             stats = update(config, state)
-            if not config.target_every:  # the soft update: old += τ·(new − old)
-                for old, new in zip(state.target_weights, state.optimiser.weights):
-                    old.data.lerp_(new.data, config.tau)
+            if not config.target_every:
+                soft_update(state.target_weights, state.optimiser.weights, config.tau)
+            if config.average:
+                soft_update(state.player_weights, state.optimiser.weights, config.average)
             has_time = not must_stop()
     return stats
 
@@ -3091,6 +3101,9 @@ class ValueSettings(Group):
     tau: Share = option(0.05, "how far a soft (Polyak) update moves the target network")
     target_every: Natural = option(0, "if not 0, a hard update instead: a full copy every N steps")
     target_acts: bool = option(False, "judge and keep the target network, which is steadier")
+    average: Share = option(
+        0.0, "if not 0, play and keep a third network, which follows with this tau"
+    )
     gap: Share = option(0.0, "lower an action's target by this share of its gap to the best Q")
     bins: Natural = option(0, "if above 1, learn each Q as a histogram with N bins")
     value_limit: Positive | None = option(
@@ -3250,7 +3263,7 @@ def dqn_players(config: Config) -> int:
 
 
 REPLAY_FLAGS = """lr_decay batch_size replay_size warmup update_every n_step tau target_every
-    target_acts prioritized alpha beta beta_steps"""
+    target_acts average prioritized alpha beta beta_steps"""
 DQN_FLAGS = "n_step_decay epsilon epsilon_decay double dueling gap bins value_limit"
 RBI_FLAGS = "actors rollout lstm c_min c_max greedy smoothing ladder publish_every sequence burn_in"
 CRITIC_FLAGS = "rollout entropy gae_lambda value_scale value_weight max_grad_norm"
@@ -3300,15 +3313,15 @@ PRESETS: dict[str, dict[str, Any]] = {
     "rbi pixels": dict(gamma=0.97, batch_size=64, update_every=8, warmup=1000, actors=1,
         lr_decay=100_000, tau=0.05, beta=0.4),
 
-    # On Atari, shifts and weight decay keep the network from memorising screens. RBI rescales its
-    # values in place of clipping its rewards.
     "ale": dict(default_cap=108_000),  # ALE, the Atari emulator, has a time limit of its own
     "atari": dict(steps=400_000, eval_pace=30_000, grey=True, skip=4, stack=4, noops=30, fire=True,
         life_ends=True, clip_rewards=True, reward_scale=1, episode_cap=27_000, idle_cap=2500,
         batch_episodes=4, replay_size=200_000, slow=True, skips_itself=True),
-    "dqn atari": dict(encoder="fine", fade=0.8, shift=1, weight_decay=0.1, bins=51,
-        prioritized=True, alpha=0.5, beta=0.5, tau=0.05),
-    # RBI's steps are too careful for a budget of minutes, so we give it more greed and less ε.
+    # Shifts keep the network from memorising screens. n falls from 10 to 3 by step 35,000.
+    "dqn atari": dict(encoder="fine", shift=2, bins=51, prioritized=True, alpha=0.5, beta=0.5,
+        lr=5e-4, tau=0.1, average=0.003, epsilon="0:1,8000:0.01", n_step=10, n_step_decay=5000),
+    # RBI rescales its values, so its rewards need no clipping. With its paper's settings it
+    # improves too slowly for a budget of minutes, so we give it more greed and less ε.
     "rbi atari": dict(encoder="fine", fade=0.8, shift=1, weight_decay=0.1, clip_rewards=False,
         bins=101, value_limit=100, alpha=0.2, target_acts=True, greedy=0.7, ladder=0.1),
     "rbi lstm=True": dict(bins=0),  # its sequences keep no histograms
@@ -3343,7 +3356,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
     # With --preset classic, well-known settings replace ours. All use Adam, at a constant rate.
     "classic": dict(gamma=0.99, lr_decay=0, weight_decay=0, fade=0, shift=0, alpha=0.6, beta=0.4,
-        target_acts=False, bins=0),
+        target_acts=False, average=0, bins=0),
     "classic pixels": dict(encoder="nature", hidden=512, resize=84, grey=True, stack=4),
     # The DQN of textbooks, with no aids.
     "classic dqn": dict(copies=1, batch_size=64, update_every=4, n_step=1, dueling=False,
@@ -3389,6 +3402,8 @@ def preset(algo: str, kinds: list[str], given: dict) -> dict:
         defaults["lift_limit"] = True
     if "n_step" in given:
         defaults |= dict(n_step_decay=0, adapts_n=False)
+    if "target_acts" in given:
+        defaults["average"] = 0
     if "value_scale" in given:
         defaults["pop_art"] = False
     if given.get("target_every"):  # only soft updates make the target network steadier

@@ -1,6 +1,6 @@
 """Reproduces .github/RESULTS.md. Needs `pip install ".[bench]"` and a quiet machine.
 
-python .ci/bench.py race-dqn lander    these parts; with none, all of them, which takes many hours
+python .ci/bench.py race-dqn lander    these parts; with none, all but the GPU's, which takes hours
 """
 
 import argparse
@@ -354,7 +354,7 @@ def atari_100k(games: list[str], first: int) -> None:
         print("{} games: IQM {:.3f}, median {:.3f}, mean {:.3f}".format(len(values), *figures))
 
 
-def peer_pong_speed(seed: int) -> float:
+def peer_pong_speed(seed: int, device: str = "cpu") -> float:
     """Stable-Baselines3's steps a second after its warm-up: the yardstick for a machine."""
     import ale_py  # noqa: F401 (it registers the games)
     import stable_baselines3 as sb3
@@ -364,7 +364,7 @@ def peer_pong_speed(seed: int) -> float:
     game = VecFrameStack(make_atari_env(PONG, seed=seed), 4)
     settings: Any = {"exploration_initial_eps": 0.01, "exploration_final_eps": 0.01, "seed": seed}
     settings |= {"buffer_size": 100_000, "learning_starts": 200, "target_update_interval": 1000}
-    model = sb3.DQN("CnnPolicy", game, batch_size=32, train_freq=4, device="cpu", **settings)
+    model = sb3.DQN("CnnPolicy", game, batch_size=32, train_freq=4, device=device, **settings)
     model.learn(400)
     began = time.perf_counter()
     model.learn(10**9, lambda *_: time.perf_counter() < began + 25, reset_num_timesteps=False)
@@ -390,6 +390,12 @@ def walker(first: int) -> None:
 
 def pong(first: int) -> None:
     runs(f"--algo dqn --env {PONG} --stop-at 18 {reference_minutes(12, first)}", 5, first)
+
+
+def gpu_pong(first: int) -> None:
+    speed = child(peer_pong_speed, first, "cuda")[1]
+    print(f"Stable-Baselines3 makes {speed:.0f} steps a second.", flush=True)
+    runs(f"--algo dqn --env {PONG} --stop-at 18 --minutes 2.5 --device cuda", 2, first)
 
 
 def pong_rbi(first: int) -> None:
@@ -516,6 +522,7 @@ PARTS: dict[str, Callable[[int], object]] = {  # each is given the first seed
     "commands": commands,
     "pong": pong,
     "pong-rbi": pong_rbi,
+    "gpu-pong": gpu_pong,
     **{name: partial(mario, *row) for name, row in MARIO.items()},
     "atari-tuning": partial(atari_100k, TUNING),
     "atari-100k": partial(atari_100k, list(ATARI_100K)),
@@ -540,7 +547,7 @@ def main() -> None:
         return print(json.dumps(globals()[name](*arguments)))
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"no part named {unknown.pop()}; choose among {', '.join(PARTS)}")
-    for part in options.parts or PARTS:
+    for part in options.parts or [name for name in PARTS if not name.startswith("gpu-")]:
         PARTS[part](options.first_seed)
 
 
