@@ -3334,7 +3334,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         processes=True, skips_itself=True),
     "mario shaping=progress": dict(reward_scale=0.02, stuck=300),
     # One random action may kill him. Only with a tiny ε does he often reach a level's later parts.
-    "dqn mario": dict(gamma=0.95, epsilon="0:1,3000:0.004", warmup=500, lr_decay=30_000),
+    "dqn mario": dict(gamma=0.95, epsilon="0:1,3000:0.004", warmup=500, lr=5e-4, lr_decay=30_000,
+        n_step=8, shift=1, average=0.002),
     "ppo mario": dict(copies=8),
     "rbi mario": dict(gamma=0.95, copies=2, actors=2),
 
