@@ -1563,16 +1563,19 @@ class ReplayState(State):
 
     def __init__(self, network: QNetwork) -> None:
         super().__init__(network)
+        config = network.config
         self.target = copy.deepcopy(network)
         self.target_weights = list(self.target.parameters())
         self.replay = network.make_replay()
-        self.graphs = Graphs(network.config)  # see the chapter On a GPU
-        # Every gradient step jolts the policy, and a running mean of the weights plays better. The
-        # target network is such a mean. With --average the player is a third network, a slower one.
-        if network.config.average:
-            self.player = copy.deepcopy(network)
-        elif network.config.target_acts:
+        self.graphs = Graphs(config)  # see the chapter On a GPU
+        # Every gradient step jolts the policy, so a running mean of the weights plays better than
+        # the latest weights do. The target network is such a mean, and --target-acts lets it play.
+        if config.target_acts:
             self.player = self.target
+        # On Atari a far slower mean plays better still. That takes a third network.
+        self.has_third_network = config.target_acts and config.player_tau > 0
+        if self.has_third_network:
+            self.player = copy.deepcopy(network)
         self.player_weights = list(self.player.parameters())
 
 
@@ -1729,8 +1732,8 @@ def learn_from_replay(
             stats = update(config, state)
             if not config.target_every:
                 soft_update(state.target_weights, state.optimiser.weights, config.tau)
-            if config.average:
-                soft_update(state.player_weights, state.optimiser.weights, config.average)
+            if state.has_third_network:
+                soft_update(state.player_weights, state.optimiser.weights, config.player_tau)
             has_time = not must_stop()
     return stats
 
@@ -2571,6 +2574,7 @@ def blind_cartpole() -> gym.Env:
 # Fading. Pong's ball is one pale pixel, and the digits of its score are forty bright ones, in each
 # frame of the stack. A network learns first from what is loud. So --fade subtracts most of the
 # stack's mean from each frame. What moves stays bright, and what stands still is dim but not lost.
+# Many games need what stands still, though, so DQN's defaults do not fade.
 #
 # Shifts. A network that has few pictures learns them by heart, unless each is a little different
 # every time. So where it learns, we may shift them (DrQ: Kostrikov et al., 2021).
@@ -3100,10 +3104,7 @@ class ValueSettings(Group):
     dueling: bool = option(True, "learn Q as a state's value plus each action's advantage")
     tau: Share = option(0.05, "how far a soft (Polyak) update moves the target network")
     target_every: Natural = option(0, "if not 0, a hard update instead: a full copy every N steps")
-    target_acts: bool = option(False, "judge and keep the target network, which is steadier")
-    average: Share = option(
-        0.0, "if not 0, play and keep a third network, which follows with this tau"
-    )
+    target_acts: bool = option(False, "play and keep a running mean of the weights: it is steadier")
     gap: Share = option(0.0, "lower an action's target by this share of its gap to the best Q")
     bins: Natural = option(0, "if above 1, learn each Q as a histogram with N bins")
     value_limit: Positive | None = option(
@@ -3182,6 +3183,7 @@ class Config(Settings):
     soft_clip: bool = True  # tame inputs that go far beyond those of random play
     lift_limit: bool = False  # remove the game's own time limit
     adapts_n: bool = False  # n_step becomes 1 if no action changes what comes next, as in a quiz
+    player_tau: Share = 0  # if not 0, the τ of a third network that plays; see ReplayState
     pop_art: bool = False  # PPO's critic follows the size of the returns
     lasting_noise: Share = 0  # the most of a Gaussian's noise that a copy keeps for its next step
 
@@ -3263,7 +3265,7 @@ def dqn_players(config: Config) -> int:
 
 
 REPLAY_FLAGS = """lr_decay batch_size replay_size warmup update_every n_step tau target_every
-    target_acts average prioritized alpha beta beta_steps"""
+    target_acts prioritized alpha beta beta_steps"""
 DQN_FLAGS = "n_step_decay epsilon epsilon_decay double dueling gap bins value_limit"
 RBI_FLAGS = "actors rollout lstm c_min c_max greedy smoothing ladder publish_every sequence burn_in"
 CRITIC_FLAGS = "rollout entropy gae_lambda value_scale value_weight max_grad_norm"
@@ -3319,7 +3321,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         batch_episodes=4, replay_size=200_000, slow=True, skips_itself=True),
     # Shifts keep the network from memorising screens. n falls from 10 to 3 by step 35,000.
     "dqn atari": dict(encoder="fine", shift=2, bins=51, prioritized=True, alpha=0.5, beta=0.5,
-        lr=5e-4, tau=0.1, average=0.003, epsilon="0:1,8000:0.01", n_step=10, n_step_decay=5000),
+        lr=5e-4, tau=0.1, player_tau=0.003, epsilon="0:1,8000:0.01", n_step=10, n_step_decay=5000),
     # RBI rescales its values, so its rewards need no clipping. With its paper's settings it
     # improves too slowly for a budget of minutes, so we give it more greed and less ε.
     "rbi atari": dict(encoder="fine", fade=0.8, shift=1, weight_decay=0.1, clip_rewards=False,
@@ -3335,7 +3337,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "mario shaping=progress": dict(reward_scale=0.02, stuck=300),
     # One random action may kill him. Only with a tiny ε does he often reach a level's later parts.
     "dqn mario": dict(gamma=0.95, epsilon="0:1,3000:0.004", warmup=500, lr=5e-4, lr_decay=30_000,
-        n_step=8, shift=1, average=0.002),
+        n_step=8, shift=1, player_tau=0.002),
     "ppo mario": dict(copies=8),
     "rbi mario": dict(gamma=0.95, copies=2, actors=2),
 
@@ -3357,7 +3359,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
     # With --preset classic, well-known settings replace ours. All use Adam, at a constant rate.
     "classic": dict(gamma=0.99, lr_decay=0, weight_decay=0, fade=0, shift=0, alpha=0.6, beta=0.4,
-        target_acts=False, average=0, bins=0),
+        target_acts=False, bins=0),
     "classic pixels": dict(encoder="nature", hidden=512, resize=84, grey=True, stack=4),
     # The DQN of textbooks, with no aids.
     "classic dqn": dict(copies=1, batch_size=64, update_every=4, n_step=1, dueling=False,
@@ -3403,8 +3405,6 @@ def preset(algo: str, kinds: list[str], given: dict) -> dict:
         defaults["lift_limit"] = True
     if "n_step" in given:
         defaults |= dict(n_step_decay=0, adapts_n=False)
-    if "target_acts" in given:
-        defaults["average"] = 0
     if "value_scale" in given:
         defaults["pop_art"] = False
     if given.get("target_every"):  # only soft updates make the target network steadier

@@ -748,8 +748,9 @@ def test_the_targets_n_falls_by_one_at_a_time_until_it_is_3(first, decay, length
     assert [n for n, _ in itertools.groupby(used)] == lengths
 
 
-def test_the_average_follows_at_its_own_rate_is_what_is_kept_and_survives_a_resume():
-    run = train(steps=64, warmup=52, tau=0.5, average=0.25, snapshot_every=1000)  # one update
+def test_a_third_network_follows_at_its_own_rate_is_kept_and_survives_a_resume(monkeypatch):
+    monkeypatch.setitem(rl.PRESETS["dqn"], "player_tau", 0.25)
+    run = train(steps=64, warmup=52, tau=0.5, target_acts=True, snapshot_every=1000)  # one update
     first = torch.load(run / "snapshots" / "0.pt")["weights"]
     kept, state = last(run)["weights"], last(run)["state"]
     assert not torch.equal(first["head.weight"], state["network"]["head.weight"])
