@@ -1178,9 +1178,10 @@ def ppo_script() -> None:
 #                 state.optimiser.descend(loss, state.steps)    # one gradient step
 #                 yield step.episodes, {"loss": loss.item()}    # each number becomes a curve
 #
-# Where a plain agent has arguments, these have one `config`, which never changes. `config.gamma` is
-# the flag --gamma, and the chapter Settings explains each. What does change is in `state`: the
-# network, the optimiser and the count of steps, which are saved so that a run can go on later.
+# A plain agent has an argument for each setting. These agents get all their settings in `config`,
+# which never changes: `config.gamma` is the flag --gamma. The chapter Settings lists them all.
+# Everything that does change is in `state`: the network, the optimiser and the count of steps.
+# `state` is what we save, so that a run can go on later.
 #
 #     to add            write
 #     an agent          its loop, and a row of AGENTS (in the chapter Presets)
@@ -1228,17 +1229,17 @@ class OutOfTime(Exception):
 
 
 class Episode(NamedTuple):
-    """How an episode went. An agent only passes these on, to the run that judges it."""
+    """How an episode went. Agents never read these fields. They are for the judge, in Part IV."""
 
     score: float
     length: int = 0
-    cut: bool = False  # our own safety cap ended it, and not a time limit of the game's
+    cut: bool = False  # we stopped it because it went on too long; the game had not ended it
     details: dict = {}  # such as whether Mario reached the flag
-    peak: float = 0  # its largest positive reward; a huge one shows that rewards need rescaling
-    gaining: bool = False  # it has had rewards and no penalty, so playing on should raise its score
-    false_steps: int = 0  # this many of its last steps mean nothing, since the game had frozen
-    # Only evaluation fills in the rest.
-    out_of_time: bool = False  # the deadline of --minutes cut it short
+    peak: float = 0  # the largest reward that the learner got in it
+    gaining: bool = False  # its score is above 0, and none of its rewards was negative
+    false_steps: int = 0  # if a desktop game froze: how many steps were played after that
+    # The remaining fields are filled in only during evaluation.
+    out_of_time: bool = False  # we stopped it because the time of --minutes was up
     seed: int = 0  # a reset with this seed repeats the episode
     value: float = math.nan  # the return that the network predicted at its first step
     real_return: float = math.nan  # the discounted return that really came
@@ -1253,10 +1254,10 @@ class Step(NamedTuple):
 
     reward: Array
     next_obs: Array  # s': the observation that the action led to
-    terminated: Array  # no later reward counts: the game is over, or (--life-ends) a life was lost
-    done: Array  # the episode is over: the game has ended, or time ran out (it was *truncated*)
-    obs: Array  # what to act on next: s', or where it is done, the start of a new episode
-    episodes: list[Episode]  # those that are done
+    terminated: Array  # s' is worth 0: the game is over, or with --life-ends, a life was lost
+    done: Array  # the copy starts a new episode: the game is over, or it was truncated
+    obs: Array  # what to act on next: the same as next_obs, unless a new episode has started
+    episodes: list[Episode]  # one for each copy that is done
 
 
 class Envs:
@@ -1280,14 +1281,14 @@ class Envs:
         self.vector = vector_of(make, copies, processes)  # Gymnasium's; see the chapter Processes
 
     def reset(self, count: float = math.inf) -> Array:
-        """Start an episode in every copy.
+        """Start an episode in every copy, and return their first observations.
 
-        With `one_episode`, only the first `count` copies play. The rest get seed=None, which tells
-        them to stay idle (see OneEpisode in Part III).
+        Evaluation may need fewer episodes than there are copies, and passes their `count`. The
+        spare copies get seed=None, which the wrapper OneEpisode (Part III) takes as "stay idle".
         """
         first_seed = fresh_seed()
         self.seeds = range(first_seed, first_seed + self.vector.num_envs)
-        self.playing = np.arange(self.vector.num_envs) < count  # False once a copy is done
+        self.playing = np.arange(self.vector.num_envs) < count  # a flag for each copy
         seeds = [seed if plays else None for seed, plays in zip(self.seeds, self.playing)]
         return self.vector.reset(seed=seeds)[0]
 
@@ -1296,7 +1297,7 @@ class Envs:
         return self.receive()
 
     def send(self, actions: Tensor) -> None:
-        """The first half of a step. Copies in processes now play, while the agent may learn."""
+        """Start a step. If the copies have their own processes, the agent can learn meanwhile."""
         if time.time() > self.deadline:
             raise OutOfTime
         self.actions = game_actions(self.config, actions)
@@ -1304,14 +1305,16 @@ class Envs:
             self.vector.step_async(self.actions)
 
     def receive(self) -> Step:
-        """The second half of a step."""
+        """Finish the step that `send` started, and return what happened."""
         results = self.vector.step_wait() if self.processes else self.vector.step(self.actions)
         obs, reward, terminated, truncated, info = results
         done = terminated | truncated
         self.playing = self.playing & ~done
         next_obs = obs.copy()
         episodes = []
-        for i in done.nonzero()[0]:  # obs[i] is of a new episode, and `info` has the old one's end
+        # A copy that is done has already restarted, so obs[i] belongs to its new episode. The last
+        # observation of the old episode is in `info`.
+        for i in done.nonzero()[0]:
             next_obs[i] = info["final_obs"][i]
             episodes.append(info["final_info"]["result"][i])
         if "life_lost" in info:
@@ -1319,7 +1322,7 @@ class Envs:
         return Step(reward.astype(np.float32), next_obs, terminated, done, obs, episodes)
 
     def must_receive(self) -> bool:
-        """True if all copies of a real-time game have finished their step. They will not wait."""
+        """A real-time game runs on by itself. So once its step is finished, we must act at once."""
         return self.config.real_time and all(pipe.poll() for pipe in self.vector.parent_pipes)
 
     def close(self) -> None:
@@ -1335,9 +1338,9 @@ class Envs:
 #
 # An action may have several *parts*, such as a direction and a jump, and `config.choices` has the
 # number of choices in each: [3, 2]. In a board game some choices are illegal, as when a square is
-# taken. Such a game gives an *action mask*, with a 1 for each legal choice. We append it to the
-# observation, so a replay has the next state's mask too. The heads give each illegal action a
-# hugely negative number: no max picks it, and a softmax turns it into 0.
+# taken. Such a game gives an *action mask*, with a 1 for each legal choice. We append the mask to
+# the observation, so that the replay stores it too. The heads give each illegal action a hugely
+# negative number: no max picks it, and a softmax turns it into 0.
 
 ILLEGAL = -1e9  # not −∞, since 0·−∞ is NaN
 
@@ -1358,7 +1361,7 @@ class Network(nn.Module):
         raise NotImplementedError
 
     def act(self, obs: Tensor, hidden: Tensor) -> tuple:
-        """As `forward`, but a subclass may leave out the heads that no action depends on."""
+        """What a trained policy calls. An actor-critic overrides it, to skip its critic."""
         return self(obs, hidden)
 
     def tensor(self, array: object) -> Tensor:
@@ -1367,7 +1370,7 @@ class Network(nn.Module):
 
     def encode(self, encoder: nn.Module, obs: Tensor) -> Tensor:
         """Observations come as (batch, ...), or in sequences as (time, batch, ...). An encoder
-        knows only batches, so it gets all the times as one."""
+        accepts only batches, so we flatten time and batch into one axis, and restore them after."""
         if self.config.own_network:  # our encoders accept bytes, but the user's always gets floats
             obs = obs.float()
         if obs.ndim == 1 + self.obs_axes:
@@ -1388,7 +1391,7 @@ class Network(nn.Module):
             hidden = torch.cat([output, cell], dim=1)
             if dones is not None:
                 hidden = hidden * ~dones[t, :, None]  # a new episode has no past
-        # Add the memory to the features, so that the heads still see the present directly.
+        # The heads get the sum of both, so they see the present frame as well as the memory.
         return features + torch.stack(outputs).view_as(features), hidden
 
     def masks(self, obs: Tensor) -> Sequence[Tensor]:
@@ -1415,23 +1418,24 @@ class State:
 # Plain DQN stores each frame four times, once in every stack that it is part of. And it sums a
 # transition's n rewards as it stores it, so n can never change.
 #
-# So this replay buffer (Lin, 1992) keeps no separate transitions. A *row* holds one frame, what the
-# agent did there, and links to the rows before and after. A *walk* of n links forwards gives n
-# rewards, and a walk back gives a stack. Each row has a discount of its own, which is 0 where the
-# episode terminated. That takes the place of γ·(1 − terminated). Here is a short episode, whose
-# rows lie between those of other copies:
+# So this replay buffer (Lin, 1992) stores *rows* instead of transitions. A row holds one frame, the
+# action taken there, its reward, and links to the previous and the next row of its episode. To
+# follow the links is a *walk*. Walking forwards collects the n rewards, and walking back collects
+# the frames of a stack. Each row also stores its discount, γ·(1 − terminated).
+#
+# Here is an episode of two steps. Eight copies take turns at writing, so its rows are eight apart:
 #
 #     row    obs    action    reward    discount    previous    next
 #      10    s[0]   a[0]      r[0]      γ           10          18
 #      18    s[1]   a[1]      r[1]      0           10          26
 #      26    s[2]             0         1           18          26
 #
-# The last row links to itself, pays nothing and discounts nothing. So a walk that is too long for
-# its episode simply stays there, and does no harm.
+# The last row links to itself, with a reward of 0 and a discount of 1. So if a walk reaches the end
+# of its episode in fewer than n steps, the remaining steps change nothing.
 #
-# An n-step target includes the rewards of later actions, even random ones. If one of those costs
-# 1,000, that drowns all else. So DQN marks each *blunder*, a random action that got a heavy
-# penalty. A walk stops before one, and bootstraps there.
+# An n-step target includes the rewards of the next n − 1 actions, even of random ones. If a random
+# action costs 1,000, the good action before it gets the blame. So DQN marks such an action as a
+# *blunder*. A walk stops just before a blunder, and the target bootstraps from that state.
 
 
 class Batch(NamedTuple):
@@ -1475,7 +1479,7 @@ class Replay:
         return columns | links | dict(blunder=self.blunder, priority=self.priorities.leaves)
 
     def clear(self, rows: Array) -> None:
-        """Make them like an episode's last row, at which no action has been taken."""
+        """Mark these rows as having no action, like the last row in the table above."""
         self.next[rows] = rows
         self.reward[rows] = 0
         self.discount[rows] = 1
@@ -1487,8 +1491,8 @@ class Replay:
         rows = (self.written + np.arange(len(obs))) % self.size
         self.clear(rows)
         self.previous[rows] = rows
-        # For pictures, obs is (copies, stack·channels, ...), and the newest frame comes last.
-        channels = self.obs.shape[1]
+        # An observation is a stack of frames, and we store only the newest, which comes last.
+        channels = self.obs.shape[1]  # of one frame; for a vector, this is its length
         self.obs[rows] = obs[:, -channels:]
         self.written += len(obs)
         return rows
@@ -1501,29 +1505,30 @@ class Replay:
         self.action[rows] = actions
         self.reward[rows] = step.reward
         self.discount[rows] = self.config.gamma * ~step.terminated  # a time-out still has a future
-        self.priorities.set(rows, self.priorities.highest)  # no TD error is known, so draw it soon
+        self.priorities.set(rows, self.priorities.highest)  # new rows should be drawn soon
         for i, episode in zip(step.done.nonzero()[0], step.episodes):
             next_rows[i] = self.begin(step.obs[i : i + 1])[0]  # a new episode, with no links yet
-            if episode.false_steps:  # a desktop game (Part V) had hung, so these teach nothing
-                last_rows = walk(rows[i], self.previous, episode.false_steps - 1)  # with rows[i]
-                self.clear(last_rows)
+            if episode.false_steps:  # forget the steps that were played after a desktop game froze
+                frozen_rows = walk(rows[i], self.previous, episode.false_steps - 1)
+                self.clear(frozen_rows)
         return next_rows
 
     def stacks(self, rows: Array) -> Array:
-        """The observations at these rows. An episode's first frame stands in for earlier ones."""
+        """The stack of frames at each row. At an episode's start, its first frame is repeated."""
         newest_first = walk(rows.ravel(), self.previous, self.config.stack - 1)  # (stack, rows)
-        frames = self.obs[newest_first[::-1].T]  # (rows, stack, ...), with the oldest first
+        oldest_first = newest_first[::-1].T  # (rows, stack)
+        frames = self.obs[oldest_first]  # (rows, stack, ...)
         return frames.reshape(*rows.shape, *self.config.obs_shape)
 
     def has_action(self, rows: Array) -> Array:
-        """False for an episode's last row, and for each copy's latest."""
+        """False for an episode's last row, and for a row whose action is still to come."""
         return self.next[rows] != rows
 
     def is_usable(self, rows: Array) -> Array:
         """Whether an action was taken at each row, and none of its stack is overwritten."""
         stack = walk(rows, self.previous, self.config.stack - 1)
         ages = (self.written - 1 - stack) % self.size  # 0 for the newest row
-        # If a link back leads to a newer row, the ring has overwritten the frame that was there.
+        # Each link back should lead to an older row. If not, the ring has overwritten that frame.
         is_whole = (ages[1:] >= ages[:-1]).all(axis=0)
         return self.has_action(rows) & is_whole
 
@@ -1545,8 +1550,8 @@ class Replay:
         path = walk(rows, self.next, n)  # (n + 1, batch)
         acted_at = path[:-1]
         blunders = self.blunder[acted_at]
-        blunders[0] = False  # the first action is the one to be valued, whatever it was
-        is_kept = blunders.cumsum(axis=0) == 0  # the steps before the first blunder
+        blunders[0] = False  # we learn Q of the first action, so that one may be a blunder
+        is_kept = blunders.cumsum(axis=0) == 0  # True for the steps before any blunder
         steps_kept = is_kept.sum(axis=0)  # (batch,)
         last_rows = path[steps_kept, np.arange(len(rows))]  # where each walk has stopped
         return Batch(
@@ -1640,7 +1645,7 @@ class QNetwork(Network):
         return QOutput(q.masked_fill(~legal, ILLEGAL), legal, hidden, logits)
 
     def as_returns(self, q: Tensor) -> Tensor:
-        """The returns that its outputs stand for. Only RBI's network has to convert them."""
+        """Convert Q-values to returns. Here they are the same; RBI's network overrides this."""
         return q
 
     def make_replay(self) -> Replay:
@@ -1682,9 +1687,9 @@ def current_n(config: Config, step: int) -> int:
     return max(3, config.n_step - step // config.n_step_decay)
 
 
-def dqn_gradients(config: Config, state: ReplayState, weights: Tensor, *columns: Tensor) -> tuple:
-    """The loss of a batch, the gradients of that loss, and each row's TD error."""
-    losses, td_errors = dqn_loss(config, state.network, state.target, Batch(*columns))
+def dqn_gradients(config: Config, state: ReplayState, weights: Tensor, *fields: Tensor) -> tuple:
+    """Given the fields of a Batch, returns the loss, its gradients, and each row's TD error."""
+    losses, td_errors = dqn_loss(config, state.network, state.target, Batch(*fields))
     loss = (weights * losses).mean()
     return loss.detach(), state.optimiser.gradients(loss), td_errors
 
@@ -1715,16 +1720,16 @@ def learn_from_replay(
     new_steps: int,
     must_stop: Callable = lambda: False,
 ) -> dict:
-    """Take the gradient steps that the newest steps have earned. Returns the last one's numbers.
+    """Go through the `new_steps` just played, and call `update` once in every --update-every.
 
     Plain DQN copies the network to the target network now and then, which is a *hard* update. A
-    *soft* one moves it a share τ of the way after every gradient step.
+    *soft* one moves the target network a share τ of the way after every gradient step.
 
     A real-time game cannot wait. Once its `must_stop()` is true, the remaining updates are skipped.
     """
-    stats = {}
+    stats = {}  # of the last update
     has_time = True
-    first_step = max(state.steps - new_steps, config.warmup) + 1  # the warm-up earns nothing
+    first_step = max(state.steps - new_steps, config.warmup) + 1  # no updates during the warm-up
     for step in range(first_step, state.steps + 1):
         if config.target_every and step % config.target_every == 0:  # the hard update
             state.target.load_state_dict(state.network.state_dict())
@@ -1740,13 +1745,13 @@ def learn_from_replay(
 
 def exploration(config: Config, step: int) -> float:
     """ε. It starts high, since a new network's Q-values are worth nothing."""
-    steps, chances = zip(*sorted(config.epsilon))  # from its points, as (step, chance)
+    steps, chances = zip(*sorted(config.epsilon))  # config.epsilon is a list of (step, chance)
     if config.epsilon_decay:
         return chances[-1] + (chances[0] - chances[-1]) * math.exp(-step / config.epsilon_decay)
     return np.interp(step, steps, chances)
 
 
-HEAVY_PENALTY = 2  # Part III scales the rewards, so that a small one is about 1
+HEAVY_PENALTY = 2  # a random action that costs more is a blunder; ordinary rewards are about 1
 
 
 def dqn(config: Config, state: ReplayState, make_envs: Callable) -> Reports:
@@ -1802,9 +1807,10 @@ BRANCHES = 32
 
 
 class Priorities:
-    """The sum tree. Each level is (groups, 32), and the bottom one holds the rows' priorities.
+    """The sum tree, as a list of levels. Each level is stored as (groups, 32).
 
-    In any other level, entry i (counted flat) is the sum of group i in the level below.
+    With 3 branches in place of 32, the bottom level might be [[1, 2, 0], [4, 1, 1], [0, 0, 5]].
+    Those are the rows' priorities. The level above has the sum of each group: [[3, 6, 5]].
     """
 
     def __init__(self, config: Config) -> None:
@@ -1819,24 +1825,28 @@ class Priorities:
         if not self.config.prioritized:
             return
         self.highest = float(np.max(priorities, initial=self.highest))
+        entries = rows
+        values = priorities
         for level in self.levels:
-            level.flat[rows] = priorities
-            rows = rows // BRANCHES  # group i of this level is entry i of the next
-            priorities = level[rows].sum(axis=-1)
+            level.flat[entries] = values
+            groups = entries // BRANCHES  # those that have changed
+            values = level[groups].sum(axis=-1)
+            entries = groups  # the sum of group i is entry i of the level above
 
     def renew_sums(self) -> None:
-        """After the leaves were filled from a file."""
+        """Work out all the sums anew. A resumed run does so once it has loaded the priorities."""
         for below, above in itertools.pairwise(self.levels):
             above.flat[: len(below)] = below.sum(axis=1)
 
     def draw(self, count: int) -> Array:
         """Rows, each with a chance in proportion to its priority."""
-        groups = np.zeros(count, int)  # the top level has only one
+        groups = np.zeros(count, int)  # every draw starts in the top level's only group
         for level in reversed(self.levels):
-            edges = level[groups].cumsum(axis=1)  # (count, 32): the entries, laid end to end
+            # Lay the group's entries end to end, throw a dart at them, and see which one it hits.
+            edges = level[groups].cumsum(axis=1)  # (count, 32)
             darts = torch.rand(count, 1).numpy() * edges[:, -1:]
             hit = (edges <= darts).sum(axis=1)
-            groups = BRANCHES * groups + hit  # after the last pass, these are row numbers
+            groups = BRANCHES * groups + hit  # in the level below; at the bottom, the rows' numbers
         return groups
 
     def weights(self, rows: Array, written: int) -> Array:
@@ -1879,15 +1889,15 @@ class HistogramHead(nn.Linear):
 
 
 def smeared(values: Tensor, centres: Tensor) -> Tensor:
-    """Each value as a histogram, (batch, bins). Within the bins' range, its mean is that value."""
-    # Bins widen away from 0, so a Gaussian that is centred on the value would have the wrong mean.
-    # Instead we make one Gaussian *bell* for each bin, and find each bell's true mean. Then we mix
-    # the two bells whose means lie on either side of the value.
+    """Turn each value into a histogram whose mean is that value. Returns (batch, bins)."""
+    # A Gaussian around the value would have the wrong mean, since our bins are unevenly spaced.
+    # So we prepare a *bell*, a small Gaussian histogram, around every bin, and work out its mean.
+    # A value lies between the means of two neighbouring bells, and its histogram mixes those two.
     bins = torch.arange(len(centres), device=centres.device)
     widths = torch.full_like(centres, 0.01)  # the two end bells have no room to spread
     widths[1:-1] = 0.75  # the standard deviation of the others, in bins
-    distances = (bins - bins[:, None]) / widths[:, None]
-    # Each row is one bell: exp(−d²/2), scaled to a sum of 1, which is just what a softmax does.
+    distances = (bins - bins[:, None]) / widths[:, None]  # (bells, bins)
+    # A bell is exp(−distance²/2), divided by its sum. A softmax does both the exp and the division.
     bells = (-distances.square() / 2).softmax(dim=1)
     means = bells @ centres  # each is a little off its bin's centre
     upper = torch.searchsorted(means, values).clamp(1, len(bins) - 1)
@@ -1914,11 +1924,13 @@ def histogram_losses(config: Config, logits: Tensor, actions: Tensor, td_target:
 # describes. Evaluation plays μ.
 #
 # This REINFORCE also divides the returns by their spread, so that the size of a gradient step does
-# not depend on the rewards' unit. To stay on-policy, a copy whose episode is over waits.
+# not depend on the rewards' unit. A copy that finishes its episode waits for the other copies. So
+# all episodes of a batch are played with the same weights, and the method stays on-policy.
 
 
 class SoftmaxHeads(nn.Module):
-    """One layer serves all parts, so each is padded to the longest with spare choices."""
+    """One layer gives the logits of all parts. With choices of [3, 2] it gives 2×3 logits, and
+    the spare one is marked illegal."""
 
     def __init__(self, width: int, choices: list[int]) -> None:
         super().__init__()
@@ -1993,8 +2005,8 @@ def reinforce_update(config: Config, state: State, transitions: list[tuple]) -> 
     return state.optimiser.descend(loss, state.steps) | {"entropy": entropy.item()}
 
 
-# To save memory, we update early once the stored observations hold this many values. The returns of
-# the episodes that are under way then lack their later rewards.
+# Long episodes of pictures could fill the memory. So if the stored observations exceed this many
+# numbers, we update without waiting for the episodes to end. Their returns are then incomplete.
 MOST_INPUTS = 50_000_000
 
 
@@ -2056,7 +2068,7 @@ class ActorCritic(PolicyNetwork):
         pi = self.pi(obs, features)
         if self.critic_encoder is not None:
             features = self.encode(self.critic_encoder, obs)
-        # With value_scale, the critic reaches large returns while its weights stay small.
+        # Returns may be in the hundreds. Multiplying by value_scale spares the critic huge weights.
         value = self.config.value_scale * self.critic(features).squeeze(-1)
         return PolicyOutput(pi, hidden, value)
 
@@ -2075,9 +2087,9 @@ class Rollout(NamedTuple):
 def exploration_noises(config: Config, tensor: Callable) -> Iterator[Tensor]:
     """For each step, standard Gaussian noise for each copy and each part of an action.
 
-    Fresh noise at every step cancels out: a car would only tremble. To search further, a copy
-    keeps a share of its previous noise, which biases the gradient a little. No one share suits all
-    games, so the copies' shares range from 0 to `config.lasting_noise`.
+    Noise that is drawn afresh at every step cancels out, so a car would only tremble on the spot.
+    To explore further, each copy keeps a share of its previous noise. (This biases the gradient a
+    little.) The first copy keeps none, and the last keeps the share `config.lasting_noise`.
     """
     kept = tensor(torch.linspace(0, config.lasting_noise, config.copies)[:, None])
     fresh = (1 - kept**2).sqrt()  # so that the variance settles at 1
@@ -2105,10 +2117,10 @@ def rollouts(config: Config, network: Network, envs: Envs) -> Iterator[tuple]:
             else:
                 action = output.pi.sample()
             step = envs.step(action)
-            # No later row of the rollout counts once the episode is over, or a life is lost.
+            # At the end of an episode, or of a life, a discount of 0 stops the sum of rewards.
             discount = config.gamma * tensor(~(step.done | step.terminated))
             reward = tensor(step.reward)
-            # But after a time-out the game would have gone on, so we add γ·V(s') to the reward.
+            # A time-out also gets that 0, yet it should bootstrap. So we add γ·V(s') to its reward.
             timed_out = step.done & ~step.terminated
             if timed_out.any():
                 next_value = network(tensor(step.next_obs), output.hidden).value
@@ -2203,7 +2215,8 @@ class PopArt(nn.Linear):
 
     @torch.no_grad()
     def adapt(self, targets: Tensor) -> None:
-        """Move the mean and the spread towards these targets', and keep every output as it is."""
+        """Move the mean and the spread 30% of the way to those of the targets. Then correct the
+        weight and the bias, so that the layer's outputs stay exactly as they were."""
         mean = self.mean.lerp(targets.mean(), 0.3)
         spread = self.spread.lerp(targets.std(correction=0), 0.3).clamp(min=0.03)  # never to 0
         self.weight.mul_(self.spread / spread)
@@ -2267,8 +2280,8 @@ def ppo(config: Config, state: State, make_envs: Callable) -> Reports:
 #
 #     π  =  argmax Σ_a π(a|s)·Q(s, a)      such that  c_min·β(a|s) ≤ π(a|s) ≤ c_max·β(a|s)
 #
-# The agent plays π, β learns to follow it, and so the policy improves in bounded steps. Q learns
-# the value of π, off-policy.
+# The agent plays π. Then β learns from that play, and so moves towards π, which allows the next
+# bounded step. Meanwhile Q learns the value of π, off-policy.
 #
 # Large rewards need no clipping here, since the network learns h(Q), where h is much like a square
 # root. That is *value rescaling* (Pohlen et al., 2018). The target network's output, Q_target, is
@@ -2295,23 +2308,22 @@ def rescale_value(x: Tensor) -> Tensor:
 
 
 def unscale_value(y: Tensor) -> Tensor:
-    """h⁻¹: the x for which h(x) = y. Say that both are positive, and let u = √(x+1) − 1. Then
+    """h⁻¹(y). For y ≥ 0, let u = √(x+1) − 1, so that x = u² + 2u. Then h(x) = y becomes
 
-    x = u·(u + 2)      and      y = u + x/1000 = 1.002·u + u²/1000
+        u + (u² + 2u)/1000 = y,      which is      a·u² + b·u = y      with a = 0.001, b = 1.002
 
-    We solve that for u by the quadratic formula, in a form that rounds well: for a·u² + b·u = y,
-    u = y / (b/2 + √((b/2)² + a·y)). Here a is 1/1000, and b/2 is 0.501.
+    The quadratic formula gives u. A negative y is the mirror image.
     """
-    u = y / (0.501 + (0.501**2 + y.abs() / 1000).sqrt())  # which keeps y's sign
+    a = 0.001
+    half_b = 0.501
+    u = y / (half_b + (half_b**2 + a * y.abs()).sqrt())  # this form of the formula rounds best
     return u * (u.abs() + 2)
 
 
 class BehaviourOutput(NamedTuple):
-    """The first three are (batch, actions)."""
-
-    q: Tensor
-    legal: Tensor
-    log_beta: Tensor
+    q: Tensor  # (batch, actions)
+    legal: Tensor  # (batch, actions)
+    log_beta: Tensor  # (batch, actions)
     hidden: Hidden = None
     logits: Tensor = torch.empty(0)  # of Q's histograms, as in DQN
 
@@ -2326,7 +2338,8 @@ class BehaviourNetwork(QNetwork):
     def forward(self, obs: Tensor, hidden: Hidden = None) -> BehaviourOutput:
         features, hidden = self.features(obs, hidden)
         output = self.q_values(obs, features, hidden)
-        logits = self.behaviour(features.detach())  # or β's large gradients would drown Q's
+        # Only Q trains the encoder. β's gradients are far larger, and would drown those of Q.
+        logits = self.behaviour(features.detach())
         log_beta = logits.masked_fill(~output.legal, ILLEGAL).log_softmax(dim=-1)
         return BehaviourOutput(output.q, output.legal, log_beta, hidden, output.logits)
 
@@ -2354,14 +2367,15 @@ class BehaviourState(ReplayState):
 
 
 def max_reroute(beta: Tensor, q: Tensor, c_min: float, c_max: float) -> Tensor:
-    """Give each action its least, c_min·β. Then hand out the rest, from the best action down.
+    """Every action first gets its minimum, c_min·β. That leaves a probability of 1 − c_min. We
+    hand it out from the best action down, filling each up to its maximum, c_max·β.
 
     With β = (0.7, 0.2, 0.1), Q = (0, 1, 5) and bounds of 0.5 and 1.5, π is (0.55, 0.3, 0.15).
     """
     best_first = q.argsort(dim=-1, descending=True, stable=True)  # (batch, actions), like all here
     room = (c_max - c_min) * beta.gather(-1, best_first)  # how much more each action may get
     room_of_better = room.cumsum(dim=-1) - room
-    left = 1 - c_min - room_of_better  # once the better actions have had their fill
+    left = 1 - c_min - room_of_better  # what remains once all better actions are full
     extra = left.clamp(min=0).minimum(room)
     return (c_min * beta).scatter_add(-1, best_first, extra)  # each extra goes to its own action
 
@@ -2369,8 +2383,8 @@ def max_reroute(beta: Tensor, q: Tensor, c_min: float, c_max: float) -> Tensor:
 def smooth(policy: Tensor, epsilon: float | Tensor, legal: Tensor) -> Tensor:
     """Move a share ε of each action's chance to the other legal actions.
 
-    We mix in the uniform policy. That gives 1/count of the moved chance back to the action that it
-    came from. So to move ε, we mix in a share of ε·count/(count − 1).
+    We do that by mixing in the uniform policy. With 4 legal actions, only 3/4 of the uniform policy
+    goes to other actions. So its share in the mix must be ε·4/3.
     """
     count = legal.float().sum(dim=-1, keepdim=True)
     uniform = legal / count
@@ -2379,7 +2393,8 @@ def smooth(policy: Tensor, epsilon: float | Tensor, legal: Tensor) -> Tensor:
 
 
 def improve(config: Config, output: BehaviourOutput) -> Tensor:
-    """π: the rerouted behaviour, and a little greed, which lets a rare action recover quickly."""
+    """The new policy π. The bounds let a rare action grow only slowly, even if it is the best. So
+    we also give the best action a share of the probability outright, which is --greedy."""
     beta = smooth(output.log_beta.exp(), config.smoothing, output.legal)
     rerouted = max_reroute(beta, output.q, config.c_min, config.c_max)
     greedy = nn.functional.one_hot(output.q.argmax(dim=-1), output.q.shape[-1]).float()
@@ -2396,8 +2411,8 @@ def burnt_in(network: Network, replay: BehaviourReplay, starts: Array) -> Tensor
     path = walk(starts, replay.previous, network.config.burn_in)[::-1]  # oldest first
     earlier = path[:-1]  # (time, sequences)
     refreshed = network(tensor(replay.stacks(earlier)), tensor(replay.hidden[earlier[0]])).hidden
-    # A walk back past the episode's start repeats its first row. There `has_past` is False, and we
-    # keep the stored state.
+    # A sequence near its episode's start has too few earlier steps, and keeps the stored state.
+    # We can tell by the links: going forwards from each row must lead to the next row of the path.
     has_past = (replay.next[earlier] == path[1:]).all(axis=0)
     return torch.where(tensor(has_past[:, None]), refreshed, stored)
 
@@ -2408,11 +2423,11 @@ def unroll(network: Network, replay: BehaviourReplay, starts: Array) -> tuple:
     hidden = burnt_in(network, replay, starts)
     path = walk(starts, replay.next, config.sequence + config.n_step - 1)  # (time, sequences)
     output = network(network.tensor(replay.stacks(path)), hidden)  # (time, sequences, actions)
-    # A walk reaches its episode's last row at `last_time`. From then on it repeats that row, and
-    # the LSTM's outputs mean nothing. So we cap each time index. If last_time is 2 and n is 1, a
-    # sequence of four uses the outputs of these times:
+    # An episode may end in the middle of a sequence, at `last_time`. The LSTM's outputs after that
+    # mean nothing, so we use the output at `last_time` instead. For example, with a sequence of
+    # four steps, n = 1 and last_time = 2, we take the outputs at these times:
     #     now:  0 1 2 2        later:  1 2 2 2
-    last_time = replay.has_action(path).sum(axis=0)  # the steps that each walk really took
+    last_time = replay.has_action(path).sum(axis=0)  # (sequences,)
     times = np.arange(config.sequence)[:, None]
     now = outputs_at(output, np.minimum(times, last_time))
     later = outputs_at(output, np.minimum(times + config.n_step, last_time))
@@ -2420,7 +2435,7 @@ def unroll(network: Network, replay: BehaviourReplay, starts: Array) -> tuple:
 
 
 def outputs_at(output: BehaviourOutput, times: Array) -> BehaviourOutput:
-    """Each sequence's outputs at its own column of `times`, laid out as one batch."""
+    """Pick the outputs at `times`, which is (time, sequences), and flatten them into one batch."""
     sequences = np.arange(times.shape[1])
     return BehaviourOutput(
         q=output.q[times, sequences].flatten(0, 1),
@@ -2430,7 +2445,8 @@ def outputs_at(output: BehaviourOutput, times: Array) -> BehaviourOutput:
 
 
 def sequence_errors(errors: Tensor, has_action: Tensor) -> Tensor:
-    """Both are (time, sequences). A sequence ranks mostly by its worst row, as in R2D2."""
+    """One error for each sequence, from those of its rows, which are (time, sequences). As in
+    R2D2, it is mostly the largest error, with a little of the mean."""
     errors = errors * has_action
     mean = errors.sum(dim=0) / has_action.sum(dim=0)
     return 0.9 * errors.amax(dim=0) + 0.1 * mean
@@ -2462,8 +2478,8 @@ def rbi_update(config: Config, state: BehaviourState) -> dict:
         td_target = rescale_value(discounted_sums(batch.rewards, batch.discounts, next_value)[0])
     q = now.q.gather(1, batch.actions).squeeze(1)
     q_losses = td_losses(config, q, td_target, now.logits, batch.actions)
-    actor_pi = tensor(replay.pi[rows.ravel()])
-    beta_losses = -(actor_pi * now.log_beta).sum(dim=1)  # cross-entropy: least where the two agree
+    actor_pi = tensor(replay.pi[rows.ravel()])  # the π that really played, which β should imitate
+    beta_losses = -(actor_pi * now.log_beta).sum(dim=1)  # the cross-entropy
     row_weights = tensor(weights * has_action).ravel()
     loss = (row_weights * (q_losses + beta_losses)).mean()
 
@@ -2483,8 +2499,8 @@ def rbi_actor(
 ) -> Generator:
     """Fetch the learner's weights, play a rollout, and yield it as arrays."""
     config = network.config
-    # Careful copies get far, and bold ones find new things. So the copies' ε run from 0.4⁸ up to
-    # 0.4, which is --ladder. With two actors, each takes every second ε.
+    # A copy with a small ε gets far into the game, and one with a large ε finds new things. So the
+    # copies' ε run from ladder⁸ up to ladder (0.4 by default), and are dealt to the actors in turn.
     powers = torch.linspace(8, 1, config.actors * config.copies)
     epsilons = config.ladder ** powers[rank :: config.actors, None]
     hidden = torch.zeros(config.copies, network.hidden_size)
@@ -2510,23 +2526,24 @@ def rbi_actor(
 def rbi(config: Config, state: BehaviourState, make_envs: Callable) -> Reports:
     """The learner: store what an actor has played, learn from the replay, publish, repeat.
 
-    An actor waits while the learner's queue is full, and each rollout earns a fixed number of
-    updates. So neither side runs ahead, whichever is the slower.
+    The learner makes a fixed number of updates for each rollout, and the actors wait whenever it
+    falls behind. So the ratio of updates to steps is the same on any computer.
     """
     replay = state.replay
     published = copy.deepcopy(state.network).cpu().eval().share_memory()  # which the actors read
-    has_learned = torch.tensor(state.steps > config.warmup).share_memory_()  # as after a resume
+    # Tells the actors whether the weights are trained. In a resumed run they are, from the start.
+    has_learned = torch.tensor(state.steps > config.warmup).share_memory_()
     shared = [published.state_dict(), has_learned]
     team = workers(config.actors, rbi_actor, copied=[published, make_envs], shared=shared)
     new_steps = config.rollout * config.copies
-    rows: dict[int, Array] = {}  # for each actor: its copies' latest rows...
-    written: dict[int, int] = {}  # ...and how many rows the replay had written by then
+    rows: dict[int, Array] = {}  # for each actor, the latest row of each of its copies
+    written: dict[int, int] = {}  # for each actor, `replay.written` when we last heard from it
     with closing(team):
         for rank, transitions in team:
             episodes = []
             for obs, actions, pi, hidden, step in transitions:
-                # If an actor was silent for long, the ring may be about to overwrite its rows. Then
-                # its copies start on new rows.
+                # An actor needs new rows at its first report. It also does after a long silence,
+                # since the ring may be about to overwrite its old ones.
                 if rank not in rows or replay.written - written[rank] > replay.size / 2:
                     rows[rank] = replay.begin(obs)
                 replay.pi[rows[rank]] = pi
@@ -2564,20 +2581,19 @@ def blind_cartpole() -> gym.Env:
 #
 #     input = (observation − mean) / (2·standard deviation)      which is about ±1
 #
-# An outlier, such as 9999 for "nothing in sight", must not set that scale. And good play sees what
-# random play never did, such as a counter that leaps to 5,000. So beyond ±4, an input grows only as
-# a logarithm does: a *soft clip*.
+# An outlier, such as 9999 for "nothing in sight", must not set that scale, so we clip outliers
+# before we measure. Later, a good player may meet values far beyond those of random play. So past
+# ±4, a scaled input grows only logarithmically. We call that a *soft clip*.
 #
 # In a picture we subtract each pixel's own mean. That removes the game's backdrop, so what changes
 # stands out. Then we divide all pixels of a channel by the same number, a sixth of their range.
 #
-# Fading. Pong's ball is one pale pixel, and the digits of its score are forty bright ones, in each
-# frame of the stack. A network learns first from what is loud. So --fade subtracts most of the
-# stack's mean from each frame. What moves stays bright, and what stands still is dim but not lost.
-# Many games need what stands still, though, so DQN's defaults do not fade.
+# Fading. Pong's ball is one pale pixel, while the digits of the score are forty bright ones, and a
+# network notices bright things first. So --fade subtracts most of the stack's mean from each frame.
+# That dims whatever stands still, and leaves what moves. It harms other games, so DQN has it off.
 #
-# Shifts. A network that has few pictures learns them by heart, unless each is a little different
-# every time. So where it learns, we may shift them (DrQ: Kostrikov et al., 2021).
+# Shifts. With few pictures to learn from, a network learns them by heart. So --shift moves each one
+# by a pixel or two whenever it is used in an update (DrQ: Kostrikov et al., 2021).
 #
 # Light layers. On a laptop the time goes into the network's arithmetic. Frames of 42×42 and a few
 # small convolutions are about a tenth of the work of the Nature network at 84×84.
@@ -2592,8 +2608,9 @@ def without_outliers(seen: Tensor) -> Tensor:
     ordered[1:][is_repeat] = math.nan  # which nanquantile leaves out
     low, high = ordered.nanquantile(seen.new_tensor([0.25, 0.75]), dim=0, interpolation="lower")
     width = high - low
+    # If some value lies over 20 widths beyond the quartiles, we clip that input at 3 widths.
     farthest = torch.maximum(seen.amax(dim=0) - high, low - seen.amin(dim=0))
-    has_outliers = (width > 0) & (farthest > 20 * width)  # a merely long tail is left as it is
+    has_outliers = (width > 0) & (farthest > 20 * width)
     reach = torch.where(has_outliers, 3 * width, math.inf)
     return seen.clamp(low - reach, high + reach)
 
@@ -2604,9 +2621,10 @@ class Rescale(nn.Module):
     def __init__(self, seen: Tensor, soft_clip: bool, pixels: bool = False) -> None:
         super().__init__()
         if soft_clip and not pixels:
-            seen = without_outliers(seen)  # only to measure; in play, the soft clip tames them
+            seen = without_outliers(seen)
         span = seen.amax(dim=0) - seen.amin(dim=0)
-        spread = torch.maximum(2 * seen.std(dim=0), span / 10)  # a rare event stays within ±10
+        # An input that seldom changes has a tiny std. The span keeps it within ±10 when it does.
+        spread = torch.maximum(2 * seen.std(dim=0), span / 10)
         fallback = 1.0  # for an input that never changed
         if pixels:  # (channels, height, width)
             spread[:] = span.amax(dim=(1, 2), keepdim=True) / 6
@@ -2631,14 +2649,14 @@ def shifted(pictures: Tensor, most: int) -> Tensor:
     """Move each picture at random, by up to `most` pixels each way."""
     count, _, height, width = pictures.shape
     padded = nn.functional.pad(pictures, [most] * 4)  # with zeros, at all four edges
-    # Every possible crop, as a view: (count, channels, top edge, left edge, height, width)
+    # `crops[i, :, top, left]` is the crop of padded picture i that has its corner at (top, left).
     crops = padded.unfold(2, height, 1).unfold(3, width, 1)
     top, left = torch.randint(2 * most + 1, (2, count), device=pictures.device)
     return crops[torch.arange(count, device=pictures.device), :, top, left]
 
 
 class RescalePictures(Rescale):
-    """Also fades and shifts them."""
+    """Scales pictures, and then fades and shifts them if the flags say so."""
 
     def __init__(self, config: Config, seen: Tensor) -> None:
         super().__init__(seen, config.soft_clip, "pixels" in config.kinds)
@@ -2673,7 +2691,7 @@ CONVOLUTIONS = {  # each layer's (channels, kernel, stride)
 
 
 def padding_for(side: int, kernel: int, stride: int) -> int:
-    """At each edge. Without it, strides that do not come out even would miss the last pixels."""
+    """How many zeros to add at each edge, so that the kernel reaches the last pixel."""
     lacking = (kernel - side) % stride
     return math.ceil(lacking / 2)
 
@@ -2688,12 +2706,12 @@ def convolutions(config: Config, picture: Tensor) -> nn.Module:
             kernel = min(3, height, width)
             stride = 1
         padding = padding_for(height, kernel, stride), padding_for(width, kernel, stride)
-        if config.first_format == 1:  # a run of the first release keeps its network
+        if config.first_format == 1:  # a run saved by our first release, which had no padding
             padding = 0, 0
         layers.append(nn.Conv2d(channels, outputs, kernel, stride, padding))
         layers.append(activation(inplace=True))
     features = layers(picture).numel()
-    if config.encoder == "fine":  # the features' size then holds still, however full the picture
+    if config.encoder == "fine":  # so that a busy picture gives no larger features than a bare one
         layers.extend([nn.Flatten(), nn.LayerNorm(features, elementwise_affine=False)])
     if config.encoder in ("light", "fine"):  # a second dense layer relates far-apart things
         return layers.append(dense(features, config.hidden))
@@ -2711,9 +2729,10 @@ def make_encoder(config: Config, seen: Tensor) -> nn.Module:
 
 
 class Unpacking(nn.Module):
-    """For an observation that is *packed* with a mask, or that has numbers beside its picture.
+    """An encoder for observations that hold more than a frame: an action mask, or some numbers
+    beside a picture, such as a speed.
 
-    `encoder` gets the frames. The numbers get a small encoder of their own, and a last layer
+    The frames go to `encoder`. The numbers get a small encoder of their own, and a last layer
     joins the two.
     """
 
@@ -2745,7 +2764,8 @@ class Adam:
     def __init__(self, network: Network) -> None:
         self.config = network.config
         self.weights = list(network.parameters())
-        # For each weight: the running means of its gradient and of that squared, and their count.
+        # For each weight: the running mean of its gradient, the running mean of its squared
+        # gradient, and the number of updates so far.
         self.moments = [
             [torch.zeros_like(weight), torch.zeros_like(weight), weight.new_zeros(())]
             for weight in self.weights
@@ -2796,8 +2816,8 @@ class Adam:
             lr=lr,
             weight_decay=self.config.weight_decay,
             fused=True,  # all in one call, which is quicker
-            # The rest are the defaults of torch's class. (A fused update is so quick that an A3C
-            # worker seldom sees one half done. So we need not raise eps, as Part I does.)
+            # The rest are the defaults of torch's class. Part I's A3C needs a larger eps because
+            # its workers see each other's half-done updates, but a fused one is too quick for that.
             beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, max_exp_avg_sqs=[], maximize=False,
         )  # fmt: skip
         return lr
@@ -2872,17 +2892,17 @@ def tie_to_parent(parent: int) -> None:
         time.sleep(3)  # to save, or to close its game
         os._exit(1)
 
-    if os.getpid() != parent:  # libraries also call us in the parent itself
+    if os.getpid() != parent:  # Gymnasium and joblib also call this function in the parent
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        # Start any processes of our own in the standard way. (The library joblib, which trains
-        # several seeds at once in Part IV, would have set another.)
+        # This process may start others. joblib (Part IV) changes how that is done, so we undo that.
         multiprocessing.set_start_method("spawn", force=True)
         threading.Thread(target=end_with_parent, daemon=True).start()
 
 
 @contextmanager
 def script_hidden() -> Iterator[None]:
-    """A new process imports its parent's script, which would train again. Show it an empty one."""
+    """A new process imports its parent's main script, and so would start to train all over again.
+    While we start processes, we therefore replace that script with an empty module."""
     script = sys.modules["__main__"]
     sys.modules["__main__"] = types.ModuleType("__main__")
     try:
@@ -2911,15 +2931,15 @@ def workers(count: int, job: Callable, copied: list, shared: list) -> Generator:
     Each gets its own copy of all that is in `copied`. Tensors in `shared` are the same in all.
     """
     queue = multiprocessing.get_context("spawn").Queue(count)
-    # Torch would share the tensors in `copied` too. This wrapper copies them, and it can also carry
-    # a lambda.
+    # Torch shares every tensor that is passed to a process. Inside this wrapper, tensors are copied
+    # instead. The worker calls it to get the job and the copies.
     get_job = CloudpickleWrapper(lambda: (job, copied))  # type: ignore[type-var]
     with script_hidden():
         arguments = os.getpid(), fresh_seed(), queue, get_job, shared
         team = torch.multiprocessing.spawn(run_worker, arguments, count, join=False)
     try:
-        # `join` raises a worker's crash. When all have ended, their last words may still be in the
-        # queue.
+        # `join` is true once all workers have ended, and it raises the error of one that crashed.
+        # Even then, we first read whatever is left in the queue.
         while not (team.join(timeout=0) and queue.empty()):
             with suppress(Empty):
                 result = queue.get(timeout=1)
@@ -2934,14 +2954,14 @@ def workers(count: int, job: Callable, copied: list, shared: list) -> Generator:
 
 
 def worker_envs(config: Config, make_envs: Callable) -> Envs:
-    """A worker is a process already. Its copies get their own only if the game runs in real
-    time."""
+    """A worker is already a process, so its copies of the game normally run inside it. Only the
+    copies of a real-time game need processes of their own."""
     return make_envs(config.copies, processes=config.real_time)
 
 
 def vector_of(make_copy: Callable, copies: int, processes: bool) -> Any:
-    """One of Gymnasium's vector environments. By default, those spend the step after an episode's
-    end on a reset, which would look like a transition. With SAME_STEP they reset at once."""
+    """A Gymnasium vector environment. By default, a finished copy would reset during the next step,
+    which the agent would mistake for a transition. With SAME_STEP, it resets at once."""
     if not processes:
         return SyncVectorEnv([make_copy] * copies, autoreset_mode=AutoresetMode.SAME_STEP)
     parent = os.getpid()
@@ -2999,7 +3019,7 @@ PathText = Annotated[str | None, BeforeValidator(path_as_text)]
 class Group(BaseModel):
     """Some settings. A subclass's docstring is their heading in --help."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)  # deferred: until used
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)  # defer: a quick start
 
 
 class RunSettings(Group):
@@ -3169,12 +3189,12 @@ class Config(Settings):
     dtype: Literal["uint8", "float32", "float64"] = "float32"  # of a frame
     numbers: Natural = 0  # how many come beside a picture
     choices: list[Natural] = []  # how many each part of an action has; 0 if it is continuous
-    low: Any = 0  # the lowest action, in the game's own numbers and shape...
-    high: Any = 0  # ...and the highest, if it is continuous
+    low: Any = 0  # the game's lowest action: a number, or nested lists of numbers
+    high: Any = 0  # its highest action, if actions are continuous
     goal: float | None = None  # the game's registered threshold
 
     # What the presets know of its kind
-    slow: bool = False  # an episode takes long, so evaluation plays few
+    slow: bool = False  # an episode takes a long time, so evaluation plays only a few
     processes: bool = False  # a step takes long, so each copy gets a process
     real_time: bool = False  # the game runs on by the clock, and does not wait for our actions
     skips_itself: bool = False  # this kind's own wrappers already skip frames
@@ -3185,7 +3205,7 @@ class Config(Settings):
     adapts_n: bool = False  # n_step becomes 1 if no action changes what comes next, as in a quiz
     player_tau: Share = 0  # if not 0, the τ of a third network that plays; see ReplayState
     pop_art: bool = False  # PPO's critic follows the size of the returns
-    lasting_noise: Share = 0  # the most of a Gaussian's noise that a copy keeps for its next step
+    lasting_noise: Share = 0  # for continuous actions; see `exploration_noises`
 
     # What random play shows
     random_score: float | None = None
@@ -3196,13 +3216,13 @@ class Config(Settings):
 
     # The run itself (Part IV)
     own_network: bool = False  # the encoder is the user's
-    split: bool = True  # keep an observation's picture apart from its numbers, and not flattened
+    split: bool = True  # if False, an observation's picture and numbers become one flat vector
     finished: bool = False  # it was solved, or its budget is spent
     code: str = ""  # a hash of the source that it ran
     device_used: str = "cpu"
     versions: dict = {}  # of Python and the libraries
     format: Literal[3] = 3  # of the run's files
-    # The format that the run began in; it keeps that one's wrappers and network.
+    # A run that an older release began keeps that release's wrappers and network. This says which.
     first_format: int = 3
 
     def changed(self, **changes: object) -> Config:
@@ -3210,8 +3230,8 @@ class Config(Settings):
 
     @property
     def in_processes(self) -> bool:
-        """Whether each copy of the game gets a process. Beside a GPU, a slow game's copies do, on
-        Linux. On other systems each process would have to load torch anew."""
+        """Whether each copy of the game gets a process. With a GPU, an emulator's copies always do,
+        so that they play while it learns. That is only on Linux, where processes start quickly."""
         beside_gpu = self.device_used != "cpu" and self.slow and sys.platform == "linux"
         return self.processes or beside_gpu
 
@@ -3244,20 +3264,20 @@ class Config(Settings):
 
 # == Presets ======================================================================================
 #
-# An agent is a row of AGENTS, and its defaults are rows of PRESETS. A run has some *words*: its
-# agent, the kinds of its game, its --preset, and each of its flags as name=value. A row applies if
-# the run has every word of the row's name, and later rows override earlier ones. So DQN on Pong
-# gets "dqn", "pixels", "dqn pixels", "ale", "atari" and "dqn atari". No default depends on a game's
-# name.
+# An agent is a row of AGENTS, and its defaults are rows of PRESETS. To find the rows that apply, we
+# describe a run by some *words*: its agent, its kinds of game, and its --preset. Each flag that is
+# given is a word too, such as "lstm=True". A row applies if the run has every word in the row's
+# name, and later rows override earlier ones. So DQN on Pong gets the rows "dqn", "pixels",
+# "dqn pixels", "ale", "atari" and "dqn atari". No default depends on a game's name.
 
 
 class Agent(NamedTuple):
     loop: Callable
     network: type[Network]  # a QNetwork also gets a target network and a replay
     settings: str  # the names of its own flags, in one string; other agents refuse them
-    presets: str = ""  # whose defaults it has: with "dqn", your own agent gets DQN's
-    shares_weights: bool = False  # among processes, which needs them in main memory
-    players: Callable[[Config], int] = lambda config: 0  # how many processes play beside it
+    presets: str = ""  # the agent whose rows of PRESETS apply; a new agent may borrow "dqn"
+    shares_weights: bool = False  # its processes share the weights, so it cannot use a GPU
+    players: Callable[[Config], int] = lambda config: 0  # processes that play while it learns
 
 
 def dqn_players(config: Config) -> int:
@@ -3291,9 +3311,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "rbi": dict(steps=400_000, eval_pace=4000, lr=3e-3, lr_decay=10_000, actors=2, update_every=16,
         tau=0.15, prioritized=True, beta=1),
 
-    # A Gaussian's gradient is noisier, and such games pay at every step, so returns are large.
-    # We set no max_grad_norm, since a large gradient of the critic's would then shrink the actor's
-    # too.
+    # Continuous actions give noisier gradients, so we use more copies. Such games also have large
+    # returns, and so large gradients in the critic. Clipping would shrink the actor's along with
+    # them, so we do not clip.
     "ppo continuous": dict(copies=32, value_scale=30, value_weight=0.001, pop_art=True,
         max_grad_norm=None, lasting_noise=0.95),
 
@@ -3303,8 +3323,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "dqn symbols": dict(epsilon="0:1,80000:0.1", n_step=1, gamma=0.97),
     "rbi symbols": dict(n_step=1, gamma=0.97, beta=0.4),
 
-    # With pictures, a short horizon (a low gamma) is learned sooner. A large n carries a rare
-    # reward back quickly, but blurs fine control, so DQN's n falls.
+    # With pictures, a short horizon (a low gamma) is learned sooner. DQN starts with a large n,
+    # which carries rare rewards back quickly. Later a small n is more exact, so n falls.
     "pixels": dict(encoder="light", hidden=256, lr=1e-3, resize=42, stack=2, soft_clip=False,
         copies=8, batch_episodes=8, gae_lambda=0.9, value_scale=1),
     "dqn pixels": dict(gamma=0.97, batch_size=64, tau=0.04, warmup=1000, epsilon="0:1,20000:0.01",
@@ -3335,14 +3355,14 @@ PRESETS: dict[str, dict[str, Any]] = {
         batch_episodes=4, update_every=2, details=["completed", "game_score"], slow=True,
         processes=True, skips_itself=True),
     "mario shaping=progress": dict(reward_scale=0.02, stuck=300),
-    # One random action may kill him. Only with a tiny ε does he often reach a level's later parts.
+    # One random action may kill Mario, so he needs a tiny ε to reach a level's later parts.
     "dqn mario": dict(gamma=0.95, epsilon="0:1,3000:0.004", warmup=500, lr=5e-4, lr_decay=30_000,
         n_step=8, shift=1, player_tau=0.002),
     "ppo mario": dict(copies=8),
     "rbi mario": dict(gamma=0.95, copies=2, actors=2),
 
-    # On the desktop (Part V) steps are scarce. A small dense network makes many updates between two
-    # of them, and weight decay keeps it from learning so few pictures by heart.
+    # A desktop game (Part V) runs in real time, so we get few steps. A small dense network is quick
+    # enough to update many times per step. Weight decay keeps it from memorising the pictures.
     "desktop": dict(steps=300_000, eval_pace=800, encoder="dense", resize=24, show_action=True,
         idle_cap=600, gamma=0.9, copies=8, lstm=False, update_every=2, slow=True, real_time=True,
         processes=True, details=["late", "mishaps", "false_steps"]),
@@ -3352,7 +3372,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "reinforce desktop": dict(lr=7e-4, entropy=0.01, show_action=False),
     "a3c desktop": dict(copies=4),
     "rbi desktop": dict(gamma=0.95),
-    # Where the view follows the game's hero, we draw his speed into it. So one frame is enough.
+    # If the picture follows the game's hero, Part V draws his speed into it, so we need no stack.
     "following": dict(stack=1),
     # A window that the user has opened is the only copy of its game.
     "window": dict(one_instance=True, copies=1, actors=1, update_every=1, eval_pace=100),
@@ -3361,28 +3381,28 @@ PRESETS: dict[str, dict[str, Any]] = {
     "classic": dict(gamma=0.99, lr_decay=0, weight_decay=0, fade=0, shift=0, alpha=0.6, beta=0.4,
         target_acts=False, bins=0),
     "classic pixels": dict(encoder="nature", hidden=512, resize=84, grey=True, stack=4),
-    # The DQN of textbooks, with no aids.
+    # The DQN of textbooks, with no dueling, no n-step targets and no priorities.
     "classic dqn": dict(copies=1, batch_size=64, update_every=4, n_step=1, dueling=False,
         double=False, lr=1e-3, target_every=100, gap=0, prioritized=False),
     "classic dqn pixels": dict(copies=8, double=True, batch_size=32, target_every=1000),
-    # Those of Mnih et al. (2015), except that they had RMSProp and no double Q-learning. The rate
-    # is a later implementation's. This needs 7 GB, and over a day on two cores.
+    # The settings of Mnih et al. (2015), but with Adam and double Q-learning. The learning rate
+    # comes from a later implementation. This needs 7 GB, and over a day on two cores.
     "classic dqn atari": dict(steps=10_000_000, replay_size=1_000_000, warmup=50_000, lr=4e-4,
         epsilon="0:1,1000000:0.1", target_every=10_000),
-    # From a popular program for Mario. With epsilon_decay, only ε's first and last chances count.
+    # The settings of a popular DQN program for Mario. ε falls exponentially from 1 to 0.01.
     "classic dqn mario": dict(prioritized=True, replay_size=20_000, warmup=10_000, lr=1e-4,
         epsilon="0:1,1:0.01", epsilon_decay=100_000),
-    # From another program for Mario. Mnih et al. (2016) had 16 workers, rollouts of 5 and RMSProp.
+    # The settings of an A3C program for Mario. (The paper had 16 workers and rollouts of 5.)
     "classic a3c": dict(actors=4, copies=1, rollout=30, gae_lambda=1, lr=1e-4, value_scale=1,
         value_weight=0.25, max_grad_norm=40),
-    "classic a3c pixels": dict(encoder="a3c", hidden=256),  # their network
-    # Those of Schulman et al. (2017), for MuJoCo's robots and for Atari. On Atari they had a
-    # smaller network, and let the rate and the clip fall to 0.
+    "classic a3c pixels": dict(encoder="a3c", hidden=256),  # the network of Mnih et al. (2016)
+    # The settings of Schulman et al. (2017), for MuJoCo's robots and for Atari. On Atari the paper
+    # differs from ours: it had a smaller network, and let the rate and the clip fall to 0.
     "classic ppo": dict(copies=1, rollout=2048, epochs=10, batch_size=64, gae_lambda=0.95, lr=3e-4,
         max_grad_norm=0.5, lasting_noise=0, pop_art=False),
     "classic ppo atari": dict(steps=10_000_000, copies=8, rollout=128, epochs=3, batch_size=256,
         lr=2.5e-4, clip=0.1, value_weight=1),
-    # Those of Ape-X, on which RBI's authors built, and with an LSTM those of R2D2.
+    # The settings of Ape-X, which RBI's authors used. With an LSTM, the settings of R2D2.
     "classic rbi": dict(n_step=3, update_every=16, target_every=40_000, publish_every=1600,
         greedy=0.1, ladder=0.4),
     "classic rbi lstm=True": dict(n_step=5, gamma=0.997, sequence=80, burn_in=40, batch_size=1280),
@@ -3407,10 +3427,10 @@ def preset(algo: str, kinds: list[str], given: dict) -> dict:
         defaults |= dict(n_step_decay=0, adapts_n=False)
     if "value_scale" in given:
         defaults["pop_art"] = False
-    if given.get("target_every"):  # only soft updates make the target network steadier
+    if given.get("target_every"):  # with hard updates, the target network is no running mean
         defaults["target_acts"] = False
     if given.get("clip_rewards") is False and defaults.get("clip_rewards"):
-        defaults |= dict(bins=0, reward_scale=None)  # returns might pass the last bin
+        defaults |= dict(bins=0, reward_scale=None)  # unclipped returns might not fit the bins
     if given.get("lstm"):  # shifted pictures of a sequence would jitter, which looks like motion
         defaults["shift"] = 0
     return defaults
@@ -3443,14 +3463,17 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 # one, and changes one thing on the way. In the function `prepare`, each line wraps the lines above
 # it. So observations and rewards travel from its top to its bottom, and actions the other way.
 #
-# The chapters that follow explain them. Those that begin with `wrappers.` come with Gymnasium.
+# The following chapters explain our wrappers. Names that begin with `wrappers.` are Gymnasium's.
 
 Game = str | Callable | EnvSpec  # a name, a function that makes it, or Gymnasium's record of an id
 
 
 def prepare(game: Game, config: Config, training: bool = False, draws: bool = False) -> gym.Env:
-    """One copy of the game. With `training` it also shapes the rewards, and reports to Envs. With
-    `draws` it can be filmed."""
+    """One copy of the game, in all its wrappers.
+
+    With `training`, we add the wrappers that shape the rewards and that report to the class Envs.
+    With `draws`, the game is made ready to render, so that it can be filmed.
+    """
     env = bare_env(game, config, draws)  # the game; for Atari, with no-ops, frame skip and FIRE
     env = CheckSteps(env)  # a faulty game gets a clear message, and not a crash far away
     env = CloseAlone(env)  # closing one copy must not shut pygame down for the others
@@ -3472,9 +3495,10 @@ def prepare(game: Game, config: Config, training: bool = False, draws: bool = Fa
 
     # What it does
     env = FitActions(env)  # the game gets its own type, within its own bounds
-    env = as_in_older_run(env, config)  # mostly nothing; see the chapter Older runs
+    env = as_in_older_run(env, config)  # adds a wrapper only for runs of our first release
 
-    # A wrapper of your own goes here, if it keeps the spaces. Evaluation and the scores see it too.
+    # A wrapper of your own goes here. It must not change the observation space or the action space.
+    # It will apply in evaluation too, and any reward that it changes will change the score.
 
     # When an episode ends, and what it has scored
     if config.episode_cap:
@@ -3482,7 +3506,7 @@ def prepare(game: Game, config: Config, training: bool = False, draws: bool = Fa
     if config.score_cap is not None:
         env = CapScore(env, config.score_cap)  # a good player might go on for hours
     env = CutEpisodes(env, config)  # stop an episode that goes on too long, or earns nothing
-    env = KeepScore(env, config)  # here, so that it adds up the game's own rewards
+    env = KeepScore(env, config)  # it comes before any shaping, so it sums the real rewards
     if not training:
         return env
 
@@ -3497,7 +3521,7 @@ def prepare(game: Game, config: Config, training: bool = False, draws: bool = Fa
         env = wrappers.TransformReward(env, lambda reward: scale * float(reward))
 
     env = GuardTorchSeed(env)  # a game that seeds torch would make exploration repeat itself
-    return ReportToEnvs(env, config)  # `info` becomes what Envs reads, and nothing else
+    return ReportToEnvs(env, config)  # replaces the game's `info` with what the class Envs needs
 
 
 def bare_env(game: Game, config: Config, draws: bool = False) -> gym.Env:
@@ -3512,11 +3536,11 @@ def bare_env(game: Game, config: Config, draws: bool = False) -> gym.Env:
 
 
 def described(game: Game, config: Config) -> Config:
-    """The config, with the facts about the game's spaces that `prepare` and the networks need."""
+    """Look at the game's spaces, and return the config with their shapes and sizes filled in."""
     with CloseAlone(bare_env(game, config)) as env:
         facts = observation_facts(env.observation_space, config) | action_facts(env.action_space)
-        # A game may set `one_instance`, to say that a process can hold only one copy of it. If it
-        # does not, `try_out` tests that later.
+        # Some games allow only one copy in a process. A game may say so by this attribute. For
+        # games that do not say, the chapter Random play finds it out by a test.
         facts["one_instance"] = getattr(env.unwrapped, "one_instance", config.one_instance)
     return config.changed(**facts)
 
@@ -3561,8 +3585,8 @@ class CheckSteps(gym.Wrapper):
 
 
 class CloseAlone(gym.Wrapper):
-    """Many games call pygame.quit as they close. But all copies in a process share one pygame, so
-    while one closes, that function does nothing. pygame ends itself when the process does."""
+    """Many games call pygame.quit when they close, which would break the other copies in the same
+    process. So during `close`, we replace pygame.quit with a function that does nothing."""
 
     def close(self) -> None:
         loaded = [sys.modules[name] for name in ("pygame", "pygame.display") if name in sys.modules]
@@ -3578,8 +3602,8 @@ class CloseAlone(gym.Wrapper):
 
 
 class GuardTorchSeed(gym.Wrapper):
-    """If a game's reset seeds torch with a constant, the agent would draw the same actions in every
-    episode. So we draw a seed before the reset, and give it to torch afterwards."""
+    """A game's reset might call torch.manual_seed(0). The agent would then explore in the same way
+    in every episode. So after each reset, we seed torch with a number that we drew before it."""
 
     def reset(self, **options: Any) -> tuple:
         seed = fresh_seed()
@@ -3623,19 +3647,13 @@ def spaces_in(space: gym.Space, path: tuple = ()) -> Iterator[tuple[tuple, gym.S
 
 
 def channels_last(picture: Array) -> Array:
-    """As (height, width, channels). Games give that, or the channels first, or none.
-
-    Two equal sides are the height and the width. Otherwise the channels are the first axis or the
-    last, whichever is shorter.
-    """
+    """Return a picture as (height, width, channels), whichever way the game has laid it out."""
     if picture.ndim == 4:  # a stack of pictures, whose channels we join
         return np.dstack([channels_last(frame) for frame in picture])
-    if picture.ndim < 3:
+    if picture.ndim < 3:  # it has no axis for channels
         return np.atleast_3d(picture)
     first, middle, last = picture.shape
-    if first == middle:  # as in 84×84×3
-        return picture
-    if last == 1:  # as in 60×80×1
+    if first == middle or last == 1:  # the channels are last already, as in 84×84×3 or 60×80×1
         return picture
     if middle == last or first < last:  # the channels come first, as in 32×8×8 or 3×60×80
         return picture.transpose(1, 2, 0)
@@ -3656,39 +3674,35 @@ def is_picture(space: gym.Space) -> bool:
     has_channels = len(space.shape) > 2
     if has_channels or min(height, width) >= 64:
         return True
-    # What is left is a matrix whose shorter side is 17 to 63.
-    is_table = space.dtype.kind == "f" and height != width  # such as prices, with a row for a day
+    # A matrix of middling size is ambiguous. We take it for a table of data if its values can be
+    # large, or if it holds floats and is not square.
+    is_table = space.dtype.kind == "f" and height != width
     return has_small_bounds(space) and not is_table
 
 
 def is_grid(space: gym.Space) -> bool:
-    """A matrix, with channels or without. It keeps its shape, even if it is no picture."""
+    """A matrix of any size, with or without channels, such as a chess board."""
     return isinstance(space, Box) and len(space.shape) in (2, 3)
 
 
 def sort_spaces(whole: gym.Space, config: Config) -> tuple[list, list]:
-    """The (path, space) of each part that is handled as a picture, and of each of the others."""
+    """Two lists of (path, space): the parts that we treat as pictures, and those of numbers."""
+    # A run that an older release began keeps that release's test; see the chapter Older runs.
+    counts_as_picture: Callable = is_picture
+    if config.first_format < 3:
+        counts_as_picture = partial(was_picture, first_format=config.first_format)
 
-    def is_picture_in_this_run(space: gym.Space) -> bool:  # see the chapter Older runs
-        return (
-            is_picture(space)
-            if config.first_format > 2
-            else was_picture(space, config.first_format)
-        )
-
-    # If the whole observation is a matrix, such as a board, it goes with the pictures whatever its
-    # size. So it is not flattened.
-    if is_picture_in_this_run(whole) or is_grid(whole):
-        return [((), whole)], []
+    # A board is too small to be a picture, but we treat it as one so that it is not flattened.
+    if counts_as_picture(whole) or is_grid(whole):
+        return [((), whole)], []  # the empty path leads to the whole observation
     pictures = []
     numbers = []
     for path, space in spaces_in(whole):
         has_fixed_size = space.shape is not None  # unlike text, or a graph
-        # A user's own network gets all parts as one vector, so for it `split` is off.
-        if not config.split:
+        if not config.split:  # a user's own network gets one flat vector, even with text in it
             if has_fixed_size or isinstance(space, spaces.Text):
                 numbers.append((path, space))
-        elif is_picture_in_this_run(space):
+        elif counts_as_picture(space):
             pictures.append((path, space))
         elif has_fixed_size:
             numbers.append((path, space))
@@ -3701,23 +3715,23 @@ def checked_box(part: object, space: Box) -> Array:
         raise ValueError('it is NaN or infinite. For "nothing there", give a large number')
     if space.dtype != np.uint8 or array.dtype == np.uint8:
         return array
-    # The space says bytes, but the game gave another type. Mere rounding does no harm.
+    # The space says bytes, but the game gave another type, so we convert it. Turning 200.4 into 200
+    # does no harm. But 300 does not fit into a byte, and a picture between 0 and 1 would turn
+    # black.
     as_bytes = array.astype(np.uint8)
     errors = np.abs(array - as_bytes)
     is_out_of_range = errors.max() > 1
-    # But 0.9 becomes 0, so a picture in 0...1 would turn black. Then some pixel's error is large
-    # beside the brightest pixel.
-    turns_black = errors.max() > array.max() / 2
+    turns_black = errors.max() > array.max() / 2  # a pixel has lost half of the top brightness
     if is_out_of_range or turns_black:
         raise ValueError(f"bytes cannot hold {array.flat[errors.argmax()]:g}")
     return as_bytes
 
 
 def checked_choice(part: Any, space: gym.Space) -> Array:
-    """As a one-hot vector."""
+    """Check a discrete part of an observation, and return it as a one-hot vector."""
     if part not in space:
         is_whole = space.shape is not None and np.array_equal(part, np.round(part))
-        if is_whole:  # whole numbers are often kept in floats
+        if is_whole:  # the game may have given 3.0 for 3
             part = np.reshape(part, space.shape or ()).astype(np.int64)
         if part not in space:
             raise ValueError(f"{part} is not in {space}")
@@ -3735,19 +3749,19 @@ def checked_part(obs: Any, path: tuple, space: gym.Space) -> Array:
 
 
 def joined_pictures(config: Config, pictures: list[Array]) -> Array:
-    """As one, (height, width, channels), at the size of the largest."""
+    """Resize the pictures to the largest one's size, and join them as the channels of one."""
     import cv2
 
     if config.faint or any(picture.dtype != np.uint8 for picture in pictures):
-        # A picture may be in floats, or so dark (*faint*) that shrinking would round it to 0. In
-        # that case all become floats, and bytes are divided by 255.
+        # We need floats if any picture has them, or if the game is *faint*: so dark that shrinking
+        # its bytes would round them to 0. Bytes then become floats between 0 and 1.
         pictures = [p / 255 if p.dtype == np.uint8 else p for p in pictures]
         pictures = [picture.astype(config.dtype) for picture in pictures]
     pictures = [channels_last(picture) for picture in pictures]
     if len(pictures) == 1:
         return pictures[0]
     height, width, _ = np.max([picture.shape for picture in pictures], axis=0).tolist()
-    if config.first_format < 3:  # such a run keeps the size of the first
+    if config.first_format < 3:  # older releases used the size of the first picture
         height, width, _ = pictures[0].shape
     resize = partial(cv2.resize, dsize=(width, height), interpolation=cv2.INTER_NEAREST)
     return np.dstack([resize(picture) for picture in pictures])
@@ -3785,7 +3799,7 @@ def shrunk(config: Config, picture: Array) -> Array:
     if config.resize:
         height = min(height, config.resize)
         width = min(width, config.resize)
-    # Averaging over areas keeps a ball that is smaller than one of the new pixels, as a shade.
+    # INTER_AREA averages the old pixels. So a tiny ball does not vanish, but leaves a dim pixel.
     resize = partial(cv2.resize, dsize=(width, height), interpolation=cv2.INTER_AREA)
     return np.array([resize(channel) for channel in picture.transpose(2, 0, 1)])
 
@@ -3801,15 +3815,16 @@ class ShrinkPicture(gym.ObservationWrapper):
 
 
 class ShowAction(gym.Wrapper):
-    """In some games, a jump needs its button to have been released first, which no picture shows.
-    So the picture's top row gets a lamp for each action, and the last action's is lit."""
+    """Mario jumps only if the button was released in the step before, and no picture shows that.
+    So we divide the picture's top row into one *lamp* for each action, and light the last action's.
+    """
 
     def __init__(self, env: gym.Env, config: Config) -> None:
         super().__init__(env)
         _, space = find_layers(env, SortParts)[0].pictures[0]
         self.white = space.high.max()  # the brightest value
-        # `joined_pictures` may have divided the bytes by 255. Then white is 1, as it is in a space
-        # with no upper bound.
+        # But white is 1 if `joined_pictures` has turned the bytes into floats. We also take 1 if
+        # the space has no upper bound.
         is_divided = space.dtype == np.uint8 and config.dtype != "uint8"
         if (is_divided and config.first_format > 2) or np.isinf(self.white):
             self.white = 1
@@ -3856,7 +3871,7 @@ class AddMask(gym.Wrapper):
                 "choice, or use --no-masks."
             )
         for part in np.split(flags, np.cumsum(self.choices)[:-1]):
-            # Where no choice is legal, as at a game's end, all count as legal: a max needs one.
+            # At a game's end, no choice may be legal. A max needs at least one, so we allow all.
             self.legal.append(part if part.any() else np.ones_like(part))
         return np.concatenate(self.legal)
 
@@ -3881,16 +3896,17 @@ def observation_facts(space: gym.Space, config: Config) -> dict:
         return dict(frame_shape=frame.shape, dtype=frame.dtype.name, numbers=count)
     if not count:
         raise UserError(f"{config.env} has observations with no numbers in them. Add a Box.")
-    # Numbers are one vector, except that a Box with four or more axes keeps its shape.
+    # There is no picture. We flatten the numbers, unless they are a Box with four or more axes.
     keeps_shape = isinstance(space, Box) and len(space.shape) > 3
     return dict(frame_shape=space.shape if keeps_shape else [count])
 
 
 # == Packing ======================================================================================
 #
-# The replay and the parallel environments are simple because an observation is one array. Most
-# games have just a picture or just numbers, and that is the *frame*. Any more is packed with it
-# into one vector, which the network takes apart again:
+# The replay and the parallel environments need each observation to be one array. Most games show
+# only a picture or only numbers, and we call that the *frame*. Some show numbers beside a picture,
+# or have an action mask. Then we *pack* it all into one vector, which the network takes apart
+# again:
 #
 #     | the frame | the numbers beside a picture | the action mask |
 #
@@ -3922,7 +3938,7 @@ def unpack(config: Config, obs: Tensor) -> tuple[Tensor, Tensor]:
     """From a batch of observations: the stacks of frames, and the numbers beside them."""
     packed = obs.reshape(len(obs), config.stack, -1)
     frame_end = math.prod(config.frame_shape)
-    channels, *sides = config.frame_shape  # for a vector: its length, and no sides
+    channels, *sides = config.frame_shape  # a vector's `channels` is its length, and `sides` is []
     frames = packed[..., :frame_end].reshape(len(obs), config.stack * channels, *sides)
     if not config.numbers:
         return frames, torch.empty(len(obs), 0)
@@ -3951,8 +3967,8 @@ def action_facts(space: gym.Space) -> dict:
 
 
 def centre_and_radius(config: Config) -> tuple[Array, Array]:
-    """They scale a continuous action of ±1 to its bounds. A part that lacks a bound is not scaled,
-    and its centre is the allowed value that is nearest to 0."""
+    """The game gets centre + radius·action, which maps −1 and 1 to its bounds. Where a bound is
+    missing, the radius is 1, and the centre is the allowed value that is nearest to 0."""
     low, high = np.array([config.low, config.high], float)
     bounded = high - low < 1e18  # games write "no bound" as infinity, or as a huge number
     radius = np.where(bounded, (high - low) / 2, 1)
@@ -3976,7 +3992,9 @@ def game_actions(config: Config, chosen: Tensor) -> Array:
 class FitActions(gym.ActionWrapper):
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
-        self.action_space = env.action_space  # kept here, since to ask every inner wrapper is slow
+        self.action_space = (
+            env.action_space
+        )  # cached: looking it up through all the wrappers is slow
 
     def action(self, action: Any) -> int | Array:
         space = self.action_space
@@ -3995,9 +4013,9 @@ class FitActions(gym.ActionWrapper):
 # An episode that never ends is never scored, so each must end somehow. A cap *truncates* it, as a
 # time-out does: the game could have gone on, so the agent still bootstraps from its last state.
 #
-# --episode-cap and --score-cap are rules of the game. The caps of CutEpisodes are only precautions,
-# and we say that they have *cut* the episode. It might have scored more or less, had it gone on.
-# So we mark it as cut, and evaluation (Part IV) knows that its score is unfinished.
+# The user's --episode-cap and --score-cap count as rules of the game, so the score at such an end
+# is final. We also have safety caps of our own, in CutEpisodes. An episode that they stop is *cut*.
+# Its score is unfinished, and evaluation (Part IV) takes that into account.
 
 
 class CapScore(gym.Wrapper):
@@ -4075,13 +4093,14 @@ def episode_so_far(env: gym.Env) -> Episode:
 
 # == Reward shaping ===============================================================================
 #
-# An agent is judged by the game's own score. But the rewards that teach best may be others. Clipped
-# to ±1, they suit one learning rate in every game. And a lost life, taken as terminal, is felt at
-# once and not when the last one goes. That is *reward shaping*, and only the learner gets it.
+# An agent is judged by the game's own score, but it may learn better from other rewards. To change
+# them is *reward shaping*. For example, rewards that are clipped to ±1 suit one learning rate in
+# every game. And if a lost life counts as terminal, the agent feels it at once, and not only at
+# "game over". Only the learner gets the shaped rewards.
 
 
 class ShapedReward(gym.Wrapper):
-    """Pays what the game itself proposes for a learner."""
+    """Replaces the reward with info["shaped_reward"], which our Mario provides."""
 
     def step(self, action: object) -> tuple:
         obs, _, terminated, truncated, info = self.env.step(action)
@@ -4138,8 +4157,9 @@ class ReportToEnvs(gym.Wrapper):
 class OneEpisode(gym.Wrapper):
     """Envs adds this for REINFORCE and for evaluation, which want one episode from each copy.
 
-    When a copy's episode ends, a vector environment resets it with no seed. So we take a reset with
-    no seed to mean: wait, and show zeros. `Envs.reset` gives a seed, and then the copy plays again.
+    A vector environment restarts a finished copy automatically, by a reset that has no seed. Our
+    own `Envs.reset` passes a seed. So this wrapper can tell the two apart: after a reset with no
+    seed it stays idle and shows zeros, until a reset with a seed comes.
     """
 
     def __init__(self, env: gym.Env) -> None:
@@ -4154,7 +4174,7 @@ class OneEpisode(gym.Wrapper):
         return (self.zeros, 0, False, False, {}) if self.is_waiting else self.env.step(action)
 
     def cut_short(self) -> Episode | None:
-        """Its episode, if the deadline comes while that is under way."""
+        """Called at a deadline. Returns the unfinished episode, or None if this copy is idle."""
         if self.is_waiting:
             return None
         return episode_so_far(self)._replace(cut=True, out_of_time=True)
@@ -4163,9 +4183,9 @@ class OneEpisode(gym.Wrapper):
 # == Atari ========================================================================================
 #
 # The Atari 2600's games are the field's common yardstick (Bellemare et al., 2013). We prepare them
-# as in the chapter Pixels, but at 42×42 and not 84×84. Only the no-ops, max-and-skip and FIRE are
-# particular to Atari. The shrinking, the stack, the clipping and the lives are in the list of
-# wrappers, for any game. The chapter Encoders then scales the pixels.
+# as in the chapter Pixels, but at 42×42 and not 84×84. This chapter has the steps that only Atari
+# needs: no-ops, max-and-skip and FIRE. The function `prepare` adds the shrinking, the stack, the
+# clipped rewards and the lives. Last, the network scales the pixels (see the chapter Encoders).
 #
 # Ids such as ALE/Pong-v5 add *sticky actions*: in one frame of four, the joystick stays as it was
 # (Machado et al., 2018), so that no game can be learned by heart. NoFrameskip-v4 ids do not.
@@ -4203,8 +4223,8 @@ def atari(env: Any, config: Config) -> gym.Env:
         env,
         noop_max=config.noops if "NOOP" in buttons else 0,  # a wait, so that episodes differ
         # Of the skipped frames we see the max of the last two, since some sprites flicker.
-        frame_skip=config.skip if console._frameskip == 1 else 1,  # never skip twice
-        screen_size=(width, height),  # as it is: ShrinkPicture comes later
+        frame_skip=config.skip if console._frameskip == 1 else 1,  # unless the emulator skips
+        screen_size=(width, height),  # the full size, since ShrinkPicture will shrink it
         grayscale_obs=config.grey or is_grey,
     )
     return Fire(env) if config.fire and buttons[FIRE] == "FIRE" else env
@@ -4226,12 +4246,12 @@ def ale_arguments(game: EnvSpec, config: Config) -> dict:
 #
 # In Super Mario Bros the aim is the flag at the level's right end. It is a thousand frames away,
 # and random play never sees it, so a reward at the flag alone would teach nothing. We pay for each
-# pixel of the way instead. An episode is one life on one level, and to be stuck counts as dying.
-# Its score is how far Mario gets to the right, in pixels. He starts 40 pixels in, and those count.
-# A warp through a pipe does not count. Some castles send him back to repeat a stretch, and that
-# stretch counts again.
+# pixel of the way instead. An episode is one life on one level, and being stuck counts as dying.
+#
+# The score is how far Mario gets to the right, in pixels, from the level's left edge. A leap
+# through a pipe adds nothing. In castles that loop back, he scores for the repeated stretch again.
 
-BUTTONS = "A B select start up down left right".split()  # from the lowest bit; A jumps, and B runs
+BUTTONS = "A B select start up down left right".split()  # button i is bit i; A jumps, B runs
 MOVES = {
     "right": "none right right+A right+B right+A+B",
     "simple": "none right right+A right+B right+A+B A left",
@@ -4262,9 +4282,9 @@ class Mario(gym.Env):
             from gym_super_mario_bros import SuperMarioBrosEnv
             from nes_py._rom import ROM
 
-        # Python 3.11 and 3.12 get old versions of these packages. Those do their sums in single
-        # bytes, which overflow in NumPy 2. So we have them read the console's memory, and the
-        # cartridge's header, as plain ints.
+        # On Python 3.11 and 3.12, pip installs old versions of these packages. They do arithmetic
+        # on NumPy bytes, which overflows in NumPy 2. These two patches give them plain ints, from
+        # the console's memory and from the cartridge's header.
         class Level(SuperMarioBrosEnv):
             def _ram_buffer(self) -> memoryview:
                 return memoryview(super()._ram_buffer())
@@ -4283,7 +4303,7 @@ class Mario(gym.Env):
         super().reset(seed=seed)
         self.nes.reset()
         noops = self.np_random.integers(self.config.noops + 1)
-        for _ in range(1 + noops):  # one at least, since only a step tells where he is
+        for _ in range(1 + noops):  # at least one step, since only its `info` has Mario's position
             *_, self.info = self.nes.step(0)
         self.place = self.info["x_pos"]  # how far he has walked, with no leaps through pipes
         self.furthest = 0
@@ -4296,10 +4316,10 @@ class Mario(gym.Env):
         before = self.info
         moved = 0
         for _ in range(self.config.skip):
-            *_, info = self.nes.step(buttons)  # its reward differs by version, so we make our own
+            *_, info = self.nes.step(buttons)  # we ignore the package's reward, and make our own
             leap = info["x_pos"] - self.info["x_pos"]
             self.info = info
-            if abs(leap) <= 8:  # nobody runs faster: it would be a pipe or a glitch
+            if abs(leap) <= 8:  # pixels; a longer leap in one frame is a pipe or a glitch
                 moved += leap
             if self.nes.done:
                 break
@@ -4328,8 +4348,8 @@ class Mario(gym.Env):
 # == Making environments ==========================================================================
 #
 # A user names a game by its Gymnasium id, by a file or a module, or gives a function. We play many
-# copies, some in other processes, so each process finds the game by itself. A slip in the user's
-# own file gets its traceback, and a name that leads nowhere gets one line.
+# copies, some in other processes, so each process has to make the game from that name by itself.
+# If the user's own file has a bug, we show its traceback. A wrong name gets a one-line message.
 
 MARIO_IDS = r"SuperMarioBros-[1-8]-[1-4]-v0"
 NAMED: dict[str, Callable[[Config], gym.Env]] = {  # games that we know by the pattern of their name
@@ -4373,7 +4393,8 @@ def registered(game: Game) -> Game:
 
 @cache
 def run_file(path: Path, modified: int) -> dict:
-    """The names in a user's file. The cache runs it again only if `modified` says it was edited."""
+    """Run a user's file, and return the names that it defines. `modified` is the file's time
+    stamp. It is an argument only so that the cache notices an edit."""
     sys.path += [str(path.parent), str(path.parent.parent)]  # for `import x` and `from . import x`
     return runpy.run_path(str(path), run_name=f"{path.parent.name}.{path.stem}")
 
@@ -4398,7 +4419,8 @@ def factory_of(game: Game, config: Config) -> Callable:
     elif place:
         sys.path.append(os.getcwd())
         names = vars(importlib.import_module(place))
-    return names.get(name) or partial(make, name)  # or it is an id that the import has registered
+    # If the file does not define that name, it may have registered it with Gymnasium as an id.
+    return names.get(name) or partial(make, name)
 
 
 def make_game(factory: Callable, config: Config, draws: bool) -> gym.Env:
@@ -4406,7 +4428,7 @@ def make_game(factory: Callable, config: Config, draws: bool) -> gym.Env:
         with suppress(Exception), warnings.catch_warnings(action="ignore"):
             arguments = {"render_mode": "rgb_array"} | config.env_args
             return factory(**arguments)
-    return factory(**config.env_args)  # also if it has refused to draw
+    return factory(**config.env_args)  # we need no pictures, or asking for them has failed
 
 
 def is_users_slip(error: Exception, game: Game, config: Config) -> bool:
@@ -4426,16 +4448,17 @@ def cannot_make(error: Exception, config: Config) -> UserError:
 
 
 def without_normalisers(env: gym.Env, config: Config) -> gym.Env:
-    """Take Gymnasium's normalising wrappers out. Their running means differ in each copy and are
-    never saved, and we scale by ourselves.
+    """Remove Gymnasium's NormalizeObservation and NormalizeReward from a user's game. Their running
+    means would differ in each copy and would not be saved, and we do our own scaling anyway.
 
-    A normaliser often has a wrapper just outside it that clips its values. That is taken out too,
-    or it would clip the raw values.
+    People often wrap a normaliser in a clip, as in Clip(Normalize(game)). We remove that clip too,
+    or it would now clip the raw values.
     """
     if not isinstance(env, gym.Wrapper):
         return env
     is_normaliser = isinstance(env, wrappers.NormalizeObservation | wrappers.NormalizeReward)
-    is_clip = clips_normalised_values(env) if config.first_format > 2 else was_clip(env)
+    is_older_run = config.first_format < 3
+    is_clip = was_clip(env) if is_older_run else clips_normalised_values(env)
     cleaned = without_normalisers(env.env, config)  # first clean all that is inside this wrapper
     next_was_removed = cleaned is not env.env  # the wrapper directly inside this one is gone
     if is_normaliser or (is_clip and next_was_removed):
@@ -4465,8 +4488,10 @@ def raw_env(game: Game, config: Config, draws: bool = False) -> gym.Env:
     if not (isinstance(env, gym.Env) and hasattr(env, "observation_space")):
         raise UserError(f"{config.env} gives a {type(env)}, not one gymnasium.Env with spaces.")
     if draws and not env.render_mode and "rgb_array" in env.metadata.get("render_modes", ()):
-        env.unwrapped.render_mode = "rgb_array"  # its factory takes no such argument
-    return env if config.first_format == 1 else without_normalisers(env, config)
+        env.unwrapped.render_mode = "rgb_array"  # it can draw, but its factory refused the argument
+    if config.first_format == 1:  # our first release kept the normalisers
+        return env
+    return without_normalisers(env, config)
 
 
 # == Kinds of game ================================================================================
@@ -4480,7 +4505,7 @@ def raw_env(game: Game, config: Config, draws: bool = False) -> gym.Env:
 class Kind(NamedTuple):
     matches: Callable  # matches(env) gets the game before we wrap it
     settings: str = ""  # the names of its own flags, in one string; other kinds refuse them
-    wrap: Callable = lambda env, config: env  # in evaluation too, so it may change the score
+    wrap: Callable = lambda env, config: env  # adds this kind's wrappers, in evaluation too
     amend: Callable = lambda episode, info: episode  # corrects an Episode, from its last `info`
 
 
@@ -4509,18 +4534,18 @@ KINDS = {
     "symbols": Kind(has_symbols),
     "grid": Kind(lambda env: is_grid(env.observation_space), PICTURE_FLAGS),
     "pixels": Kind(has_picture, PICTURE_FLAGS),
-    "ale": Kind(lambda env: hasattr(env.unwrapped, "ale")),  # also if it shows its memory
+    "ale": Kind(lambda env: hasattr(env.unwrapped, "ale")),  # any Atari game, even one seen by RAM
     "atari": Kind(shows_atari, "noops fire", wrap=atari),
     "mario": Kind(lambda env: isinstance(env, Mario), "noops actions shaping stuck"),
-    # The rest are for Part V. A program on the desktop...
+    # The last three kinds are for Part V. This one is any program on the desktop.
     "desktop": Kind(
         lambda env: isinstance(env.unwrapped, DesktopGame),
         wrap=lambda env, config: checked_for_desktop(env, config),
         amend=lambda episode, info: as_on_screen(episode, info),
     ),
-    # ...whose picture follows the player...
+    # A desktop game whose picture we crop around its hero.
     "following": Kind(lambda env: isinstance(env, DesktopGame) and env.profile.player),
-    # ...or which is the one window that the user has opened
+    # A desktop game in a window that the user has opened, so that there is only one copy.
     "window": Kind(lambda env: isinstance(env, DesktopGame) and env.one_instance),
 }
 
@@ -4531,14 +4556,17 @@ KINDS = {
 # never seen. What is the score to beat? What is the scale of each input? Has it an action mask, how
 # long are its episodes, and do its copies leave each other alone?
 #
-# It gives the *unit* of the rewards too. The learner's `reward_scale` becomes 1/unit, so it is all
-# the same whether a game pays in cents or in millions. The unit is the lower quartile of the sizes
-# of the rewards that are not 0. Their mean would be set by one large penalty, and the small rewards
-# would vanish.
+# Random play also measures the *unit* of the rewards: the size of a typical small one. The
+# learner's rewards are divided by it, so it does not matter whether a game pays in cents or in
+# millions. We take the lower quartile of the rewards' sizes, leaving out zeros. (The mean would not
+# do: one huge penalty could raise it so much that ordinary rewards would vanish.)
 
 
 def random_steps(env: gym.Env, seed: int, moves_seed: int) -> Iterator[tuple]:
-    """Legal moves, for ever. Yields each step's observation and reward, and its Episode or None."""
+    """Play random legal actions for ever. `seed` is for the game, and `moves_seed` for the actions.
+
+    Each step yields the observation, the reward, and an Episode if one has just ended.
+    """
     maskers = find_layers(env, AddMask)  # one, or none
     actions = copy.deepcopy(env.action_space)  # as all copies of a game may share that object
     actions.seed(moves_seed)
@@ -4564,10 +4592,11 @@ def trace(
     moves_seed: int = 0,
     twin: Iterator | None = None,
 ) -> list:
-    """What `count` random steps see and earn, to compare with other such steps.
+    """Play `count` random steps, and list what each one saw and earned. The tests below compare
+    such *traces*.
 
-    After `enough` steps, it stops at an episode's end. A second copy of the game, the `twin`, may
-    take a step after each.
+    If an episode ends after at least `enough` steps, we stop early. If a second copy of the game is
+    given as `twin`, it takes one step after each of ours.
     """
     steps: list[tuple] = []
     with seeded():  # with no numbers, this is always the same seed
@@ -4576,8 +4605,8 @@ def trace(
             if episode and len(steps) >= enough:
                 break
             if twin:
-                # Copies are allowed to share NumPy's generator, so the twin's draws must not change
-                # ours.
+                # It is fine for copies to share NumPy's global generator. So we put that back after
+                # the twin's step, or the twin's random numbers would change our trace.
                 with seeded(len(steps)):
                     next(twin)
     return steps
@@ -4596,19 +4625,16 @@ def allows_copies(env: gym.Env, make_copy: Callable) -> bool:
 
 
 def repeats(env: gym.Env) -> bool:
-    """Whether the seed decides an episode, which evaluation needs to know. It does not in a game
-    that moves on to its next level at each reset. We play the same seed three times, and compare.
-
-    """
+    """Whether the same seed always gives the same episode. It does not in a game that moves on to
+    its next level at each reset. Evaluation needs to know, so we compare three traces."""
     began = time.time()
     first = trace(env, 20)
     is_costly = time.time() > began + 0.1
-    # Two levels might look the same until near their ends. So the next two traces go on to an
-    # episode's end, if that comes within `count` steps.
+    # Two levels might differ only near their ends. So if steps are cheap, we make longer traces.
     count = 20 if is_costly else 200
     second = trace(env, count, enough=20)
-    # A trace resets at its start, and again at an episode's end. So with two levels that alternate,
-    # every trace would start on the same one. One more reset breaks that.
+    # A trace of a whole episode resets twice: at its start and at its end. If the game alternates
+    # between two levels, the next trace would start on the same level. An extra reset avoids that.
     env.reset()
     third = trace(env, count, enough=20)
     return second[:20] == first and third == second
@@ -4618,13 +4644,13 @@ def actions_have_effect(env: gym.Env) -> bool:
     """Whether an action changes what is seen next, unlike in a quiz or a stock market."""
     seen = [obs for obs, _ in trace(env, 40)]
     seen_with_other_moves = [obs for obs, _ in trace(env, 40, moves_seed=1)]
-    is_still = len(set(seen)) == 1  # which shows nothing either way
+    is_still = len(set(seen)) == 1  # if the observation never changed, we cannot tell, and say yes
     return is_still or seen != seen_with_other_moves
 
 
 def rewards_give_hints(env: gym.Env, episodes: list[Episode]) -> bool:
-    """Whether the rewards tell the agent where to go. A constant −1 does not. A positive reward
-    does, and so do penalties that differ when we make the same moves from two starts."""
+    """Whether random play's rewards say anything about where to go. They do if any is positive, or
+    if they depend on where we start. A constant −1 for each step says nothing."""
     costs = [reward for _, reward in trace(env, 40)]
     costs_elsewhere = [reward for _, reward in trace(env, 40, seed=1)]
     return any(episode.peak > 0 for episode in episodes) or costs != costs_elsewhere
@@ -4642,7 +4668,7 @@ SLOW_RANDOM_STEPS = 400
 MOST_RANDOM_STEPS = 20_000
 MOST_SEEN = 10_000_000  # numbers, in the observations that we keep
 COSTLY_STEP = 0.002  # seconds
-LONGEST_HORIZON = 5000  # steps; we assume it where γ is 1
+LONGEST_HORIZON = 5000  # steps; with γ = 1, the horizon 1/(1 − γ) would be infinite
 
 
 def random_play(env: gym.Env, config: Config) -> RandomPlay:
@@ -4668,8 +4694,9 @@ def random_play(env: gym.Env, config: Config) -> RandomPlay:
         steps = len(rewards)
         if (steps >= least_steps and len(episodes) >= least_episodes) or steps >= MOST_RANDOM_STEPS:
             break
-        # To stop after a count of steps gives the same result on any computer. The clock is only a
-        # last resort: we allow `patience` seconds, plus COSTLY_STEP for each step.
+        # We prefer to stop by the count of steps, which is the same on any computer. But a very
+        # slow game is stopped by the clock: it gets `patience` seconds, plus COSTLY_STEP for each
+        # step.
         if time.time() - began > min(patience + COSTLY_STEP * steps, most_seconds):
             break
     return RandomPlay(np.array(seen), rewards, episodes, has_masks, time.time() - began)
@@ -4695,8 +4722,8 @@ def facts_from(config: Config, played: RandomPlay) -> dict:
     longest = max([episode.length for episode in episodes], default=0)
     facts["default_cap"] = max(config.default_cap, 4 * longest)  # well above any real episode
     is_costly = played.seconds > COSTLY_STEP * len(played.rewards)
-    # An evaluation plays about five episodes. If steps are costly, we train for 15 episodes' worth
-    # of steps in between, so that evaluation takes only a quarter of the time.
+    # An evaluation plays about 5 episodes. If steps are costly, we train for the length of 15
+    # episodes between evaluations, so that they take only a quarter of the time.
     if is_costly and not config.slow:
         facts["eval_pace"] = max(config.eval_pace, 15 * (longest or config.default_cap))
 
@@ -4716,18 +4743,19 @@ def check_api(game: gym.Env) -> None:
 
 
 def is_faint(frames: Tensor) -> bool:
-    """Whether these bytes are all dark, but for the top row, which may hold ShowAction's lamps."""
+    """Whether every pixel is dark. We skip the top row, since ShowAction may have drawn in it."""
     return bool((frames[:, :, 1:] < 16).all())
 
 
 def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Tensor]]:
-    """Returns the updated config, the rewards' unit, and some observations as (frames, numbers)."""
-    # We play with a trial config. It has no default cap on an episode's length, and it has masks
-    # on, to see whether the game gives one.
+    """Play at random and run the tests above. Returns the config with all that we found out, the
+    rewards' unit, and a batch of observations as (frames, numbers)."""
+    # The trial has a config of its own, so that we miss nothing. It never cuts an episode, it
+    # looks for action masks, and it keeps numbers in float64.
     may_mask = config.discrete and config.masks is not False
     has_pixels = "pixels" in config.kinds
     is_numbers = not has_pixels and config.dtype != "uint8"
-    trial_dtype = "float64" if is_numbers else config.dtype  # in case float32 has too few digits
+    trial_dtype = "float64" if is_numbers else config.dtype
     trial = config.changed(default_cap=10**15, masks=may_mask, dtype=trial_dtype)
     make_copy = partial(prepare, game, trial, training=True)
     with make_copy() as env:
@@ -4740,8 +4768,8 @@ def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Te
         # If an action does not affect later states, an n-step target only adds noise.
         if not config.slow and config.adapts_n and not actions_have_effect(env):
             facts["n_step"] = 1
-        # PPO can carry its exploration noise over from step to step. That biases the gradient, so
-        # we turn it off if the rewards give hints, or if the game is too slow to probe.
+        # PPO's lasting noise (see `exploration_noises`) biases the gradient. That is worth it only
+        # if the rewards give no hints. A slow game takes too long to test, so it goes without.
         if config.lasting_noise and (config.slow or rewards_give_hints(env, played.episodes)):
             facts["lasting_noise"] = 0
     frames, numbers = unpack(trial, torch.as_tensor(played.seen))
@@ -4875,9 +4903,9 @@ def finish(run: Run) -> str:
     return words
 
 
-# The learner's rewards are divided by a *unit*, which random play has measured. But that may have
-# missed the game's real prize. If a reward exceeds 1,000 even after the division, we raise the
-# unit, so that this reward becomes 10.
+# The learner's rewards are divided by a *unit*, which random play has measured. But random play may
+# never have found the game's big prize. So if the learner ever gets a reward above HUGE_PRIZE, we
+# enlarge the unit until that reward is only PRIZE_IN_NEW_UNITS.
 HUGE_PRIZE = 1000
 PRIZE_IN_NEW_UNITS = 10
 
@@ -4886,7 +4914,7 @@ FOR_EVALUATION = 0
 
 
 class Run:
-    """An agent at work on a game, with all that watches over it."""
+    """One training run: the agent's state, its game, and the clock, the judge and the metrics."""
 
     def __init__(self, folder: Path, game: Game, policy: Policy, began: float) -> None:
         self.folder = folder
@@ -4897,7 +4925,7 @@ class Run:
         self.clock = Clock(began, config.minutes)
         self.judge = TrainingJudge(game, config) if config.real_time else Judge(game, config)
         self.metrics = Metrics(folder, config)
-        self.saved_best: Player | None = None  # the one that best.pt holds
+        self.saved_best: Player | None = None  # which policy best.pt holds; see the next chapter
         self.reports: Reports | None = None  # the agent's loop, while it is going
 
     def share_spent(self) -> float:
@@ -4939,13 +4967,14 @@ class Run:
         return episodes, stats
 
     def needs_new_unit(self, prize: float) -> bool:
-        """Only rewards above 0 count. A huge penalty stops mattering when the agent avoids it."""
-        can_restart = not self.config.real_time  # a new unit needs new environments
-        is_first_reward = prize > 0 and not self.reward_unit  # random play found none at all
+        """`prize` is the largest positive reward of the latest episodes. Huge penalties need no new
+        unit, since the agent soon learns to avoid them."""
+        can_restart = not self.config.real_time  # changing the unit restarts the environments
+        is_first_reward = prize > 0 and not self.reward_unit  # random play saw no reward at all
         return self.uses_measured_unit and can_restart and (is_first_reward or prize > HUGE_PRIZE)
 
     def change_unit(self, prize: float) -> None:
-        """`prize` is in the old unit. We convert the stored rewards, and the network must adapt."""
+        """Change the unit, and rescale the replay's rewards. The network must then adapt."""
         self.reward_unit = (self.reward_unit or 1) * prize / PRIZE_IN_NEW_UNITS
         if isinstance(self.state, ReplayState):
             self.state.replay.reward *= PRIZE_IN_NEW_UNITS / prize
@@ -4959,7 +4988,7 @@ class Run:
             )
 
     def policy(self) -> Policy:
-        """A copy of the agent's, which holds still while the original goes on learning."""
+        """A frozen copy of the agent's current policy."""
         network = copy.deepcopy(self.state.player)
         self.check_weights()
         return Policy(network, self.reward_unit)
@@ -4985,13 +5014,13 @@ class Run:
             self.policy().save(self.folder / "snapshots" / f"{step}.pt")
 
     def save_snapshot_if_due(self, before: int, step: int) -> None:
-        """One is due at each multiple of --snapshot-every, and its file has that number."""
+        """Save the policy whenever the count of steps passes a multiple of --snapshot-every."""
         every = self.config.snapshot_every
         if every and step // every > before // every:
             self.save_snapshot(step // every * every)
 
     def save_best(self) -> None:
-        best = self.judge.best or Player(self.policy(), [])  # until one is judged, the latest
+        best = self.judge.best or Player(self.policy(), [])  # before any look, the current policy
         record = means_of(best.episodes) | {"episodes": len(best.episodes)}
         best.policy.save(self.folder / "best.pt", best=record)
         self.saved_best = best
@@ -5001,11 +5030,12 @@ class Run:
         state = saved_state(self.state)
         if AGENTS[self.config.algo].shares_weights:  # workers would change it while it is written
             state = copy.deepcopy(state)
-        with unless_in_use():  # episodes.csv comes first, so that a crash leaves no gap in it
+        # We save the episodes before last.pt, so that they are never behind it after a crash.
+        with unless_in_use():
             self.metrics.episode_file.save()
         try:
             policy.save(self.folder / "last.pt", state=state, progress=self.metrics.progress())
-        finally:  # the best policy must not be lost just because last.pt is in use
+        finally:  # save best.pt even if last.pt could not be written
             is_saved = self.judge.best is not None and self.judge.best is self.saved_best
             if not is_saved:  # none has been judged yet, or an earlier write failed
                 self.save_best()
@@ -5024,9 +5054,9 @@ SHARE_OF_SCORE = 0.7
 class Clock:
     """--minutes is for the whole command, but a run cannot simply stop dead at the deadline.
 
-    It still has to *close*: to look at its last policy, to score the best, and to film it. So only
-    the learning stops at the deadline, and closing gets some overtime. In all, the command may run
-    over by a tenth of --minutes, or by ten seconds if that is more.
+    It still has to *close*: to look at its last policy, to score the best, and to film it. So the
+    learning stops at the deadline, and closing gets some overtime. The overtime is a tenth of
+    --minutes, but at least ten seconds.
     """
 
     def __init__(self, began: float, minutes: float | None) -> None:
@@ -5035,7 +5065,7 @@ class Clock:
         allowed = max(10, 60 * (minutes or 0) / 10)  # seconds
         overtime = allowed - 5  # starting Python and saving take about 5 seconds
         self.end = self.deadline + overtime
-        # A look that is under way at the deadline gets the same share as the last look would.
+        # If a look is under way at the deadline, it may go on into the overtime until this time.
         self.deadline_of_looks = self.deadline + SHARE_OF_LOOK * overtime
         self.next_save = time.time() + SAVE_EVERY
 
@@ -5047,7 +5077,8 @@ class Clock:
 
     @contextmanager
     def saving(self) -> Iterator[None]:
-        """A large replay is slow to save. Saving may take at most a thirtieth of the time."""
+        """Times a save. A large replay is slow to save, so we wait 30 times as long as that took
+        before we save again."""
         start = time.time()
         self.next_save = start + SAVE_EVERY
         yield
@@ -5074,8 +5105,8 @@ def raise_exit(number: int, _: object) -> None:
 def on_signals(handler: Callable | signal.Handlers, spare_default: bool = False) -> Iterator[None]:
     """Inside the block, `handler` gets Ctrl-C, SIGTERM, a closed terminal and Ctrl-Break.
 
-    We leave alone a signal that is ignored, as by nohup. With `spare_default`, we also leave alone
-    one that has no handler yet.
+    A signal that is being ignored, as under nohup, stays ignored. With `spare_default`, a signal
+    that has the system's default action keeps it.
     """
     spared = [signal.SIG_IGN, signal.SIG_DFL] if spare_default else [signal.SIG_IGN]
     with ExitStack() as stack:
@@ -5135,7 +5166,7 @@ class Judge:
         self.wait = config.eval_pace
 
     def begin(self, stack: ExitStack, last_look: int) -> None:
-        """Make its environments, which last until the stack closes."""
+        """Make the environments for evaluation. `stack` closes them when the run ends."""
         self.last_look = last_look
         self.evaluator = stack.enter_context(closing(Evaluator(self.game, self.config)))
 
@@ -5166,7 +5197,7 @@ class Judge:
         evaluator.add_episodes(challenger, self.config.eval_episodes or counts.look)
         reaches_goal = clears(challenger.episodes, goal, errors=0)
         solves = reaches_goal and passes_test(evaluator, challenger, goal)
-        least_wait = counts.wait_per_step * challenger.steps_played  # more after a costly look
+        least_wait = counts.wait_per_step * challenger.steps_played  # a long look earns a long wait
         self.plan_next_look(step, least_wait)
         if not challenger.episodes:  # there was no time
             return
@@ -5174,16 +5205,16 @@ class Judge:
             self.best = challenger
             self.solved = solves
         elif solves:
-            # It passed the test, but lost the match. Only the best policy can solve the game, so we
-            # test the best too.
+            # The challenger passed the test but lost the match. A run counts as solved only if the
+            # policy in best.pt passes, so now that one takes the test.
             self.solved = passes_test(evaluator, self.best, goal)
 
     def closing_episodes(self, policy: Policy, deadline: float) -> list[Episode]:
-        """Fresh episodes, since those with which the policy won its match were probably lucky."""
+        """New episodes for the final score. The best policy's earlier ones may have been lucky."""
         evaluator = self.evaluator
         evaluator.deadline = deadline
         player = Player(policy, episodes=[])
-        if self.config.minutes:  # a few first, since time is short
+        if self.config.minutes:  # time may run out, so first make sure of a few whole episodes
             evaluator.add_episodes(player, evaluator.counts.look)
         evaluator.add_episodes(player, evaluator.counts.closing - len(player.episodes))
         return player.episodes
@@ -5200,7 +5231,7 @@ def clears(episodes: list[Episode], goal: float | None, errors: float) -> bool:
     if goal is None or not episodes:
         return False
     if any(episode.cut and not episode.gaining for episode in episodes):
-        return False  # we have cut an episode whose score might still have fallen
+        return False  # a cut episode that had penalties might have ended with a lower score
     margin = errors * standard_error(episodes) if errors else 0
     return means_of(episodes)["score"] - margin >= goal
 
@@ -5234,13 +5265,13 @@ def is_close(one: Player, other: Player) -> bool:
 
 
 def beats(evaluator: Evaluator, challenger: Player, best: Player) -> bool:
-    """The match. To win, a challenger must lead clearly, or keep its lead until enough episodes are
-    played or the time is up."""
+    """The match. A challenger that leads clearly wins at once. If its lead is narrow, both play
+    more episodes, and it wins if it is still ahead at the end."""
     counts = evaluator.counts
     if not best.episodes or any(episode.out_of_time for episode in best.episodes):
-        return False  # the best was cut short, so it may be better than it looks
+        return False  # the deadline cut the best's episodes, so we cannot compare fairly
     if any(episode.out_of_time and not episode.gaining for episode in challenger.episodes):
-        return False  # the challenger was cut short, and its score might still have fallen
+        return False  # the deadline cut the challenger's episode, whose score might have fallen
 
     def leads() -> bool:
         return rank(challenger.episodes) > rank(best.episodes)
@@ -5250,13 +5281,13 @@ def beats(evaluator: Evaluator, challenger: Player, best: Player) -> bool:
         enough_steps = player.steps_played >= counts.match_steps
         return (count >= counts.match and enough_steps) or count >= counts.most
 
-    # With a small --eval-episodes, a player may have too few episodes to show their spread. So top
-    # each up to `counts.look`, if it has fewer.
+    # With --eval-episodes 1 we could not measure a spread. So the best, and a challenger that
+    # leads, each play until they have at least `counts.look` episodes.
     evaluator.add_episodes(best, counts.look - len(best.episodes))
     if leads():
         evaluator.add_episodes(challenger, counts.look - len(challenger.episodes))
-    # The best may owe its own score to luck, which would shut out all later policies. So against a
-    # challenger that is just behind, it plays some more.
+    # The best may have been lucky, and then no later policy could ever beat its score. So if the
+    # challenger is only just behind, the best plays a few more episodes, which may lower its mean.
     if is_close(challenger, best) and not leads() and len(best.episodes) < counts.most:
         evaluator.add_episodes(best, counts.look)
     while leads() and is_close(challenger, best) and evaluator.has_time():
@@ -5268,7 +5299,7 @@ def beats(evaluator: Evaluator, challenger: Player, best: Player) -> bool:
 
 
 def means_of(episodes: Sequence[Episode]) -> dict[str, float]:
-    """Of the score, and of each detail."""
+    """The mean score, and the mean of each detail, by name."""
     rows = [{"score": episode.score} | episode.details for episode in episodes]
     return {name: float(np.mean([row[name] for row in rows])) for name in rows[0]} if rows else {}
 
@@ -5303,16 +5334,15 @@ class Counts(NamedTuple):
     """How many episodes evaluation plays, and how often."""
 
     copies: int  # side by side
-    look: int
-    first_test: int  # the long test begins with this many...
-    least_test: int  # ...and needs this many to pass
-    match: int  # a close match goes on until the side with fewer episodes has this many...
-    match_steps: int  # ...and this many steps in them, since short episodes cost little
+    look: int  # episodes in a look
+    first_test: int  # episodes with which the long test begins
+    least_test: int  # episodes that it needs before it can be passed
+    match: int  # episodes that each side plays in a close match, at least
+    match_steps: int  # steps that each side plays in a close match, at least
     most: int  # the most episodes in a test, or for one side of a match
-    closing: int  # for a run's closing score, and for the best policy's after a resume
-    command: int  # for `eval`
-    # For each step that a look plays, we train at least this many steps before the next look.
-    wait_per_step: float
+    closing: int  # episodes for a run's final score, and to score its best policy after a resume
+    command: int  # episodes that the command `eval` plays
+    wait_per_step: float  # training steps before the next look, for each step that a look played
 
 
 USUAL_COUNTS = Counts(copies=20, look=5, first_test=20, least_test=40, match=10, match_steps=3000,
@@ -5323,7 +5353,7 @@ SLOW_COUNTS = Counts(copies=4, look=4, first_test=20, least_test=20, match=8, ma
 
 def counts_for(make_copy: Callable, config: Config) -> Counts:
     counts = SLOW_COUNTS if config.slow else USUAL_COUNTS
-    if config.slow and config.device_used != "cpu":  # a GPU answers a larger batch just as soon
+    if config.slow and config.device_used != "cpu":  # on a GPU, a larger batch takes no longer
         counts = counts._replace(copies=10)
     if config.one_instance:
         counts = counts._replace(copies=1)
@@ -5338,7 +5368,7 @@ def counts_for(make_copy: Callable, config: Config) -> Counts:
 
 
 class Evaluator:
-    """Has environments of its own, in which any policy can play."""
+    """Plays evaluation episodes for any policy, in environments that training does not use."""
 
     def __init__(self, game: Game, config: Config) -> None:
         # We pass training=True to get reports of Episodes. That also shapes the rewards, but the
@@ -5385,7 +5415,8 @@ class Evaluator:
                 ended |= self.cut_short()
             if not ended:
                 continue
-            # The prediction includes the rewards after a time-out, so we add an estimate of those.
+            # The network's prediction does not stop at a time-out. To be comparable, the real
+            # return bootstraps there. (After a true end the discount is 0, so this adds nothing.)
             real = returns + discounts * np.nan_to_num(policy.values(obs))
             for i, episode in ended.items():
                 seed = envs.seeds[i]
@@ -5449,8 +5480,8 @@ class Metrics:
             self.stats.setdefault(name, []).append(value)
 
     def is_row_due(self, step: int) -> bool:
-        """Every 250 steps, or every 1% of the steps so far if that is more. The final step's row
-        comes from the last look."""
+        """A row is due every 250 steps, or every 1% of the steps so far if that is more. None is
+        due at the final step, since the last look will write a row there."""
         gap = max(250, self.last_plain_row // 100)
         return self.last_plain_row + gap <= step < (self.config.steps or math.inf)
 
@@ -5466,11 +5497,11 @@ class Metrics:
             log(self.rows[-1])
 
     def last_look(self) -> int:
-        """Its step. It is 0 in a new run."""
+        """The step of the latest look, or 0 if there has been none."""
         return max([row["step"] for row in self.rows if "eval_score" in row], default=0)
 
     def progress(self) -> dict:
-        """What last.pt keeps of it."""
+        """The metrics as last.pt stores them, so that a resumed run can continue its curves."""
         window = [(e.score, e.length, e.cut, e.details) for e in self.latest]
         return dict(rows=self.rows, window=window, episodes=self.episode_file.count)
 
@@ -5484,7 +5515,8 @@ class Metrics:
         self.episode_file.rewind(progress.get("episodes", 0))
 
     def save(self) -> None:
-        """Write metrics.csv and curves.png. One that is in use is skipped: last.pt has the rows."""
+        """Write metrics.csv and curves.png. If another program has one open, we skip it this time.
+        Nothing is lost, since last.pt also has the rows."""
         text = io.StringIO()
         writer = csv.DictWriter(text, columns_of(self.rows), lineterminator="\n")
         writer.writeheader()
@@ -5496,7 +5528,7 @@ class Metrics:
                 draw_curves(self.folder / "curves.png", self.config, self.rows)
 
     def open_logs(self, stack: ExitStack) -> None:
-        """Those of --log, which take the same rows somewhere else as they come."""
+        """Open the logs that --log asks for, such as TensorBoard's. Each gets every new row."""
         openers = dict(tensorboard=tensorboard_log, wandb=wandb_log, notebook=notebook_log)
         with blamed_on("--log"):
             self.logs = [openers[name](self, stack) for name in set(self.config.log)]
@@ -5562,7 +5594,8 @@ class EpisodeFile:
         self.unsaved.clear()
 
     def rewind(self, count: int) -> None:
-        """A killed run may have saved rows after its last checkpoint. Those are played anew."""
+        """Keep only the first `count` episodes. A killed run may have written more after its last
+        checkpoint, and the resumed run goes on from that checkpoint."""
         self.count = count
         if self.path.exists():
             table = read_table(self.path, rows=count)
@@ -5594,7 +5627,8 @@ class Policy:
     def reset(self, seeds: Sequence[int] = ()) -> None:
         """Forget the episode so far. Call it before each new one.
 
-        With the same seed, an episode gets the same actions whether it is alone or in a batch.
+        `seeds` has one seed for each episode of a batch. It fixes that episode's random actions, so
+        that we can replay the episode later on its own, to film it.
         """
         choices = self.config.choices
         self.noises = gumbel_noises(seeds, (len(choices), max(choices))) if seeds else None
@@ -5620,7 +5654,8 @@ class Policy:
             return parts.mean
         if self.noises is None:
             return parts.sample()
-        # The highest of logits + Gumbel noise is a draw from their softmax.
+        # Another way to draw from a softmax is to add *Gumbel noise* to its logits, and take the
+        # highest. That lets each episode have its own seed.
         return (parts.logits.cpu() + next(self.noises)).argmax(dim=-1)
 
     @torch.inference_mode()
@@ -5659,7 +5694,7 @@ class Policy:
 
 def gumbel_noises(seeds: Sequence[int], shape: Sequence[int]) -> Iterator[Tensor]:
     """For each step, noise of this shape from each seed. For speed, we draw 16 steps at once."""
-    # The 1 keeps this noise apart from the game's own random numbers, which have the same seed.
+    # The game has the same seed, so we seed with [seed, 1] to get other numbers than it does.
     generators = [np.random.default_rng([seed, 1]) for seed in seeds]
     while True:
         noises = [generator.gumbel(size=(16, *shape)) for generator in generators]
@@ -5667,8 +5702,11 @@ def gumbel_noises(seeds: Sequence[int], shape: Sequence[int]) -> Iterator[Tensor
 
 
 def build_network(config: Config, own_encoder: Callable | None, seen: tuple = ()) -> Network:
-    """`own_encoder` is the user's `network=`, if any. `seen` holds observations from random
-    play, as `unpack` gives them, to scale the inputs by. A network to be loaded needs none."""
+    """A new network for the agent. `own_encoder` is the user's `network=`, if any.
+
+    `seen` is (frames, numbers) from random play, from which the encoder measures its inputs' scale.
+    Leave it out if saved weights will be loaded, since they include that scale.
+    """
     if bool(own_encoder) != config.own_network:
         raise UserError("a run needs the same network= that it began with, or none if it had none.")
     frames, numbers = seen or unpack(config, torch.zeros(2, *config.obs_shape))
@@ -5757,7 +5795,7 @@ def warn(text: str) -> None:
 def say(text: str) -> None:
     try:
         print(text, flush=True)
-    except BrokenPipeError:  # the reader has had enough, as `head` does, so the rest goes nowhere
+    except BrokenPipeError:  # as in `rlgames ... | head`; we discard all further output
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
@@ -5790,7 +5828,7 @@ def write(path: Path, data: bytes | Callable) -> None:
     draft = path.with_name(f".{path.name}.part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.unlink(missing_ok=True)  # it may be a link
+        draft.unlink(missing_ok=True)  # an old draft may be a link that a stranger has planted
         with open(draft, "xb") as file:
             if callable(data):
                 data(file)
@@ -5798,7 +5836,7 @@ def write(path: Path, data: bytes | Callable) -> None:
                 file.write(data)
             file.flush()
             os.fsync(file)  # or after a power cut, the renamed file might be empty
-        for _ in range(20):  # a virus scanner, or `eval`, soon lets go
+        for _ in range(20):  # we retry, since a virus scanner may hold the file open for a moment
             with suppress(PermissionError):
                 draft.replace(path)
                 return
@@ -5832,7 +5870,8 @@ def read_checkpoint(run: str | Path) -> dict:
     with blamed_on(path), zipfile.ZipFile(path) as archive:
         if archive.testzip():  # torch stores checksums, but does not look at them
             raise ValueError("its checksum is wrong")
-        # weights_only runs no code. mmap reads on demand, so that no replay is in memory twice.
+        # With weights_only, the file cannot run code. With mmap, a large replay is read from the
+        # disk only when it is needed.
         saved = torch.load(path, "cpu", weights_only=True, mmap=True)
         if "config" not in saved:
             raise ValueError("train did not write it. A script scores its networks with --load.")
@@ -5842,15 +5881,16 @@ def read_checkpoint(run: str | Path) -> dict:
 def refuse_links(folder: Path) -> None:
     for path in *folder.glob("*"), *folder.glob("*/*"):
         leads_out = not path.resolve().is_relative_to(folder.resolve())
-        # We write to .lock in place, so a hard link there could change a file outside the run.
+        # Other files are replaced by renaming, but .lock is opened directly. If it were a hard
+        # link, that could damage a file outside the run.
         is_hard_link = path.name == ".lock" and path.lstat().st_nlink > 1
         if leads_out or is_hard_link:
             raise UserError(f"{path} is a link that may lead out of the run. Remove it.")
 
 
 def lock_folder(folder: Path) -> filelock.AcquireReturnProxy:
-    """For a `with` block, in which no other process may train here. If we are killed, the system
-    lifts the lock."""
+    """Lock the folder for a `with` block, so that no other process can train in it. If we are
+    killed, the operating system lifts the lock."""
     refuse_links(folder)
     try:
         return filelock.FileLock(folder / ".lock", timeout=0).acquire()
@@ -5903,7 +5943,7 @@ def restore_state(state: State, saved: dict) -> None:
 # == Older runs ===================================================================================
 #
 # A run that took hours must still open after an upgrade. Each release's files have a *format*, and
-# `migrate` takes them from one format to the next as they are read.
+# `migrate` takes them from one format to the next as they are read. Today's format is 3.
 
 
 def migrate(saved: dict) -> dict:
@@ -5919,38 +5959,51 @@ def migrate(saved: dict) -> dict:
 
 
 def config_from_format_1(old: dict) -> dict:
-    """That format stored only the flags, so the other facts come from the presets of its kind."""
+    """Convert a config from format 1 to format 2."""
+    # Format 1 stored only the flags. The other facts come from today's presets for its kind.
     kinds = [old["kind"]]
     if old["kind"] in ("atari", "mario", "desktop"):
         kinds.insert(0, "pixels")
     defaults = preset(old["algo"], kinds, {"shaping": old["shaping"]})
-    # Skip the presets of newer flags, since they would change how the old run learns.
-    config = {name: value for name, value in defaults.items() if name in old or name not in FLAGS}
-    config |= dict(masks=False, split=False, soft_clip=False)  # the loop below may override these
+    # But it takes no default for a flag that was added later, which would change how it learns.
+    newer_flags = FLAGS.keys() - old.keys()
+    config = {name: value for name, value in defaults.items() if name not in newer_flags}
+    # These are newer too. They are off, unless the loop below finds them in the old config.
+    config |= dict(masks=False, split=False, soft_clip=False, player_tau=0)
     for name, value in old.items():
-        if name in Config.model_fields and value not in (None, [], ()):
+        is_set = value not in (None, [], ())
+        if is_set and name in Config.model_fields:
             config[name] = value
-    # `rules` and `shown` are format 2's names for `first_format` and `frame_shape`.
+    # Format 2 has `rules` for what we now call `first_format`, and `shown` for `frame_shape`.
     config |= dict(format=2, rules=1, kinds=kinds, code=str(old.get("code")))
-    if old["minutes"]:  # with --minutes, steps=None meant no limit; above we skipped that None
+    if old["minutes"]:  # its `steps` may be None, for no limit, which the loop did not copy
         config["steps"] = old["steps"]
     if "reward_unit" in old:  # the unit was measured, so no scale was given
         config["reward_scale"] = None
-    if config.get("env_args", {}).get("obs_type") == "ram":  # that format skipped no frames here
+    if config.get("env_args", {}).get("obs_type") == "ram":  # format 1 skipped no frames with RAM
         config["env_args"].setdefault("frameskip", 1)
+    return config | spaces_from_format_1(old["spaces"], old["stack"])
 
-    stored = old["spaces"]
-    first, *rest = stored["observation"]  # of a whole stack
-    frame = stored.get("packed", {"shape": [first // old["stack"], *rest], "numbers": 0})
+
+def spaces_from_format_1(stored: dict, stack: int) -> dict:
+    """The shape of a frame, and the actions' choices and bounds, under format 2's names."""
+    if "packed" in stored:
+        frame_shape = stored["packed"]["shape"]
+        numbers = stored["packed"]["numbers"]
+    else:
+        channels, *sides = stored["observation"]  # of a whole stack
+        frame_shape = [channels // stack, *sides]
+        numbers = 0
     choices = np.array(stored["action"])
-    no_bounds = [np.zeros_like(choices), np.zeros_like(choices)]
+    no_bounds = [np.zeros_like(choices), np.zeros_like(choices)]  # for discrete actions
     low, high = np.array(stored.get("bounds", no_bounds), stored.get("dtype"))
-    config |= dict(shown=frame["shape"], numbers=frame["numbers"], choices=choices.ravel().tolist())
-    return config | dict(low=low.tolist(), high=high.tolist())
+    actions = dict(choices=choices.ravel().tolist(), low=low.tolist(), high=high.tolist())
+    return dict(shown=frame_shape, numbers=numbers) | actions
 
 
 def with_lstm_cell(tree: Any) -> Any:
-    """In format 1, RBI had another class of LSTM, and another word for its hidden state."""
+    """Rename the keys in a format 1 checkpoint, however deeply they are nested. RBI's weights such
+    as "lstm.weight_ih_l0" lose their "_l0", and its replay's "memory" becomes "hidden"."""
     if not isinstance(tree, dict):
         return tree
     renamed = {}
@@ -5971,9 +6024,9 @@ def from_format_2(saved: dict) -> dict:
     config = saved["config"] | {"format": 3}
     config["frame_shape"] = config.pop("shown")
     config["first_format"] = config.pop("rules")
-    if config.get("slow"):  # its random play had too few episodes
+    if config.get("slow"):  # format 2 took this score from too few episodes to trust
         config["random_score"] = None
-    if replay := saved.get("state", {}).get("replay"):  # it had columns that nothing read
+    if replay := saved.get("state", {}).get("replay"):  # drop its empty columns, and "time"
         columns = replay["columns"].items()
         replay["columns"] = {name: c for name, c in columns if c.numel() and name != "time"}
         replay["highest"] = replay.get("highest") or 1.0
@@ -6070,7 +6123,7 @@ def start_run(
         code=code_hash(env, config), versions=versions, device_used=pick_device(config)
     )
     each_seed = [checked(dict(config) | {"seed": seed}) for seed in seeds]
-    policy = first_policy(game, config, own_encoder)  # with --seeds, only so that errors show early
+    policy = first_policy(game, config, own_encoder)  # with --seeds this is only a check for errors
 
     folder = Path(out).expanduser() if out else new_folder(config)
     with lock_folder(folder) as lock:
@@ -6123,10 +6176,11 @@ def configure(algo: str | None, env: Game, given: dict, own_network: bool = Fals
     if algo is None or algo not in AGENTS:
         raise UserError(f"choose an agent with --algo: {', '.join(AGENTS)}.")
     with blamed_on("--env-arg, which takes only numbers, words and lists"):
-        ast.literal_eval(repr(given.get("env_args")))  # raises unless a checkpoint can store them
+        # A checkpoint can store only plain values. This line raises an error for anything else.
+        ast.literal_eval(repr(given.get("env_args")))
     facts: dict = dict(algo=algo, env=name_of(env), own_network=own_network, split=not own_network)
     asked = checked(given | facts)  # with no presets yet, but enough to make the game
-    given = {name: getattr(asked, name) for name in given}  # as values, where they were text
+    given = {name: getattr(asked, name) for name in given}  # parsed, so "0.9" has become 0.9
 
     raw = raw_env(env, asked)
     facts["kinds"] = [name for name, kind in KINDS.items() if kind.matches(raw)]
@@ -6195,8 +6249,8 @@ def new_state(network: Network) -> State:
     if has_batch_norm and AGENTS[config.algo].shares_weights:
         raise UserError("workers cannot share BatchNorm's means. Use LayerNorm.")
     network.train().to(config.device_used)
-    # On a CPU, convolutions are faster with their numbers in another order. But a user's network
-    # may call .view(), which fails on that order.
+    # On a CPU, convolutions are faster if their tensors lie in memory with the channels last. But a
+    # user's network may call .view(), which fails on that layout.
     if config.device_used == "cpu" and not config.own_network:
         network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     return ReplayState(network) if isinstance(network, QNetwork) else State(network)
@@ -6251,8 +6305,8 @@ def train_alone(run: Run) -> None:
 
 # == Devices and threads ==========================================================================
 #
-# A GPU, or several threads, speed up only a large network. For a small one, to hand the work over
-# takes longer than to do it, and CartPole would train several times more slowly.
+# A GPU, or several threads, speed up only a large network. With a small one, handing the work over
+# takes longer than doing it, and CartPole would train several times more slowly.
 
 
 def is_small(config: Config) -> bool:
@@ -6287,7 +6341,7 @@ def usable_gpus() -> list[str]:
 
 
 def pick_device(config: Config) -> str:
-    if AGENTS[config.algo].shares_weights:  # which must then be in main memory
+    if AGENTS[config.algo].shares_weights:  # processes can share weights only in main memory
         return "cpu"
     if config.device == "cpu" or (config.device == "auto" and is_small(config)):
         return "cpu"
@@ -6320,7 +6374,8 @@ def resume_run(folder: Path, env: Game | None, own_encoder: Callable | None, giv
     configs = {}  # by folder
     for path in seed_folders(folder) if has_seeds else [folder]:
         game, config = resumed_config(path, env, given)
-        if not (has_seeds and config.finished):  # a finished seed keeps its hash
+        will_train = not (has_seeds and config.finished)
+        if will_train:
             config = config.changed(code=code_after_resume(path, game, config))
         configs[path] = config
     with lock_folder(folder) as lock:
@@ -6340,7 +6395,7 @@ def resumed_config(folder: Path, env: Game | None, given: dict) -> tuple[Game, C
                 f"{folder} has no last.pt, so it cannot go on from where its {records.name} ends. "
                 "Put that file back, or train anew with another --out."
             )
-    if (folder / "best.pt").exists():  # its env_args are exact, while JSON turns tuples into lists
+    if (folder / "best.pt").exists():  # read env_args from there, as JSON turns tuples into lists
         stored = stored.changed(env_args=read_checkpoint(folder)["config"].env_args)
     has_new_budget = "steps" in given or "minutes" in given
     if has_new_budget:  # it takes the place of the whole old one
@@ -6397,7 +6452,8 @@ def with_own_imports(path: Path) -> list[Path]:
     """A Python file, those that it imports from its own folder or the one above, and so on."""
     files = [path]
     for file in files:  # which grows as we go
-        for name, place in itertools.product(imported_names(file), file.parents[:2]):
+        nearby_folders = file.parents[:2]
+        for name, place in itertools.product(imported_names(file), nearby_folders):
             for word in name.split("."):  # a.b.c may be in a.py, a/b.py or a/b/c.py
                 place /= word
                 modules = place.with_suffix(".py"), place / "__init__.py"
@@ -6421,10 +6477,10 @@ def game_source(name: str) -> bytes:
 
 
 def code_hash(game: Game, config: Config) -> str:
-    """Of this file and the game's, comments aside."""
+    """A hash of this file and of the game's file. Editing a comment does not change it."""
     if callable(game) or config.own_network:  # we cannot see all that a function depends on
-        return uuid.uuid4().hex[:8]  # so it is like no other run
-    without_comments = re.sub(rb"\s+#.*", b"", SOURCE)  # to parse it would take too long
+        return uuid.uuid4().hex[:8]  # a random hash, so that no other run is averaged with this one
+    without_comments = re.sub(rb"\s+#.*", b"", SOURCE)  # a regex, since parsing is too slow here
     return hashlib.sha256(without_comments + game_source(config.env)).hexdigest()[:8]
 
 
@@ -6498,7 +6554,7 @@ def seeds_at_once(config: Config, cores: int) -> int:
 
 
 def progress_of(folders: list[Path]) -> float:
-    """The sum of their shares spent."""
+    """The sum of the seeds' progress, where each counts from 0 to 1."""
     total = 0.0
     for folder in folders:
         with suppress(OSError):  # it has not begun
@@ -6573,7 +6629,8 @@ class WithBars(gym.ObservationWrapper):
             self.names = dict(enumerate(self.get_wrapper_attr("get_action_meanings")()))
 
     def observation(self, obs: Array) -> Array:
-        self.chosen = self.policy(obs)  # at once, so that a picture has the bars of its own state
+        # We ask the policy now, before any picture is drawn, so that the bars match that picture.
+        self.chosen = self.policy(obs)
         return obs
 
     def game_picture(self) -> Image.Image:
@@ -6618,7 +6675,7 @@ class WithBars(gym.ObservationWrapper):
 def episode_steps(filmed: WithBars, seed: int, env: gym.Env | None = None) -> Iterator[dict]:
     """Play one episode, and yield for each step what was seen, thought, done and paid.
 
-    `env` is any wrapper around `filmed` to play through. Afterwards it is closed.
+    To show it in a window, pass as `env` a wrapper around `filmed`. The game is closed at the end.
     """
     env = env or filmed
     with seeded(seed), env:
@@ -6660,7 +6717,7 @@ class Film:
         write(path, lambda file: first.save(file, path.suffix.lstrip("."), **options))
 
 
-MOST_KEPT_BYTES = 400e6  # of observations and outputs; beyond that, only actions and rewards
+MOST_KEPT_BYTES = 400e6  # once best_episode.npz is this large, we add only actions and rewards
 
 
 def keep_episode(folder: Path, filmed: WithBars, episode: Episode, deadline: float) -> None:
@@ -6697,7 +6754,7 @@ def show(filmed: WithBars, seed: int) -> None:
 
     if os.getenv("SDL_VIDEODRIVER") == "offscreen":
         raise UserError("there is no screen for a window. Use watch RUN --record FILE.gif.")
-    # A game that is on the user's screen already needs no window, which would take its focus.
+    # A desktop game may be on the user's screen already. A second window would take the keyboard.
     is_in_sight = filmed.config.real_time and filmed.config.one_instance
     window = None if is_in_sight else wrappers.HumanRendering(filmed)
     for _ in episode_steps(filmed, seed, window):
@@ -6752,8 +6809,8 @@ def record(
 #
 # One run says little, so charts and tables are about *experiments*: several runs that differ in
 # nothing but the seed. It is easy to average runs that should not be, such as those from before and
-# after a change of --lr. So we find the experiments in a heap of folders by each run's *traits*,
-# and where two have the same name, their labels say how they differ.
+# after a change of --lr. So we group runs by their *traits*: the label, game, settings and code. If
+# two experiments have the same name, we add the traits in which they differ, as in "dqn lr=0.01".
 
 
 Names = str | Path | Sequence[str | Path]  # of runs, of folders of runs, or patterns
@@ -6815,8 +6872,8 @@ def label_of(traits: dict, everyones: list[dict]) -> str:
 
 
 def experiments_of(names: Names) -> list[Experiment]:
-    all_traits: list[dict] = []  # of each experiment...
-    all_runs: list[dict] = []  # ...and its runs, by their seeds
+    all_traits: list[dict] = []  # for each experiment, its traits
+    all_runs: list[dict] = []  # for each experiment, its runs by seed
     for run in find_runs(names):
         traits = traits_of(run)
         seed = traits.pop("seed", run)
@@ -6890,7 +6947,7 @@ def chart(path: Path, title: str, count: int, across: int, x: str = "step") -> I
 
 
 def draw_curves(path: Path, config: Config, rows: list[dict]) -> None:
-    """Of one run, from the rows of its metrics.csv."""
+    """Draw one run's curves.png, from the rows of its metrics.csv."""
     columns = [name for name in columns_of(rows) if name not in ("step", "seconds", "eval_std")]
     titles = list(dict.fromkeys(map(title_of, columns)))  # each once
     heading = f"{config.label or config.algo} on {config.env}, seed {config.seed}"
@@ -7030,7 +7087,7 @@ def fresh_episodes(
 
 
 def last_is_best(run: Path) -> bool:
-    """Whether both have the same weights, as in most solved runs. Then we play only one."""
+    """Whether last.pt and best.pt have the same weights. If so, we need to play only one."""
     if not (run / "last.pt").is_file():
         return False
     best = read_checkpoint(run)["weights"]
@@ -7039,7 +7096,7 @@ def last_is_best(run: Path) -> bool:
 
 
 def score_seed(run: Path, options: dict) -> dict:
-    """One run's scores. Keys such as "seeds" are plural, as `score_experiment` makes them lists."""
+    """One run's scores. `score_experiment` collects them into lists, hence keys such as "seeds"."""
 
     def score_of(path: Path) -> float | None:
         return means_of(fresh_episodes(path, **options))["score"] if path.exists() else None
