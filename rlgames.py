@@ -1229,14 +1229,15 @@ class OutOfTime(Exception):
 
 
 class Episode(NamedTuple):
-    """How an episode went. Agents never read these fields. They are for the judge, in Part IV."""
+    """How an episode went. Agents pass this record on to Part IV, which logs it and judges by
+    it."""
 
     score: float
     length: int = 0
     cut: bool = False  # we stopped it because it went on too long; the game had not ended it
     details: dict = {}  # such as whether Mario reached the flag
     peak: float = 0  # the largest reward that the learner got in it
-    gaining: bool = False  # its score is above 0, and none of its rewards was negative
+    gaining: bool = False  # the score has only ever risen, so stopping early can only understate it
     false_steps: int = 0  # if a desktop game froze: how many steps were played after that
     # The remaining fields are filled in only during evaluation.
     out_of_time: bool = False  # we stopped it because the time of --minutes was up
@@ -1355,7 +1356,8 @@ class Network(nn.Module):
         self.encoder = encoder  # which gives `width` features; see the chapter Encoders
         self.add_heads(width)
         self.lstm = nn.LSTMCell(width, width) if config.lstm else None
-        self.hidden_size = 2 * width if config.lstm else 0  # an LSTM keeps its output and its cell
+        # An LSTM carries two vectors from step to step: its last output, and its memory or *cell*.
+        self.hidden_size = 2 * width if config.lstm else 0
 
     def add_heads(self, width: int) -> None:
         raise NotImplementedError
@@ -1486,6 +1488,12 @@ class Replay:
         self.blunder[rows] = False
         self.priorities.set(rows, 0)
 
+    def forget(self, row: Array, count: int) -> None:
+        """Clear `count` rows of an episode, going backwards from this one."""
+        for _ in range(count):
+            self.clear(row)
+            row = self.previous[row]
+
     def begin(self, obs: Array) -> Array:
         """Give each observation a row, and return the rows' numbers."""
         rows = (self.written + np.arange(len(obs))) % self.size
@@ -1509,8 +1517,7 @@ class Replay:
         for i, episode in zip(step.done.nonzero()[0], step.episodes):
             next_rows[i] = self.begin(step.obs[i : i + 1])[0]  # a new episode, with no links yet
             if episode.false_steps:  # forget the steps that were played after a desktop game froze
-                frozen_rows = walk(rows[i], self.previous, episode.false_steps - 1)
-                self.clear(frozen_rows)
+                self.forget(rows[i], episode.false_steps)
         return next_rows
 
     def stacks(self, rows: Array) -> Array:
@@ -1526,9 +1533,10 @@ class Replay:
 
     def is_usable(self, rows: Array) -> Array:
         """Whether an action was taken at each row, and none of its stack is overwritten."""
-        stack = walk(rows, self.previous, self.config.stack - 1)
-        ages = (self.written - 1 - stack) % self.size  # 0 for the newest row
-        # Each link back should lead to an older row. If not, the ring has overwritten that frame.
+        frame_rows = walk(rows, self.previous, self.config.stack - 1)  # (stack, batch)
+        ages = (self.written - 1 - frame_rows) % self.size  # how many rows were written since each
+        # Going back through an episode, the ages should grow: 5, 13, 21, 29. If one falls instead,
+        # the ring has come round and overwritten that frame with a new one.
         is_whole = (ages[1:] >= ages[:-1]).all(axis=0)
         return self.has_action(rows) & is_whole
 
@@ -1563,6 +1571,15 @@ class Replay:
         )
 
 
+# Plain DQN copies the network to the target network now and then, which is a *hard* update. Our
+# default is a *soft* update: after every gradient step, the target network moves a small share τ of
+# the way. Its weights are then a running mean of the network's.
+#
+# Each gradient step jolts the policy, and such a mean plays better than the latest weights do. So
+# with --target-acts, the target network is the `player`. On Atari and Mario an even slower mean is
+# better still, so there the player is a third network, with a smaller τ of its own.
+
+
 class ReplayState(State):
     """The state of an agent that also has a target network and a replay."""
 
@@ -1573,14 +1590,11 @@ class ReplayState(State):
         self.target_weights = list(self.target.parameters())
         self.replay = network.make_replay()
         self.graphs = Graphs(config)  # see the chapter On a GPU
-        # Every gradient step jolts the policy, so a running mean of the weights plays better than
-        # the latest weights do. The target network is such a mean, and --target-acts lets it play.
-        if config.target_acts:
-            self.player = self.target
-        # On Atari a far slower mean plays better still. That takes a third network.
         self.has_third_network = config.target_acts and config.player_tau > 0
         if self.has_third_network:
             self.player = copy.deepcopy(network)
+        elif config.target_acts:
+            self.player = self.target
         self.player_weights = list(self.player.parameters())
 
 
@@ -1721,9 +1735,6 @@ def learn_from_replay(
     must_stop: Callable = lambda: False,
 ) -> dict:
     """Go through the `new_steps` just played, and call `update` once in every --update-every.
-
-    Plain DQN copies the network to the target network now and then, which is a *hard* update. A
-    *soft* one moves the target network a share τ of the way after every gradient step.
 
     A real-time game cannot wait. Once its `must_stop()` is true, the remaining updates are skipped.
     """
@@ -1890,16 +1901,17 @@ class HistogramHead(nn.Linear):
 
 def smeared(values: Tensor, centres: Tensor) -> Tensor:
     """Turn each value into a histogram whose mean is that value. Returns (batch, bins)."""
-    # A Gaussian around the value would have the wrong mean, since our bins are unevenly spaced.
-    # So we prepare a *bell*, a small Gaussian histogram, around every bin, and work out its mean.
-    # A value lies between the means of two neighbouring bells, and its histogram mixes those two.
+    # Our bins are unevenly spaced, so a Gaussian around the value would come out with another mean.
+    # We get the mean right in two stages. First, we smear each bin over its neighbours, which gives
+    # one bell-shaped histogram for each bin.
     bins = torch.arange(len(centres), device=centres.device)
     widths = torch.full_like(centres, 0.01)  # the two end bells have no room to spread
     widths[1:-1] = 0.75  # the standard deviation of the others, in bins
     distances = (bins - bins[:, None]) / widths[:, None]  # (bells, bins)
     # A bell is exp(−distance²/2), divided by its sum. A softmax does both the exp and the division.
     bells = (-distances.square() / 2).softmax(dim=1)
-    means = bells @ centres  # each is a little off its bin's centre
+    # Second, we mix two bells. If their means are 2 and 4, a value of 2.5 gets 3/4 of the lower.
+    means = bells @ centres
     upper = torch.searchsorted(means, values).clamp(1, len(bins) - 1)
     lower = upper - 1
     share = (values - means[lower]) / (means[upper] - means[lower])
@@ -2276,9 +2288,9 @@ def ppo(config: Config, state: State, make_envs: Callable) -> Reports:
 # A rarely tried action has a wild Q-value. If that happens to be too high, DQN's greedy policy
 # picks the action. Rerouted Behavior Improvement (Sarafian, Tamar and Kraus, 2019) takes a safer
 # step. It learns the *behaviour* β(a|s): the average chance of a in s, under the policies that
-# filled the replay. (It is not the priorities' beta.) The new policy π stays near β in every state:
+# filled the replay. (It is not the priorities' beta.) The new policy π is the best one near β:
 #
-#     π  =  argmax Σ_a π(a|s)·Q(s, a)      such that  c_min·β(a|s) ≤ π(a|s) ≤ c_max·β(a|s)
+#     choose π to maximise  Σ_a π(a|s)·Q(s, a),      with  c_min·β(a|s) ≤ π(a|s) ≤ c_max·β(a|s)
 #
 # The agent plays π. Then β learns from that play, and so moves towards π, which allows the next
 # bounded step. Meanwhile Q learns the value of π, off-policy.
@@ -2411,9 +2423,9 @@ def burnt_in(network: Network, replay: BehaviourReplay, starts: Array) -> Tensor
     path = walk(starts, replay.previous, network.config.burn_in)[::-1]  # oldest first
     earlier = path[:-1]  # (time, sequences)
     refreshed = network(tensor(replay.stacks(earlier)), tensor(replay.hidden[earlier[0]])).hidden
-    # A sequence near its episode's start has too few earlier steps, and keeps the stored state.
-    # We can tell by the links: going forwards from each row must lead to the next row of the path.
-    has_past = (replay.next[earlier] == path[1:]).all(axis=0)
+    # A walk back gets stuck at its episode's first row. Such a sequence has too few steps before it
+    # for a burn-in, so it keeps the stored state.
+    has_past = (replay.next[earlier] == path[1:]).all(axis=0)  # False if the walk got stuck
     return torch.where(tensor(has_past[:, None]), refreshed, stored)
 
 
@@ -2478,7 +2490,7 @@ def rbi_update(config: Config, state: BehaviourState) -> dict:
         td_target = rescale_value(discounted_sums(batch.rewards, batch.discounts, next_value)[0])
     q = now.q.gather(1, batch.actions).squeeze(1)
     q_losses = td_losses(config, q, td_target, now.logits, batch.actions)
-    actor_pi = tensor(replay.pi[rows.ravel()])  # the π that really played, which β should imitate
+    actor_pi = tensor(replay.pi[rows.ravel()])  # the π that the actor had, which β should imitate
     beta_losses = -(actor_pi * now.log_beta).sum(dim=1)  # the cross-entropy
     row_weights = tensor(weights * has_action).ravel()
     loss = (row_weights * (q_losses + beta_losses)).mean()
@@ -2500,9 +2512,10 @@ def rbi_actor(
     """Fetch the learner's weights, play a rollout, and yield it as arrays."""
     config = network.config
     # A copy with a small ε gets far into the game, and one with a large ε finds new things. So the
-    # copies' ε run from ladder⁸ up to ladder (0.4 by default), and are dealt to the actors in turn.
+    # copies get a ladder of values, from 0.4⁸ up to 0.4. The flag --ladder sets that 0.4.
     powers = torch.linspace(8, 1, config.actors * config.copies)
-    epsilons = config.ladder ** powers[rank :: config.actors, None]
+    own_powers = powers[rank :: config.actors]  # they are dealt to the actors in turn
+    epsilons = config.ladder ** own_powers[:, None]  # (copies, 1)
     hidden = torch.zeros(config.copies, network.hidden_size)
     envs = worker_envs(config, make_envs)
     obs = envs.reset()
@@ -2590,10 +2603,10 @@ def blind_cartpole() -> gym.Env:
 #
 # Fading. Pong's ball is one pale pixel, while the digits of the score are forty bright ones, and a
 # network notices bright things first. So --fade subtracts most of the stack's mean from each frame.
-# That dims whatever stands still, and leaves what moves. It harms other games, so DQN has it off.
+# That dims whatever stands still, and leaves what moves. Only RBI on Atari has it on by default.
 #
 # Shifts. With few pictures to learn from, a network learns them by heart. So --shift moves each one
-# by a pixel or two whenever it is used in an update (DrQ: Kostrikov et al., 2021).
+# by a random pixel or two before the network learns from it (DrQ: Kostrikov et al., 2021).
 #
 # Light layers. On a laptop the time goes into the network's arithmetic. Frames of 42×42 and a few
 # small convolutions are about a tenth of the work of the Nature network at 84×84.
@@ -2623,7 +2636,8 @@ class Rescale(nn.Module):
         if soft_clip and not pixels:
             seen = without_outliers(seen)
         span = seen.amax(dim=0) - seen.amin(dim=0)
-        # An input that seldom changes has a tiny std. The span keeps it within ±10 when it does.
+        # An input that is nearly always 0 has a tiny std, and dividing by that would make its rare
+        # other values huge. So the spread is at least a tenth of the span.
         spread = torch.maximum(2 * seen.std(dim=0), span / 10)
         fallback = 1.0  # for an input that never changed
         if pixels:  # (channels, height, width)
@@ -2649,7 +2663,8 @@ def shifted(pictures: Tensor, most: int) -> Tensor:
     """Move each picture at random, by up to `most` pixels each way."""
     count, _, height, width = pictures.shape
     padded = nn.functional.pad(pictures, [most] * 4)  # with zeros, at all four edges
-    # `crops[i, :, top, left]` is the crop of padded picture i that has its corner at (top, left).
+    # We cut each padded picture back to its old size, at a random place. `unfold` lists all windows
+    # along one axis, so `crops[i, :, top, left]` is picture i's window with that top-left corner.
     crops = padded.unfold(2, height, 1).unfold(3, width, 1)
     top, left = torch.randint(2 * most + 1, (2, count), device=pictures.device)
     return crops[torch.arange(count, device=pictures.device), :, top, left]
@@ -2692,7 +2707,8 @@ CONVOLUTIONS = {  # each layer's (channels, kernel, stride)
 
 def padding_for(side: int, kernel: int, stride: int) -> int:
     """How many zeros to add at each edge, so that the kernel reaches the last pixel."""
-    lacking = (kernel - side) % stride
+    left_over = (side - kernel) % stride  # pixels that the kernel's last position does not cover
+    lacking = stride - left_over if left_over else 0  # for one more position
     return math.ceil(lacking / 2)
 
 
@@ -2816,8 +2832,8 @@ class Adam:
             lr=lr,
             weight_decay=self.config.weight_decay,
             fused=True,  # all in one call, which is quicker
-            # The rest are the defaults of torch's class. Part I's A3C needs a larger eps because
-            # its workers see each other's half-done updates, but a fused one is too quick for that.
+            # The rest are the defaults of torch's class. (Part I's A3C raises eps because its
+            # workers can see a half-done update. With a fused update, that is very rare.)
             beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, max_exp_avg_sqs=[], maximize=False,
         )  # fmt: skip
         return lr
@@ -2842,10 +2858,10 @@ def to_device(array: object, device: str) -> Tensor:
 
 
 class Graphs:
-    """Records a function's kernels at its first call, and replays them at every call.
+    """Records a function's kernels at its first call, and from then on runs that recording.
 
-    A replay does not run the function's Python. So the function must change nothing by itself, and
-    only its tensor arguments may differ between calls. A replay overwrites the previous result.
+    The function's Python code is not run again. So the function must only compute a result, and
+    only its tensor arguments may differ between calls. Each call overwrites the previous result.
     """
 
     def __init__(self, config: Config) -> None:
@@ -2868,7 +2884,7 @@ class Graphs:
         graph, inputs, result = self.recorded[key]
         for recorded_input, tensor in zip(inputs, tensors):  # a graph always reads the same memory
             recorded_input.copy_(tensor)
-        graph.replay()
+        graph.replay()  # torch's word for running it
         return result
 
 
@@ -2931,8 +2947,8 @@ def workers(count: int, job: Callable, copied: list, shared: list) -> Generator:
     Each gets its own copy of all that is in `copied`. Tensors in `shared` are the same in all.
     """
     queue = multiprocessing.get_context("spawn").Queue(count)
-    # Torch shares every tensor that is passed to a process. Inside this wrapper, tensors are copied
-    # instead. The worker calls it to get the job and the copies.
+    # Tensors that are passed to a process directly end up shared. To give a worker copies instead,
+    # we hide them in a function, which CloudpickleWrapper sends to the worker as plain bytes.
     get_job = CloudpickleWrapper(lambda: (job, copied))  # type: ignore[type-var]
     with script_hidden():
         arguments = os.getpid(), fresh_seed(), queue, get_job, shared
@@ -3124,7 +3140,9 @@ class ValueSettings(Group):
     dueling: bool = option(True, "learn Q as a state's value plus each action's advantage")
     tau: Share = option(0.05, "how far a soft (Polyak) update moves the target network")
     target_every: Natural = option(0, "if not 0, a hard update instead: a full copy every N steps")
-    target_acts: bool = option(False, "play and keep a running mean of the weights: it is steadier")
+    target_acts: bool = option(
+        False, "judge and keep a running mean of the weights: it is steadier"
+    )
     gap: Share = option(0.0, "lower an action's target by this share of its gap to the best Q")
     bins: Natural = option(0, "if above 1, learn each Q as a histogram with N bins")
     value_limit: Positive | None = option(
@@ -3202,7 +3220,7 @@ class Config(Settings):
     eval_pace: Count = 10_000  # the shortest wait between evaluations, in steps
     soft_clip: bool = True  # tame inputs that go far beyond those of random play
     lift_limit: bool = False  # remove the game's own time limit
-    adapts_n: bool = False  # n_step becomes 1 if no action changes what comes next, as in a quiz
+    adapts_n: bool = False  # random play (Part III) may set n_step to 1
     player_tau: Share = 0  # if not 0, the τ of a third network that plays; see ReplayState
     pop_art: bool = False  # PPO's critic follows the size of the returns
     lasting_noise: Share = 0  # for continuous actions; see `exploration_noises`
@@ -3267,8 +3285,8 @@ class Config(Settings):
 # An agent is a row of AGENTS, and its defaults are rows of PRESETS. To find the rows that apply, we
 # describe a run by some *words*: its agent, its kinds of game, and its --preset. Each flag that is
 # given is a word too, such as "lstm=True". A row applies if the run has every word in the row's
-# name, and later rows override earlier ones. So DQN on Pong gets the rows "dqn", "pixels",
-# "dqn pixels", "ale", "atari" and "dqn atari". No default depends on a game's name.
+# name, and later rows override earlier ones. So DQN on Pong gets, among others, the rows "dqn",
+# "pixels", "dqn pixels", "atari" and "dqn atari". No default depends on a game's name.
 
 
 class Agent(NamedTuple):
@@ -3307,7 +3325,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "a3c": dict(eval_pace=15_000, copies=16, actors=2, entropy=0.01, max_grad_norm=1),
     "ppo": dict(eval_pace=8192, gamma=0.995, lr_decay=50_000, copies=16, rollout=64,
         batch_size=256, gae_lambda=0.98, value_weight=0.005, max_grad_norm=0.5, separate=True),
-    # RBI's priorities favour the steps before a failure, so --beta 1 corrects their bias in full.
+    # With beta=1, RBI corrects the bias of its prioritized replay in full from the start.
     "rbi": dict(steps=400_000, eval_pace=4000, lr=3e-3, lr_decay=10_000, actors=2, update_every=16,
         tau=0.15, prioritized=True, beta=1),
 
@@ -3323,8 +3341,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "dqn symbols": dict(epsilon="0:1,80000:0.1", n_step=1, gamma=0.97),
     "rbi symbols": dict(n_step=1, gamma=0.97, beta=0.4),
 
-    # With pictures, a short horizon (a low gamma) is learned sooner. DQN starts with a large n,
-    # which carries rare rewards back quickly. Later a small n is more exact, so n falls.
+    # Pictures are slow to learn from, and a short horizon (a low gamma) is learned sooner.
     "pixels": dict(encoder="light", hidden=256, lr=1e-3, resize=42, stack=2, soft_clip=False,
         copies=8, batch_episodes=8, gae_lambda=0.9, value_scale=1),
     "dqn pixels": dict(gamma=0.97, batch_size=64, tau=0.04, warmup=1000, epsilon="0:1,20000:0.01",
@@ -3335,7 +3352,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "rbi pixels": dict(gamma=0.97, batch_size=64, update_every=8, warmup=1000, actors=1,
         lr_decay=100_000, tau=0.05, beta=0.4),
 
-    "ale": dict(default_cap=108_000),  # ALE, the Atari emulator, has a time limit of its own
+    # "ale" is any game in ALE, the Atari emulator, which has a time limit of its own. "atari" is
+    # the usual case, in which the agent sees the screen and not the console's memory.
+    "ale": dict(default_cap=108_000),
     "atari": dict(steps=400_000, eval_pace=30_000, grey=True, skip=4, stack=4, noops=30, fire=True,
         life_ends=True, clip_rewards=True, reward_scale=1, episode_cap=27_000, idle_cap=2500,
         batch_episodes=4, replay_size=200_000, slow=True, skips_itself=True),
@@ -3372,7 +3391,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "reinforce desktop": dict(lr=7e-4, entropy=0.01, show_action=False),
     "a3c desktop": dict(copies=4),
     "rbi desktop": dict(gamma=0.95),
-    # If the picture follows the game's hero, Part V draws his speed into it, so we need no stack.
+    # For a view that scrolls with the game's hero, Part V adds a gauge of his speed to each frame.
+    # So one frame is enough to show motion.
     "following": dict(stack=1),
     # A window that the user has opened is the only copy of its game.
     "window": dict(one_instance=True, copies=1, actors=1, update_every=1, eval_pace=100),
@@ -3692,14 +3712,15 @@ def sort_spaces(whole: gym.Space, config: Config) -> tuple[list, list]:
     if config.first_format < 3:
         counts_as_picture = partial(was_picture, first_format=config.first_format)
 
-    # A board is too small to be a picture, but we treat it as one so that it is not flattened.
+    # If the whole observation is a matrix, it always goes with the pictures, and so keeps its
+    # shape.
     if counts_as_picture(whole) or is_grid(whole):
         return [((), whole)], []  # the empty path leads to the whole observation
     pictures = []
     numbers = []
     for path, space in spaces_in(whole):
         has_fixed_size = space.shape is not None  # unlike text, or a graph
-        if not config.split:  # a user's own network gets one flat vector, even with text in it
+        if not config.split:  # `train` turns this off for a user's own network, which gets a vector
             if has_fixed_size or isinstance(space, spaces.Text):
                 numbers.append((path, space))
         elif counts_as_picture(space):
@@ -3721,7 +3742,7 @@ def checked_box(part: object, space: Box) -> Array:
     as_bytes = array.astype(np.uint8)
     errors = np.abs(array - as_bytes)
     is_out_of_range = errors.max() > 1
-    turns_black = errors.max() > array.max() / 2  # a pixel has lost half of the top brightness
+    turns_black = errors.max() > array.max() / 2  # as when the brightest pixel, 0.9, becomes 0
     if is_out_of_range or turns_black:
         raise ValueError(f"bytes cannot hold {array.flat[errors.argmax()]:g}")
     return as_bytes
@@ -3822,11 +3843,11 @@ class ShowAction(gym.Wrapper):
     def __init__(self, env: gym.Env, config: Config) -> None:
         super().__init__(env)
         _, space = find_layers(env, SortParts)[0].pictures[0]
-        self.white = space.high.max()  # the brightest value
-        # But white is 1 if `joined_pictures` has turned the bytes into floats. We also take 1 if
-        # the space has no upper bound.
-        is_divided = space.dtype == np.uint8 and config.dtype != "uint8"
-        if (is_divided and config.first_format > 2) or np.isinf(self.white):
+        self.white = space.high.max()  # the brightness of a lit lamp
+        became_floats = space.dtype == np.uint8 and config.dtype != "uint8"  # see `joined_pictures`
+        if became_floats and config.first_format > 2:  # runs of older releases keep their 255
+            self.white = 1
+        if np.isinf(self.white):  # the space has no upper bound
             self.white = 1
 
     def step(self, action: object) -> tuple:
@@ -3896,7 +3917,8 @@ def observation_facts(space: gym.Space, config: Config) -> dict:
         return dict(frame_shape=frame.shape, dtype=frame.dtype.name, numbers=count)
     if not count:
         raise UserError(f"{config.env} has observations with no numbers in them. Add a Box.")
-    # There is no picture. We flatten the numbers, unless they are a Box with four or more axes.
+    # There is no picture, so the frame is one vector of numbers. Only a volume, such as a 3-D grid
+    # with channels, keeps its shape, since a user's own network may want to convolve it.
     keeps_shape = isinstance(space, Box) and len(space.shape) > 3
     return dict(frame_shape=space.shape if keeps_shape else [count])
 
@@ -4013,7 +4035,7 @@ class FitActions(gym.ActionWrapper):
 # An episode that never ends is never scored, so each must end somehow. A cap *truncates* it, as a
 # time-out does: the game could have gone on, so the agent still bootstraps from its last state.
 #
-# The user's --episode-cap and --score-cap count as rules of the game, so the score at such an end
+# The flags --episode-cap and --score-cap count as rules of the game, so the score at such an end
 # is final. We also have safety caps of our own, in CutEpisodes. An episode that they stop is *cut*.
 # Its score is unfinished, and evaluation (Part IV) takes that into account.
 
@@ -4219,11 +4241,12 @@ def atari(env: Any, config: Config) -> gym.Env:
     buttons = console.get_action_meanings()
     height, width = env.observation_space.shape[:2]
     is_grey = len(env.observation_space.shape) == 2
+    skips_already = console._frameskip != 1  # as it may if the user's own function has made it
     env = wrappers.AtariPreprocessing(
         env,
         noop_max=config.noops if "NOOP" in buttons else 0,  # a wait, so that episodes differ
         # Of the skipped frames we see the max of the last two, since some sprites flicker.
-        frame_skip=config.skip if console._frameskip == 1 else 1,  # unless the emulator skips
+        frame_skip=1 if skips_already else config.skip,
         screen_size=(width, height),  # the full size, since ShrinkPicture will shrink it
         grayscale_obs=config.grey or is_grey,
     )
@@ -4451,19 +4474,24 @@ def without_normalisers(env: gym.Env, config: Config) -> gym.Env:
     """Remove Gymnasium's NormalizeObservation and NormalizeReward from a user's game. Their running
     means would differ in each copy and would not be saved, and we do our own scaling anyway.
 
-    People often wrap a normaliser in a clip, as in Clip(Normalize(game)). We remove that clip too,
-    or it would now clip the raw values.
+    People often clip the normalised values, in a wrapper just outside the normaliser. We remove
+    that wrapper too, or it would now clip the raw values.
     """
-    if not isinstance(env, gym.Wrapper):
-        return env
-    is_normaliser = isinstance(env, wrappers.NormalizeObservation | wrappers.NormalizeReward)
-    is_older_run = config.first_format < 3
-    is_clip = was_clip(env) if is_older_run else clips_normalised_values(env)
-    cleaned = without_normalisers(env.env, config)  # first clean all that is inside this wrapper
-    next_was_removed = cleaned is not env.env  # the wrapper directly inside this one is gone
-    if is_normaliser or (is_clip and next_was_removed):
-        return cleaned
-    env.env = cleaned
+    is_clip = was_clip if config.first_format < 3 else clips_normalised_values
+    game, *inner_to_outer = reversed(layers_of(env))
+    kept = []
+    has_just_removed = False
+    for wrapper in inner_to_outer:
+        is_normaliser = isinstance(
+            wrapper, wrappers.NormalizeObservation | wrappers.NormalizeReward
+        )
+        has_just_removed = is_normaliser or (has_just_removed and is_clip(wrapper))
+        if not has_just_removed:
+            kept.append(wrapper)
+    env = game
+    for wrapper in kept:  # put them back around the game
+        wrapper.env = env
+        env = wrapper
     return env
 
 
@@ -4497,7 +4525,7 @@ def raw_env(game: Game, config: Config, draws: bool = False) -> gym.Env:
 # == Kinds of game ================================================================================
 #
 # Atari needs other wrappers and other defaults than CartPole does. So we sort games into *kinds*.
-# A kind is a row of KINDS, and its defaults are a row of PRESETS with the same name. A game has
+# A kind is a row of KINDS, and its defaults are the rows of PRESETS that name it. A game has
 # every kind that matches it, from the widest to the narrowest, and later kinds overrule earlier
 # ones. The first, "vector", matches any game. Pong is also "grid", "pixels", "ale" and "atari".
 
@@ -4605,8 +4633,8 @@ def trace(
             if episode and len(steps) >= enough:
                 break
             if twin:
-                # It is fine for copies to share NumPy's global generator. So we put that back after
-                # the twin's step, or the twin's random numbers would change our trace.
+                # The twin may draw from NumPy's global generator, and so change which numbers our
+                # copy draws next. That would be a false alarm, so `seeded` restores the generator.
                 with seeded(len(steps)):
                     next(twin)
     return steps
@@ -4633,8 +4661,8 @@ def repeats(env: gym.Env) -> bool:
     # Two levels might differ only near their ends. So if steps are cheap, we make longer traces.
     count = 20 if is_costly else 200
     second = trace(env, count, enough=20)
-    # A trace of a whole episode resets twice: at its start and at its end. If the game alternates
-    # between two levels, the next trace would start on the same level. An extra reset avoids that.
+    # A game with two alternating levels could pass by luck, if an even number of resets lay between
+    # every two traces. This extra reset makes the number odd.
     env.reset()
     third = trace(env, count, enough=20)
     return second[:20] == first and third == second
@@ -4750,7 +4778,7 @@ def is_faint(frames: Tensor) -> bool:
 def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Tensor]]:
     """Play at random and run the tests above. Returns the config with all that we found out, the
     rewards' unit, and a batch of observations as (frames, numbers)."""
-    # The trial has a config of its own, so that we miss nothing. It never cuts an episode, it
+    # The trial has a config of its own, so that we miss nothing. It lifts our default cap, it
     # looks for action masks, and it keeps numbers in float64.
     may_mask = config.discrete and config.masks is not False
     has_pixels = "pixels" in config.kinds
@@ -4813,6 +4841,13 @@ if TYPE_CHECKING:  # these are slow to import, so that waits until they are need
 # So between the agent's reports, a *run* logs, saves, and now and then judges the policy on a few
 # episodes, which is a *look*. It ends when the game is solved or a budget is spent. If Ctrl-C, a
 # signal or an error ends it sooner, it saves first.
+#
+# When the learning is over, the run *closes*: it takes a last look, scores its best policy, and
+# films it. The time for that is limited. The last look may use 40% of it, and the score may use 70%
+# of what is then left. The film gets the rest.
+
+SHARE_OF_LOOK = 0.4
+SHARE_OF_SCORE = 0.7
 
 
 def learn(run: Run, show_progress: Callable[[float], None]) -> None:
@@ -4843,8 +4878,9 @@ def learn(run: Run, show_progress: Callable[[float], None]) -> None:
 
     run.stop_agent()
     clock.begin_closing()
-    if run.state.steps > judge.last_look:  # the last policy may be the best
-        metrics.add_row(run.state.steps, run.look(clock.deadline_for(SHARE_OF_LOOK)))
+    if run.state.steps > judge.last_look:  # the last policy may be the best, so take a last look
+        deadline = clock.deadline_for(SHARE_OF_LOOK)
+        metrics.add_row(run.state.steps, run.look(deadline))
 
 
 def train_run(run: Run, show_progress: Callable[[float], None], folder_to_resume: Path) -> str:
@@ -4885,8 +4921,9 @@ def finish(run: Run) -> str:
     judge = run.judge
     policy = judge.best.policy if judge.best else run.policy()
     episodes = judge.closing_episodes(policy, run.clock.deadline_for(SHARE_OF_SCORE))
-    # Film the highest-scoring episode, in all the time that is left; see the chapter Recordings.
-    top = max(episodes, key=lambda episode: rank([episode]), default=Episode(0))
+    # Play the top episode again from its seed, and film it; see the chapter Recordings.
+    stand_in = Episode(score=0, seed=0)  # in case there was no time for any episode
+    top = max(episodes, key=lambda episode: rank([episode]), default=stand_in)
     filmed = WithBars(run.game, config, policy)
     keep_episode(run.folder, filmed, top, run.clock.deadline_for(share=1))
 
@@ -4905,11 +4942,13 @@ def finish(run: Run) -> str:
 
 # The learner's rewards are divided by a *unit*, which random play has measured. But random play may
 # never have found the game's big prize. So if the learner ever gets a reward above HUGE_PRIZE, we
-# enlarge the unit until that reward is only PRIZE_IN_NEW_UNITS.
+# enlarge the unit until that reward is only PRIZE_IN_NEW_UNITS. If random play saw no reward at
+# all, the first reward sets the unit in the same way.
 HUGE_PRIZE = 1000
 PRIZE_IN_NEW_UNITS = 10
 
-# A look gives `seeded` this extra number, so that its random numbers differ from training's.
+# Training uses seeded(seed, step), and a look uses seeded(seed, step, FOR_EVALUATION). Any third
+# number would do: it gives the look different random numbers.
 FOR_EVALUATION = 0
 
 
@@ -4975,7 +5014,8 @@ class Run:
 
     def change_unit(self, prize: float) -> None:
         """Change the unit, and rescale the replay's rewards. The network must then adapt."""
-        self.reward_unit = (self.reward_unit or 1) * prize / PRIZE_IN_NEW_UNITS
+        games_own_prize = (self.reward_unit or 1) * prize  # `prize` was divided by the old unit
+        self.reward_unit = games_own_prize / PRIZE_IN_NEW_UNITS
         if isinstance(self.state, ReplayState):
             self.state.replay.reward *= PRIZE_IN_NEW_UNITS / prize
         self.stop_agent()  # it starts again, with environments that pay in the new unit
@@ -5036,8 +5076,8 @@ class Run:
         try:
             policy.save(self.folder / "last.pt", state=state, progress=self.metrics.progress())
         finally:  # save best.pt even if last.pt could not be written
-            is_saved = self.judge.best is not None and self.judge.best is self.saved_best
-            if not is_saved:  # none has been judged yet, or an earlier write failed
+            has_no_best = self.judge.best is None  # then best.pt gets the current policy
+            if has_no_best or self.saved_best is not self.judge.best:  # or an earlier write failed
                 self.save_best()
         with unless_in_use():
             write_config(self.folder, self.config.changed(finished=finished))
@@ -5045,26 +5085,20 @@ class Run:
 
 
 SAVE_EVERY = 20  # seconds
-# After the learning, a last look may use 40% of the time that is left. Then the best policy's score
-# may use 70% of what remains.
-SHARE_OF_LOOK = 0.4
-SHARE_OF_SCORE = 0.7
 
 
 class Clock:
-    """--minutes is for the whole command, but a run cannot simply stop dead at the deadline.
+    """Keeps a run's deadlines, and says when to save.
 
-    It still has to *close*: to look at its last policy, to score the best, and to film it. So the
-    learning stops at the deadline, and closing gets some overtime. The overtime is a tenth of
-    --minutes, but at least ten seconds.
+    The learning stops once --minutes are over. Closing then gets some *overtime*: a tenth of
+    --minutes (but at least 10 seconds), less 5 seconds for starting Python and for saving.
     """
 
     def __init__(self, began: float, minutes: float | None) -> None:
         self.began = began
         self.deadline = began + 60 * (minutes or math.inf)
-        allowed = max(10, 60 * (minutes or 0) / 10)  # seconds
-        overtime = allowed - 5  # starting Python and saving take about 5 seconds
-        self.end = self.deadline + overtime
+        overtime = max(10, 60 * (minutes or 0) / 10) - 5  # seconds
+        self.end = self.deadline + overtime  # of the whole command
         # If a look is under way at the deadline, it may go on into the overtime until this time.
         self.deadline_of_looks = self.deadline + SHARE_OF_LOOK * overtime
         self.next_save = time.time() + SAVE_EVERY
@@ -5085,9 +5119,11 @@ class Clock:
         self.next_save = max(self.next_save, start + 30 * (time.time() - start))
 
     def begin_closing(self) -> None:
-        """Closing gets at most as long as the learning took, or 30 seconds if that is more."""
+        """Even with no --minutes, a short run should not take ages to close. So closing gets at
+        most as long as the learning took, though always 30 seconds."""
         now = time.time()
-        self.end = min(self.end, now + max(30, now - self.began))
+        seconds_allowed = max(30, now - self.began)
+        self.end = min(self.end, now + seconds_allowed)
 
     def deadline_for(self, share: float) -> float:
         """The deadline of a job that gets this share of the time left."""
@@ -5105,8 +5141,8 @@ def raise_exit(number: int, _: object) -> None:
 def on_signals(handler: Callable | signal.Handlers, spare_default: bool = False) -> Iterator[None]:
     """Inside the block, `handler` gets Ctrl-C, SIGTERM, a closed terminal and Ctrl-Break.
 
-    A signal that is being ignored, as under nohup, stays ignored. With `spare_default`, a signal
-    that has the system's default action keeps it.
+    A signal that is being ignored, as under nohup, stays ignored. Part V passes `spare_default`, to
+    replace only the handlers that Python code has set.
     """
     spared = [signal.SIG_IGN, signal.SIG_DFL] if spare_default else [signal.SIG_IGN]
     with ExitStack() as stack:
@@ -5138,6 +5174,27 @@ def on_signals(handler: Callable | signal.Handlers, spare_default: bool = False)
 SURE = 3  # standard errors: chance seldom gives a lead so large
 
 
+class Counts(NamedTuple):
+    """How many episodes evaluation plays, and how often."""
+
+    copies: int  # side by side
+    look: int  # episodes in a look
+    first_test: int  # episodes with which the long test begins
+    least_test: int  # episodes that it needs before it can be passed
+    match: int  # episodes that each side plays in a close match
+    match_steps: int  # if episodes are short, each side plays on until it also has this many steps
+    most: int  # with this many episodes, a test or a match ends in any case
+    closing: int  # episodes for a run's final score, and to score its best policy after a resume
+    command: int  # episodes that the command `eval` plays
+    wait_per_step: float  # training steps before the next look, for each step that a look played
+
+
+USUAL_COUNTS = Counts(copies=20, look=5, first_test=20, least_test=40, match=10, match_steps=3000,
+    most=160, closing=20, command=100, wait_per_step=0.25)  # fmt: skip
+SLOW_COUNTS = Counts(copies=4, look=4, first_test=20, least_test=20, match=8, match_steps=0,
+    most=20, closing=8, command=20, wait_per_step=4)  # fmt: skip
+
+
 @dataclass
 class Player:
     """A policy, and the episodes by which it is judged."""
@@ -5161,8 +5218,7 @@ class Judge:
         self.best: Player | None = None  # once a policy has been judged
         self.solved = False
         self.last_look = 0  # its step
-        # The wait until the next look. It counts steps and not seconds, so that a seed gives the
-        # same run on any computer.
+        # The wait until the next look. It counts steps and not seconds, so that a seed repeats.
         self.wait = config.eval_pace
 
     def begin(self, stack: ExitStack, last_look: int) -> None:
@@ -5220,10 +5276,14 @@ class Judge:
         return player.episodes
 
 
+def flag_share(episodes: list[Episode]) -> float:
+    """The share of the episodes in which Mario reached the flag. In any other game it is 0."""
+    return means_of(episodes).get("completed", 0)
+
+
 def rank(episodes: list[Episode]) -> tuple[float, float]:
-    """A higher rank is better. In Mario, the share of episodes that reach the flag counts first."""
-    means = means_of(episodes)
-    return means.get("completed", 0), means.get("score", -math.inf)
+    """A higher rank is better. Mario's flags count first, and then the mean score."""
+    return flag_share(episodes), means_of(episodes).get("score", -math.inf)
 
 
 def clears(episodes: list[Episode], goal: float | None, errors: float) -> bool:
@@ -5253,11 +5313,11 @@ def passes_test(evaluator: Evaluator, player: Player, goal: float | None) -> boo
 
 def is_close(one: Player, other: Player) -> bool:
     """Whether chance may explain the difference between their ranks."""
-    results_a = [episode.details.get("completed", 0) for episode in one.episodes]
-    results_b = [episode.details.get("completed", 0) for episode in other.episodes]
-    if np.mean(results_a) == np.mean(results_b):  # as in any game but Mario; then the scores decide
-        results_a = [episode.score for episode in one.episodes]
-        results_b = [episode.score for episode in other.episodes]
+    results_a = [episode.score for episode in one.episodes]
+    results_b = [episode.score for episode in other.episodes]
+    if flag_share(one.episodes) != flag_share(other.episodes):  # only in Mario; then flags decide
+        results_a = [episode.details.get("completed", 0) for episode in one.episodes]
+        results_b = [episode.details.get("completed", 0) for episode in other.episodes]
     # A few episodes may all score the same by chance, so we take the larger spread for both.
     spread = max(np.std(results_a), np.std(results_b))
     error = spread * math.sqrt(1 / len(results_a) + 1 / len(results_b))  # of the difference
@@ -5268,7 +5328,9 @@ def beats(evaluator: Evaluator, challenger: Player, best: Player) -> bool:
     """The match. A challenger that leads clearly wins at once. If its lead is narrow, both play
     more episodes, and it wins if it is still ahead at the end."""
     counts = evaluator.counts
-    if not best.episodes or any(episode.out_of_time for episode in best.episodes):
+    if not best.episodes:
+        return False  # the run was resumed, and time ran out before the best could play again
+    if any(episode.out_of_time for episode in best.episodes):
         return False  # the deadline cut the best's episodes, so we cannot compare fairly
     if any(episode.out_of_time and not episode.gaining for episode in challenger.episodes):
         return False  # the deadline cut the challenger's episode, whose score might have fallen
@@ -5278,8 +5340,9 @@ def beats(evaluator: Evaluator, challenger: Player, best: Player) -> bool:
 
     def has_played_enough(player: Player) -> bool:
         count = len(player.episodes)
-        enough_steps = player.steps_played >= counts.match_steps
-        return (count >= counts.match and enough_steps) or count >= counts.most
+        if count >= counts.most:
+            return True
+        return count >= counts.match and player.steps_played >= counts.match_steps
 
     # With --eval-episodes 1 we could not measure a spread. So the best, and a challenger that
     # leads, each play until they have at least `counts.look` episodes.
@@ -5330,27 +5393,6 @@ def in_words(episodes: list[Episode], source: str = "fresh") -> str:
 # each copy restart, and to take the first 20 episodes that end. But that favours the short ones.
 
 
-class Counts(NamedTuple):
-    """How many episodes evaluation plays, and how often."""
-
-    copies: int  # side by side
-    look: int  # episodes in a look
-    first_test: int  # episodes with which the long test begins
-    least_test: int  # episodes that it needs before it can be passed
-    match: int  # episodes that each side plays in a close match, at least
-    match_steps: int  # steps that each side plays in a close match, at least
-    most: int  # the most episodes in a test, or for one side of a match
-    closing: int  # episodes for a run's final score, and to score its best policy after a resume
-    command: int  # episodes that the command `eval` plays
-    wait_per_step: float  # training steps before the next look, for each step that a look played
-
-
-USUAL_COUNTS = Counts(copies=20, look=5, first_test=20, least_test=40, match=10, match_steps=3000,
-    most=160, closing=20, command=100, wait_per_step=0.25)  # fmt: skip
-SLOW_COUNTS = Counts(copies=4, look=4, first_test=20, least_test=20, match=8, match_steps=0,
-    most=20, closing=8, command=20, wait_per_step=4)  # fmt: skip
-
-
 def counts_for(make_copy: Callable, config: Config) -> Counts:
     counts = SLOW_COUNTS if config.slow else USUAL_COUNTS
     if config.slow and config.device_used != "cpu":  # on a GPU, a larger batch takes no longer
@@ -5371,8 +5413,8 @@ class Evaluator:
     """Plays evaluation episodes for any policy, in environments that training does not use."""
 
     def __init__(self, game: Game, config: Config) -> None:
-        # We pass training=True to get reports of Episodes. That also shapes the rewards, but the
-        # scores stay the game's own.
+        # Nothing is learned here. But the class Envs needs the wrappers that training=True adds.
+        # They do not change the scores.
         make_copy = partial(prepare, game, config, training=True)
         self.counts = counts_for(make_copy, config)
         # Some games allow one copy in a process. The agent has that one, so we need a new process.
@@ -5735,7 +5777,7 @@ def load(run: str | Path, *, network: Callable | None = None) -> Policy:
 
 
 def name_of(game: Game) -> str:
-    """A function goes by its name, which for a lambda is "<lambda>"."""
+    """The game's name in a config. For a function, it is the function's name, or just "lambda"."""
     return getattr(game, "__name__", "game").strip("<>") if callable(game) else str(game)
 
 
@@ -5746,6 +5788,7 @@ def is_trusted(config: Config) -> bool:
     and any other argument could be a path.
     """
     is_known = re.fullmatch(MARIO_IDS, config.env) or isinstance(registered(config.env), EnvSpec)
+    # A float is safe too. We skip it here, since its decimal point would look like part of a path.
     texts = [str(value) for value in config.env_args.values() if not isinstance(value, float)]
     return bool(is_known) and all(re.fullmatch(r"[\w-]*", text) for text in texts)
 
@@ -5881,8 +5924,8 @@ def read_checkpoint(run: str | Path) -> dict:
 def refuse_links(folder: Path) -> None:
     for path in *folder.glob("*"), *folder.glob("*/*"):
         leads_out = not path.resolve().is_relative_to(folder.resolve())
-        # Other files are replaced by renaming, but .lock is opened directly. If it were a hard
-        # link, that could damage a file outside the run.
+        # We replace every other file before we write to it, but .lock is opened as it is. If it
+        # were a hard link, that could damage a file outside the run.
         is_hard_link = path.name == ".lock" and path.lstat().st_nlink > 1
         if leads_out or is_hard_link:
             raise UserError(f"{path} is a link that may lead out of the run. Remove it.")
@@ -5960,16 +6003,16 @@ def migrate(saved: dict) -> dict:
 
 def config_from_format_1(old: dict) -> dict:
     """Convert a config from format 1 to format 2."""
-    # Format 1 stored only the flags. The other facts come from today's presets for its kind.
     kinds = [old["kind"]]
     if old["kind"] in ("atari", "mario", "desktop"):
         kinds.insert(0, "pixels")
+    # Format 1 stored only some of the settings. So we start from today's presets for its game.
     defaults = preset(old["algo"], kinds, {"shaping": old["shaping"]})
-    # But it takes no default for a flag that was added later, which would change how it learns.
+    # Next we turn off all that was added after the run began, so that it learns as it did.
     newer_flags = FLAGS.keys() - old.keys()
     config = {name: value for name, value in defaults.items() if name not in newer_flags}
-    # These are newer too. They are off, unless the loop below finds them in the old config.
     config |= dict(masks=False, split=False, soft_clip=False, player_tau=0)
+    # Last, we copy in every setting that the run did store.
     for name, value in old.items():
         is_set = value not in (None, [], ())
         if is_set and name in Config.model_fields:
@@ -6083,10 +6126,12 @@ def train(
     `env` is a Gymnasium id (CartPole-v1 by default), any other name that --env takes, or a function
     that makes the game, and `env_args` is a dict of its arguments. `network` takes an observation's
     shape and returns your own encoder: a torch Module from a float batch to (batch, features).
-    With `seeds`, the folder holds one run for each.
+    With `seeds=[0, 1, 2]`, the folder holds one run for each of those seeds.
     """
     given = {name: value for name, value in settings.items() if value is not None}
-    all_seeds = np.ravel(seeds).tolist() if isinstance(seeds, Array | int) else list(seeds or [])
+    if isinstance(seeds, Array | int):  # seeds=3 means the one seed 3
+        seeds = np.ravel(seeds).tolist()
+    all_seeds: list = list(seeds or [])
     if resume and (all_seeds or out not in (None, resume)):
         raise UserError("a resumed run keeps its --out and its --seeds. Leave them out.")
     if all_seeds and "seed" in given:
@@ -6448,17 +6493,26 @@ def imported_names(path: Path) -> Iterator[str]:
             yield from (package + alias.name for alias in node.names)
 
 
+def files_of_import(name: str, folder: Path) -> list[Path]:
+    """The files in this folder that an import may run. For a.b, those are a.py and a/b.py, or the
+    __init__.py files of a/ and a/b/."""
+    words = name.split(".")
+    places = [folder.joinpath(*words[: i + 1]) for i in range(len(words))]
+    files = [file for place in places for file in (place.with_suffix(".py"), place / "__init__.py")]
+    return [file for file in files if file.is_file()]
+
+
 def with_own_imports(path: Path) -> list[Path]:
     """A Python file, those that it imports from its own folder or the one above, and so on."""
-    files = [path]
-    for file in files:  # which grows as we go
-        nearby_folders = file.parents[:2]
-        for name, place in itertools.product(imported_names(file), nearby_folders):
-            for word in name.split("."):  # a.b.c may be in a.py, a/b.py or a/b/c.py
-                place /= word
-                modules = place.with_suffix(".py"), place / "__init__.py"
-                files += [module for module in modules if module.is_file() and module not in files]
-    return files
+    found = [path]
+    unread = deque([path])
+    while unread:
+        file = unread.popleft()
+        for name, folder in itertools.product(imported_names(file), file.parents[:2]):
+            new = [other for other in files_of_import(name, folder) if other not in found]
+            found += new
+            unread += new
+    return found
 
 
 def game_source(name: str) -> bytes:
@@ -6867,7 +6921,7 @@ def label_of(traits: dict, everyones: list[dict]) -> str:
         alike = [other for other in rivals if other.get(key) == value]
         if len(alike) < len(rivals):  # some remaining rival differs in this trait, so we name it
             label += f" {key}={value}"
-        rivals = alike
+        rivals = alike  # the label now tells us apart from the others, so only these remain
     return label
 
 
@@ -7096,7 +7150,7 @@ def last_is_best(run: Path) -> bool:
 
 
 def score_seed(run: Path, options: dict) -> dict:
-    """One run's scores. `score_experiment` collects them into lists, hence keys such as "seeds"."""
+    """One run's scores, under the keys that `eval --json` uses for a whole experiment."""
 
     def score_of(path: Path) -> float | None:
         return means_of(fresh_episodes(path, **options))["score"] if path.exists() else None
@@ -7107,9 +7161,9 @@ def score_seed(run: Path, options: dict) -> dict:
     row["best"] = score_of(run)
     row["last"] = row["best"] if run.is_file() or last_is_best(run) else score_of(run / "last.pt")
     if (run / "metrics.csv").exists():
-        looks = read_curves(run).get("eval_score", {})  # by step
-        steps = [int(step) for step, _ in looks.items()]
-        at_goal = [int(step) for step, score in looks.items() if goal is not None and score >= goal]
+        scores = read_curves(run).get("eval_score", {})  # by step; NaN where there was no look
+        steps = [int(step) for step, _ in scores.items()]
+        at_goal = [int(step) for step, x in scores.items() if goal is not None and x >= goal]
         row["steps"] = max(steps, default=None)
         row["steps_to_goal"] = min(at_goal, default=None)
     return row
