@@ -1237,7 +1237,7 @@ class Episode(NamedTuple):
     cut: bool = False  # we stopped it because it went on too long; the game had not ended it
     details: dict = {}  # such as whether Mario reached the flag
     peak: float = 0  # the largest reward that the learner got in it
-    gaining: bool = False  # the score has only ever risen, so stopping early can only understate it
+    no_penalty: bool = False  # none of its rewards was negative
     false_steps: int = 0  # if a desktop game froze: how many steps were played after that
     # The remaining fields are filled in only during evaluation.
     out_of_time: bool = False  # we stopped it because the time of --minutes was up
@@ -1282,14 +1282,11 @@ class Envs:
         self.vector = vector_of(make, copies, processes)  # Gymnasium's; see the chapter Processes
 
     def reset(self, count: float = math.inf) -> Array:
-        """Start an episode in every copy, and return their first observations.
-
-        Evaluation may need fewer episodes than there are copies, and passes their `count`. The
-        spare copies get seed=None, which the wrapper OneEpisode (Part III) takes as "stay idle".
-        """
+        """Start an episode in every copy, or in the first `count`. Returns the observations."""
         first_seed = fresh_seed()
         self.seeds = range(first_seed, first_seed + self.vector.num_envs)
         self.playing = np.arange(self.vector.num_envs) < count  # a flag for each copy
+        # A copy that is not to play gets no seed. Part III's wrapper OneEpisode then keeps it idle.
         seeds = [seed if plays else None for seed, plays in zip(self.seeds, self.playing)]
         return self.vector.reset(seed=seeds)[0]
 
@@ -1324,7 +1321,10 @@ class Envs:
 
     def must_receive(self) -> bool:
         """A real-time game runs on by itself. So once its step is finished, we must act at once."""
-        return self.config.real_time and all(pipe.poll() for pipe in self.vector.parent_pipes)
+        if not self.config.real_time:
+            return False
+        # Each copy's process sends its result through a pipe, and `poll` says if it has arrived.
+        return all(pipe.poll() for pipe in self.vector.parent_pipes)
 
     def close(self) -> None:
         with suppress(EOFError, OSError):  # a process may be gone, or its step may hang
@@ -1410,7 +1410,7 @@ class State:
 
     def __init__(self, network: Network) -> None:
         self.network = network
-        self.player = network  # the network whose policy is judged and kept
+        self.player = network  # the network that is evaluated and saved; in DQN it also acts
         self.optimiser = Adam(network)
         self.steps = 0  # so far, over all the copies
 
@@ -1659,7 +1659,7 @@ class QNetwork(Network):
         return QOutput(q.masked_fill(~legal, ILLEGAL), legal, hidden, logits)
 
     def as_returns(self, q: Tensor) -> Tensor:
-        """Convert Q-values to returns. Here they are the same; RBI's network overrides this."""
+        """Does nothing here. RBI's network learns compressed values, and expands them in this."""
         return q
 
     def make_replay(self) -> Replay:
@@ -1895,22 +1895,23 @@ class HistogramHead(nn.Linear):
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         logits = super().forward(features).unflatten(-1, (-1, self.config.bins))
         if self.config.dueling:
-            logits = dueling(logits, dim=-2)  # for each bin's logit, in place of Q
+            logits = dueling(logits, dim=-2)  # logits shared by all actions, plus each one's own
         return logits.softmax(dim=-1) @ self.centres, logits
 
 
 def smeared(values: Tensor, centres: Tensor) -> Tensor:
     """Turn each value into a histogram whose mean is that value. Returns (batch, bins)."""
     # Our bins are unevenly spaced, so a Gaussian around the value would come out with another mean.
-    # We get the mean right in two stages. First, we smear each bin over its neighbours, which gives
-    # one bell-shaped histogram for each bin.
+    # Instead we make a stock of ready histograms, or *bells*: one Gaussian around each bin. Then we
+    # blend the two bells whose means are nearest to the value.
     bins = torch.arange(len(centres), device=centres.device)
     widths = torch.full_like(centres, 0.01)  # the two end bells have no room to spread
     widths[1:-1] = 0.75  # the standard deviation of the others, in bins
     distances = (bins - bins[:, None]) / widths[:, None]  # (bells, bins)
     # A bell is exp(−distance²/2), divided by its sum. A softmax does both the exp and the division.
     bells = (-distances.square() / 2).softmax(dim=1)
-    # Second, we mix two bells. If their means are 2 and 4, a value of 2.5 gets 3/4 of the lower.
+    # If two bells have means of 2 and 4, then a value of 2.5 blends 3/4 of one with 1/4 of the
+    # other.
     means = bells @ centres
     upper = torch.searchsorted(means, values).clamp(1, len(bins) - 1)
     lower = upper - 1
@@ -2261,11 +2262,12 @@ def ppo(config: Config, state: State, make_envs: Callable) -> Reports:
     with closing(make_envs(config.copies)) as envs:
         for rollout, _, episodes in rollouts(config, state.network, envs):
             state.steps += config.rollout * config.copies
-            explained = 1 - rollout.advantages.var() / rollout.returns.var()  # as A = return − V
+            # The explained variance is 1 − Var(return − V) / Var(return), and return − V is A.
+            explained = 1 - rollout.advantages.var() / rollout.returns.var()
             rollout = rollout._replace(advantages=normalised(rollout.advantages))
             spread = 1.0
             if isinstance(critic := state.network.critic, PopArt):
-                # V is value_scale times this layer's output, so its targets are that much smaller.
+                # ActorCritic multiplies PopArt's output by value_scale, so here we divide by it.
                 critic.adapt(rollout.returns / config.value_scale)
                 spread = critic.spread.item()
             columns = [column.flatten(0, 1) for column in rollout]  # (time·copies, ...)
@@ -2320,15 +2322,9 @@ def rescale_value(x: Tensor) -> Tensor:
 
 
 def unscale_value(y: Tensor) -> Tensor:
-    """h⁻¹(y). For y ≥ 0, let u = √(x+1) − 1, so that x = u² + 2u. Then h(x) = y becomes
-
-        u + (u² + 2u)/1000 = y,      which is      a·u² + b·u = y      with a = 0.001, b = 1.002
-
-    The quadratic formula gives u. A negative y is the mirror image.
-    """
-    a = 0.001
-    half_b = 0.501
-    u = y / (half_b + (half_b**2 + a * y.abs()).sqrt())  # this form of the formula rounds best
+    """h⁻¹(y), the x for which h(x) = y. Pohlen et al. derive it, and we use a form that rounds
+    well."""
+    u = y / (0.501 + (0.501**2 + y.abs() / 1000).sqrt())
     return u * (u.abs() + 2)
 
 
@@ -2423,9 +2419,10 @@ def burnt_in(network: Network, replay: BehaviourReplay, starts: Array) -> Tensor
     path = walk(starts, replay.previous, network.config.burn_in)[::-1]  # oldest first
     earlier = path[:-1]  # (time, sequences)
     refreshed = network(tensor(replay.stacks(earlier)), tensor(replay.hidden[earlier[0]])).hidden
-    # A walk back gets stuck at its episode's first row. Such a sequence has too few steps before it
-    # for a burn-in, so it keeps the stored state.
-    has_past = (replay.next[earlier] == path[1:]).all(axis=0)  # False if the walk got stuck
+    # A sequence near its episode's start has too few steps before it, so it keeps the stored state.
+    # Its path then repeats the first row, as in 10, 10, 18. We notice that by checking the links
+    # forwards: row 10 leads to 18, and not to 10.
+    has_past = (replay.next[earlier] == path[1:]).all(axis=0)
     return torch.where(tensor(has_past[:, None]), refreshed, stored)
 
 
@@ -2550,19 +2547,20 @@ def rbi(config: Config, state: BehaviourState, make_envs: Callable) -> Reports:
     team = workers(config.actors, rbi_actor, copied=[published, make_envs], shared=shared)
     new_steps = config.rollout * config.copies
     rows: dict[int, Array] = {}  # for each actor, the latest row of each of its copies
-    written: dict[int, int] = {}  # for each actor, `replay.written` when we last heard from it
+    last_heard: dict[int, int] = {}  # for each actor, the replay's count of rows at its last report
     with closing(team):
         for rank, transitions in team:
             episodes = []
             for obs, actions, pi, hidden, step in transitions:
-                # An actor needs new rows at its first report. It also does after a long silence,
-                # since the ring may be about to overwrite its old ones.
-                if rank not in rows or replay.written - written[rank] > replay.size / 2:
+                # An actor needs new rows at its first report. It also does if it has been so slow
+                # that the other actors have refilled half the ring, and may soon overwrite its
+                # rows.
+                if rank not in rows or replay.written - last_heard[rank] > replay.size / 2:
                     rows[rank] = replay.begin(obs)
                 replay.pi[rows[rank]] = pi
                 replay.hidden[rows[rank]] = hidden
                 rows[rank] = replay.add(rows[rank], actions, step)
-                written[rank] = replay.written
+                last_heard[rank] = replay.written
                 episodes += step.episodes
             before = state.steps
             state.steps += new_steps
@@ -2636,13 +2634,15 @@ class Rescale(nn.Module):
         if soft_clip and not pixels:
             seen = without_outliers(seen)
         span = seen.amax(dim=0) - seen.amin(dim=0)
-        # An input that is nearly always 0 has a tiny std, and dividing by that would make its rare
-        # other values huge. So the spread is at least a tenth of the span.
-        spread = torch.maximum(2 * seen.std(dim=0), span / 10)
-        fallback = 1.0  # for an input that never changed
-        if pixels:  # (channels, height, width)
+        if pixels:  # all pixels of a channel get the same spread: a sixth of the widest span
+            spread = torch.empty_like(span)
             spread[:] = span.amax(dim=(1, 2), keepdim=True) / 6
-            fallback = spread.max().item() or 1.0
+            fallback = spread.max().item() or 1.0  # for a channel that never changed
+        else:
+            # An input that is nearly always 0 has a tiny std, and dividing by that would make its
+            # rare other values huge. So the spread is at least a tenth of the span.
+            spread = torch.maximum(2 * seen.std(dim=0), span / 10)
+            fallback = 1.0  # for an input that never changed
         spread[spread == 0] = fallback
         self.centre = nn.Buffer(seen.mean(dim=0))
         self.spread = nn.Buffer(spread)
@@ -2910,7 +2910,7 @@ def tie_to_parent(parent: int) -> None:
 
     if os.getpid() != parent:  # Gymnasium and joblib also call this function in the parent
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        # This process may start others. joblib (Part IV) changes how that is done, so we undo that.
+        # If this process starts others, they should be "spawned" as fresh Python interpreters.
         multiprocessing.set_start_method("spawn", force=True)
         threading.Thread(target=end_with_parent, daemon=True).start()
 
@@ -2947,8 +2947,8 @@ def workers(count: int, job: Callable, copied: list, shared: list) -> Generator:
     Each gets its own copy of all that is in `copied`. Tensors in `shared` are the same in all.
     """
     queue = multiprocessing.get_context("spawn").Queue(count)
-    # Tensors that are passed to a process directly end up shared. To give a worker copies instead,
-    # we hide them in a function, which CloudpickleWrapper sends to the worker as plain bytes.
+    # When torch sends a tensor to a process, both end up with the same memory. That suits `shared`.
+    # `copied` is sent by the library cloudpickle instead, which makes real copies.
     get_job = CloudpickleWrapper(lambda: (job, copied))  # type: ignore[type-var]
     with script_hidden():
         arguments = os.getpid(), fresh_seed(), queue, get_job, shared
@@ -3220,7 +3220,7 @@ class Config(Settings):
     eval_pace: Count = 10_000  # the shortest wait between evaluations, in steps
     soft_clip: bool = True  # tame inputs that go far beyond those of random play
     lift_limit: bool = False  # remove the game's own time limit
-    adapts_n: bool = False  # random play (Part III) may set n_step to 1
+    adapts_n: bool = False  # use one-step targets if the game turns out to be a mere quiz
     player_tau: Share = 0  # if not 0, the τ of a third network that plays; see ReplayState
     pop_art: bool = False  # PPO's critic follows the size of the returns
     lasting_noise: Share = 0  # for continuous actions; see `exploration_noises`
@@ -3295,10 +3295,11 @@ class Agent(NamedTuple):
     settings: str  # the names of its own flags, in one string; other agents refuse them
     presets: str = ""  # the agent whose rows of PRESETS apply; a new agent may borrow "dqn"
     shares_weights: bool = False  # its processes share the weights, so it cannot use a GPU
-    players: Callable[[Config], int] = lambda config: 0  # processes that play while it learns
+    # How many other processes are busy while the main one learns. We leave a core free for each.
+    side_processes: Callable[[Config], int] = lambda config: 0
 
 
-def dqn_players(config: Config) -> int:
+def dqn_processes(config: Config) -> int:
     return config.copies if config.in_processes else 0
 
 
@@ -3310,11 +3311,15 @@ CRITIC_FLAGS = "rollout entropy gae_lambda value_scale value_weight max_grad_nor
 PPO_FLAGS = "lr_decay batch_size epochs clip separate"
 AGENTS = {
     "reinforce": Agent(reinforce, PolicyNetwork, "batch_episodes normalise entropy", "reinforce"),
-    "dqn": Agent(dqn, QNetwork, f"{REPLAY_FLAGS} {DQN_FLAGS}", "dqn", players=dqn_players),
+    "dqn": Agent(dqn, QNetwork, f"{REPLAY_FLAGS} {DQN_FLAGS}", "dqn", side_processes=dqn_processes),
     "a3c": Agent(a3c, ActorCritic, f"{CRITIC_FLAGS} actors lstm", "a3c", shares_weights=True),
     "ppo": Agent(ppo, ActorCritic, f"{CRITIC_FLAGS} {PPO_FLAGS}", "ppo"),
     "rbi": Agent(
-        rbi, BehaviourNetwork, f"{REPLAY_FLAGS} {RBI_FLAGS}", "rbi", players=lambda c: c.actors
+        rbi,
+        BehaviourNetwork,
+        f"{REPLAY_FLAGS} {RBI_FLAGS}",
+        "rbi",
+        side_processes=lambda c: c.actors,
     ),
 }
 
@@ -3411,7 +3416,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         epsilon="0:1,1000000:0.1", target_every=10_000),
     # The settings of a popular DQN program for Mario. ε falls exponentially from 1 to 0.01.
     "classic dqn mario": dict(prioritized=True, replay_size=20_000, warmup=10_000, lr=1e-4,
-        epsilon="0:1,1:0.01", epsilon_decay=100_000),
+        epsilon="0:1,100000:0.01", epsilon_decay=100_000),
     # The settings of an A3C program for Mario. (The paper had 16 workers and rollouts of 5.)
     "classic a3c": dict(actors=4, copies=1, rollout=30, gae_lambda=1, lr=1e-4, value_scale=1,
         value_weight=0.25, max_grad_norm=40),
@@ -3694,10 +3699,10 @@ def is_picture(space: gym.Space) -> bool:
     has_channels = len(space.shape) > 2
     if has_channels or min(height, width) >= 64:
         return True
-    # A matrix of middling size is ambiguous. We take it for a table of data if its values can be
-    # large, or if it holds floats and is not square.
-    is_table = space.dtype.kind == "f" and height != width
-    return has_small_bounds(space) and not is_table
+    # A matrix of middling size might be either, so we go by what is usual.
+    if not has_small_bounds(space):  # pixels are at most 255
+        return False
+    return space.dtype.kind != "f" or height == width  # floats in an oblong are mostly a table
 
 
 def is_grid(space: gym.Space) -> bool:
@@ -3712,8 +3717,8 @@ def sort_spaces(whole: gym.Space, config: Config) -> tuple[list, list]:
     if config.first_format < 3:
         counts_as_picture = partial(was_picture, first_format=config.first_format)
 
-    # If the whole observation is a matrix, it always goes with the pictures, and so keeps its
-    # shape.
+    # A lone matrix, such as a board, may be no picture and get no convolutions. We still list it
+    # with the pictures, since then it keeps its shape and flags such as --crop work on it.
     if counts_as_picture(whole) or is_grid(whole):
         return [((), whole)], []  # the empty path leads to the whole observation
     pictures = []
@@ -3741,9 +3746,9 @@ def checked_box(part: object, space: Box) -> Array:
     # black.
     as_bytes = array.astype(np.uint8)
     errors = np.abs(array - as_bytes)
-    is_out_of_range = errors.max() > 1
-    turns_black = errors.max() > array.max() / 2  # as when the brightest pixel, 0.9, becomes 0
-    if is_out_of_range or turns_black:
+    # An error of 1 is harmless in a bright picture. In a very dark one we allow less.
+    allowed_error = min(1, array.max() / 2)
+    if errors.max() > allowed_error:
         raise ValueError(f"bytes cannot hold {array.flat[errors.argmax()]:g}")
     return as_bytes
 
@@ -3917,8 +3922,8 @@ def observation_facts(space: gym.Space, config: Config) -> dict:
         return dict(frame_shape=frame.shape, dtype=frame.dtype.name, numbers=count)
     if not count:
         raise UserError(f"{config.env} has observations with no numbers in them. Add a Box.")
-    # There is no picture, so the frame is one vector of numbers. Only a volume, such as a 3-D grid
-    # with channels, keeps its shape, since a user's own network may want to convolve it.
+    # There is no picture, so the frame is one vector of numbers. As an exception, a Box with four
+    # or more axes is not flattened, since a user's own network may rely on its shape.
     keeps_shape = isinstance(space, Box) and len(space.shape) > 3
     return dict(frame_shape=space.shape if keeps_shape else [count])
 
@@ -4102,7 +4107,7 @@ class KeepScore(gym.Wrapper):
             length=self.cutter.steps,
             cut=self.cutter.has_cut,
             details={name: float(self.info[name]) for name in self.config.details},
-            gaining=self.score > 0 and not self.had_penalty,  # more play could only raise the score
+            no_penalty=not self.had_penalty,
         )
         for kind in self.config.kinds:
             episode = KINDS[kind].amend(episode, self.info)
@@ -4241,7 +4246,8 @@ def atari(env: Any, config: Config) -> gym.Env:
     buttons = console.get_action_meanings()
     height, width = env.observation_space.shape[:2]
     is_grey = len(env.observation_space.shape) == 2
-    skips_already = console._frameskip != 1  # as it may if the user's own function has made it
+    # We turn the emulator's own frame skip off, but a user who makes the game may have left it on.
+    skips_already = console._frameskip != 1
     env = wrappers.AtariPreprocessing(
         env,
         noop_max=config.noops if "NOOP" in buttons else 0,  # a wait, so that episodes differ
@@ -4418,7 +4424,10 @@ def registered(game: Game) -> Game:
 def run_file(path: Path, modified: int) -> dict:
     """Run a user's file, and return the names that it defines. `modified` is the file's time
     stamp. It is an argument only so that the cache notices an edit."""
-    sys.path += [str(path.parent), str(path.parent.parent)]  # for `import x` and `from . import x`
+    sys.path.append(str(path.parent))  # so that the file can import its neighbours
+    # It may also write `from . import x`. For that, we run it as a module of the package that is
+    # named after its folder, and Python finds that package in the folder above.
+    sys.path.append(str(path.parent.parent))
     return runpy.run_path(str(path), run_name=f"{path.parent.name}.{path.stem}")
 
 
@@ -4470,6 +4479,9 @@ def cannot_make(error: Exception, config: Config) -> UserError:
     return UserError(message)
 
 
+NORMALISERS = wrappers.NormalizeObservation, wrappers.NormalizeReward
+
+
 def without_normalisers(env: gym.Env, config: Config) -> gym.Env:
     """Remove Gymnasium's NormalizeObservation and NormalizeReward from a user's game. Their running
     means would differ in each copy and would not be saved, and we do our own scaling anyway.
@@ -4480,14 +4492,13 @@ def without_normalisers(env: gym.Env, config: Config) -> gym.Env:
     is_clip = was_clip if config.first_format < 3 else clips_normalised_values
     game, *inner_to_outer = reversed(layers_of(env))
     kept = []
-    has_just_removed = False
+    previous_was_removed = False
     for wrapper in inner_to_outer:
-        is_normaliser = isinstance(
-            wrapper, wrappers.NormalizeObservation | wrappers.NormalizeReward
-        )
-        has_just_removed = is_normaliser or (has_just_removed and is_clip(wrapper))
-        if not has_just_removed:
+        is_normaliser = isinstance(wrapper, NORMALISERS)
+        is_its_clip = previous_was_removed and is_clip(wrapper)
+        if not (is_normaliser or is_its_clip):
             kept.append(wrapper)
+        previous_was_removed = is_normaliser or is_its_clip
     env = game
     for wrapper in kept:  # put them back around the game
         wrapper.env = env
@@ -4661,8 +4672,8 @@ def repeats(env: gym.Env) -> bool:
     # Two levels might differ only near their ends. So if steps are cheap, we make longer traces.
     count = 20 if is_costly else 200
     second = trace(env, count, enough=20)
-    # A game with two alternating levels could pass by luck, if an even number of resets lay between
-    # every two traces. This extra reset makes the number odd.
+    # A game that alternates between two levels might start every trace on the same one. This extra
+    # reset moves it on to the other.
     env.reset()
     third = trace(env, count, enough=20)
     return second[:20] == first and third == second
@@ -4677,8 +4688,9 @@ def actions_have_effect(env: gym.Env) -> bool:
 
 
 def rewards_give_hints(env: gym.Env, episodes: list[Episode]) -> bool:
-    """Whether random play's rewards say anything about where to go. They do if any is positive, or
-    if they depend on where we start. A constant −1 for each step says nothing."""
+    """Whether random play's rewards say anything about where to go. A constant −1 for each step
+    does not. A positive reward does. So does a cost that grows with the distance from a goal, which
+    we detect by making the same moves from two different starts."""
     costs = [reward for _, reward in trace(env, 40)]
     costs_elsewhere = [reward for _, reward in trace(env, 40, seed=1)]
     return any(episode.peak > 0 for episode in episodes) or costs != costs_elsewhere
@@ -4742,7 +4754,7 @@ def facts_from(config: Config, played: RandomPlay) -> dict:
     episodes = played.episodes
     facts: dict = {"masks": played.has_masks}
 
-    # The highest return is the largest reward at every step, for a horizon of 1/(1 − γ) steps.
+    # An agent that got the largest reward at every step would have a return of reward/(1 − γ).
     largest_reward = max(map(abs, played.rewards)) / (reward_unit_of(config, played) or 1)
     horizon = 1 / max(1 - config.gamma, 1 / LONGEST_HORIZON)
     facts["highest_value"] = max(1, largest_reward) * horizon
@@ -4750,8 +4762,8 @@ def facts_from(config: Config, played: RandomPlay) -> dict:
     longest = max([episode.length for episode in episodes], default=0)
     facts["default_cap"] = max(config.default_cap, 4 * longest)  # well above any real episode
     is_costly = played.seconds > COSTLY_STEP * len(played.rewards)
-    # An evaluation plays about 5 episodes. If steps are costly, we train for the length of 15
-    # episodes between evaluations, so that they take only a quarter of the time.
+    # If steps are costly, evaluation must not take up the run. It plays about 5 episodes, so we
+    # train for at least 15 episodes in between.
     if is_costly and not config.slow:
         facts["eval_pace"] = max(config.eval_pace, 15 * (longest or config.default_cap))
 
@@ -4924,8 +4936,8 @@ def finish(run: Run) -> str:
     # Play the top episode again from its seed, and film it; see the chapter Recordings.
     stand_in = Episode(score=0, seed=0)  # in case there was no time for any episode
     top = max(episodes, key=lambda episode: rank([episode]), default=stand_in)
-    filmed = WithBars(run.game, config, policy)
-    keep_episode(run.folder, filmed, top, run.clock.deadline_for(share=1))
+    game = FilmedGame(run.game, config, policy)
+    keep_episode(run.folder, game, top, run.clock.deadline_for(share=1))
 
     words = f"{'Solved' if judge.solved else 'Budget spent'} after {run.state.steps:,} steps. "
     if episodes:
@@ -5039,7 +5051,7 @@ class Run:
         # With random numbers of its own, a look changes nothing that the agent learns afterwards.
         with seeded(self.config.seed, self.state.steps, FOR_EVALUATION):
             if self.config.render:
-                show(WithBars(self.game, self.config, challenger.policy), fresh_seed())
+                show(FilmedGame(self.game, self.config, challenger.policy), fresh_seed())
             self.judge.look(challenger, self.state.steps, deadline)
         if self.judge.best is challenger:
             with unless_in_use():
@@ -5076,8 +5088,9 @@ class Run:
         try:
             policy.save(self.folder / "last.pt", state=state, progress=self.metrics.progress())
         finally:  # save best.pt even if last.pt could not be written
-            has_no_best = self.judge.best is None  # then best.pt gets the current policy
-            if has_no_best or self.saved_best is not self.judge.best:  # or an earlier write failed
+            # Before the first look, best.pt simply follows the current policy. Later, `look` writes
+            # it, and we only make up for a write that has failed.
+            if self.judge.best is None or self.saved_best is not self.judge.best:
                 self.save_best()
         with unless_in_use():
             write_config(self.folder, self.config.changed(finished=finished))
@@ -5186,13 +5199,13 @@ class Counts(NamedTuple):
     most: int  # with this many episodes, a test or a match ends in any case
     closing: int  # episodes for a run's final score, and to score its best policy after a resume
     command: int  # episodes that the command `eval` plays
-    wait_per_step: float  # training steps before the next look, for each step that a look played
+    wait_factor: float  # if a look plays N steps, we train for wait_factor·N before the next
 
 
 USUAL_COUNTS = Counts(copies=20, look=5, first_test=20, least_test=40, match=10, match_steps=3000,
-    most=160, closing=20, command=100, wait_per_step=0.25)  # fmt: skip
+    most=160, closing=20, command=100, wait_factor=0.25)  # fmt: skip
 SLOW_COUNTS = Counts(copies=4, look=4, first_test=20, least_test=20, match=8, match_steps=0,
-    most=20, closing=8, command=20, wait_per_step=4)  # fmt: skip
+    most=20, closing=8, command=20, wait_factor=4)  # fmt: skip
 
 
 @dataclass
@@ -5253,7 +5266,7 @@ class Judge:
         evaluator.add_episodes(challenger, self.config.eval_episodes or counts.look)
         reaches_goal = clears(challenger.episodes, goal, errors=0)
         solves = reaches_goal and passes_test(evaluator, challenger, goal)
-        least_wait = counts.wait_per_step * challenger.steps_played  # a long look earns a long wait
+        least_wait = counts.wait_factor * challenger.steps_played
         self.plan_next_look(step, least_wait)
         if not challenger.episodes:  # there was no time
             return
@@ -5286,12 +5299,19 @@ def rank(episodes: list[Episode]) -> tuple[float, float]:
     return flag_share(episodes), means_of(episodes).get("score", -math.inf)
 
 
+def might_have_fallen(episode: Episode) -> bool:
+    """For an episode that we stopped early: whether its score might have fallen, had it gone on.
+    If it has had some reward and no penalty, we trust that playing on would only have added
+    more."""
+    return not (episode.score > 0 and episode.no_penalty)
+
+
 def clears(episodes: list[Episode], goal: float | None, errors: float) -> bool:
     """Whether their mean is at least `errors` standard errors above the goal."""
     if goal is None or not episodes:
         return False
-    if any(episode.cut and not episode.gaining for episode in episodes):
-        return False  # a cut episode that had penalties might have ended with a lower score
+    if any(episode.cut and might_have_fallen(episode) for episode in episodes):
+        return False
     margin = errors * standard_error(episodes) if errors else 0
     return means_of(episodes)["score"] - margin >= goal
 
@@ -5332,8 +5352,8 @@ def beats(evaluator: Evaluator, challenger: Player, best: Player) -> bool:
         return False  # the run was resumed, and time ran out before the best could play again
     if any(episode.out_of_time for episode in best.episodes):
         return False  # the deadline cut the best's episodes, so we cannot compare fairly
-    if any(episode.out_of_time and not episode.gaining for episode in challenger.episodes):
-        return False  # the deadline cut the challenger's episode, whose score might have fallen
+    if any(episode.out_of_time and might_have_fallen(episode) for episode in challenger.episodes):
+        return False  # the deadline cut the challenger's episodes, which may have flattered it
 
     def leads() -> bool:
         return rank(challenger.episodes) > rank(best.episodes)
@@ -5414,7 +5434,7 @@ class Evaluator:
 
     def __init__(self, game: Game, config: Config) -> None:
         # Nothing is learned here. But the class Envs needs the wrappers that training=True adds.
-        # They do not change the scores.
+        # Those shape the rewards only after KeepScore has counted them, so the scores stay true.
         make_copy = partial(prepare, game, config, training=True)
         self.counts = counts_for(make_copy, config)
         # Some games allow one copy in a process. The agent has that one, so we need a new process.
@@ -5486,9 +5506,14 @@ class Evaluator:
 FIRST_COLUMNS = "step", "seconds", "score", "eval_score", "eval_std"  # of metrics.csv
 
 
+def without_repeats(names: list[str]) -> list[str]:
+    return list(dict.fromkeys(names))  # unlike a set, a dict keeps their order
+
+
 def columns_of(rows: list[dict]) -> list[str]:
     """The names in any row, each once."""
-    return list(dict.fromkeys(itertools.chain(FIRST_COLUMNS, *rows)))
+    names = [*FIRST_COLUMNS, *(name for row in rows for name in row)]
+    return without_repeats(names)
 
 
 def evaluation_columns(episodes: list[Episode]) -> dict:
@@ -5702,7 +5727,8 @@ class Policy:
 
     @torch.inference_mode()
     def values(self, obs: Array) -> Array:
-        """The returns that the network expects from a batch, multiplied back by the unit."""
+        """The returns that the network expects from a batch. If we divided its rewards by a unit,
+        we multiply by that again. Any clipping or shaping stays in the result."""
         output = self.network(self.network.tensor(obs), self.hidden)
         if isinstance(self.network, QNetwork):
             values = self.network.as_returns(output.q.amax(dim=1))
@@ -5788,9 +5814,12 @@ def is_trusted(config: Config) -> bool:
     and any other argument could be a path.
     """
     is_known = re.fullmatch(MARIO_IDS, config.env) or isinstance(registered(config.env), EnvSpec)
-    # A float is safe too. We skip it here, since its decimal point would look like part of a path.
-    texts = [str(value) for value in config.env_args.values() if not isinstance(value, float)]
-    return bool(is_known) and all(re.fullmatch(r"[\w-]*", text) for text in texts)
+
+    def is_harmless(value: object) -> bool:
+        is_word = re.fullmatch(r"[\w-]*", str(value))  # so it has no dot and no slash
+        return isinstance(value, float) or bool(is_word)
+
+    return bool(is_known) and all(is_harmless(value) for value in config.env_args.values())
 
 
 def game_of(config: Config, env: Game | None, env_args: dict | None = None) -> tuple[Game, Config]:
@@ -5924,9 +5953,9 @@ def read_checkpoint(run: str | Path) -> dict:
 def refuse_links(folder: Path) -> None:
     for path in *folder.glob("*"), *folder.glob("*/*"):
         leads_out = not path.resolve().is_relative_to(folder.resolve())
-        # We replace every other file before we write to it, but .lock is opened as it is. If it
-        # were a hard link, that could damage a file outside the run.
-        is_hard_link = path.name == ".lock" and path.lstat().st_nlink > 1
+        # A *hard link* is a second name for one file, and `resolve` cannot see it. It matters only
+        # for the lock file, since that is the one file that we open without first replacing it.
+        is_hard_link = path.name == ".lock" and path.lstat().st_nlink > 1  # its number of names
         if leads_out or is_hard_link:
             raise UserError(f"{path} is a link that may lead out of the run. Remove it.")
 
@@ -6008,7 +6037,8 @@ def config_from_format_1(old: dict) -> dict:
         kinds.insert(0, "pixels")
     # Format 1 stored only some of the settings. So we start from today's presets for its game.
     defaults = preset(old["algo"], kinds, {"shaping": old["shaping"]})
-    # Next we turn off all that was added after the run began, so that it learns as it did.
+    # The run should learn as it did. So we drop the presets for flags that format 1 did not have,
+    # and switch four newer features off.
     newer_flags = FLAGS.keys() - old.keys()
     config = {name: value for name, value in defaults.items() if name not in newer_flags}
     config |= dict(masks=False, split=False, soft_clip=False, player_tau=0)
@@ -6017,8 +6047,8 @@ def config_from_format_1(old: dict) -> dict:
         is_set = value not in (None, [], ())
         if is_set and name in Config.model_fields:
             config[name] = value
-    # Format 2 has `rules` for what we now call `first_format`, and `shown` for `frame_shape`.
-    config |= dict(format=2, rules=1, kinds=kinds, code=str(old.get("code")))
+    config |= dict(format=2, kinds=kinds, code=str(old.get("code")))
+    config["rules"] = 1  # `from_format_2` will rename this to `first_format`
     if old["minutes"]:  # its `steps` may be None, for no limit, which the loop did not copy
         config["steps"] = old["steps"]
     if "reward_unit" in old:  # the unit was measured, so no scale was given
@@ -6077,7 +6107,8 @@ def from_format_2(saved: dict) -> dict:
 
 
 def as_in_older_run(env: gym.Env, config: Config) -> gym.Env:
-    """A policy of format 1 counts its choices from 0, even where the game does not."""
+    """A game's choices may start at −1, say. Today `game_actions` adds that start. A config of
+    format 1 lacks it, so for such a run this wrapper adds it instead."""
     space = env.action_space
     if config.first_format > 1 or not isinstance(space, Discrete | MultiDiscrete):
         return env
@@ -6202,16 +6233,18 @@ def settings_for(config: Config) -> list[str]:
     def names_in_rows(rows: list) -> set[str]:
         return {name for row in rows for name in row.settings.split()}
 
-    special = names_in_rows([*AGENTS.values(), *KINDS.values()])
+    claimed = names_in_rows([*AGENTS.values(), *KINDS.values()])  # by some agent or some kind
+    general = FLAGS.keys() - claimed  # these apply to every run
     ours = names_in_rows([AGENTS[config.algo], *(KINDS[kind] for kind in config.kinds)])
-    return [name for name in FLAGS if name in ours or name not in special]
+    return [name for name in FLAGS if name in general or name in ours]
 
 
 def registered_goal(raw: gym.Env) -> float | None:
     """The game's threshold, unless a wrapper may have changed its rewards."""
     for wrapper in find_layers(raw, gym.Wrapper):
-        is_gymnasiums = type(wrapper).step.__module__.startswith("gymnasium")
-        if isinstance(wrapper, gym.RewardWrapper) or not is_gymnasiums:
+        # A user's wrapper can change rewards only if it has a `step` method of its own.
+        has_own_step = not type(wrapper).step.__module__.startswith("gymnasium")
+        if isinstance(wrapper, gym.RewardWrapper) or has_own_step:
             return None
     return getattr(raw.unwrapped.spec, "reward_threshold", None)
 
@@ -6249,8 +6282,8 @@ def check_request(config: Config) -> None:
             raise UserError(f"{config.algo} cannot choose continuous actions. Use --algo ppo.")
         if config.warmup >= (config.steps or math.inf):
             raise UserError(f"--warmup {config.warmup} leaves none of the --steps for learning.")
-        # The replay must hold each copy's latest stack and rollout. A step writes up to two
-        # rows: one, and another if a new episode begins.
+        # A tiny replay would overwrite a copy's frames before they could be used. We double the
+        # count, since a step that starts a new episode writes two rows.
         rollout = config.rollout if "rollout" in settings_for(config) else 1
         least = 2 * copies * (config.stack + rollout)
         if config.replay_size < least:
@@ -6259,10 +6292,11 @@ def check_request(config: Config) -> None:
         frame_bytes = math.prod(config.packed_shape) * np.dtype(config.dtype).itemsize
         replay_bytes = config.replay_size * (frame_bytes + 50)  # the other columns take about 50
 
-    # Roughly: a weight takes 32 bytes with its gradient, moments and copies, and an activation 16.
-    units = inputs + config.hidden + outputs
+    neurons = inputs + config.hidden + outputs
+    weights = neurons * config.hidden  # roughly
     batch = max(config.batch_size, copies * config.rollout)
-    needed = replay_bytes + 32 * units * config.hidden + 16 * units * batch
+    # A weight takes about 32 bytes with its gradient, moments and copies, and an activation 16.
+    needed = replay_bytes + 32 * weights + 16 * neurons * batch
     if needed > psutil.virtual_memory().total:
         raise UserError(
             f"with {inputs:,} inputs and {outputs:,} outputs, this needs {needed / 1e9:,.0f} GB of "
@@ -6360,8 +6394,8 @@ def is_small(config: Config) -> bool:
 
 def thread_count(config: Config) -> int:
     """Torch's threads leave a core to each process that plays while the agent learns."""
-    players = AGENTS[config.algo].players(config)
-    return 1 if is_small(config) else max(1, torch.get_num_threads() - players)
+    busy_cores = AGENTS[config.algo].side_processes(config)
+    return 1 if is_small(config) else max(1, torch.get_num_threads() - busy_cores)
 
 
 @contextmanager
@@ -6419,8 +6453,8 @@ def resume_run(folder: Path, env: Game | None, own_encoder: Callable | None, giv
     configs = {}  # by folder
     for path in seed_folders(folder) if has_seeds else [folder]:
         game, config = resumed_config(path, env, given)
-        will_train = not (has_seeds and config.finished)
-        if will_train:
+        is_skipped = has_seeds and config.finished  # `train_seeds` passes over finished seeds
+        if not is_skipped:
             config = config.changed(code=code_after_resume(path, game, config))
         configs[path] = config
     with lock_folder(folder) as lock:
@@ -6461,7 +6495,7 @@ def open_run(
 ) -> Run:
     last = folder / "last.pt"
     best = folder / "best.pt"
-    if not (last.exists() or best.exists()):  # a seed that has not had its turn
+    if not (last.exists() or best.exists()):  # one of several --seeds, which has not yet started
         return Run(folder, game, first_policy(game, config, own_encoder), began)
     # A run that somebody has shared may have only best.pt.
     policy = load(last if last.exists() else best, network=own_encoder)
@@ -6539,14 +6573,14 @@ def code_hash(game: Game, config: Config) -> str:
 
 
 def code_after_resume(folder: Path, game: Game, config: Config) -> str:
-    """The run's new hash. If the code has changed, it names both versions, such as
-    "ab12, from step 5000 cd34". So the run is not averaged with runs of either version."""
+    """The run's new hash. If the code has changed, we join the old hash, the step and the new hash.
+    So the run is not averaged with runs of either version."""
     if callable(game) or config.own_network:
         return config.code
     code = code_hash(game, config)
     if config.code.endswith(code):  # nothing has changed
         return config.code
-    if not any(folder.glob("*.pt")):  # a seed that has not had its turn runs only the new code
+    if not any(folder.glob("*.pt")):  # it has not yet started, so it will run only the new code
         return code
     last = folder / "last.pt"
     steps = read_checkpoint(last)["state"]["steps"] if last.exists() else 0
@@ -6561,9 +6595,10 @@ def code_after_resume(folder: Path, game: Game, config: Config) -> str:
 # several. With --seeds, each gets a folder with its config.json at once. Then joblib trains them,
 # as many at a time as there are cores for.
 #
-# A seed's job may be on another computer, where our Ctrl-C does not reach it. So it talks to us
-# through the folder. It writes its progress there, and once a second it checks whether the main
-# process still holds the lock on the parent folder. If not, the job saves and stops.
+# With the library Dask, joblib can also send the seeds to other computers that share our disk. Our
+# Ctrl-C would not reach them there. So each seed's job talks to us through files. It writes its
+# progress into its folder. And once a second, it checks whether we still hold the lock on the
+# parent folder. If we do not, the job saves and stops.
 
 
 def seed_folders(folder: Path) -> list[Path]:
@@ -6603,7 +6638,9 @@ def seeds_at_once(config: Config, cores: int) -> int:
         return 1
     if config.device_used != "cpu":  # each process would claim some of the GPU's memory
         return 1
-    cores_each = config.actors + 1 if config.processes else config.actors
+    cores_each = config.actors
+    if config.processes:  # its copies of the game keep about one more core busy
+        cores_each += 1
     return max(1, cores // cores_each)
 
 
@@ -6663,7 +6700,7 @@ FILM_SIDE = 360  # pixels
 STRIP_HEIGHT = 90  # of the black strip under the game, whose top third has the labels
 
 
-class WithBars(gym.ObservationWrapper):
+class FilmedGame(gym.ObservationWrapper):
     """Under the game's picture, a bar for each of the policy's outputs. The highest is orange."""
 
     def __init__(self, game: Game, config: Config, policy: Policy) -> None:
@@ -6726,7 +6763,7 @@ class WithBars(gym.ObservationWrapper):
         return np.asarray(self.picture())
 
 
-def episode_steps(filmed: WithBars, seed: int, env: gym.Env | None = None) -> Iterator[dict]:
+def episode_steps(filmed: FilmedGame, seed: int, env: gym.Env | None = None) -> Iterator[dict]:
     """Play one episode, and yield for each step what was seen, thought, done and paid.
 
     To show it in a window, pass as `env` a wrapper around `filmed`. The game is closed at the end.
@@ -6749,7 +6786,7 @@ def episode_steps(filmed: WithBars, seed: int, env: gym.Env | None = None) -> It
 class Film:
     """Keeps about `frames` evenly spaced pictures of an episode that should last `length` steps."""
 
-    def __init__(self, filmed: WithBars, frames: int, length: int = 0) -> None:
+    def __init__(self, filmed: FilmedGame, frames: int, length: int = 0) -> None:
         self.filmed = filmed
         self.frames = frames
         self.stride = length // frames + 1  # steps from one picture to the next
@@ -6774,7 +6811,7 @@ class Film:
 MOST_KEPT_BYTES = 400e6  # once best_episode.npz is this large, we add only actions and rewards
 
 
-def keep_episode(folder: Path, filmed: WithBars, episode: Episode, deadline: float) -> None:
+def keep_episode(folder: Path, filmed: FilmedGame, episode: Episode, deadline: float) -> None:
     """Play an episode again from its seed, into best.gif and best_episode.npz."""
     is_quick = is_small(filmed.config) and not filmed.config.slow
     frames = 64 if is_quick else 800  # where training takes seconds, drawing must be quick too
@@ -6802,7 +6839,7 @@ def keep_episode(folder: Path, filmed: WithBars, episode: Episode, deadline: flo
             film.save(folder / "best.gif")
 
 
-def show(filmed: WithBars, seed: int) -> None:
+def show(filmed: FilmedGame, seed: int) -> None:
     """Play an episode in a window. Closing it is like Ctrl-C."""
     import pygame
 
@@ -6846,7 +6883,7 @@ def record(
         raise UserError(f"cannot record into {path}. End its name in .gif or .webp.")
     policy = load(run, network=network)
     game, config = game_of(policy.config, env, env_args)
-    filmed = WithBars(game, config, policy)
+    filmed = FilmedGame(game, config, policy)
     seed = abs(seed)  # Gymnasium takes no negative one
     if path:
         film = Film(filmed, frames=500)
@@ -6914,14 +6951,14 @@ def traits_of(run: Path) -> dict:
 
 
 def label_of(traits: dict, everyones: list[dict]) -> str:
-    """Its name, and the traits that distinguish it from other experiments of that name."""
+    """An experiment's name, plus just enough traits to tell it from others of that name."""
     label = traits["name"]
-    rivals = [other for other in everyones if other["name"] == label]
+    fitting = [other for other in everyones if other["name"] == label]  # those that the label fits
     for key, value in traits.items():
-        alike = [other for other in rivals if other.get(key) == value]
-        if len(alike) < len(rivals):  # some remaining rival differs in this trait, so we name it
+        still_fitting = [other for other in fitting if other.get(key) == value]
+        if len(still_fitting) < len(fitting):  # naming this trait rules some of them out
             label += f" {key}={value}"
-        rivals = alike  # the label now tells us apart from the others, so only these remain
+            fitting = still_fitting
     return label
 
 
@@ -7003,7 +7040,7 @@ def chart(path: Path, title: str, count: int, across: int, x: str = "step") -> I
 def draw_curves(path: Path, config: Config, rows: list[dict]) -> None:
     """Draw one run's curves.png, from the rows of its metrics.csv."""
     columns = [name for name in columns_of(rows) if name not in ("step", "seconds", "eval_std")]
-    titles = list(dict.fromkeys(map(title_of, columns)))  # each once
+    titles = without_repeats([title_of(column) for column in columns])
     heading = f"{config.label or config.algo} on {config.env}, seed {config.seed}"
     with chart(path, heading, len(titles), across=math.ceil(len(titles) / 2)) as panels:
         if config.random_score is not None:
@@ -7030,7 +7067,9 @@ def heading_of(column: str, x: str, smooth: int) -> str:
 
 def smoothed(table: DataFrame, column: str, smooth: int) -> Series:
     """Each point is the mean of itself and those just before. A missing column has no points."""
-    values = table.reindex(columns=[column])[column].dropna()
+    if column not in table:
+        table = table.assign(**{column: math.nan})
+    values = table[column].dropna()
     return values.rolling(smooth, min_periods=1).mean()
 
 
@@ -7039,8 +7078,9 @@ def draw_experiment(panel: Axes, tables: list, column: str, smooth: int, colour:
     import pandas as pd
 
     curves = pd.concat([smoothed(table, column, smooth) for table in tables], axis=1)
-    # Seeds have their rows at different steps. Fill the gaps, and keep the range that all cover.
-    curves = curves.sort_index().interpolate("index", limit_area="inside").dropna()
+    # Seeds have their rows at different steps, so we fill each one's gaps with straight lines.
+    curves = curves.sort_index().interpolate("index", limit_area="inside")
+    curves = curves.dropna()  # this leaves only the steps that every seed has reached
     mean = curves.mean(axis=1)
     panel.plot(mean, colour, marker=marker_for(len(mean)))
     if len(tables) > 1:
@@ -7095,7 +7135,7 @@ def plot(
     experiments = experiments_of(runs)
     tables = [[read_curves(run, x) for run in experiment.runs] for experiment in experiments]
     columns = columns_to_plot(columns, list(itertools.chain(*tables)))
-    games = ", ".join(dict.fromkeys(experiment.env for experiment in experiments))
+    games = ", ".join(without_repeats([experiment.env for experiment in experiments]))
     with chart(path, games, len(columns), len(columns), x) as panels:
         meanings = set()  # of the bands
         for panel, column in zip(panels, columns):
@@ -7150,14 +7190,14 @@ def last_is_best(run: Path) -> bool:
 
 
 def score_seed(run: Path, options: dict) -> dict:
-    """One run's scores, under the keys that `eval --json` uses for a whole experiment."""
+    """One run's scores, and some facts about it."""
 
     def score_of(path: Path) -> float | None:
         return means_of(fresh_episodes(path, **options))["score"] if path.exists() else None
 
     config = read_checkpoint(run)["config"]
     goal = config.goal if config.stop_at in (None, math.inf) else config.stop_at
-    row = dict(runs=run.as_posix(), seeds=config.seed, goal=goal, steps=None, steps_to_goal=None)
+    row = dict(run=run.as_posix(), seed=config.seed, goal=goal, steps=None, steps_to_goal=None)
     row["best"] = score_of(run)
     row["last"] = row["best"] if run.is_file() or last_is_best(run) else score_of(run / "last.pt")
     if (run / "metrics.csv").exists():
@@ -7173,6 +7213,7 @@ def score_experiment(experiment: Experiment, options: dict) -> dict:
     """A *group*, as `eval --json` prints it: for most keys, a list with a value for each seed."""
     rows = [score_seed(run, options) for run in experiment.runs]
     group = {name: [row[name] for row in rows] for name in rows[0]}
+    group = dict(runs=group.pop("run"), seeds=group.pop("seed")) | group
     game = name_of(options.get("env") or experiment.env)
     return group | dict(label=experiment.label, env=game, goal=rows[0]["goal"])
 
