@@ -1238,7 +1238,7 @@ class Episode(NamedTuple):
     details: dict = {}  # such as whether Mario reached the flag
     peak: float = 0  # the largest reward that the learner got in it
     no_penalty: bool = False  # none of its rewards was negative
-    false_steps: int = 0  # if a desktop game froze: how many steps were played after that
+    false_steps: int = 0  # if the game hung, so many of the last steps mean nothing (see Part V)
     # The remaining fields are filled in only during evaluation.
     out_of_time: bool = False  # we stopped it because the time of --minutes was up
     seed: int = 0  # a reset with this seed repeats the episode
@@ -1281,14 +1281,12 @@ class Envs:
         self.processes = processes
         self.vector = vector_of(make, copies, processes)  # Gymnasium's; see the chapter Processes
 
-    def reset(self, count: float = math.inf) -> Array:
-        """Start an episode in every copy, or in the first `count`. Returns the observations."""
-        first_seed = fresh_seed()
-        self.seeds = range(first_seed, first_seed + self.vector.num_envs)
-        self.playing = np.arange(self.vector.num_envs) < count  # a flag for each copy
-        # A copy that is not to play gets no seed. Part III's wrapper OneEpisode then keeps it idle.
-        seeds = [seed if plays else None for seed, plays in zip(self.seeds, self.playing)]
-        return self.vector.reset(seed=seeds)[0]
+    def reset(self, seeds: Sequence[int | None] = ()) -> Array:
+        """Start an episode in every copy, with fresh seeds unless some are given."""
+        copies = self.vector.num_envs
+        self.playing = np.ones(copies, bool)  # a copy's flag turns False when its episode ends
+        obs, _ = self.vector.reset(seed=list(seeds or fresh_seeds(copies)))
+        return obs
 
     def step(self, actions: Tensor) -> Step:
         self.send(actions)
@@ -1320,7 +1318,8 @@ class Envs:
         return Step(reward.astype(np.float32), next_obs, terminated, done, obs, episodes)
 
     def must_receive(self) -> bool:
-        """A real-time game runs on by itself. So once its step is finished, we must act at once."""
+        """True if a real-time game has finished its step. Such a game runs on without us, so the
+        agent should stop learning and call `receive` now."""
         if not self.config.real_time:
             return False
         # Each copy's process sends its result through a pipe, and `poll` says if it has arrived.
@@ -1437,7 +1436,7 @@ class State:
 #
 # An n-step target includes the rewards of the next n − 1 actions, even of random ones. If a random
 # action costs 1,000, the good action before it gets the blame. So DQN marks such an action as a
-# *blunder*. A walk stops just before a blunder, and the target bootstraps from that state.
+# *blunder*. `Replay.batch` ends a target's rewards just before a blunder, and bootstraps there.
 
 
 class Batch(NamedTuple):
@@ -1488,19 +1487,14 @@ class Replay:
         self.blunder[rows] = False
         self.priorities.set(rows, 0)
 
-    def forget(self, row: Array, count: int) -> None:
-        """Clear `count` rows of an episode, going backwards from this one."""
-        for _ in range(count):
-            self.clear(row)
-            row = self.previous[row]
-
     def begin(self, obs: Array) -> Array:
         """Give each observation a row, and return the rows' numbers."""
         rows = (self.written + np.arange(len(obs))) % self.size
         self.clear(rows)
         self.previous[rows] = rows
-        # An observation is a stack of frames, and we store only the newest, which comes last.
-        channels = self.obs.shape[1]  # of one frame; for a vector, this is its length
+        # An observation joins its frames along the channel axis: two colour frames have 6 channels.
+        # We store only the newest frame, which comes last. (A vector has just one axis to join.)
+        channels = self.obs.shape[1]  # of one frame
         self.obs[rows] = obs[:, -channels:]
         self.written += len(obs)
         return rows
@@ -1516,8 +1510,10 @@ class Replay:
         self.priorities.set(rows, self.priorities.highest)  # new rows should be drawn soon
         for i, episode in zip(step.done.nonzero()[0], step.episodes):
             next_rows[i] = self.begin(step.obs[i : i + 1])[0]  # a new episode, with no links yet
-            if episode.false_steps:  # forget the steps that were played after a desktop game froze
-                self.forget(rows[i], episode.false_steps)
+            row = rows[i]
+            for _ in range(episode.false_steps):  # if the game hung, forget its last steps
+                self.clear(row)
+                row = self.previous[row]
         return next_rows
 
     def stacks(self, rows: Array) -> Array:
@@ -1531,10 +1527,14 @@ class Replay:
         """False for an episode's last row, and for a row whose action is still to come."""
         return self.next[rows] != rows
 
+    def ages(self, rows: Array) -> Array:
+        """How many rows have been written since each of these."""
+        return (self.written - 1 - rows) % self.size
+
     def is_usable(self, rows: Array) -> Array:
         """Whether an action was taken at each row, and none of its stack is overwritten."""
         frame_rows = walk(rows, self.previous, self.config.stack - 1)  # (stack, batch)
-        ages = (self.written - 1 - frame_rows) % self.size  # how many rows were written since each
+        ages = self.ages(frame_rows)
         # Going back through an episode, the ages should grow: 5, 13, 21, 29. If one falls instead,
         # the ring has come round and overwritten that frame with a new one.
         is_whole = (ages[1:] >= ages[:-1]).all(axis=0)
@@ -1575,9 +1575,12 @@ class Replay:
 # default is a *soft* update: after every gradient step, the target network moves a small share τ of
 # the way. Its weights are then a running mean of the network's.
 #
-# Each gradient step jolts the policy, and such a mean plays better than the latest weights do. So
-# with --target-acts, the target network is the `player`. On Atari and Mario an even slower mean is
-# better still, so there the player is a third network, with a smaller τ of its own.
+# Each gradient step jolts the policy, so a running mean of the weights also plays better than the
+# latest weights do. That gives three choices for the `player`, the network that DQN acts with:
+#
+#     by default            the learning network itself
+#     with --target-acts    the target network
+#     on Atari and Mario    a third network, which follows like the target but with a far smaller τ
 
 
 class ReplayState(State):
@@ -1659,7 +1662,7 @@ class QNetwork(Network):
         return QOutput(q.masked_fill(~legal, ILLEGAL), legal, hidden, logits)
 
     def as_returns(self, q: Tensor) -> Tensor:
-        """Does nothing here. RBI's network learns compressed values, and expands them in this."""
+        """For showing Q-values to the user. A subclass that rescales them undoes that here."""
         return q
 
     def make_replay(self) -> Replay:
@@ -1713,8 +1716,9 @@ def dqn_update(config: Config, state: ReplayState) -> dict:
     tensor = state.network.tensor
     rows, weights = state.replay.draw(config.batch_size)
     batch = state.replay.batch(rows, current_n(config, state.steps), tensor)
+    # `graphs.call(f, x)` is the same as `f(x)`, but quicker on a GPU. It needs each tensor to be an
+    # argument of its own, so we pass the batch field by field.
     arguments = config, state, tensor(weights), *batch
-    # `graphs.call(f, x)` is the same as `f(x)`, but quicker on a GPU.
     loss, gradients, td_errors = state.graphs.call(dqn_gradients, *arguments)
     lr = state.optimiser.apply(gradients, state.steps)
     if config.prioritized:
@@ -1734,7 +1738,8 @@ def learn_from_replay(
     new_steps: int,
     must_stop: Callable = lambda: False,
 ) -> dict:
-    """Go through the `new_steps` just played, and call `update` once in every --update-every.
+    """Make the updates that have come due in the last `new_steps` steps. With 8 new steps and
+    --update-every 4, that is two calls of `update`, each on a random batch.
 
     A real-time game cannot wait. Once its `must_stop()` is true, the remaining updates are skipped.
     """
@@ -1901,17 +1906,16 @@ class HistogramHead(nn.Linear):
 
 def smeared(values: Tensor, centres: Tensor) -> Tensor:
     """Turn each value into a histogram whose mean is that value. Returns (batch, bins)."""
-    # Our bins are unevenly spaced, so a Gaussian around the value would come out with another mean.
-    # Instead we make a stock of ready histograms, or *bells*: one Gaussian around each bin. Then we
-    # blend the two bells whose means are nearest to the value.
+    # First make a *bell* for each bin: a histogram that peaks at that bin, and spills a little into
+    # the bins on either side.
     bins = torch.arange(len(centres), device=centres.device)
-    widths = torch.full_like(centres, 0.01)  # the two end bells have no room to spread
-    widths[1:-1] = 0.75  # the standard deviation of the others, in bins
+    widths = torch.full_like(centres, 0.01)  # the two end bells have no room to spill
+    widths[1:-1] = 0.75  # the standard deviation of the others, counted in bins
     distances = (bins - bins[:, None]) / widths[:, None]  # (bells, bins)
     # A bell is exp(−distance²/2), divided by its sum. A softmax does both the exp and the division.
     bells = (-distances.square() / 2).softmax(dim=1)
-    # If two bells have means of 2 and 4, then a value of 2.5 blends 3/4 of one with 1/4 of the
-    # other.
+    # Then blend the two bells whose means lie on either side of the value. If those means are 2 and
+    # 4, a value of 2.5 gets 3/4 of the first bell and 1/4 of the second.
     means = bells @ centres
     upper = torch.searchsorted(means, values).clamp(1, len(bins) - 1)
     lower = upper - 1
@@ -1942,8 +1946,8 @@ def histogram_losses(config: Config, logits: Tensor, actions: Tensor, td_target:
 
 
 class SoftmaxHeads(nn.Module):
-    """One layer gives the logits of all parts. With choices of [3, 2] it gives 2×3 logits, and
-    the spare one is marked illegal."""
+    """One layer gives the logits of all parts, with equally many for each. So with choices of
+    [3, 2], the second part has one logit too many. We mark that spare one as illegal."""
 
     def __init__(self, width: int, choices: list[int]) -> None:
         super().__init__()
@@ -2032,7 +2036,7 @@ def reinforce(config: Config, state: State, make_envs: Callable) -> Reports:
     with closing(make_envs(copies, one_episode=True)) as envs:
         obs = envs.reset()
         while True:
-            playing = envs.playing  # the copies whose episodes were not over before this step
+            playing = envs.playing.copy()  # which copies take part in this step
             with torch.no_grad():
                 action = network(network.tensor(obs)).pi.sample().cpu()
             step = envs.step(action)
@@ -2101,8 +2105,9 @@ def exploration_noises(config: Config, tensor: Callable) -> Iterator[Tensor]:
     """For each step, standard Gaussian noise for each copy and each part of an action.
 
     Noise that is drawn afresh at every step cancels out, so a car would only tremble on the spot.
-    To explore further, each copy keeps a share of its previous noise. (This biases the gradient a
-    little.) The first copy keeps none, and the last keeps the share `config.lasting_noise`.
+    To explore further, we carry a share of the noise over to the next step. (This biases the
+    gradient a little.) No one share suits every game, so the copies get different shares, evenly
+    spread from 0 to `config.lasting_noise`.
     """
     kept = tensor(torch.linspace(0, config.lasting_noise, config.copies)[:, None])
     fresh = (1 - kept**2).sqrt()  # so that the variance settles at 1
@@ -2267,8 +2272,9 @@ def ppo(config: Config, state: State, make_envs: Callable) -> Reports:
             rollout = rollout._replace(advantages=normalised(rollout.advantages))
             spread = 1.0
             if isinstance(critic := state.network.critic, PopArt):
-                # ActorCritic multiplies PopArt's output by value_scale, so here we divide by it.
-                critic.adapt(rollout.returns / config.value_scale)
+                # What this layer should have given, before `forward` multiplied it by value_scale:
+                layer_targets = rollout.returns / config.value_scale
+                critic.adapt(layer_targets)
                 spread = critic.spread.item()
             columns = [column.flatten(0, 1) for column in rollout]  # (time·copies, ...)
             for _ in range(config.epochs):
@@ -2289,8 +2295,10 @@ def ppo(config: Config, state: State, make_envs: Callable) -> Reports:
 #
 # A rarely tried action has a wild Q-value. If that happens to be too high, DQN's greedy policy
 # picks the action. Rerouted Behavior Improvement (Sarafian, Tamar and Kraus, 2019) takes a safer
-# step. It learns the *behaviour* β(a|s): the average chance of a in s, under the policies that
-# filled the replay. (It is not the priorities' beta.) The new policy π is the best one near β:
+# step. Its network has a second head, which learns to predict the actions of the policies that
+# filled the replay. That prediction is the *behaviour* β(a|s), a probability for each action.
+# (RBI's paper chose the letter; it is unrelated to our other βs.) The new policy π is the best one
+# near β:
 #
 #     choose π to maximise  Σ_a π(a|s)·Q(s, a),      with  c_min·β(a|s) ≤ π(a|s) ≤ c_max·β(a|s)
 #
@@ -2303,14 +2311,14 @@ def ppo(config: Config, state: State, make_envs: Callable) -> Reports:
 #
 #     h( r[t] + ... + γⁿ⁻¹·r[t+n−1] + γⁿ·h⁻¹(Σ_a π(a)·Q_target(s[t+n], a)) )
 #
-# Worker processes called *actors* play, and send their steps to one learner, which has a
-# prioritized replay. Each copy of the game has its own ε, the chance of straying from π. With
-# --greedy 1, π is the greedy policy and the target is double DQN's. RBI is then much like Ape-X
-# (Horgan et al., 2018).
+# Worker processes play, and send their steps to one learner. By custom they are called *actors*,
+# though this has nothing to do with actor-critics. The learner has a prioritized replay. Each copy
+# of the game has its own ε, the chance of straying from π. With --greedy 1, π is the greedy policy
+# and the target is double DQN's. RBI is then much like Ape-X (Horgan et al., 2018).
 #
 # With --lstm it replays *sequences*, and needs the LSTM's hidden state at the start of each. R2D2
-# (Kapturowski et al., 2019) stores the actor's. But that came from older weights, so the learner
-# first runs through a few earlier steps to refresh it, with no gradient: the *burn-in*.
+# (Kapturowski et al., 2019) stores that state in the replay. But older weights made it, so the
+# learner first runs through a few earlier steps to refresh it, with no gradient: the *burn-in*.
 #
 #     time:   | burn-in | the sequence, whose rows are learned | n more steps, for the targets |
 
@@ -2322,8 +2330,8 @@ def rescale_value(x: Tensor) -> Tensor:
 
 
 def unscale_value(y: Tensor) -> Tensor:
-    """h⁻¹(y), the x for which h(x) = y. Pohlen et al. derive it, and we use a form that rounds
-    well."""
+    """h⁻¹(y), the x for which h(x) = y. It comes from solving a quadratic equation, as Pohlen et
+    al. show. You need not follow the algebra: our tests check that it undoes h."""
     u = y / (0.501 + (0.501**2 + y.abs() / 1000).sqrt())
     return u * (u.abs() + 2)
 
@@ -2419,10 +2427,10 @@ def burnt_in(network: Network, replay: BehaviourReplay, starts: Array) -> Tensor
     path = walk(starts, replay.previous, network.config.burn_in)[::-1]  # oldest first
     earlier = path[:-1]  # (time, sequences)
     refreshed = network(tensor(replay.stacks(earlier)), tensor(replay.hidden[earlier[0]])).hidden
-    # A sequence near its episode's start has too few steps before it, so it keeps the stored state.
-    # Its path then repeats the first row, as in 10, 10, 18. We notice that by checking the links
-    # forwards: row 10 leads to 18, and not to 10.
-    has_past = (replay.next[earlier] == path[1:]).all(axis=0)
+    # Near an episode's start there are too few earlier steps, and the path repeats a row. For such
+    # a sequence we keep the stored state.
+    ages = replay.ages(path)
+    has_past = (ages[:-1] > ages[1:]).all(axis=0)  # every row of the path is older than the next
     return torch.where(tensor(has_past[:, None]), refreshed, stored)
 
 
@@ -2430,13 +2438,14 @@ def unroll(network: Network, replay: BehaviourReplay, starts: Array) -> tuple:
     """Run the LSTM along sequences. Returns each row's output, and the output n steps later."""
     config = network.config
     hidden = burnt_in(network, replay, starts)
-    path = walk(starts, replay.next, config.sequence + config.n_step - 1)  # (time, sequences)
+    length = config.sequence + config.n_step  # in rows, which takes one link fewer
+    path = walk(starts, replay.next, length - 1)  # (time, sequences)
     output = network(network.tensor(replay.stacks(path)), hidden)  # (time, sequences, actions)
     # An episode may end in the middle of a sequence, at `last_time`. The LSTM's outputs after that
     # mean nothing, so we use the output at `last_time` instead. For example, with a sequence of
     # four steps, n = 1 and last_time = 2, we take the outputs at these times:
     #     now:  0 1 2 2        later:  1 2 2 2
-    last_time = replay.has_action(path).sum(axis=0)  # (sequences,)
+    last_time = replay.has_action(path).sum(axis=0)  # after 2 actions, the last row is at time 2
     times = np.arange(config.sequence)[:, None]
     now = outputs_at(output, np.minimum(times, last_time))
     later = outputs_at(output, np.minimum(times + config.n_step, last_time))
@@ -2494,10 +2503,11 @@ def rbi_update(config: Config, state: BehaviourState) -> dict:
 
     # The priorities are relative: an error of 1 matters more where V is 2 than where it is 200.
     value = (actor_pi * now.q).sum(dim=1)
-    errors = ((td_target - q).abs() + 0.01) / (value.abs() + 0.01)
-    errors = sequence_errors(errors.detach().view(rows.shape), tensor(has_action))
-    # Each row gets its sequence's priority.
-    replay.priorities.set(rows, priority_of(config, errors) * has_action)
+    row_errors = ((td_target - q).abs() + 0.01) / (value.abs() + 0.01)
+    errors = sequence_errors(row_errors.detach().view(rows.shape), tensor(has_action))
+    priorities = priority_of(config, errors)  # (sequences,)
+    # Each row gets its sequence's priority. A row with no action gets 0, so it is never drawn.
+    replay.priorities.set(rows, np.where(has_action, priorities, 0))  # (time, sequences)
     entropy = -actor_pi.xlogy(actor_pi).sum(dim=1).mean()  # −Σ π·log π
     return state.optimiser.descend(loss, state.steps) | {"entropy": entropy.item()}
 
@@ -2533,6 +2543,11 @@ def rbi_actor(
         yield rank, transitions
 
 
+def passes_multiple(before: int, after: int, every: int) -> bool:
+    """Whether a count has reached a new multiple of `every`, as from 96 to 104 with 100."""
+    return after // every > before // every
+
+
 def rbi(config: Config, state: BehaviourState, make_envs: Callable) -> Reports:
     """The learner: store what an actor has played, learn from the replay, publish, repeat.
 
@@ -2565,7 +2580,7 @@ def rbi(config: Config, state: BehaviourState, make_envs: Callable) -> Reports:
             before = state.steps
             state.steps += new_steps
             stats = learn_from_replay(config, state, rbi_update, new_steps)
-            is_due = state.steps // config.publish_every > before // config.publish_every
+            is_due = passes_multiple(before, state.steps, config.publish_every)
             if is_due and state.steps > config.warmup:
                 published.load_state_dict(state.network.state_dict())
                 has_learned.fill_(True)
@@ -2597,7 +2612,8 @@ def blind_cartpole() -> gym.Env:
 # ±4, a scaled input grows only logarithmically. We call that a *soft clip*.
 #
 # In a picture we subtract each pixel's own mean. That removes the game's backdrop, so what changes
-# stands out. Then we divide all pixels of a channel by the same number, a sixth of their range.
+# stands out. Then we divide all pixels of a channel by one number, so that the largest changes come
+# to about ±6 and ordinary ones to about ±1.
 #
 # Fading. Pong's ball is one pale pixel, while the digits of the score are forty bright ones, and a
 # network notices bright things first. So --fade subtracts most of the stack's mean from each frame.
@@ -2619,9 +2635,9 @@ def without_outliers(seen: Tensor) -> Tensor:
     ordered[1:][is_repeat] = math.nan  # which nanquantile leaves out
     low, high = ordered.nanquantile(seen.new_tensor([0.25, 0.75]), dim=0, interpolation="lower")
     width = high - low
-    # If some value lies over 20 widths beyond the quartiles, we clip that input at 3 widths.
-    farthest = torch.maximum(seen.amax(dim=0) - high, low - seen.amin(dim=0))
-    has_outliers = (width > 0) & (farthest > 20 * width)
+    farthest = torch.maximum(seen.amax(dim=0) - high, low - seen.amin(dim=0))  # from the quartiles
+    has_outliers = (width > 0) & (farthest > 20 * width)  # for each input
+    # In such an input, we allow values up to 3 widths outside the quartiles. Others have no limit.
     reach = torch.where(has_outliers, 3 * width, math.inf)
     return seen.clamp(low - reach, high + reach)
 
@@ -2663,11 +2679,12 @@ def shifted(pictures: Tensor, most: int) -> Tensor:
     """Move each picture at random, by up to `most` pixels each way."""
     count, _, height, width = pictures.shape
     padded = nn.functional.pad(pictures, [most] * 4)  # with zeros, at all four edges
-    # We cut each padded picture back to its old size, at a random place. `unfold` lists all windows
-    # along one axis, so `crops[i, :, top, left]` is picture i's window with that top-left corner.
-    crops = padded.unfold(2, height, 1).unfold(3, width, 1)
+    # We cut each padded picture back to its old size. `unfold` gives all the windows that we could
+    # cut, without copying them, and then we pick one at random for each picture.
+    windows = padded.unfold(2, height, 1).unfold(3, width, 1)
+    windows = windows.movedim(1, 3)  # (picture, top edge, left edge, channels, height, width)
     top, left = torch.randint(2 * most + 1, (2, count), device=pictures.device)
-    return crops[torch.arange(count, device=pictures.device), :, top, left]
+    return windows[torch.arange(count, device=pictures.device), top, left]
 
 
 class RescalePictures(Rescale):
@@ -2832,8 +2849,7 @@ class Adam:
             lr=lr,
             weight_decay=self.config.weight_decay,
             fused=True,  # all in one call, which is quicker
-            # The rest are the defaults of torch's class. (Part I's A3C raises eps because its
-            # workers can see a half-done update. With a fused update, that is very rare.)
+            # The rest are the defaults of torch's class.
             beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, max_exp_avg_sqs=[], maximize=False,
         )  # fmt: skip
         return lr
@@ -2866,7 +2882,7 @@ class Graphs:
 
     def __init__(self, config: Config) -> None:
         self.device = config.device_used
-        # The user's own network may depend on its Python, so it gets no graph.
+        # The user's own network gets no graph, since its `forward` might differ from call to call.
         self.is_on = self.device.startswith("cuda") and not config.own_network
         self.recorded: dict[tuple, tuple] = {}
 
@@ -2899,6 +2915,11 @@ def fresh_seed() -> int:
     return int(torch.randint(2**30, ()))  # from torch, so that one seed fixes everything
 
 
+def fresh_seeds(count: int) -> range:
+    first = fresh_seed()
+    return range(first, first + count)
+
+
 def tie_to_parent(parent: int) -> None:
     """Set a new process up. Ctrl-C is its parent's business, and it ends when its parent does."""
 
@@ -2908,7 +2929,7 @@ def tie_to_parent(parent: int) -> None:
         time.sleep(3)  # to save, or to close its game
         os._exit(1)
 
-    if os.getpid() != parent:  # Gymnasium and joblib also call this function in the parent
+    if os.getpid() != parent:  # a library may also run our job once in the parent, as a trial
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         # If this process starts others, they should be "spawned" as fresh Python interpreters.
         multiprocessing.set_start_method("spawn", force=True)
@@ -3070,7 +3091,7 @@ class GameSettings(Group):
         "right", "Mario's moves: right (5), simple (7), complex (12) or full (14)"
     )
     stuck: Count = option(40, "end Mario's episode after N steps with no progress")
-    episode_cap: Count | None = option(None, "end episodes at N steps, in place of its own limit")
+    episode_cap: Count | None = option(None, "end episodes at N steps, whatever the game's limit")
     idle_cap: Natural = option(0, "if not 0, cut an episode after N steps with no reward")
     score_cap: FiniteFloat | None = option(None, "end an episode once it has this score")
 
@@ -3140,13 +3161,11 @@ class ValueSettings(Group):
     dueling: bool = option(True, "learn Q as a state's value plus each action's advantage")
     tau: Share = option(0.05, "how far a soft (Polyak) update moves the target network")
     target_every: Natural = option(0, "if not 0, a hard update instead: a full copy every N steps")
-    target_acts: bool = option(
-        False, "judge and keep a running mean of the weights: it is steadier"
-    )
+    target_acts: bool = option(False, "use the target network, which is steadier, as the policy")
     gap: Share = option(0.0, "lower an action's target by this share of its gap to the best Q")
     bins: Natural = option(0, "if above 1, learn each Q as a histogram with N bins")
     value_limit: Positive | None = option(
-        None, "the last bin's return; left out, the most possible"
+        None, "the largest return that the bins can hold; left out, it is worked out"
     )
 
 
@@ -3171,7 +3190,7 @@ class RbiSettings(Group):
     c_min: Share = option(0.1, "an action keeps at least this multiple of its behaviour's chance")
     c_max: Annotated[FiniteFloat, Field(ge=1)] = option(2.0, "and it gets at most this multiple")
     greedy: Share = option(0.1, "the policy's share for the best action, whatever c_max says")
-    smoothing: Share = option(0.00164, "each action gives the others this share, so none dies out")
+    smoothing: Share = option(0.00164, "a little randomness in the behaviour, so no chance is 0")
     ladder: Share = option(0.4, "the environments' epsilons fall from this to its eighth power")
     publish_every: Count = option(64, "steps between new weights for the actors")
     sequence: Count = option(8, "with --lstm, the steps in a replayed sequence")
@@ -3220,7 +3239,7 @@ class Config(Settings):
     eval_pace: Count = 10_000  # the shortest wait between evaluations, in steps
     soft_clip: bool = True  # tame inputs that go far beyond those of random play
     lift_limit: bool = False  # remove the game's own time limit
-    adapts_n: bool = False  # use one-step targets if the game turns out to be a mere quiz
+    adapts_n: bool = False  # set n_step to 1 if the game's actions never affect its next state
     player_tau: Share = 0  # if not 0, the τ of a third network that plays; see ReplayState
     pop_art: bool = False  # PPO's critic follows the size of the returns
     lasting_noise: Share = 0  # for continuous actions; see `exploration_noises`
@@ -3291,9 +3310,9 @@ class Config(Settings):
 
 class Agent(NamedTuple):
     loop: Callable
-    network: type[Network]  # a QNetwork also gets a target network and a replay
+    network: type[Network]  # for a QNetwork, Part IV gives the loop a ReplayState
     settings: str  # the names of its own flags, in one string; other agents refuse them
-    presets: str = ""  # the agent whose rows of PRESETS apply; a new agent may borrow "dqn"
+    presets: str = ""  # its word in PRESETS; give your own agent "dqn", and it has DQN's defaults
     shares_weights: bool = False  # its processes share the weights, so it cannot use a GPU
     # How many other processes are busy while the main one learns. We leave a core free for each.
     side_processes: Callable[[Config], int] = lambda config: 0
@@ -3370,7 +3389,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     # improves too slowly for a budget of minutes, so we give it more greed and less ε.
     "rbi atari": dict(encoder="fine", fade=0.8, shift=1, weight_decay=0.1, clip_rewards=False,
         bins=101, value_limit=100, alpha=0.2, target_acts=True, greedy=0.7, ladder=0.1),
-    "rbi lstm=True": dict(bins=0),  # its sequences keep no histograms
+    "rbi lstm=True": dict(bins=0),  # `unroll` does not support histograms
 
     # A step of Mario has 8 frames and is rewarded at once, so the horizon is shorter still. The
     # emulator is slow, so we replay each step more often.
@@ -3396,8 +3415,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "reinforce desktop": dict(lr=7e-4, entropy=0.01, show_action=False),
     "a3c desktop": dict(copies=4),
     "rbi desktop": dict(gamma=0.95),
-    # For a view that scrolls with the game's hero, Part V adds a gauge of his speed to each frame.
-    # So one frame is enough to show motion.
+    # In a desktop game of the kind "following", the view scrolls with the hero. Part V then adds a
+    # gauge of his speed to each frame, so one frame is enough to show motion.
     "following": dict(stack=1),
     # A window that the user has opened is the only copy of its game.
     "window": dict(one_instance=True, copies=1, actors=1, update_every=1, eval_pace=100),
@@ -3702,7 +3721,9 @@ def is_picture(space: gym.Space) -> bool:
     # A matrix of middling size might be either, so we go by what is usual.
     if not has_small_bounds(space):  # pixels are at most 255
         return False
-    return space.dtype.kind != "f" or height == width  # floats in an oblong are mostly a table
+    if height == width:  # pictures are often square, and tables seldom
+        return True
+    return space.dtype.kind != "f"  # pixels are mostly whole numbers, and data is mostly floats
 
 
 def is_grid(space: gym.Space) -> bool:
@@ -3717,16 +3738,17 @@ def sort_spaces(whole: gym.Space, config: Config) -> tuple[list, list]:
     if config.first_format < 3:
         counts_as_picture = partial(was_picture, first_format=config.first_format)
 
-    # A lone matrix, such as a board, may be no picture and get no convolutions. We still list it
-    # with the pictures, since then it keeps its shape and flags such as --crop work on it.
+    # If the whole observation is a small matrix, such as a board, the wrappers handle it like a
+    # picture, so that it keeps its shape. (Its network still has no convolutions, by default.)
     if counts_as_picture(whole) or is_grid(whole):
         return [((), whole)], []  # the empty path leads to the whole observation
     pictures = []
     numbers = []
     for path, space in spaces_in(whole):
         has_fixed_size = space.shape is not None  # unlike text, or a graph
-        if not config.split:  # `train` turns this off for a user's own network, which gets a vector
-            if has_fixed_size or isinstance(space, spaces.Text):
+        wants_one_vector = not config.split  # as a user's own network does
+        if wants_one_vector:
+            if has_fixed_size or isinstance(space, spaces.Text):  # it gets text too, as numbers
                 numbers.append((path, space))
         elif counts_as_picture(space):
             pictures.append((path, space))
@@ -3742,13 +3764,13 @@ def checked_box(part: object, space: Box) -> Array:
     if space.dtype != np.uint8 or array.dtype == np.uint8:
         return array
     # The space says bytes, but the game gave another type, so we convert it. Turning 200.4 into 200
-    # does no harm. But 300 does not fit into a byte, and a picture between 0 and 1 would turn
-    # black.
+    # does no harm. But we refuse a value such as 300, which does not fit into a byte. We also
+    # refuse a picture whose values are all tiny, such as 0.9, since it would turn black.
     as_bytes = array.astype(np.uint8)
     errors = np.abs(array - as_bytes)
-    # An error of 1 is harmless in a bright picture. In a very dark one we allow less.
-    allowed_error = min(1, array.max() / 2)
-    if errors.max() > allowed_error:
+    does_not_fit = errors.max() > 1
+    would_turn_black = array.max() < 2 * errors.max()  # its brightness is hardly above the rounding
+    if does_not_fit or would_turn_black:
         raise ValueError(f"bytes cannot hold {array.flat[errors.argmax()]:g}")
     return as_bytes
 
@@ -4009,7 +4031,7 @@ def game_actions(config: Config, chosen: Tensor) -> Array:
     if actions.ndim == 1:  # a Q network gives one index for the whole combination of choices
         actions = np.array(np.unravel_index(actions, config.choices)).T  # (batch, parts)
     low = np.asarray(config.low)
-    actions = actions.reshape(-1, *low.shape)
+    actions = actions.reshape(-1, *low.shape)  # `low` has the shape of one of the game's actions
     if config.discrete:
         return actions + low
     centre, radius = centre_and_radius(config)
@@ -4040,9 +4062,9 @@ class FitActions(gym.ActionWrapper):
 # An episode that never ends is never scored, so each must end somehow. A cap *truncates* it, as a
 # time-out does: the game could have gone on, so the agent still bootstraps from its last state.
 #
-# The flags --episode-cap and --score-cap count as rules of the game, so the score at such an end
-# is final. We also have safety caps of our own, in CutEpisodes. An episode that they stop is *cut*.
-# Its score is unfinished, and evaluation (Part IV) takes that into account.
+# For the score, there are two sorts of cap. The flags --episode-cap and --score-cap change the
+# rules of the game, so a score at such an end is final. Our safety caps, in CutEpisodes, only save
+# time. An episode that they stop is *cut*, and evaluation (Part IV) treats its score as unfinished.
 
 
 class CapScore(gym.Wrapper):
@@ -4061,7 +4083,8 @@ class CapScore(gym.Wrapper):
 
 
 class CutEpisodes(gym.Wrapper):
-    """Cuts an episode that has had no reward for long, or has no time limit and lasts very long."""
+    """Cuts an episode after too many steps in a row with no reward. In a game with no time limit,
+    it also cuts one after too many steps in all."""
 
     def __init__(self, env: gym.Env, config: Config) -> None:
         super().__init__(env)
@@ -4277,8 +4300,8 @@ def ale_arguments(game: EnvSpec, config: Config) -> dict:
 # and random play never sees it, so a reward at the flag alone would teach nothing. We pay for each
 # pixel of the way instead. An episode is one life on one level, and being stuck counts as dying.
 #
-# The score is how far Mario gets to the right, in pixels, from the level's left edge. A leap
-# through a pipe adds nothing. In castles that loop back, he scores for the repeated stretch again.
+# The score is how many pixels Mario has got to the right. Only running counts. If a pipe or a
+# castle's maze moves him somewhere else, that neither adds pixels nor takes any away.
 
 BUTTONS = "A B select start up down left right".split()  # button i is bit i; A jumps, B runs
 MOVES = {
@@ -4292,8 +4315,9 @@ MOVES = {
 def mario_reward(
     shaping: str | None, moved: int, points: int, seconds: int, won: bool, lost: bool
 ) -> float:
-    """--shaping is "progress" or "score". Both reward the pixels moved and the console's points,
-    and punish time and death. Only "score" rewards the flag."""
+    """The learner's reward, by one of two recipes, which --shaping names. Both reward the pixels
+    moved and the points on the screen, and punish time and death. The second also rewards the flag.
+    """
     if shaping == "progress":
         return moved / 2 + min(0.5, points / 1000) - seconds / 100 - (1 if lost else 0)
     ending = 350 if won else -50 if lost else 0
@@ -4425,8 +4449,8 @@ def run_file(path: Path, modified: int) -> dict:
     """Run a user's file, and return the names that it defines. `modified` is the file's time
     stamp. It is an argument only so that the cache notices an edit."""
     sys.path.append(str(path.parent))  # so that the file can import its neighbours
-    # It may also write `from . import x`. For that, we run it as a module of the package that is
-    # named after its folder, and Python finds that package in the folder above.
+    # To let `from . import x` work too, we run games/mine.py as the module "games.mine". Python
+    # must then be able to find the folder games.
     sys.path.append(str(path.parent.parent))
     return runpy.run_path(str(path), run_name=f"{path.parent.name}.{path.stem}")
 
@@ -4507,6 +4531,7 @@ def without_normalisers(env: gym.Env, config: Config) -> gym.Env:
 
 
 def clips_normalised_values(env: gym.Env) -> bool:
+    """We cannot see what a Transform wrapper does. Around a normaliser, we assume that it clips."""
     if type(env) is wrappers.TransformObservation:
         return bool(find_layers(env, wrappers.NormalizeObservation))
     if type(env) in (wrappers.TransformReward, wrappers.ClipReward):
@@ -4672,9 +4697,7 @@ def repeats(env: gym.Env) -> bool:
     # Two levels might differ only near their ends. So if steps are cheap, we make longer traces.
     count = 20 if is_costly else 200
     second = trace(env, count, enough=20)
-    # A game that alternates between two levels might start every trace on the same one. This extra
-    # reset moves it on to the other.
-    env.reset()
+    env.reset()  # in a game that repeats, an extra reset in between must make no difference either
     third = trace(env, count, enough=20)
     return second[:20] == first and third == second
 
@@ -4808,8 +4831,8 @@ def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Te
         # If an action does not affect later states, an n-step target only adds noise.
         if not config.slow and config.adapts_n and not actions_have_effect(env):
             facts["n_step"] = 1
-        # PPO's lasting noise (see `exploration_noises`) biases the gradient. That is worth it only
-        # if the rewards give no hints. A slow game takes too long to test, so it goes without.
+        # PPO's lasting noise (see `exploration_noises`) explores further, but biases the gradient.
+        # So we keep it only if the rewards give no hints. A slow game is not tested, and gets none.
         if config.lasting_noise and (config.slow or rewards_give_hints(env, played.episodes)):
             facts["lasting_noise"] = 0
     frames, numbers = unpack(trial, torch.as_tensor(played.seen))
@@ -5068,7 +5091,7 @@ class Run:
     def save_snapshot_if_due(self, before: int, step: int) -> None:
         """Save the policy whenever the count of steps passes a multiple of --snapshot-every."""
         every = self.config.snapshot_every
-        if every and step // every > before // every:
+        if every and passes_multiple(before, step, every):
             self.save_snapshot(step // every * every)
 
     def save_best(self) -> None:
@@ -5132,8 +5155,8 @@ class Clock:
         self.next_save = max(self.next_save, start + 30 * (time.time() - start))
 
     def begin_closing(self) -> None:
-        """Even with no --minutes, a short run should not take ages to close. So closing gets at
-        most as long as the learning took, though always 30 seconds."""
+        """Even with no --minutes, a short run should not take ages to close. So we limit closing to
+        the time that the learning took, or to 30 seconds if the learning was quicker."""
         now = time.time()
         seconds_allowed = max(30, now - self.began)
         self.end = min(self.end, now + seconds_allowed)
@@ -5151,17 +5174,16 @@ def raise_exit(number: int, _: object) -> None:
 
 
 @contextmanager
-def on_signals(handler: Callable | signal.Handlers, spare_default: bool = False) -> Iterator[None]:
+def on_signals(handler: Callable | signal.Handlers, leave: tuple = (signal.SIG_IGN,)) -> Iterator:
     """Inside the block, `handler` gets Ctrl-C, SIGTERM, a closed terminal and Ctrl-Break.
 
-    A signal that is being ignored, as under nohup, stays ignored. Part V passes `spare_default`, to
-    replace only the handlers that Python code has set.
+    We do not touch a signal whose present handler is in `leave`. SIG_IGN means that the signal is
+    ignored, as it is in a command that was started with nohup.
     """
-    spared = [signal.SIG_IGN, signal.SIG_DFL] if spare_default else [signal.SIG_IGN]
     with ExitStack() as stack:
         for number in signal.Signals:
             ends_us = number.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")
-            if ends_us and signal.getsignal(number) not in spared:
+            if ends_us and signal.getsignal(number) not in leave:
                 with suppress(ValueError):  # only the main thread gets signals
                     previous = signal.signal(number, handler)
                     stack.callback(signal.signal, number, previous)
@@ -5231,7 +5253,8 @@ class Judge:
         self.best: Player | None = None  # once a policy has been judged
         self.solved = False
         self.last_look = 0  # its step
-        # The wait until the next look. It counts steps and not seconds, so that a seed repeats.
+        # The wait until the next look. It counts steps and not seconds, so that runs are
+        # repeatable.
         self.wait = config.eval_pace
 
     def begin(self, stack: ExitStack, last_look: int) -> None:
@@ -5451,8 +5474,8 @@ class Evaluator:
         wanted = len(player.episodes) + count
         while len(player.episodes) < wanted and self.has_time():
             episodes = self.play_round(player.policy, wanted - len(player.episodes))
-            # A round that the clock has cut scores too low, so we keep it only if the player has no
-            # other episodes.
+            # If time ran out during the round, its scores are unfinished. We then keep them only if
+            # the player has no others.
             was_cut = any(episode.out_of_time for episode in episodes)
             if not was_cut or not player.episodes:
                 player.episodes += episodes
@@ -5461,15 +5484,18 @@ class Evaluator:
         """Play `count` episodes, but at most one in each copy. Each episode also records the return
         that the network predicted at its start, and the real return."""
         envs = self.envs
-        obs = envs.reset(count)
-        policy.reset(envs.seeds)
+        seeds = fresh_seeds(self.counts.copies)
+        # The spare copies get no seed, which tells their wrapper OneEpisode to stay idle.
+        obs = envs.reset([seed if i < count else None for i, seed in enumerate(seeds)])
+        envs.playing[count:] = False
+        policy.reset(seeds)
         predicted = policy.values(obs)
         returns = np.zeros(len(obs))  # so far, and discounted
         discounts = np.ones(len(obs))  # of the next reward
         episodes = []
         while envs.playing.any():
             step = envs.step(policy.act(obs))
-            obs = step.next_obs
+            obs = step.next_obs  # not step.obs: below we need the last observation of an episode
             returns += discounts * step.reward
             discounts *= envs.config.gamma * ~step.terminated
             ended = dict(zip(step.done.nonzero()[0].tolist(), step.episodes))  # by copy
@@ -5481,10 +5507,8 @@ class Evaluator:
             # return bootstraps there. (After a true end the discount is 0, so this adds nothing.)
             real = returns + discounts * np.nan_to_num(policy.values(obs))
             for i, episode in ended.items():
-                seed = envs.seeds[i]
-                episodes.append(
-                    episode._replace(seed=seed, value=predicted[i], real_return=real[i])
-                )
+                facts = dict(seed=seeds[i], value=predicted[i], real_return=real[i])
+                episodes.append(episode._replace(**facts))
         return episodes
 
     def cut_short(self) -> dict[int, Episode]:
@@ -5721,8 +5745,8 @@ class Policy:
             return parts.mean
         if self.noises is None:
             return parts.sample()
-        # Another way to draw from a softmax is to add *Gumbel noise* to its logits, and take the
-        # highest. That lets each episode have its own seed.
+        # `sample` has one random generator for the whole batch, but we need one for each episode.
+        # So we draw in another way: add *Gumbel noise* to the logits, and take the highest.
         return (parts.logits.cpu() + next(self.noises)).argmax(dim=-1)
 
     @torch.inference_mode()
@@ -5946,7 +5970,7 @@ def read_checkpoint(run: str | Path) -> dict:
         # disk only when it is needed.
         saved = torch.load(path, "cpu", weights_only=True, mmap=True)
         if "config" not in saved:
-            raise ValueError("train did not write it. A script scores its networks with --load.")
+            raise ValueError("it is not from `rlgames train`. If it is a script's, use its --load.")
         return migrate(saved)
 
 
@@ -6035,10 +6059,9 @@ def config_from_format_1(old: dict) -> dict:
     kinds = [old["kind"]]
     if old["kind"] in ("atari", "mario", "desktop"):
         kinds.insert(0, "pixels")
-    # Format 1 stored only some of the settings. So we start from today's presets for its game.
+    # Format 1 stored its flags, but no facts such as `slow`. We get those from today's presets.
     defaults = preset(old["algo"], kinds, {"shaping": old["shaping"]})
-    # The run should learn as it did. So we drop the presets for flags that format 1 did not have,
-    # and switch four newer features off.
+    # But the run should learn as it did, so it gets none of the newer flags and features.
     newer_flags = FLAGS.keys() - old.keys()
     config = {name: value for name, value in defaults.items() if name not in newer_flags}
     config |= dict(masks=False, split=False, soft_clip=False, player_tau=0)
@@ -6049,7 +6072,7 @@ def config_from_format_1(old: dict) -> dict:
             config[name] = value
     config |= dict(format=2, kinds=kinds, code=str(old.get("code")))
     config["rules"] = 1  # `from_format_2` will rename this to `first_format`
-    if old["minutes"]:  # its `steps` may be None, for no limit, which the loop did not copy
+    if old["minutes"]:  # with a budget in time, steps=None is a real value, which means no limit
         config["steps"] = old["steps"]
     if "reward_unit" in old:  # the unit was measured, so no scale was given
         config["reward_scale"] = None
@@ -6242,8 +6265,10 @@ def settings_for(config: Config) -> list[str]:
 def registered_goal(raw: gym.Env) -> float | None:
     """The game's threshold, unless a wrapper may have changed its rewards."""
     for wrapper in find_layers(raw, gym.Wrapper):
-        # A user's wrapper can change rewards only if it has a `step` method of its own.
-        has_own_step = not type(wrapper).step.__module__.startswith("gymnasium")
+        # A user's wrapper may change the rewards if it overrides `step`. If it does not, its `step`
+        # is the inherited one, which was defined in one of Gymnasium's modules.
+        defined_in = type(wrapper).step.__module__
+        has_own_step = not defined_in.startswith("gymnasium")
         if isinstance(wrapper, gym.RewardWrapper) or has_own_step:
             return None
     return getattr(raw.unwrapped.spec, "reward_threshold", None)
@@ -6369,7 +6394,7 @@ def train_alone(run: Run) -> None:
     """One run, in this process."""
     config = run.config
     if run.state.steps >= (config.steps or math.inf):
-        warn(f"This run has had its {config.steps:,} steps. To train on, raise --steps, the total.")
+        warn(f"This run has had its {config.steps:,} steps. For more, give a larger --steps.")
     heading = f"Training {config.algo} on {config.env} ({config.kinds[-1]}), "
     with progress_bar(f"{heading}on device {config.device_used}, in {run.folder}", 1) as bar:
 
@@ -6518,7 +6543,7 @@ SOURCE = Path(__file__).read_bytes()  # as it was when it was imported
 
 
 def imported_names(path: Path) -> Iterator[str]:
-    """The dotted name of all that a Python file imports."""
+    """Yields a dotted name, such as "a.b", for each thing that a Python file imports."""
     for node in ast.walk(ast.parse(path.read_bytes())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -6622,7 +6647,7 @@ def train_seed(
             raise KeyboardInterrupt
 
     try:
-        os.chdir(workdir)  # paths are relative to the user's
+        os.chdir(workdir)  # the user's working directory, to which our paths are relative
         with lock_folder(folder):
             show_progress(0)
             run = open_run(folder, game, config, own_encoder, time.time())
@@ -6710,7 +6735,8 @@ class FilmedGame(gym.ObservationWrapper):
         super().__init__(prepare(game, config, draws=True))
         self.config = config
         self.policy = policy
-        self.span = 0.0, 1e-6  # the lowest and the highest of the bars so far
+        self.lowest = 0.0  # of all the bars so far
+        self.highest = 1e-6
         self.font = ImageFont.load_default()
         fps = self.env.metadata.get("render_fps") or 30
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": fps / config.skip}
@@ -6744,13 +6770,18 @@ class FilmedGame(gym.ObservationWrapper):
         first_output = next(iter(self.policy.outputs.values()))  # a Gaussian's spreads get no bars
         bars = first_output[0].tolist()
         legal = {i: bar for i, bar in enumerate(bars) if math.isfinite(bar)}
-        self.span = min(*self.span, *legal.values()), max(*self.span, *legal.values())
+        self.lowest = min(self.lowest, *legal.values())
+        self.highest = max(self.highest, *legal.values())
         floor = picture.height - 4
         ceiling = game.height + STRIP_HEIGHT / 3
-        room = picture.width / len(bars)  # for each
+
+        def y_of(value: float) -> float:
+            return np.interp(value, (self.lowest, self.highest), (floor, ceiling))
+
+        room = picture.width / len(bars)  # the pixels across for each bar
         for i, bar in legal.items():
-            # The bar runs from 0 to its value. Rows of pixels count downwards.
-            upper, lower = sorted(np.interp([0, bar], self.span, (floor, ceiling)))
+            upper = y_of(max(bar, 0))  # a bar runs from 0 to its value, which may be negative
+            lower = y_of(min(bar, 0))
             colour = "orange" if bar == max(legal.values()) else "slategrey"
             pen.rectangle((room * i, upper, room * (i + 0.8), lower), colour)
             if room > 40:
@@ -6920,7 +6951,9 @@ def runs_in(name: str) -> list[Path]:
     runs = {path for path in paths if path.suffix == ".pt"}
     for path in paths:
         runs |= {file.parent for file in [*path.rglob("metrics.csv"), *path.rglob("best.pt")]}
-    if not runs and not any(path.is_file() for path in paths):  # runs/* may also match a chart
+    # The shell turns runs/* into many names, and one may be a chart. A stray file is no error.
+    is_stray_file = any(path.is_file() for path in paths)
+    if not (runs or is_stray_file):
         raise UserError(f"there is no run in {name}. Name the folder of one that has started.")
     return sorted(runs)
 
@@ -6967,7 +7000,7 @@ def experiments_of(names: Names) -> list[Experiment]:
     all_runs: list[dict] = []  # for each experiment, its runs by seed
     for run in find_runs(names):
         traits = traits_of(run)
-        seed = traits.pop("seed", run)
+        seed = traits.pop("seed", run)  # a lone .pt file has no seed here, so its path stands in
         if traits not in all_traits:
             all_traits.append(traits)
             all_runs.append({})
@@ -7199,7 +7232,8 @@ def score_seed(run: Path, options: dict) -> dict:
     goal = config.goal if config.stop_at in (None, math.inf) else config.stop_at
     row = dict(run=run.as_posix(), seed=config.seed, goal=goal, steps=None, steps_to_goal=None)
     row["best"] = score_of(run)
-    row["last"] = row["best"] if run.is_file() or last_is_best(run) else score_of(run / "last.pt")
+    has_one_policy = run.is_file() or last_is_best(run)  # `run` may be a single .pt file
+    row["last"] = row["best"] if has_one_policy else score_of(run / "last.pt")
     if (run / "metrics.csv").exists():
         scores = read_curves(run).get("eval_score", {})  # by step; NaN where there was no look
         steps = [int(step) for step, _ in scores.items()]
@@ -7250,6 +7284,7 @@ def evaluate_run(run: Names, **options: Any) -> dict:
         return summary_of(fresh_episodes(Path(str(run)), **options))
 
     def mean_score(group: dict) -> float:
+        """We sort by the last policies, or by the best ones if some run has no last.pt."""
         return np.mean(group["best"] if None in group["last"] else group["last"])
 
     groups = [score_experiment(experiment, options) for experiment in experiments_of(run)]
@@ -7782,7 +7817,8 @@ def undisturbed() -> Iterator[None]:
     that would wreck our line to the display, and then no key could be released."""
     heard: list[int] = []
     try:
-        with on_signals(lambda number, _: heard.append(number), spare_default=True):
+        unhandled = signal.SIG_IGN, signal.SIG_DFL
+        with on_signals(lambda number, _: heard.append(number), leave=unhandled):
             yield
     finally:
         for number in heard:
