@@ -1238,7 +1238,7 @@ class Episode(NamedTuple):
     details: dict = {}  # such as whether Mario reached the flag
     peak: float = 0  # the largest reward that the learner got in it
     no_penalty: bool = False  # none of its rewards was negative
-    false_steps: int = 0  # if the game hung, so many of the last steps mean nothing (see Part V)
+    false_steps: int = 0  # if the game hung, the number of steps that we sent it in vain
     # The remaining fields are filled in only during evaluation.
     out_of_time: bool = False  # we stopped it because the time of --minutes was up
     seed: int = 0  # a reset with this seed repeats the episode
@@ -1296,7 +1296,7 @@ class Envs:
         """Start a step. If the copies have their own processes, the agent can learn meanwhile."""
         if time.time() > self.deadline:
             raise OutOfTime
-        self.actions = game_actions(self.config, actions)
+        self.actions = game_actions(self.config, actions)  # as NumPy, and in the game's own range
         if self.processes:
             self.vector.step_async(self.actions)
 
@@ -1308,11 +1308,12 @@ class Envs:
         self.playing = self.playing & ~done
         next_obs = obs.copy()
         episodes = []
-        # A copy that is done has already restarted, so obs[i] belongs to its new episode. The last
-        # observation of the old episode is in `info`.
+        # A copy that is done has already restarted, so obs[i] belongs to its new episode. Gymnasium
+        # puts the old episode's last observation and last `info` under "final_obs" and
+        # "final_info".
         for i in done.nonzero()[0]:
             next_obs[i] = info["final_obs"][i]
-            episodes.append(info["final_info"]["result"][i])
+            episodes.append(info["final_info"]["result"][i])  # an Episode, from a wrapper of ours
         if "life_lost" in info:
             terminated = terminated | info["life_lost"]
         return Step(reward.astype(np.float32), next_obs, terminated, done, obs, episodes)
@@ -1493,8 +1494,8 @@ class Replay:
         self.clear(rows)
         self.previous[rows] = rows
         # An observation joins its frames along the channel axis: two colour frames have 6 channels.
-        # We store only the newest frame, which comes last. (A vector has just one axis to join.)
-        channels = self.obs.shape[1]  # of one frame
+        # We store only the newest frame, which comes last.
+        channels = self.obs.shape[1]  # of one frame; if a frame is a vector, this is its length
         self.obs[rows] = obs[:, -channels:]
         self.written += len(obs)
         return rows
@@ -1576,11 +1577,9 @@ class Replay:
 # the way. Its weights are then a running mean of the network's.
 #
 # Each gradient step jolts the policy, so a running mean of the weights also plays better than the
-# latest weights do. That gives three choices for the `player`, the network that DQN acts with:
-#
-#     by default            the learning network itself
-#     with --target-acts    the target network
-#     on Atari and Mario    a third network, which follows like the target but with a far smaller τ
+# latest weights do. With --target-acts, such a mean is the `player`, the network that DQN acts
+# with. Usually that mean is simply the target network. But Atari and Mario do better with a far
+# slower mean, so their presets set `player_tau`, and a third network follows at that rate.
 
 
 class ReplayState(State):
@@ -1900,7 +1899,7 @@ class HistogramHead(nn.Linear):
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         logits = super().forward(features).unflatten(-1, (-1, self.config.bins))
         if self.config.dueling:
-            logits = dueling(logits, dim=-2)  # logits shared by all actions, plus each one's own
+            logits = dueling(logits, dim=-2)  # the same formula as for Q, applied to each bin
         return logits.softmax(dim=-1) @ self.centres, logits
 
 
@@ -1936,9 +1935,9 @@ def histogram_losses(config: Config, logits: Tensor, actions: Tensor, td_target:
 # direction and a jump. Each has a softmax *head* of its own, and log π is the sum of their logs.
 #
 # Continuous actions have Gaussians instead, as in Part I. The network gives each part's mean μ. Its
-# standard deviation σ is a learned weight, which shrinks as the policy grows sure. The game gets a
-# draw scaled and clipped to its bounds. We learn from the unclipped draw, since that is what log π
-# describes. Evaluation plays μ.
+# standard deviation σ is a learned weight, which shrinks as the policy grows sure. Part III scales
+# and clips each sampled action to the game's bounds. We learn from the action as it was sampled,
+# since that is what log π describes. Evaluation plays μ.
 #
 # This REINFORCE also divides the returns by their spread, so that the size of a gradient step does
 # not depend on the rewards' unit. A copy that finishes its episode waits for the other copies. So
@@ -1987,7 +1986,7 @@ class PolicyNetwork(Network):
         if self.config.discrete:
             self.actor = SoftmaxHeads(width, choices)
         else:
-            self.actor = GaussianHeads(width, len(choices))
+            self.actor = GaussianHeads(width, parts=len(choices))  # `choices` has a 0 for each
         self.actor.layer.weight.data *= 0.01  # so that π starts almost the same in every state
 
     def pi(self, obs: Tensor, features: Tensor) -> Independent:
@@ -2076,7 +2075,11 @@ class ActorCritic(PolicyNetwork):
         # With --separate, the critic's large errors cannot disturb the features of the actor.
         self.critic_encoder = copy.deepcopy(self.encoder) if self.config.separate else None
         super().add_heads(width)
-        self.critic = PopArt(width) if self.config.pop_art else nn.Linear(width, 1)  # see PPO
+        self.critic: nn.Linear
+        if self.config.pop_art:  # see the next chapter
+            self.critic = PopArt(width, self.config.value_scale)
+        else:
+            self.critic = nn.Linear(width, 1)
 
     def forward(
         self, obs: Tensor, hidden: Hidden = None, dones: Tensor | None = None
@@ -2223,8 +2226,9 @@ def a3c(config: Config, state: State, make_envs: Callable) -> Reports:
 class PopArt(nn.Linear):
     """The critic's last layer, whose output is stretched to its targets' mean and spread."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, value_scale: float) -> None:
         super().__init__(width, 1)
+        self.value_scale = value_scale  # ActorCritic multiplies any critic's output by this
         self.mean = nn.Buffer(torch.zeros(()))
         self.spread = nn.Buffer(torch.ones(()))
 
@@ -2232,9 +2236,10 @@ class PopArt(nn.Linear):
         return self.mean + self.spread * super().forward(features)
 
     @torch.no_grad()
-    def adapt(self, targets: Tensor) -> None:
+    def adapt(self, returns: Tensor) -> None:
         """Move the mean and the spread 30% of the way to those of the targets. Then correct the
         weight and the bias, so that the layer's outputs stay exactly as they were."""
+        targets = returns / self.value_scale
         mean = self.mean.lerp(targets.mean(), 0.3)
         spread = self.spread.lerp(targets.std(correction=0), 0.3).clamp(min=0.03)  # never to 0
         self.weight.mul_(self.spread / spread)
@@ -2272,9 +2277,7 @@ def ppo(config: Config, state: State, make_envs: Callable) -> Reports:
             rollout = rollout._replace(advantages=normalised(rollout.advantages))
             spread = 1.0
             if isinstance(critic := state.network.critic, PopArt):
-                # What this layer should have given, before `forward` multiplied it by value_scale:
-                layer_targets = rollout.returns / config.value_scale
-                critic.adapt(layer_targets)
+                critic.adapt(rollout.returns)
                 spread = critic.spread.item()
             columns = [column.flatten(0, 1) for column in rollout]  # (time·copies, ...)
             for _ in range(config.epochs):
@@ -2397,10 +2400,10 @@ def max_reroute(beta: Tensor, q: Tensor, c_min: float, c_max: float) -> Tensor:
 
 
 def smooth(policy: Tensor, epsilon: float | Tensor, legal: Tensor) -> Tensor:
-    """Move a share ε of each action's chance to the other legal actions.
+    """Mix the policy with the uniform one, so that it strays from its own choice with chance ε.
 
-    We do that by mixing in the uniform policy. With 4 legal actions, only 3/4 of the uniform policy
-    goes to other actions. So its share in the mix must be ε·4/3.
+    A uniform choice among 4 legal actions agrees with the policy's own choice one time in 4. So in
+    order to really stray with chance ε, we must choose uniformly with chance ε·4/3.
     """
     count = legal.float().sum(dim=-1, keepdim=True)
     uniform = legal / count
@@ -2430,7 +2433,8 @@ def burnt_in(network: Network, replay: BehaviourReplay, starts: Array) -> Tensor
     # Near an episode's start there are too few earlier steps, and the path repeats a row. For such
     # a sequence we keep the stored state.
     ages = replay.ages(path)
-    has_past = (ages[:-1] > ages[1:]).all(axis=0)  # every row of the path is older than the next
+    is_older = ages[:-1] > ages[1:]  # than the next row of the path
+    has_past = np.asarray(is_older.all(axis=0))
     return torch.where(tensor(has_past[:, None]), refreshed, stored)
 
 
@@ -2438,8 +2442,8 @@ def unroll(network: Network, replay: BehaviourReplay, starts: Array) -> tuple:
     """Run the LSTM along sequences. Returns each row's output, and the output n steps later."""
     config = network.config
     hidden = burnt_in(network, replay, starts)
-    length = config.sequence + config.n_step  # in rows, which takes one link fewer
-    path = walk(starts, replay.next, length - 1)  # (time, sequences)
+    length = config.sequence + config.n_step
+    path = walk(starts, replay.next, length - 1)  # (length, sequences), with the start included
     output = network(network.tensor(replay.stacks(path)), hidden)  # (time, sequences, actions)
     # An episode may end in the middle of a sequence, at `last_time`. The LSTM's outputs after that
     # mean nothing, so we use the output at `last_time` instead. For example, with a sequence of
@@ -2498,6 +2502,7 @@ def rbi_update(config: Config, state: BehaviourState) -> dict:
     q_losses = td_losses(config, q, td_target, now.logits, batch.actions)
     actor_pi = tensor(replay.pi[rows.ravel()])  # the π that the actor had, which β should imitate
     beta_losses = -(actor_pi * now.log_beta).sum(dim=1)  # the cross-entropy
+    # Each row gets its sequence's weight, and a row with no action gets 0.
     row_weights = tensor(weights * has_action).ravel()
     loss = (row_weights * (q_losses + beta_losses)).mean()
 
@@ -2506,7 +2511,7 @@ def rbi_update(config: Config, state: BehaviourState) -> dict:
     row_errors = ((td_target - q).abs() + 0.01) / (value.abs() + 0.01)
     errors = sequence_errors(row_errors.detach().view(rows.shape), tensor(has_action))
     priorities = priority_of(config, errors)  # (sequences,)
-    # Each row gets its sequence's priority. A row with no action gets 0, so it is never drawn.
+    # As with the weights, each row gets its sequence's priority, or 0 if it has no action.
     replay.priorities.set(rows, np.where(has_action, priorities, 0))  # (time, sequences)
     entropy = -actor_pi.xlogy(actor_pi).sum(dim=1).mean()  # −Σ π·log π
     return state.optimiser.descend(loss, state.steps) | {"entropy": entropy.item()}
@@ -2637,7 +2642,7 @@ def without_outliers(seen: Tensor) -> Tensor:
     width = high - low
     farthest = torch.maximum(seen.amax(dim=0) - high, low - seen.amin(dim=0))  # from the quartiles
     has_outliers = (width > 0) & (farthest > 20 * width)  # for each input
-    # In such an input, we allow values up to 3 widths outside the quartiles. Others have no limit.
+    # An input with outliers is clipped at 3 widths outside its quartiles. Other inputs stay as is.
     reach = torch.where(has_outliers, 3 * width, math.inf)
     return seen.clamp(low - reach, high + reach)
 
@@ -2811,7 +2816,7 @@ class Adam:
                 tensor.share_memory_()
 
     def learning_rate(self, step: int) -> float:
-        """Big steps find the rough shape quickly. Only small ones can tell close actions apart."""
+        """A high rate learns quickly at first. Later a lower one lets the weights settle."""
         config = self.config
         if config.lr_decay and step > config.lr_decay:
             return config.lr * max(0.05, config.lr_decay / step)
@@ -2864,7 +2869,7 @@ class Adam:
 #   the system may never move, just joins the queue.
 # - DQN's loss and its gradient take some 300 tiny kernels, and Python needs longer to queue one
 #   than the GPU needs to run it. A *CUDA graph* records them once, and then queues all in one go.
-# - The emulators get processes of their own (see the next chapter), and play while the GPU learns.
+# - The copies of a slow game get processes of their own, so that they play while the GPU learns.
 
 
 def to_device(array: object, device: str) -> Tensor:
@@ -2926,10 +2931,10 @@ def tie_to_parent(parent: int) -> None:
     def end_with_parent() -> None:
         with suppress(psutil.Error):  # it is gone already
             psutil.Process(parent).wait()
-        time.sleep(3)  # to save, or to close its game
+        time.sleep(3)  # which gives our main thread time to clean up
         os._exit(1)
 
-    if os.getpid() != parent:  # a library may also run our job once in the parent, as a trial
+    if os.getpid() != parent:  # do nothing if we are in fact the parent
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         # If this process starts others, they should be "spawned" as fresh Python interpreters.
         multiprocessing.set_start_method("spawn", force=True)
@@ -3221,11 +3226,11 @@ class Config(Settings):
     env: str
 
     # What the game's spaces show (Part III)
-    kinds: list[str] = []  # of game, from the widest to the narrowest, such as pixels and atari
+    kinds: list[str] = []  # the kinds of game that it belongs to, such as "pixels" and "atari"
     frame_shape: list[Count] = []  # a vector's [length], or a picture's [channels, height, width]
     dtype: Literal["uint8", "float32", "float64"] = "float32"  # of a frame
-    numbers: Natural = 0  # how many come beside a picture
-    choices: list[Natural] = []  # how many each part of an action has; 0 if it is continuous
+    numbers: Natural = 0  # how many extra numbers, such as a speed, come beside a picture
+    choices: list[Natural] = []  # the number of choices in each part of an action; 0 if continuous
     low: Any = 0  # the game's lowest action: a number, or nested lists of numbers
     high: Any = 0  # its highest action, if actions are continuous
     goal: float | None = None  # the game's registered threshold
@@ -3239,7 +3244,7 @@ class Config(Settings):
     eval_pace: Count = 10_000  # the shortest wait between evaluations, in steps
     soft_clip: bool = True  # tame inputs that go far beyond those of random play
     lift_limit: bool = False  # remove the game's own time limit
-    adapts_n: bool = False  # set n_step to 1 if the game's actions never affect its next state
+    adapts_n: bool = False  # Part III may lower n_step to suit the game
     player_tau: Share = 0  # if not 0, the τ of a third network that plays; see ReplayState
     pop_art: bool = False  # PPO's critic follows the size of the returns
     lasting_noise: Share = 0  # for continuous actions; see `exploration_noises`
@@ -3289,7 +3294,9 @@ class Config(Settings):
     @property
     def packed_shape(self) -> list[int]:
         """The shape of one frame, once the numbers beside it and the mask are packed with it."""
-        extras = BYTES_PER_NUMBER * self.numbers + (sum(self.choices) if self.masks else 0)
+        extras = BYTES_PER_NUMBER * self.numbers  # the chapter Packing explains this layout
+        if self.masks:
+            extras += sum(self.choices)
         return [math.prod(self.frame_shape) + extras] if extras else self.frame_shape
 
     @property
@@ -3354,12 +3361,12 @@ PRESETS: dict[str, dict[str, Any]] = {
         tau=0.15, prioritized=True, beta=1),
 
     # Continuous actions give noisier gradients, so we use more copies. Such games also have large
-    # returns, and so large gradients in the critic. Clipping would shrink the actor's along with
-    # them, so we do not clip.
+    # returns, and so large gradients in the critic. A max_grad_norm would then shrink the actor's
+    # gradients as well, so we set none.
     "ppo continuous": dict(copies=32, value_scale=30, value_weight=0.001, pop_art=True,
         max_grad_norm=None, lasting_noise=0.95),
 
-    # Where states are mere *symbols*, such as the numbers of squares, what is learned about one
+    # Where states are mere *symbols*, such as "square 7" in FrozenLake, what is learned about one
     # says nothing about another. So DQN explores for longer. With so much exploration, n-step
     # targets would blame an action for later random ones.
     "dqn symbols": dict(epsilon="0:1,80000:0.1", n_step=1, gamma=0.97),
@@ -3471,7 +3478,7 @@ def preset(algo: str, kinds: list[str], given: dict) -> dict:
         defaults |= dict(n_step_decay=0, adapts_n=False)
     if "value_scale" in given:
         defaults["pop_art"] = False
-    if given.get("target_every"):  # with hard updates, the target network is no running mean
+    if given.get("target_every"):  # after hard updates, the target network would be a poor player
         defaults["target_acts"] = False
     if given.get("clip_rewards") is False and defaults.get("clip_rewards"):
         defaults |= dict(bins=0, reward_scale=None)  # unclipped returns might not fit the bins
@@ -3538,7 +3545,7 @@ def prepare(game: Game, config: Config, training: bool = False, draws: bool = Fa
         env = wrappers.ReshapeObservation(env, tuple(config.obs_shape))  # frames become channels
 
     # What it does
-    env = FitActions(env)  # the game gets its own type, within its own bounds
+    env = FitActions(env)  # each action gets the type and the bounds that the game expects
     env = as_in_older_run(env, config)  # adds a wrapper only for runs of our first release
 
     # A wrapper of your own goes here. It must not change the observation space or the action space.
@@ -3561,7 +3568,7 @@ def prepare(game: Game, config: Config, training: bool = False, draws: bool = Fa
         env = wrappers.ClipReward(env, -1, 1)  # one learning rate then suits every game
     if config.life_ends or config.life_reward:
         env = LoseLives(env, config.life_reward)  # a lost life is felt at once
-    if scale := config.reward_scale:  # so that a small reward is about 1
+    if scale := config.reward_scale:  # so that an ordinary reward is about 1
         env = wrappers.TransformReward(env, lambda reward: scale * float(reward))
 
     env = GuardTorchSeed(env)  # a game that seeds torch would make exploration repeat itself
@@ -3659,8 +3666,9 @@ class GuardTorchSeed(gym.Wrapper):
 # == Observations =================================================================================
 #
 # An observation may be a vector, a choice, a picture, or a Dict or Tuple of those. We sort its
-# parts into two kinds. Pictures go to convolutions. If there are several, we join them as extra
-# channels. All else is *numbers*, where a choice goes one-hot. Text is left out.
+# parts into two kinds. *Pictures* keep their shape. If there are several, we join them as extra
+# channels. All else is flattened into *numbers*, where a choice goes one-hot. Our own networks
+# cannot read text, so they get none.
 #
 # A part is found by its *path*, the keys that lead to it: obs["arm"][1] has the path ("arm", 1).
 
@@ -3738,17 +3746,15 @@ def sort_spaces(whole: gym.Space, config: Config) -> tuple[list, list]:
     if config.first_format < 3:
         counts_as_picture = partial(was_picture, first_format=config.first_format)
 
-    # If the whole observation is a small matrix, such as a board, the wrappers handle it like a
-    # picture, so that it keeps its shape. (Its network still has no convolutions, by default.)
+    # An observation that is one small matrix, such as a board, should keep its shape too.
     if counts_as_picture(whole) or is_grid(whole):
         return [((), whole)], []  # the empty path leads to the whole observation
     pictures = []
     numbers = []
     for path, space in spaces_in(whole):
         has_fixed_size = space.shape is not None  # unlike text, or a graph
-        wants_one_vector = not config.split  # as a user's own network does
-        if wants_one_vector:
-            if has_fixed_size or isinstance(space, spaces.Text):  # it gets text too, as numbers
+        if not config.split:  # a user's own network gets everything as numbers, even text
+            if has_fixed_size or isinstance(space, spaces.Text):
                 numbers.append((path, space))
         elif counts_as_picture(space):
             pictures.append((path, space))
@@ -3765,11 +3771,11 @@ def checked_box(part: object, space: Box) -> Array:
         return array
     # The space says bytes, but the game gave another type, so we convert it. Turning 200.4 into 200
     # does no harm. But we refuse a value such as 300, which does not fit into a byte. We also
-    # refuse a picture whose values are all tiny, such as 0.9, since it would turn black.
+    # refuse a picture of fractions between 0 and 1, since it would turn black.
     as_bytes = array.astype(np.uint8)
     errors = np.abs(array - as_bytes)
     does_not_fit = errors.max() > 1
-    would_turn_black = array.max() < 2 * errors.max()  # its brightness is hardly above the rounding
+    would_turn_black = array.max() <= 1 and errors.any()
     if does_not_fit or would_turn_black:
         raise ValueError(f"bytes cannot hold {array.flat[errors.argmax()]:g}")
     return as_bytes
@@ -3912,7 +3918,8 @@ class AddMask(gym.Wrapper):
         if mask is None:
             return np.ones(sum(self.choices), bool)
         in_parts = np.ndim(mask[0]) > 0  # it has an array for each part of an action
-        flags = np.concatenate(list(mask) if in_parts else [mask], axis=None) != 0
+        arrays = mask if in_parts else [mask]
+        flags = np.concatenate([np.ravel(array) for array in arrays]).astype(bool)
         if len(flags) != sum(self.choices):
             raise UserError(
                 f"a mask has {len(flags)} flags, not {sum(self.choices)}. Give a 0 or a 1 for each "
@@ -3944,8 +3951,8 @@ def observation_facts(space: gym.Space, config: Config) -> dict:
         return dict(frame_shape=frame.shape, dtype=frame.dtype.name, numbers=count)
     if not count:
         raise UserError(f"{config.env} has observations with no numbers in them. Add a Box.")
-    # There is no picture, so the frame is one vector of numbers. As an exception, a Box with four
-    # or more axes is not flattened, since a user's own network may rely on its shape.
+    # There is no picture, so the frame is one vector of numbers. The exception is a Box with four
+    # or more axes that is too small for a picture. A user's own network may rely on its shape.
     keeps_shape = isinstance(space, Box) and len(space.shape) > 3
     return dict(frame_shape=space.shape if keeps_shape else [count])
 
@@ -3960,7 +3967,8 @@ def observation_facts(space: gym.Space, config: Config) -> dict:
 #     | the frame | the numbers beside a picture | the action mask |
 #
 # A picture must stay in bytes, or a replay would be four times as large. But a byte cannot hold a
-# number such as 0.3. So each number beside a picture travels as the four bytes of its float32.
+# number such as 0.3. So each number beside a picture is split into the four bytes of its float32,
+# which take four places in the vector. (For simplicity we do so even if the picture is in floats.)
 
 BYTES_PER_NUMBER = 4
 
@@ -4358,8 +4366,8 @@ class Mario(gym.Env):
         noops = self.np_random.integers(self.config.noops + 1)
         for _ in range(1 + noops):  # at least one step, since only its `info` has Mario's position
             *_, self.info = self.nes.step(0)
-        self.place = self.info["x_pos"]  # how far he has walked, with no leaps through pipes
-        self.furthest = 0
+        self.place = self.info["x_pos"]  # his position, not counting leaps through pipes
+        self.furthest = 0  # so the first step also pays for the 40 pixels at which he starts
         self.stuck = 0  # steps since the last progress
         return self.nes.screen, {"lives": 1}
 
@@ -4513,13 +4521,15 @@ def without_normalisers(env: gym.Env, config: Config) -> gym.Env:
     People often clip the normalised values, in a wrapper just outside the normaliser. We remove
     that wrapper too, or it would now clip the raw values.
     """
-    is_clip = was_clip if config.first_format < 3 else clips_normalised_values
+    test_for_clip = clips_normalised_values
+    if config.first_format < 3:
+        test_for_clip = was_clip  # the test of older releases; see the chapter Older runs
     game, *inner_to_outer = reversed(layers_of(env))
     kept = []
     previous_was_removed = False
     for wrapper in inner_to_outer:
         is_normaliser = isinstance(wrapper, NORMALISERS)
-        is_its_clip = previous_was_removed and is_clip(wrapper)
+        is_its_clip = previous_was_removed and test_for_clip(wrapper)
         if not (is_normaliser or is_its_clip):
             kept.append(wrapper)
         previous_was_removed = is_normaliser or is_its_clip
@@ -4562,8 +4572,8 @@ def raw_env(game: Game, config: Config, draws: bool = False) -> gym.Env:
 #
 # Atari needs other wrappers and other defaults than CartPole does. So we sort games into *kinds*.
 # A kind is a row of KINDS, and its defaults are the rows of PRESETS that name it. A game has
-# every kind that matches it, from the widest to the narrowest, and later kinds overrule earlier
-# ones. The first, "vector", matches any game. Pong is also "grid", "pixels", "ale" and "atari".
+# every kind that matches it. The table goes from the most general kind to the most special, and
+# later kinds overrule earlier ones. So Pong is "pixels", among others, but above all "atari".
 
 
 class Kind(NamedTuple):
@@ -4593,7 +4603,7 @@ def shows_atari(env: gym.Env) -> bool:
 
 PICTURE_FLAGS = "crop resize grey show_action"
 KINDS = {
-    "vector": Kind(lambda env: True),  # any game, unless a later row knows better
+    "vector": Kind(lambda env: True),  # the fallback, which matches every game
     "continuous": Kind(lambda env: isinstance(env.action_space, Box)),
     "symbols": Kind(has_symbols),
     "grid": Kind(lambda env: is_grid(env.observation_space), PICTURE_FLAGS),
@@ -4659,8 +4669,8 @@ def trace(
     """Play `count` random steps, and list what each one saw and earned. The tests below compare
     such *traces*.
 
-    If an episode ends after at least `enough` steps, we stop early. If a second copy of the game is
-    given as `twin`, it takes one step after each of ours.
+    Once the trace has `enough` steps, it also stops at the next end of an episode. If a second copy
+    of the game is given as `twin`, that takes one step after each of ours.
     """
     steps: list[tuple] = []
     with seeded():  # with no numbers, this is always the same seed
@@ -4999,7 +5009,7 @@ class Run:
         self.clock = Clock(began, config.minutes)
         self.judge = TrainingJudge(game, config) if config.real_time else Judge(game, config)
         self.metrics = Metrics(folder, config)
-        self.saved_best: Player | None = None  # which policy best.pt holds; see the next chapter
+        self.saved_best: Contestant | None = None  # the one in best.pt; see the next chapter
         self.reports: Reports | None = None  # the agent's loop, while it is going
 
     def share_spent(self) -> float:
@@ -5070,7 +5080,7 @@ class Run:
 
     def look(self, deadline: float) -> dict:
         """Have the policy judged, and keep it if it is the best. Returns columns of metrics.csv."""
-        challenger = Player(self.policy(), episodes=[])
+        challenger = Contestant(self.policy(), episodes=[])  # the judge will add its episodes
         # With random numbers of its own, a look changes nothing that the agent learns afterwards.
         with seeded(self.config.seed, self.state.steps, FOR_EVALUATION):
             if self.config.render:
@@ -5095,7 +5105,8 @@ class Run:
             self.save_snapshot(step // every * every)
 
     def save_best(self) -> None:
-        best = self.judge.best or Player(self.policy(), [])  # before any look, the current policy
+        # Before the first look there is no best, and we save the current policy.
+        best = self.judge.best or Contestant(self.policy(), episodes=[])
         record = means_of(best.episodes) | {"episodes": len(best.episodes)}
         best.policy.save(self.folder / "best.pt", best=record)
         self.saved_best = best
@@ -5214,8 +5225,8 @@ class Counts(NamedTuple):
 
     copies: int  # side by side
     look: int  # episodes in a look
-    first_test: int  # episodes with which the long test begins
-    least_test: int  # episodes that it needs before it can be passed
+    first_test: int  # episodes in the first round of the long test, after which a poor policy fails
+    least_test: int  # episodes in all rounds of that test, before a good policy can pass
     match: int  # episodes that each side plays in a close match
     match_steps: int  # if episodes are short, each side plays on until it also has this many steps
     most: int  # with this many episodes, a test or a match ends in any case
@@ -5231,7 +5242,7 @@ SLOW_COUNTS = Counts(copies=4, look=4, first_test=20, least_test=20, match=8, ma
 
 
 @dataclass
-class Player:
+class Contestant:
     """A policy, and the episodes by which it is judged."""
 
     policy: Policy
@@ -5250,7 +5261,7 @@ class Judge:
     def __init__(self, game: Game, config: Config) -> None:
         self.game = game
         self.config = config
-        self.best: Player | None = None  # once a policy has been judged
+        self.best: Contestant | None = None  # once a policy has been judged
         self.solved = False
         self.last_look = 0  # its step
         # The wait until the next look. It counts steps and not seconds, so that runs are
@@ -5264,7 +5275,7 @@ class Judge:
 
     def restore_best(self, policy: Policy, record: dict) -> None:
         """For a resumed run. The game may have changed since, so the policy has to play again."""
-        self.best = Player(policy, episodes=[])
+        self.best = Contestant(policy, episodes=[])
 
     def note(self, episodes: list[Episode]) -> None:
         """Does nothing here. Only the judge of a real-time game (Part V) uses training episodes."""
@@ -5279,7 +5290,7 @@ class Judge:
         self.last_look = step
         self.wait = max(usual, int(least_wait))
 
-    def look(self, challenger: Player, step: int, deadline: float) -> None:
+    def look(self, challenger: Contestant, step: int, deadline: float) -> None:
         evaluator = self.evaluator
         evaluator.deadline = deadline
         counts = evaluator.counts
@@ -5287,7 +5298,7 @@ class Judge:
         if self.best and not self.best.episodes:  # the run was resumed
             evaluator.add_episodes(self.best, counts.closing)
         evaluator.add_episodes(challenger, self.config.eval_episodes or counts.look)
-        reaches_goal = clears(challenger.episodes, goal, errors=0)
+        reaches_goal = clears(challenger.episodes, goal)
         solves = reaches_goal and passes_test(evaluator, challenger, goal)
         least_wait = counts.wait_factor * challenger.steps_played
         self.plan_next_look(step, least_wait)
@@ -5305,11 +5316,11 @@ class Judge:
         """New episodes for the final score. The best policy's earlier ones may have been lucky."""
         evaluator = self.evaluator
         evaluator.deadline = deadline
-        player = Player(policy, episodes=[])
+        contestant = Contestant(policy, episodes=[])
         if self.config.minutes:  # time may run out, so first make sure of a few whole episodes
-            evaluator.add_episodes(player, evaluator.counts.look)
-        evaluator.add_episodes(player, evaluator.counts.closing - len(player.episodes))
-        return player.episodes
+            evaluator.add_episodes(contestant, evaluator.counts.look)
+        evaluator.add_episodes(contestant, evaluator.counts.closing - len(contestant.episodes))
+        return contestant.episodes
 
 
 def flag_share(episodes: list[Episode]) -> float:
@@ -5329,32 +5340,32 @@ def might_have_fallen(episode: Episode) -> bool:
     return not (episode.score > 0 and episode.no_penalty)
 
 
-def clears(episodes: list[Episode], goal: float | None, errors: float) -> bool:
-    """Whether their mean is at least `errors` standard errors above the goal."""
+def clears(episodes: list[Episode], goal: float | None, by: float = 0) -> bool:
+    """Whether their mean reaches the goal, or exceeds it `by` this many standard errors."""
     if goal is None or not episodes:
         return False
     if any(episode.cut and might_have_fallen(episode) for episode in episodes):
         return False
-    margin = errors * standard_error(episodes) if errors else 0
+    margin = by * standard_error(episodes) if by else 0
     return means_of(episodes)["score"] - margin >= goal
 
 
-def passes_test(evaluator: Evaluator, player: Player, goal: float | None) -> bool:
+def passes_test(evaluator: Evaluator, contestant: Contestant, goal: float | None) -> bool:
     """The long test. We double the number of episodes while their mean is promising."""
     counts = evaluator.counts
-    earlier = len(player.episodes)  # they may have been lucky, so the test leaves them out
-    evaluator.add_episodes(player, counts.first_test)
+    earlier = len(contestant.episodes)  # they may have been lucky, so the test leaves them out
+    evaluator.add_episodes(contestant, counts.first_test)
     while True:
-        test = player.episodes[earlier:]
-        if len(test) >= counts.least_test and clears(test, goal, errors=SURE):
+        test = contestant.episodes[earlier:]
+        if len(test) >= counts.least_test and clears(test, goal, by=SURE):
             return True
-        is_promising = clears(test, goal, errors=1)
+        is_promising = clears(test, goal, by=1)
         if not is_promising or len(test) >= counts.most or not evaluator.has_time():
             return False
-        evaluator.add_episodes(player, len(test))
+        evaluator.add_episodes(contestant, len(test))
 
 
-def is_close(one: Player, other: Player) -> bool:
+def is_close(one: Contestant, other: Contestant) -> bool:
     """Whether chance may explain the difference between their ranks."""
     results_a = [episode.score for episode in one.episodes]
     results_b = [episode.score for episode in other.episodes]
@@ -5367,7 +5378,7 @@ def is_close(one: Player, other: Player) -> bool:
     return abs(np.mean(results_a) - np.mean(results_b)) <= SURE * error
 
 
-def beats(evaluator: Evaluator, challenger: Player, best: Player) -> bool:
+def beats(evaluator: Evaluator, challenger: Contestant, best: Contestant) -> bool:
     """The match. A challenger that leads clearly wins at once. If its lead is narrow, both play
     more episodes, and it wins if it is still ahead at the end."""
     counts = evaluator.counts
@@ -5381,11 +5392,11 @@ def beats(evaluator: Evaluator, challenger: Player, best: Player) -> bool:
     def leads() -> bool:
         return rank(challenger.episodes) > rank(best.episodes)
 
-    def has_played_enough(player: Player) -> bool:
-        count = len(player.episodes)
+    def has_played_enough(contestant: Contestant) -> bool:
+        count = len(contestant.episodes)
         if count >= counts.most:
             return True
-        return count >= counts.match and player.steps_played >= counts.match_steps
+        return count >= counts.match and contestant.steps_played >= counts.match_steps
 
     # With --eval-episodes 1 we could not measure a spread. So the best, and a challenger that
     # leads, each play until they have at least `counts.look` episodes.
@@ -5397,7 +5408,7 @@ def beats(evaluator: Evaluator, challenger: Player, best: Player) -> bool:
     if is_close(challenger, best) and not leads() and len(best.episodes) < counts.most:
         evaluator.add_episodes(best, counts.look)
     while leads() and is_close(challenger, best) and evaluator.has_time():
-        less_known = min(best, challenger, key=lambda player: len(player.episodes))
+        less_known = min(best, challenger, key=lambda contestant: len(contestant.episodes))
         if has_played_enough(less_known):
             break
         evaluator.add_episodes(less_known, len(less_known.episodes))  # twice as many
@@ -5469,16 +5480,16 @@ class Evaluator:
     def has_time(self) -> bool:
         return time.time() < self.deadline
 
-    def add_episodes(self, player: Player, count: int) -> None:
+    def add_episodes(self, contestant: Contestant, count: int) -> None:
         """Have its policy play `count` more, or fewer if time runs out."""
-        wanted = len(player.episodes) + count
-        while len(player.episodes) < wanted and self.has_time():
-            episodes = self.play_round(player.policy, wanted - len(player.episodes))
+        wanted = len(contestant.episodes) + count
+        while len(contestant.episodes) < wanted and self.has_time():
+            episodes = self.play_round(contestant.policy, wanted - len(contestant.episodes))
             # If time ran out during the round, its scores are unfinished. We then keep them only if
-            # the player has no others.
+            # the contestant has no others.
             was_cut = any(episode.out_of_time for episode in episodes)
-            if not was_cut or not player.episodes:
-                player.episodes += episodes
+            if not was_cut or not contestant.episodes:
+                contestant.episodes += episodes
 
     def play_round(self, policy: Policy, count: int) -> list[Episode]:
         """Play `count` episodes, but at most one in each copy. Each episode also records the return
@@ -5503,8 +5514,8 @@ class Evaluator:
                 ended |= self.cut_short()
             if not ended:
                 continue
-            # The network's prediction does not stop at a time-out. To be comparable, the real
-            # return bootstraps there. (After a true end the discount is 0, so this adds nothing.)
+            # The predicted return includes rewards that would come after a time-out. So for a fair
+            # comparison, the real return bootstraps at a time-out. At a true end, `discounts` is 0.
             real = returns + discounts * np.nan_to_num(policy.values(obs))
             for i, episode in ended.items():
                 facts = dict(seed=seeds[i], value=predicted[i], real_return=real[i])
@@ -5751,8 +5762,8 @@ class Policy:
 
     @torch.inference_mode()
     def values(self, obs: Array) -> Array:
-        """The returns that the network expects from a batch. If we divided its rewards by a unit,
-        we multiply by that again. Any clipping or shaping stays in the result."""
+        """The return that the network expects from each observation. It has learned from rewards
+        that were divided by their unit, so we multiply by the unit again."""
         output = self.network(self.network.tensor(obs), self.hidden)
         if isinstance(self.network, QNetwork):
             values = self.network.as_returns(output.q.amax(dim=1))
@@ -5880,8 +5891,8 @@ def make_env(env: Game | None = None, *, run: str | Path, env_args: dict | None 
 #
 # A crash in the middle of a save would leave half a file, and the good one would be gone. So we
 # write under a temporary name and then rename the file, which happens in one instant. A run's
-# folder may also have come from a stranger. So it is read as data and never as code, and we never
-# write to a file that a symbolic link in it points to.
+# folder may also have come from a stranger. So we read it as data, and never as code. And we refuse
+# to train in a folder with links that lead outside, since we might overwrite somebody's files.
 
 
 def warn(text: str) -> None:
@@ -5977,8 +5988,8 @@ def read_checkpoint(run: str | Path) -> dict:
 def refuse_links(folder: Path) -> None:
     for path in *folder.glob("*"), *folder.glob("*/*"):
         leads_out = not path.resolve().is_relative_to(folder.resolve())
-        # A *hard link* is a second name for one file, and `resolve` cannot see it. It matters only
-        # for the lock file, since that is the one file that we open without first replacing it.
+        # A *hard link* is a second name for a file, which may lie outside. `write` does no harm to
+        # such a file, as it makes a new one. But the library that locks the folder would empty it.
         is_hard_link = path.name == ".lock" and path.lstat().st_nlink > 1  # its number of names
         if leads_out or is_hard_link:
             raise UserError(f"{path} is a link that may lead out of the run. Remove it.")
@@ -6094,7 +6105,7 @@ def spaces_from_format_1(stored: dict, stack: int) -> dict:
     no_bounds = [np.zeros_like(choices), np.zeros_like(choices)]  # for discrete actions
     low, high = np.array(stored.get("bounds", no_bounds), stored.get("dtype"))
     actions = dict(choices=choices.ravel().tolist(), low=low.tolist(), high=high.tolist())
-    return dict(shown=frame_shape, numbers=numbers) | actions
+    return dict(shown=frame_shape, numbers=numbers) | actions  # `shown` is today's `frame_shape`
 
 
 def with_lstm_cell(tree: Any) -> Any:
@@ -6307,8 +6318,8 @@ def check_request(config: Config) -> None:
             raise UserError(f"{config.algo} cannot choose continuous actions. Use --algo ppo.")
         if config.warmup >= (config.steps or math.inf):
             raise UserError(f"--warmup {config.warmup} leaves none of the --steps for learning.")
-        # A tiny replay would overwrite a copy's frames before they could be used. We double the
-        # count, since a step that starts a new episode writes two rows.
+        # A tiny replay would overwrite frames before they could be used. Each copy needs rows for
+        # one stack and one rollout, and twice that if its episodes are very short.
         rollout = config.rollout if "rollout" in settings_for(config) else 1
         least = 2 * copies * (config.stack + rollout)
         if config.replay_size < least:
@@ -6562,7 +6573,8 @@ def files_of_import(name: str, folder: Path) -> list[Path]:
 
 
 def with_own_imports(path: Path) -> list[Path]:
-    """A Python file, those that it imports from its own folder or the one above, and so on."""
+    """List a Python file and all that it imports, directly or through others. We look only in the
+    importing file's folder and the one above, where the user's own code is."""
     found = [path]
     unread = deque([path])
     while unread:
@@ -7047,7 +7059,8 @@ def title_of(column: str) -> str:
     """What a column measures. Columns with the same title can share an axis."""
     if column in ("value", "predicted_return", "real_return"):
         return "discounted return"
-    return re.sub("^score", "episode return", column.removeprefix("eval_")).replace("_", " ")
+    title = column.removeprefix("eval_").replace("_", " ")
+    return re.sub("^score", "episode return", title)  # as papers and homework call the score
 
 
 def marker_for(points: int) -> str:
@@ -7156,9 +7169,9 @@ def plot(
 
     A curve goes as far as all its seeds ran.
 
-    `runs` are folders of runs, or patterns. `x` is step, seconds or episode. `columns` are those of
-    metrics.csv, or with episode those of episodes.csv; by default, the scores. `smooth` averages
-    each seed's curve over this many points, or episodes.
+    `runs` are folders of runs, or patterns. `x` is "step", "seconds" or "episode". `columns` are
+    those of metrics.csv, or of episodes.csv if x is "episode". By default they are the scores.
+    `smooth` averages each seed's curve over this many points.
     """
     if x not in X_LABELS:
         raise UserError(f"--x is one of {', '.join(X_LABELS)}.")
@@ -7206,11 +7219,11 @@ def fresh_episodes(
         raise UserError("--episodes must be 1 or more.")
     policy = load(run, network=network)
     game, config = game_of(policy.config, env, env_args)
-    player = Player(policy, episodes=[])
+    contestant = Contestant(policy, episodes=[])
     threads = torch_threads(thread_count(config))
     with seeded(seed, FOR_EVALUATION), threads, closing(Evaluator(game, config)) as evaluator:
-        evaluator.add_episodes(player, episodes or evaluator.counts.command)
-    return player.episodes
+        evaluator.add_episodes(contestant, episodes or evaluator.counts.command)
+    return contestant.episodes
 
 
 def last_is_best(run: Path) -> bool:
@@ -8105,16 +8118,16 @@ class TrainingJudge(Judge):
 
     def restore_best(self, policy: Policy, record: dict) -> None:
         """It cannot play again, so it keeps the score that it had."""
-        self.best = Player(policy, [Episode(record["score"])] * record["episodes"])
+        self.best = Contestant(policy, [Episode(record["score"])] * record["episodes"])
 
     def note(self, episodes: list[Episode]) -> None:
         self.latest += episodes
 
-    def look(self, challenger: Player, step: int, deadline: float) -> None:
+    def look(self, challenger: Contestant, step: int, deadline: float) -> None:
         self.plan_next_look(step, least_wait=0)
         episodes = challenger.episodes = list(self.latest)
         is_full = len(episodes) == self.latest.maxlen
-        self.solved = is_full and clears(episodes, self.config.aim, errors=0)
+        self.solved = is_full and clears(episodes, self.config.aim)
         record = self.best.episodes if self.best else []
         # At a run's start there are few episodes, which may be lucky. More of them always win.
         if (len(episodes), rank(episodes)) > (len(record), rank(record)):

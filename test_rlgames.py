@@ -882,7 +882,7 @@ def test_the_clip_ends_the_gain_only_on_the_side_that_the_advantage_asks_for(
 
 def test_pop_art_follows_its_targets_and_changes_no_output():
     torch.manual_seed(0)
-    critic = rl.PopArt(3)
+    critic = rl.PopArt(3, value_scale=1)
     features = torch.randn(5, 3)
     before = critic(features).ravel().tolist()
     for _ in range(40):
@@ -1874,7 +1874,9 @@ def test_a_lucky_look_takes_the_title_from_no_better_policy():
 
 def test_one_lucky_flag_is_no_clear_lead_however_far_apart_the_scores_are():
     def player(*flags, score):
-        return rl.Player(None, [rl.Episode(score, details={"completed": flag}) for flag in flags])
+        return rl.Contestant(
+            None, [rl.Episode(score, details={"completed": flag}) for flag in flags]
+        )
 
     flagless = player(0, 0, 0, 0, score=2000)
     assert rl.is_close(player(1, 0, 0, 0, score=900), flagless)
@@ -1906,7 +1908,7 @@ def test_an_episode_that_the_clock_cuts_counts_only_if_it_was_gaining(pay, actio
     game = one_room(step)
     with contextlib.closing(rl.Evaluator(game, rl.configure("dqn", game, {}))) as evaluator:
         monkeypatch.setattr(time, "time", lambda: clock[0])
-        players = [rl.Player(prefers(0), []), rl.Player(prefers(1), [])]
+        players = [rl.Contestant(prefers(0), []), rl.Contestant(prefers(1), [])]
         for player in players:
             evaluator.deadline = clock[0] + (200 if pay > 0 else 20)
             evaluator.add_episodes(player, 5)

@@ -319,7 +319,7 @@ def protocol_scores(run: str) -> list[tuple[float, bool]]:
             return torch.where(torch.rand(len(greedy)) < 0.001, random, greedy)
 
     last = rlgames.load(Path(run, "last.pt"))
-    player = rlgames.Player(Straying(last.network, last.reward_unit), [])
+    player = rlgames.Contestant(Straying(last.network, last.reward_unit), [])
     with closing(rlgames.Evaluator(*rlgames.game_of(last.config, None))) as evaluator:
         evaluator.add_episodes(player, 30)
     return [(episode.score, episode.cut) for episode in player.episodes]
