@@ -1238,7 +1238,8 @@ class Episode(NamedTuple):
     details: dict = {}  # such as whether Mario reached the flag
     peak: float = 0  # the largest reward that the learner got in it
     no_penalty: bool = False  # none of its rewards was negative
-    false_steps: int = 0  # if the game hung, the number of steps that we sent it in vain
+    # A program on the desktop (Part V) can freeze, and it takes us some steps to notice.
+    false_steps: int = 0  # how many; the replay erases them
     # The remaining fields are filled in only during evaluation.
     out_of_time: bool = False  # we stopped it because the time of --minutes was up
     seed: int = 0  # a reset with this seed repeats the episode
@@ -1255,7 +1256,8 @@ class Step(NamedTuple):
 
     reward: Array
     next_obs: Array  # s': the observation that the action led to
-    terminated: Array  # s' is worth 0: the game is over, or with --life-ends, a life was lost
+    # With --life-ends, a lost life is `terminated` but not `done`: the copy plays on.
+    terminated: Array  # do not bootstrap from s': the game is over, or a life was lost
     done: Array  # the copy starts a new episode: the game is over, or it was truncated
     obs: Array  # what to act on next: the same as next_obs, unless a new episode has started
     episodes: list[Episode]  # one for each copy that is done
@@ -1338,10 +1340,12 @@ class Envs:
 # And the agent's own *heads* turn the features into Q-values, a policy or a value.
 #
 # An action may have several *parts*, such as a direction and a jump, and `config.choices` has the
-# number of choices in each: [3, 2]. In a board game some choices are illegal, as when a square is
-# taken. Such a game gives an *action mask*, with a 1 for each legal choice. We append the mask to
-# the observation, so that the replay stores it too. The heads give each illegal action a hugely
-# negative number: no max picks it, and a softmax turns it into 0.
+# number of choices in each: [3, 2]. A continuous part, such as a force, is listed there as 0.
+#
+# In a board game some choices are illegal, as when a square is taken. Such a game gives an *action
+# mask*, with a 1 for each legal choice. We append the mask to the observation, so that the replay
+# stores it too. The heads give each illegal action a hugely negative number: no max picks it, and a
+# softmax turns it into 0.
 
 ILLEGAL = -1e9  # not −∞, since 0·−∞ is NaN
 
@@ -1528,14 +1532,13 @@ class Replay:
         """False for an episode's last row, and for a row whose action is still to come."""
         return self.next[rows] != rows
 
-    def ages(self, rows: Array) -> Array:
-        """How many rows have been written since each of these."""
-        return (self.written - 1 - rows) % self.size
+    def ages_back(self, rows: Array, steps: int) -> Array:
+        """Walk back from the rows. For each row on the way, count the rows written since."""
+        return (self.written - 1 - walk(rows, self.previous, steps)) % self.size
 
     def is_usable(self, rows: Array) -> Array:
         """Whether an action was taken at each row, and none of its stack is overwritten."""
-        frame_rows = walk(rows, self.previous, self.config.stack - 1)  # (stack, batch)
-        ages = self.ages(frame_rows)
+        ages = self.ages_back(rows, self.config.stack - 1)  # (stack, batch)
         # Going back through an episode, the ages should grow: 5, 13, 21, 29. If one falls instead,
         # the ring has come round and overwritten that frame with a new one.
         is_whole = (ages[1:] >= ages[:-1]).all(axis=0)
@@ -1576,10 +1579,11 @@ class Replay:
 # default is a *soft* update: after every gradient step, the target network moves a small share τ of
 # the way. Its weights are then a running mean of the network's.
 #
-# Each gradient step jolts the policy, so a running mean of the weights also plays better than the
-# latest weights do. With --target-acts, such a mean is the `player`, the network that DQN acts
-# with. Usually that mean is simply the target network. But Atari and Mario do better with a far
-# slower mean, so their presets set `player_tau`, and a third network follows at that rate.
+# Each gradient step jolts the learning network's policy. The target network is steadier, and so it
+# plays better. With --target-acts, we make it the `player`: the network that chooses DQN's actions.
+#
+# On Atari and Mario, a player that is steadier still does even better. There the player is a third
+# network. It gets soft updates just as the target network does, but with a far smaller τ.
 
 
 class ReplayState(State):
@@ -1905,6 +1909,7 @@ class HistogramHead(nn.Linear):
 
 def smeared(values: Tensor, centres: Tensor) -> Tensor:
     """Turn each value into a histogram whose mean is that value. Returns (batch, bins)."""
+    # A Gaussian around the value would miss that mean, so we blend it from two fixed histograms.
     # First make a *bell* for each bin: a histogram that peaks at that bin, and spills a little into
     # the bins on either side.
     bins = torch.arange(len(centres), device=centres.device)
@@ -1913,9 +1918,9 @@ def smeared(values: Tensor, centres: Tensor) -> Tensor:
     distances = (bins - bins[:, None]) / widths[:, None]  # (bells, bins)
     # A bell is exp(−distance²/2), divided by its sum. A softmax does both the exp and the division.
     bells = (-distances.square() / 2).softmax(dim=1)
+    means = bells @ centres  # close to the centres, but not equal, as the bins are unevenly spaced
     # Then blend the two bells whose means lie on either side of the value. If those means are 2 and
     # 4, a value of 2.5 gets 3/4 of the first bell and 1/4 of the second.
-    means = bells @ centres
     upper = torch.searchsorted(means, values).clamp(1, len(bins) - 1)
     lower = upper - 1
     share = (values - means[lower]) / (means[upper] - means[lower])
@@ -1986,7 +1991,7 @@ class PolicyNetwork(Network):
         if self.config.discrete:
             self.actor = SoftmaxHeads(width, choices)
         else:
-            self.actor = GaussianHeads(width, parts=len(choices))  # `choices` has a 0 for each
+            self.actor = GaussianHeads(width, parts=len(choices))
         self.actor.layer.weight.data *= 0.01  # so that π starts almost the same in every state
 
     def pi(self, obs: Tensor, features: Tensor) -> Independent:
@@ -2165,7 +2170,8 @@ def rollouts(config: Config, network: Network, envs: Envs) -> Iterator[tuple]:
 
 
 def a3c_worker(rank: int, network: Network, make_envs: Callable, optimiser: Adam) -> Reports:
-    """`network` is this worker's own copy. The optimiser, with the weights in it, is shared."""
+    """`network` is this worker's own copy. All workers share the optimiser, and so they share
+    `optimiser.weights`, which are the weights of the main network."""
     config = network.config
     local_weights = list(network.parameters())
     envs = worker_envs(config, make_envs)
@@ -2228,7 +2234,9 @@ class PopArt(nn.Linear):
 
     def __init__(self, width: int, value_scale: float) -> None:
         super().__init__(width, 1)
-        self.value_scale = value_scale  # ActorCritic multiplies any critic's output by this
+        # ActorCritic still multiplies our output by value_scale, which gives the critic a good size
+        # to start with. So our mean and spread are in units of value_scale.
+        self.value_scale = value_scale
         self.mean = nn.Buffer(torch.zeros(()))
         self.spread = nn.Buffer(torch.ones(()))
 
@@ -2237,15 +2245,17 @@ class PopArt(nn.Linear):
 
     @torch.no_grad()
     def adapt(self, returns: Tensor) -> None:
-        """Move the mean and the spread 30% of the way to those of the targets. Then correct the
+        """Move the mean and the spread 30% of the way to those of the returns. Then correct the
         weight and the bias, so that the layer's outputs stay exactly as they were."""
         targets = returns / self.value_scale
-        mean = self.mean.lerp(targets.mean(), 0.3)
-        spread = self.spread.lerp(targets.std(correction=0), 0.3).clamp(min=0.03)  # never to 0
-        self.weight.mul_(self.spread / spread)
-        self.bias.copy_((self.spread * self.bias + self.mean - mean) / spread)
-        self.mean.copy_(mean)
-        self.spread.copy_(spread)
+        new_mean = self.mean.lerp(targets.mean(), 0.3)
+        new_spread = self.spread.lerp(targets.std(correction=0), 0.3).clamp(min=0.03)  # never 0
+        # The output is mean + spread·bias + spread·weight·features. We keep both halves unchanged.
+        constant = self.spread * self.bias + self.mean
+        self.bias.copy_((constant - new_mean) / new_spread)
+        self.weight.mul_(self.spread / new_spread)
+        self.mean.copy_(new_mean)
+        self.spread.copy_(new_spread)
 
 
 def ppo_loss(config: Config, output: PolicyOutput, batch: Rollout, spread: float = 1) -> tuple:
@@ -2316,8 +2326,7 @@ def ppo(config: Config, state: State, make_envs: Callable) -> Reports:
 #
 # Worker processes play, and send their steps to one learner. By custom they are called *actors*,
 # though this has nothing to do with actor-critics. The learner has a prioritized replay. Each copy
-# of the game has its own ε, the chance of straying from π. With --greedy 1, π is the greedy policy
-# and the target is double DQN's. RBI is then much like Ape-X (Horgan et al., 2018).
+# of the game explores with its own ε. That design comes from Ape-X (Horgan et al., 2018).
 #
 # With --lstm it replays *sequences*, and needs the LSTM's hidden state at the start of each. R2D2
 # (Kapturowski et al., 2019) stores that state in the replay. But older weights made it, so the
@@ -2380,6 +2389,12 @@ class BehaviourReplay(Replay):
     def columns(self) -> dict[str, Array]:
         return super().columns() | dict(pi=self.pi, hidden=self.hidden)
 
+    def has_past(self, rows: Array, steps: int) -> Array:
+        """Whether each row's episode has that many steps before it. If not, a walk back stays at
+        the episode's first row, and the ages stop growing."""
+        ages = self.ages_back(rows, steps)
+        return np.asarray((ages[1:] > ages[:-1]).all(axis=0))
+
 
 class BehaviourState(ReplayState):
     replay: BehaviourReplay
@@ -2400,10 +2415,10 @@ def max_reroute(beta: Tensor, q: Tensor, c_min: float, c_max: float) -> Tensor:
 
 
 def smooth(policy: Tensor, epsilon: float | Tensor, legal: Tensor) -> Tensor:
-    """Mix the policy with the uniform one, so that it strays from its own choice with chance ε.
+    """Mix the policy with the uniform one. With ε = 0.3, (1, 0, 0, 0) becomes (0.7, 0.1, 0.1, 0.1).
 
-    A uniform choice among 4 legal actions agrees with the policy's own choice one time in 4. So in
-    order to really stray with chance ε, we must choose uniformly with chance ε·4/3.
+    So ε is the chance of a *different* action. To get that among 4 actions, the uniform policy
+    needs a share of ε·4/3 in the mix, which is 0.4 here.
     """
     count = legal.float().sum(dim=-1, keepdim=True)
     uniform = legal / count
@@ -2413,7 +2428,9 @@ def smooth(policy: Tensor, epsilon: float | Tensor, legal: Tensor) -> Tensor:
 
 def improve(config: Config, output: BehaviourOutput) -> Tensor:
     """The new policy π. The bounds let a rare action grow only slowly, even if it is the best. So
-    we also give the best action a share of the probability outright, which is --greedy."""
+    we also give the best action a share of the probability outright, which is --greedy. With
+    --greedy 1, RBI is much like double DQN."""
+    # An action whose β is 0 could never grow by a factor, so we keep every chance above 0.
     beta = smooth(output.log_beta.exp(), config.smoothing, output.legal)
     rerouted = max_reroute(beta, output.q, config.c_min, config.c_max)
     greedy = nn.functional.one_hot(output.q.argmax(dim=-1), output.q.shape[-1]).float()
@@ -2430,11 +2447,8 @@ def burnt_in(network: Network, replay: BehaviourReplay, starts: Array) -> Tensor
     path = walk(starts, replay.previous, network.config.burn_in)[::-1]  # oldest first
     earlier = path[:-1]  # (time, sequences)
     refreshed = network(tensor(replay.stacks(earlier)), tensor(replay.hidden[earlier[0]])).hidden
-    # Near an episode's start there are too few earlier steps, and the path repeats a row. For such
-    # a sequence we keep the stored state.
-    ages = replay.ages(path)
-    is_older = ages[:-1] > ages[1:]  # than the next row of the path
-    has_past = np.asarray(is_older.all(axis=0))
+    # Near an episode's start there are too few earlier steps. There we keep the stored state.
+    has_past = replay.has_past(starts, network.config.burn_in)
     return torch.where(tensor(has_past[:, None]), refreshed, stored)
 
 
@@ -2449,7 +2463,8 @@ def unroll(network: Network, replay: BehaviourReplay, starts: Array) -> tuple:
     # mean nothing, so we use the output at `last_time` instead. For example, with a sequence of
     # four steps, n = 1 and last_time = 2, we take the outputs at these times:
     #     now:  0 1 2 2        later:  1 2 2 2
-    last_time = replay.has_action(path).sum(axis=0)  # after 2 actions, the last row is at time 2
+    # An episode that ends after k actions has its last row at time k, so we count the actions.
+    last_time = replay.has_action(path).sum(axis=0)
     times = np.arange(config.sequence)[:, None]
     now = outputs_at(output, np.minimum(times, last_time))
     later = outputs_at(output, np.minimum(times + config.n_step, last_time))
@@ -2503,8 +2518,8 @@ def rbi_update(config: Config, state: BehaviourState) -> dict:
     actor_pi = tensor(replay.pi[rows.ravel()])  # the π that the actor had, which β should imitate
     beta_losses = -(actor_pi * now.log_beta).sum(dim=1)  # the cross-entropy
     # Each row gets its sequence's weight, and a row with no action gets 0.
-    row_weights = tensor(weights * has_action).ravel()
-    loss = (row_weights * (q_losses + beta_losses)).mean()
+    row_weights = tensor(np.where(has_action, weights, 0))  # (time, sequences)
+    loss = (row_weights.ravel() * (q_losses + beta_losses)).mean()
 
     # The priorities are relative: an error of 1 matters more where V is 2 than where it is 200.
     value = (actor_pi * now.q).sum(dim=1)
@@ -2617,8 +2632,7 @@ def blind_cartpole() -> gym.Env:
 # ±4, a scaled input grows only logarithmically. We call that a *soft clip*.
 #
 # In a picture we subtract each pixel's own mean. That removes the game's backdrop, so what changes
-# stands out. Then we divide all pixels of a channel by one number, so that the largest changes come
-# to about ±6 and ordinary ones to about ±1.
+# stands out. Then we divide all pixels by one common number, so that bright things stay brighter.
 #
 # Fading. Pong's ball is one pale pixel, while the digits of the score are forty bright ones, and a
 # network notices bright things first. So --fade subtracts most of the stack's mean from each frame.
@@ -2637,7 +2651,7 @@ def without_outliers(seen: Tensor) -> Tensor:
     # and would not count as an outlier.
     ordered = seen.sort(dim=0).values
     is_repeat = ordered[1:] == ordered[:-1]
-    ordered[1:][is_repeat] = math.nan  # which nanquantile leaves out
+    ordered[1:] = torch.where(is_repeat, math.nan, ordered[1:])  # nanquantile leaves NaN out
     low, high = ordered.nanquantile(seen.new_tensor([0.25, 0.75]), dim=0, interpolation="lower")
     width = high - low
     farthest = torch.maximum(seen.amax(dim=0) - high, low - seen.amin(dim=0))  # from the quartiles
@@ -2652,10 +2666,10 @@ class Rescale(nn.Module):
 
     def __init__(self, seen: Tensor, soft_clip: bool, pixels: bool = False) -> None:
         super().__init__()
-        if soft_clip and not pixels:
+        if soft_clip and not pixels:  # this setting turns on both of our measures against outliers
             seen = without_outliers(seen)
         span = seen.amax(dim=0) - seen.amin(dim=0)
-        if pixels:  # all pixels of a channel get the same spread: a sixth of the widest span
+        if pixels:  # all pixels of a channel get the same spread, so inputs are within ±6
             spread = torch.empty_like(span)
             spread[:] = span.amax(dim=(1, 2), keepdim=True) / 6
             fallback = spread.max().item() or 1.0  # for a channel that never changed
@@ -2670,9 +2684,9 @@ class Rescale(nn.Module):
         self.soft_clip = soft_clip
 
     def forward(self, obs: Tensor) -> Tensor:
-        centre = self.centre
-        inputs = obs.to(centre.dtype, copy=True)  # so that the next line may work in place
-        inputs = inputs.sub_(centre).div_(self.spread).float()
+        # We scale a copy in place, which is quick. It has float64 if the game's numbers need that.
+        inputs = obs.to(self.centre.dtype, copy=True)
+        inputs = inputs.sub_(self.centre).div_(self.spread).float()
         if self.soft_clip:
             clipped = inputs.clamp(-4, 4)
             excess = (inputs - clipped).abs()
@@ -2954,14 +2968,19 @@ def script_hidden() -> Iterator[None]:
 
 
 def run_worker(
-    rank: int, parent: int, seed: int, queue: multiprocessing.Queue, get_job: Callable, shared: list
+    rank: int,
+    parent: int,
+    seed: int,
+    queue: multiprocessing.Queue,
+    sendable: CloudpickleWrapper,
+    shared: list,
 ) -> None:
+    work: Callable = sendable.fn  # the function in the wrapper; see `workers`, below
     tie_to_parent(parent)
     torch.set_num_threads(1)
     torch.manual_seed(seed + rank)
-    job, copied = get_job()
     try:
-        for result in job(rank, *copied, *shared):
+        for result in work(rank, *shared):
             queue.put(result)  # which waits while the queue is full
     except (UserError, OutOfTime, KeyboardInterrupt) as error:  # these need no traceback
         queue.put(error)
@@ -2973,11 +2992,15 @@ def workers(count: int, job: Callable, copied: list, shared: list) -> Generator:
     Each gets its own copy of all that is in `copied`. Tensors in `shared` are the same in all.
     """
     queue = multiprocessing.get_context("spawn").Queue(count)
-    # When torch sends a tensor to a process, both end up with the same memory. That suits `shared`.
-    # `copied` is sent by the library cloudpickle instead, which makes real copies.
-    get_job = CloudpickleWrapper(lambda: (job, copied))  # type: ignore[type-var]
+
+    def work(rank: int, *shared: object) -> Iterator:
+        return job(rank, *copied, *shared)
+
+    # A tensor that we pass to a process as an argument is shared with it. But this wrapper sends a
+    # function together with copies of all that the function refers to, such as `copied`.
+    sendable = CloudpickleWrapper(work)  # type: ignore[type-var]
     with script_hidden():
-        arguments = os.getpid(), fresh_seed(), queue, get_job, shared
+        arguments = os.getpid(), fresh_seed(), queue, sendable, shared
         team = torch.multiprocessing.spawn(run_worker, arguments, count, join=False)
     try:
         # `join` is true once all workers have ended, and it raises the error of one that crashed.
@@ -2991,7 +3014,7 @@ def workers(count: int, job: Callable, copied: list, shared: list) -> Generator:
     finally:
         for process in team.processes:
             process.kill()
-    # Workers loop for ever, so only a game that ends their processes gets us here.
+    # A normal run never gets here, since it closes this generator at the `yield`.
     raise ChildProcessError("the workers' games have called sys.exit")
 
 
@@ -3047,10 +3070,11 @@ def path_as_text(path: object) -> object:
     return os.fspath(path) if isinstance(path, os.PathLike) else path
 
 
+# These are types with rules. A Field sets limits, and a BeforeValidator converts the value first.
 Share = Annotated[float, Field(ge=0, le=1)]
 Amount = Annotated[FiniteFloat, Field(ge=0)]
 Positive = Annotated[Amount, Field(gt=0)]
-Natural = Annotated[int, Field(ge=0), BeforeValidator(float)]  # so that 1e5 is read too
+Natural = Annotated[int, Field(ge=0), BeforeValidator(float)]  # "1e5" becomes 100000.0, then an int
 Count = Annotated[Natural, Field(ge=1)]
 Margins = Annotated[tuple[Natural, Natural, Natural, Natural], BeforeValidator(comma_list)]
 Schedule = Annotated[list[tuple[Natural, Share]], BeforeValidator(schedule_points)]
@@ -3258,7 +3282,9 @@ class Config(Settings):
 
     # The run itself (Part IV)
     own_network: bool = False  # the encoder is the user's
-    split: bool = True  # if False, an observation's picture and numbers become one flat vector
+    split: bool = (
+        True  # Part III splits an observation into pictures and numbers; see `sort_spaces`
+    )
     finished: bool = False  # it was solved, or its budget is spent
     code: str = ""  # a hash of the source that it ran
     device_used: str = "cpu"
@@ -3319,7 +3345,7 @@ class Agent(NamedTuple):
     loop: Callable
     network: type[Network]  # for a QNetwork, Part IV gives the loop a ReplayState
     settings: str  # the names of its own flags, in one string; other agents refuse them
-    presets: str = ""  # its word in PRESETS; give your own agent "dqn", and it has DQN's defaults
+    presets: str = ""  # it gets the defaults of the agent with this name, such as "dqn"
     shares_weights: bool = False  # its processes share the weights, so it cannot use a GPU
     # How many other processes are busy while the main one learns. We leave a core free for each.
     side_processes: Callable[[Config], int] = lambda config: 0
@@ -3361,8 +3387,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         tau=0.15, prioritized=True, beta=1),
 
     # Continuous actions give noisier gradients, so we use more copies. Such games also have large
-    # returns, and so large gradients in the critic. A max_grad_norm would then shrink the actor's
-    # gradients as well, so we set none.
+    # returns, which is what PopArt is for.
     "ppo continuous": dict(copies=32, value_scale=30, value_weight=0.001, pop_art=True,
         max_grad_norm=None, lasting_noise=0.95),
 
@@ -3472,7 +3497,7 @@ def preset(algo: str, kinds: list[str], given: dict) -> dict:
     # A default must not undo what a flag asks for.
     if "minutes" in given:
         defaults["steps"] = None
-    if "episode_cap" in given:
+    if "episode_cap" in given:  # the user's cap replaces the game's own time limit
         defaults["lift_limit"] = True
     if "n_step" in given:
         defaults |= dict(n_step_decay=0, adapts_n=False)
@@ -3480,8 +3505,9 @@ def preset(algo: str, kinds: list[str], given: dict) -> dict:
         defaults["pop_art"] = False
     if given.get("target_every"):  # after hard updates, the target network would be a poor player
         defaults["target_acts"] = False
-    if given.get("clip_rewards") is False and defaults.get("clip_rewards"):
-        defaults |= dict(bins=0, reward_scale=None)  # unclipped returns might not fit the bins
+    turns_clipping_off = given.get("clip_rewards") is False and defaults.get("clip_rewards")
+    if turns_clipping_off:  # rewards may now have any size, so measure it, and use no bins
+        defaults |= dict(reward_scale=None, bins=0)
     if given.get("lstm"):  # shifted pictures of a sequence would jitter, which looks like motion
         defaults["shift"] = 0
     return defaults
@@ -3511,8 +3537,8 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 # == The list of wrappers =========================================================================
 #
 # A *wrapper* is an environment around another one. It passes `step` and `reset` on to the inner
-# one, and changes one thing on the way. In the function `prepare`, each line wraps the lines above
-# it. So observations and rewards travel from its top to its bottom, and actions the other way.
+# one, and changes one thing on the way. The function `prepare` starts with the game, and adds one
+# wrapper in each line. So an observation passes through them in the order in which they are listed.
 #
 # The following chapters explain our wrappers. Names that begin with `wrappers.` are Gymnasium's.
 
@@ -3704,6 +3730,7 @@ def channels_last(picture: Array) -> Array:
         return np.dstack([channels_last(frame) for frame in picture])
     if picture.ndim < 3:  # it has no axis for channels
         return np.atleast_3d(picture)
+    # Two equal sides are the height and the width. Otherwise, the shorter end is the channels.
     first, middle, last = picture.shape
     if first == middle or last == 1:  # the channels are last already, as in 84×84×3 or 60×80×1
         return picture
@@ -3746,14 +3773,16 @@ def sort_spaces(whole: gym.Space, config: Config) -> tuple[list, list]:
     if config.first_format < 3:
         counts_as_picture = partial(was_picture, first_format=config.first_format)
 
-    # An observation that is one small matrix, such as a board, should keep its shape too.
+    # We also use the list of pictures for an observation that is just one small matrix, such as a
+    # board, since we do not want to flatten it. That does not give it a convolutional network.
     if counts_as_picture(whole) or is_grid(whole):
         return [((), whole)], []  # the empty path leads to the whole observation
+    # A user's own network expects one array. So for such a run, `config.split` is False.
     pictures = []
     numbers = []
     for path, space in spaces_in(whole):
         has_fixed_size = space.shape is not None  # unlike text, or a graph
-        if not config.split:  # a user's own network gets everything as numbers, even text
+        if not config.split:  # then everything, even text, goes into one vector
             if has_fixed_size or isinstance(space, spaces.Text):
                 numbers.append((path, space))
         elif counts_as_picture(space):
@@ -3876,7 +3905,7 @@ class ShowAction(gym.Wrapper):
     def __init__(self, env: gym.Env, config: Config) -> None:
         super().__init__(env)
         _, space = find_layers(env, SortParts)[0].pictures[0]
-        self.white = space.high.max()  # the brightness of a lit lamp
+        self.white = space.high.max()  # the brightness of a lit lamp, which is 255 for bytes
         became_floats = space.dtype == np.uint8 and config.dtype != "uint8"  # see `joined_pictures`
         if became_floats and config.first_format > 2:  # runs of older releases keep their 255
             self.white = 1
@@ -3946,13 +3975,13 @@ def observation_facts(space: gym.Space, config: Config) -> dict:
     pictures, numbers = sort_spaces(space, config)
     count = sum(spaces.flatdim(part) for _, part in numbers)
     if pictures:
-        darkest = [part.low for _, part in pictures]  # any picture would do
-        frame = shrunk(config, joined_pictures(config, darkest))
+        dummies = [part.low for _, part in pictures]  # we only want to see what shape comes out
+        frame = shrunk(config, joined_pictures(config, dummies))
         return dict(frame_shape=frame.shape, dtype=frame.dtype.name, numbers=count)
     if not count:
         raise UserError(f"{config.env} has observations with no numbers in them. Add a Box.")
-    # There is no picture, so the frame is one vector of numbers. The exception is a Box with four
-    # or more axes that is too small for a picture. A user's own network may rely on its shape.
+    # There is no picture, so the frame is one vector of numbers. We make an exception for a Box
+    # such as (2, 5, 5, 5), two channels of a 3-D maze. A user's own network may rely on that shape.
     keeps_shape = isinstance(space, Box) and len(space.shape) > 3
     return dict(frame_shape=space.shape if keeps_shape else [count])
 
@@ -4049,9 +4078,7 @@ def game_actions(config: Config, chosen: Tensor) -> Array:
 class FitActions(gym.ActionWrapper):
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
-        self.action_space = (
-            env.action_space
-        )  # cached: looking it up through all the wrappers is slow
+        self.action_space = env.action_space  # cached, since a lookup through all wrappers is slow
 
     def action(self, action: Any) -> int | Array:
         space = self.action_space
@@ -4215,9 +4242,9 @@ class ReportToEnvs(gym.Wrapper):
 class OneEpisode(gym.Wrapper):
     """Envs adds this for REINFORCE and for evaluation, which want one episode from each copy.
 
-    A vector environment restarts a finished copy automatically, by a reset that has no seed. Our
-    own `Envs.reset` passes a seed. So this wrapper can tell the two apart: after a reset with no
-    seed it stays idle and shows zeros, until a reset with a seed comes.
+    A vector environment restarts a finished copy automatically, and this wrapper prevents that. The
+    automatic reset has no seed, while our own `Envs.reset` has one. So after a reset with no seed,
+    the copy stays idle and shows zeros.
     """
 
     def __init__(self, env: gym.Env) -> None:
@@ -4282,7 +4309,7 @@ def atari(env: Any, config: Config) -> gym.Env:
     env = wrappers.AtariPreprocessing(
         env,
         noop_max=config.noops if "NOOP" in buttons else 0,  # a wait, so that episodes differ
-        # Of the skipped frames we see the max of the last two, since some sprites flicker.
+        # Max-and-skip: hold each action for some frames, and show the max of the last two.
         frame_skip=1 if skips_already else config.skip,
         screen_size=(width, height),  # the full size, since ShrinkPicture will shrink it
         grayscale_obs=config.grey or is_grey,
@@ -4367,7 +4394,7 @@ class Mario(gym.Env):
         for _ in range(1 + noops):  # at least one step, since only its `info` has Mario's position
             *_, self.info = self.nes.step(0)
         self.place = self.info["x_pos"]  # his position, not counting leaps through pipes
-        self.furthest = 0  # so the first step also pays for the 40 pixels at which he starts
+        self.furthest = 0  # his score so far
         self.stuck = 0  # steps since the last progress
         return self.nes.screen, {"lives": 1}
 
@@ -4388,8 +4415,9 @@ class Mario(gym.Env):
         progress = max(0, self.place - self.furthest)
         self.furthest += progress
         self.stuck = 0 if progress else self.stuck + 1
+        # The emulator is `done` after a death, and also at the flag.
         over = self.nes.done or self.stuck >= self.config.stuck
-        won = info["flag_get"]  # the emulator calls this an end, just as it does a death
+        won = info["flag_get"]
         lost = over and not won
         points = info["score"] - before["score"]
         seconds = max(0, before["time"] - info["time"])
@@ -4521,15 +4549,12 @@ def without_normalisers(env: gym.Env, config: Config) -> gym.Env:
     People often clip the normalised values, in a wrapper just outside the normaliser. We remove
     that wrapper too, or it would now clip the raw values.
     """
-    test_for_clip = clips_normalised_values
-    if config.first_format < 3:
-        test_for_clip = was_clip  # the test of older releases; see the chapter Older runs
     game, *inner_to_outer = reversed(layers_of(env))
     kept = []
     previous_was_removed = False
     for wrapper in inner_to_outer:
         is_normaliser = isinstance(wrapper, NORMALISERS)
-        is_its_clip = previous_was_removed and test_for_clip(wrapper)
+        is_its_clip = previous_was_removed and clips_normalised_values(wrapper, config)
         if not (is_normaliser or is_its_clip):
             kept.append(wrapper)
         previous_was_removed = is_normaliser or is_its_clip
@@ -4540,8 +4565,10 @@ def without_normalisers(env: gym.Env, config: Config) -> gym.Env:
     return env
 
 
-def clips_normalised_values(env: gym.Env) -> bool:
+def clips_normalised_values(env: gym.Env, config: Config) -> bool:
     """We cannot see what a Transform wrapper does. Around a normaliser, we assume that it clips."""
+    if config.first_format < 3:  # older releases did not check which normaliser is inside
+        return type(env) in (wrappers.TransformObservation, wrappers.TransformReward)
     if type(env) is wrappers.TransformObservation:
         return bool(find_layers(env, wrappers.NormalizeObservation))
     if type(env) in (wrappers.TransformReward, wrappers.ClipReward):
@@ -4572,8 +4599,8 @@ def raw_env(game: Game, config: Config, draws: bool = False) -> gym.Env:
 #
 # Atari needs other wrappers and other defaults than CartPole does. So we sort games into *kinds*.
 # A kind is a row of KINDS, and its defaults are the rows of PRESETS that name it. A game has
-# every kind that matches it. The table goes from the most general kind to the most special, and
-# later kinds overrule earlier ones. So Pong is "pixels", among others, but above all "atari".
+# every kind that matches it, and gets the wrappers and the defaults of them all. For example, Pong
+# is of the kind "pixels" and also of the kind "atari".
 
 
 class Kind(NamedTuple):
@@ -4597,8 +4624,9 @@ def has_symbols(env: gym.Env) -> bool:
 
 def shows_atari(env: gym.Env) -> bool:
     """The emulator's own screen, which no wrapper has changed."""
-    screen = env.unwrapped.observation_space
-    return hasattr(env.unwrapped, "ale") and env.observation_space is screen and is_picture(screen)
+    original = env.unwrapped.observation_space
+    is_unchanged = env.observation_space is original
+    return hasattr(env.unwrapped, "ale") and is_unchanged and is_picture(original)
 
 
 PICTURE_FLAGS = "crop resize grey show_action"
@@ -4658,43 +4686,47 @@ def random_steps(env: gym.Env, seed: int, moves_seed: int) -> Iterator[tuple]:
         yield obs, reward, info.get("result")
 
 
-def trace(
-    env: gym.Env,
-    count: int,
-    enough: float = math.inf,
-    seed: int = 0,
-    moves_seed: int = 0,
-    twin: Iterator | None = None,
-) -> list:
+def trace(env: gym.Env, count: int, seed: int = 0, moves_seed: int = 0) -> list:
     """Play `count` random steps, and list what each one saw and earned. The tests below compare
-    such *traces*.
-
-    Once the trace has `enough` steps, it also stops at the next end of an episode. If a second copy
-    of the game is given as `twin`, that takes one step after each of ours.
-    """
-    steps: list[tuple] = []
+    such *traces*."""
     with seeded():  # with no numbers, this is always the same seed
-        for obs, reward, episode in islice(random_steps(env, seed, moves_seed), count):
+        steps = islice(random_steps(env, seed, moves_seed), count)
+        return [(hash(obs.tobytes()), reward) for obs, reward, _ in steps]
+
+
+def trace_beside(env: gym.Env, twin: gym.Env, count: int) -> list:
+    """The same as `trace`, but a second copy of the game takes a step after each of ours."""
+    twin_steps = random_steps(twin, seed=1, moves_seed=1)
+    steps: list[tuple] = []
+    with seeded():
+        for obs, reward, _ in islice(random_steps(env, 0, 0), count):
             steps.append((hash(obs.tobytes()), reward))
-            if episode and len(steps) >= enough:
+            # The twin gets random numbers of its own, so that it cannot use up any of ours.
+            with seeded(len(steps)):
+                next(twin_steps)
+    return steps
+
+
+def trace_to_an_end(env: gym.Env, most: int) -> list:
+    """A trace of at least 20 steps. It then goes on until an episode ends, or it has `most`."""
+    steps: list[tuple] = []
+    with seeded():
+        for obs, reward, episode in islice(random_steps(env, 0, 0), most):
+            steps.append((hash(obs.tobytes()), reward))
+            if episode and len(steps) >= 20:
                 break
-            if twin:
-                # The twin may draw from NumPy's global generator, and so change which numbers our
-                # copy draws next. That would be a false alarm, so `seeded` restores the generator.
-                with seeded(len(steps)):
-                    next(twin)
     return steps
 
 
 def allows_copies(env: gym.Env, make_copy: Callable) -> bool:
     """Copies spoil each other if they keep their state in one place, such as a global variable."""
     alone = trace(env, 20)
-    with suppress(Exception), make_copy() as other:
-        in_company = trace(env, 20, twin=random_steps(other, seed=1, moves_seed=1))
-        if in_company == alone:
+    with suppress(Exception), make_copy() as twin:
+        if trace_beside(env, twin, 20) == alone:
             return True
-        is_random_anyway = trace(env, 20) != alone  # then the twin is not to blame
-        return is_random_anyway
+        # The traces differ. But if they also differ with no twin, the twin is not to blame.
+        is_twin_to_blame = trace(env, 20) == alone
+        return not is_twin_to_blame
     return False  # a second copy has raised an error
 
 
@@ -4702,14 +4734,14 @@ def repeats(env: gym.Env) -> bool:
     """Whether the same seed always gives the same episode. It does not in a game that moves on to
     its next level at each reset. Evaluation needs to know, so we compare three traces."""
     began = time.time()
-    first = trace(env, 20)
+    opening = trace(env, 20)
     is_costly = time.time() > began + 0.1
     # Two levels might differ only near their ends. So if steps are cheap, we make longer traces.
-    count = 20 if is_costly else 200
-    second = trace(env, count, enough=20)
+    most = 20 if is_costly else 200
+    whole = trace_to_an_end(env, most)
     env.reset()  # in a game that repeats, an extra reset in between must make no difference either
-    third = trace(env, count, enough=20)
-    return second[:20] == first and third == second
+    whole_again = trace_to_an_end(env, most)
+    return whole[:20] == opening and whole_again == whole
 
 
 def actions_have_effect(env: gym.Env) -> bool:
@@ -4721,9 +4753,9 @@ def actions_have_effect(env: gym.Env) -> bool:
 
 
 def rewards_give_hints(env: gym.Env, episodes: list[Episode]) -> bool:
-    """Whether random play's rewards say anything about where to go. A constant −1 for each step
-    does not. A positive reward does. So does a cost that grows with the distance from a goal, which
-    we detect by making the same moves from two different starts."""
+    """Whether random play's rewards say anything about where to go. A positive reward does. So do
+    costs that depend on the state, unlike a constant −1 for each step. To detect those, we make the
+    same moves from two different starts, and see if the costs differ."""
     costs = [reward for _, reward in trace(env, 40)]
     costs_elsewhere = [reward for _, reward in trace(env, 40, seed=1)]
     return any(episode.peak > 0 for episode in episodes) or costs != costs_elsewhere
@@ -4795,8 +4827,8 @@ def facts_from(config: Config, played: RandomPlay) -> dict:
     longest = max([episode.length for episode in episodes], default=0)
     facts["default_cap"] = max(config.default_cap, 4 * longest)  # well above any real episode
     is_costly = played.seconds > COSTLY_STEP * len(played.rewards)
-    # If steps are costly, evaluation must not take up the run. It plays about 5 episodes, so we
-    # train for at least 15 episodes in between.
+    # If steps are costly, evaluation must not take up the run. One evaluation plays 5 episodes, so
+    # we wait for as many steps as 15 episodes have before the next.
     if is_costly and not config.slow:
         facts["eval_pace"] = max(config.eval_pace, 15 * (longest or config.default_cap))
 
@@ -4823,8 +4855,9 @@ def is_faint(frames: Tensor) -> bool:
 def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Tensor]]:
     """Play at random and run the tests above. Returns the config with all that we found out, the
     rewards' unit, and a batch of observations as (frames, numbers)."""
-    # The trial has a config of its own, so that we miss nothing. It lifts our default cap, it
-    # looks for action masks, and it keeps numbers in float64.
+    # We do not yet know how long the episodes are, whether there are masks, or how large the
+    # numbers get. So the game is made with a generous `trial` config: no default cap, masks on, and
+    # float64.
     may_mask = config.discrete and config.masks is not False
     has_pixels = "pixels" in config.kinds
     is_numbers = not has_pixels and config.dtype != "uint8"
@@ -5181,7 +5214,9 @@ class Clock:
 
 def raise_exit(number: int, _: object) -> None:
     """Handles a signal. Left to itself, SIGTERM would end the process with no chance to save."""
-    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+    if number == signal.SIGINT:  # Ctrl-C
+        raise KeyboardInterrupt
+    raise SystemExit(128 + number)  # the customary exit code after a signal
 
 
 @contextmanager
@@ -5341,7 +5376,7 @@ def might_have_fallen(episode: Episode) -> bool:
 
 
 def clears(episodes: list[Episode], goal: float | None, by: float = 0) -> bool:
-    """Whether their mean reaches the goal, or exceeds it `by` this many standard errors."""
+    """Whether their mean is at least goal + by·(standard error)."""
     if goal is None or not episodes:
         return False
     if any(episode.cut and might_have_fallen(episode) for episode in episodes):
@@ -5757,7 +5792,8 @@ class Policy:
         if self.noises is None:
             return parts.sample()
         # `sample` has one random generator for the whole batch, but we need one for each episode.
-        # So we draw in another way: add *Gumbel noise* to the logits, and take the highest.
+        # So we draw in another way: add *Gumbel noise* to the logits, and take the highest. That is
+        # known to pick each action with exactly its softmax probability.
         return (parts.logits.cpu() + next(self.noises)).argmax(dim=-1)
 
     @torch.inference_mode()
@@ -5852,7 +5888,7 @@ def is_trusted(config: Config) -> bool:
 
     def is_harmless(value: object) -> bool:
         is_word = re.fullmatch(r"[\w-]*", str(value))  # so it has no dot and no slash
-        return isinstance(value, float) or bool(is_word)
+        return bool(is_word) or isinstance(value, float)  # 0.5 has a dot, but it is no path
 
     return bool(is_known) and all(is_harmless(value) for value in config.env_args.values())
 
@@ -5988,8 +6024,8 @@ def read_checkpoint(run: str | Path) -> dict:
 def refuse_links(folder: Path) -> None:
     for path in *folder.glob("*"), *folder.glob("*/*"):
         leads_out = not path.resolve().is_relative_to(folder.resolve())
-        # A *hard link* is a second name for a file, which may lie outside. `write` does no harm to
-        # such a file, as it makes a new one. But the library that locks the folder would empty it.
+        # `lock_folder`, below, empties a file called .lock. If that were a *hard link*, a second
+        # name for some file elsewhere, we would destroy that file.
         is_hard_link = path.name == ".lock" and path.lstat().st_nlink > 1  # its number of names
         if leads_out or is_hard_link:
             raise UserError(f"{path} is a link that may lead out of the run. Remove it.")
@@ -6141,8 +6177,8 @@ def from_format_2(saved: dict) -> dict:
 
 
 def as_in_older_run(env: gym.Env, config: Config) -> gym.Env:
-    """A game's choices may start at −1, say. Today `game_actions` adds that start. A config of
-    format 1 lacks it, so for such a run this wrapper adds it instead."""
+    """A game may number its choices −1, 0, 1. Today, `game_actions` adds `config.low` to get such
+    numbers. But in format 1 `low` was always 0, so for those runs a wrapper does the adding."""
     space = env.action_space
     if config.first_format > 1 or not isinstance(space, Discrete | MultiDiscrete):
         return env
@@ -6150,11 +6186,6 @@ def as_in_older_run(env: gym.Env, config: Config) -> gym.Env:
     from_zero = copy.deepcopy(space)
     from_zero.start = start * 0
     return wrappers.TransformAction(env, lambda a: np.reshape(a, start.shape) + start, from_zero)
-
-
-def was_clip(env: gym.Env) -> bool:
-    """What format 2 had in place of `clips_normalised_values`."""
-    return type(env) in (wrappers.TransformObservation, wrappers.TransformReward)
 
 
 def was_picture(space: gym.Space, first_format: int) -> bool:
@@ -6319,7 +6350,7 @@ def check_request(config: Config) -> None:
         if config.warmup >= (config.steps or math.inf):
             raise UserError(f"--warmup {config.warmup} leaves none of the --steps for learning.")
         # A tiny replay would overwrite frames before they could be used. Each copy needs rows for
-        # one stack and one rollout, and twice that if its episodes are very short.
+        # one stack and one rollout. We ask for twice that, to be safe.
         rollout = config.rollout if "rollout" in settings_for(config) else 1
         least = 2 * copies * (config.stack + rollout)
         if config.replay_size < least:
@@ -6448,7 +6479,8 @@ def usable_gpus() -> list[str]:
     """The CUDA GPUs that torch can use. A card, or its driver, may be too old for torch's build."""
     if not torch.cuda.is_available():
         return []
-    # A build lists the cards that it is for: sm_75 means those of capability 7.5.
+    # A card's generation is called its *capability*, such as 7.5. A build of torch lists the
+    # generations that it supports, and writes that one as "sm_75".
     built_for = [re.match(r"sm_(\d+)(\d)", name) for name in torch.cuda.get_arch_list()]
     oldest = min([(int(match[1]), int(match[2])) for match in built_for if match], default=(0, 0))
     cards = range(torch.cuda.device_count())
@@ -6615,7 +6647,7 @@ def code_after_resume(folder: Path, game: Game, config: Config) -> str:
     if callable(game) or config.own_network:
         return config.code
     code = code_hash(game, config)
-    if config.code.endswith(code):  # nothing has changed
+    if config.code.endswith(code):  # its latest hash, which comes last, is still right
         return config.code
     if not any(folder.glob("*.pt")):  # it has not yet started, so it will run only the new code
         return code
@@ -6779,7 +6811,8 @@ class FilmedGame(gym.ObservationWrapper):
         picture = Image.new("RGB", (game.width, game.height + STRIP_HEIGHT))
         picture.paste(game)
         pen = ImageDraw.Draw(picture)
-        first_output = next(iter(self.policy.outputs.values()))  # a Gaussian's spreads get no bars
+        # We draw the first of the policy's outputs: the Q-values, the probabilities or the means.
+        first_output = next(iter(self.policy.outputs.values()))
         bars = first_output[0].tolist()
         legal = {i: bar for i, bar in enumerate(bars) if math.isfinite(bar)}
         self.lowest = min(self.lowest, *legal.values())
@@ -7260,7 +7293,8 @@ def score_experiment(experiment: Experiment, options: dict) -> dict:
     """A *group*, as `eval --json` prints it: for most keys, a list with a value for each seed."""
     rows = [score_seed(run, options) for run in experiment.runs]
     group = {name: [row[name] for row in rows] for name in rows[0]}
-    group = dict(runs=group.pop("run"), seeds=group.pop("seed")) | group
+    group["runs"] = group.pop("run")
+    group["seeds"] = group.pop("seed")
     game = name_of(options.get("env") or experiment.env)
     return group | dict(label=experiment.label, env=game, goal=rows[0]["goal"])
 
