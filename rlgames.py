@@ -1239,7 +1239,7 @@ class Episode(NamedTuple):
     peak: float = 0  # the largest reward that the learner got in it
     no_penalty: bool = False  # none of its rewards was negative
     # A program on the desktop (Part V) can freeze, and it takes us some steps to notice.
-    false_steps: int = 0  # how many; the replay erases them
+    false_steps: int = 0  # the steps played after such a freeze; the replay erases them
     # The remaining fields are filled in only during evaluation.
     out_of_time: bool = False  # we stopped it because the time of --minutes was up
     seed: int = 0  # a reset with this seed repeats the episode
@@ -1909,7 +1909,7 @@ class HistogramHead(nn.Linear):
 
 def smeared(values: Tensor, centres: Tensor) -> Tensor:
     """Turn each value into a histogram whose mean is that value. Returns (batch, bins)."""
-    # A Gaussian around the value would miss that mean, so we blend it from two fixed histograms.
+    # Cutting a Gaussian into our uneven bins would shift its mean, so we take another way.
     # First make a *bell* for each bin: a histogram that peaks at that bin, and spills a little into
     # the bins on either side.
     bins = torch.arange(len(centres), device=centres.device)
@@ -1918,7 +1918,7 @@ def smeared(values: Tensor, centres: Tensor) -> Tensor:
     distances = (bins - bins[:, None]) / widths[:, None]  # (bells, bins)
     # A bell is exp(−distance²/2), divided by its sum. A softmax does both the exp and the division.
     bells = (-distances.square() / 2).softmax(dim=1)
-    means = bells @ centres  # close to the centres, but not equal, as the bins are unevenly spaced
+    means = bells @ centres  # with uneven bins, these differ a little from the centres
     # Then blend the two bells whose means lie on either side of the value. If those means are 2 and
     # 4, a value of 2.5 gets 3/4 of the first bell and 1/4 of the second.
     upper = torch.searchsorted(means, values).clamp(1, len(bins) - 1)
@@ -2234,8 +2234,8 @@ class PopArt(nn.Linear):
 
     def __init__(self, width: int, value_scale: float) -> None:
         super().__init__(width, 1)
-        # ActorCritic still multiplies our output by value_scale, which gives the critic a good size
-        # to start with. So our mean and spread are in units of value_scale.
+        # ActorCritic multiplies any critic's output by value_scale. So for V to be 300 with a
+        # value_scale of 30, this layer must give 10.
         self.value_scale = value_scale
         self.mean = nn.Buffer(torch.zeros(()))
         self.spread = nn.Buffer(torch.ones(()))
@@ -2250,7 +2250,7 @@ class PopArt(nn.Linear):
         targets = returns / self.value_scale
         new_mean = self.mean.lerp(targets.mean(), 0.3)
         new_spread = self.spread.lerp(targets.std(correction=0), 0.3).clamp(min=0.03)  # never 0
-        # The output is mean + spread·bias + spread·weight·features. We keep both halves unchanged.
+        # The output is constant + spread·weight·features. Neither of those two terms may change.
         constant = self.spread * self.bias + self.mean
         self.bias.copy_((constant - new_mean) / new_spread)
         self.weight.mul_(self.spread / new_spread)
@@ -2463,8 +2463,7 @@ def unroll(network: Network, replay: BehaviourReplay, starts: Array) -> tuple:
     # mean nothing, so we use the output at `last_time` instead. For example, with a sequence of
     # four steps, n = 1 and last_time = 2, we take the outputs at these times:
     #     now:  0 1 2 2        later:  1 2 2 2
-    # An episode that ends after k actions has its last row at time k, so we count the actions.
-    last_time = replay.has_action(path).sum(axis=0)
+    last_time = replay.has_action(path).sum(axis=0)  # in the example, times 0 and 1 have actions
     times = np.arange(config.sequence)[:, None]
     now = outputs_at(output, np.minimum(times, last_time))
     later = outputs_at(output, np.minimum(times + config.n_step, last_time))
@@ -2578,6 +2577,7 @@ def rbi(config: Config, state: BehaviourState, make_envs: Callable) -> Reports:
     published = copy.deepcopy(state.network).cpu().eval().share_memory()  # which the actors read
     # Tells the actors whether the weights are trained. In a resumed run they are, from the start.
     has_learned = torch.tensor(state.steps > config.warmup).share_memory_()
+    # Each actor gets a private copy of the network, and reloads it from the shared weights.
     shared = [published.state_dict(), has_learned]
     team = workers(config.actors, rbi_actor, copied=[published, make_envs], shared=shared)
     new_steps = config.rollout * config.copies
@@ -2632,7 +2632,7 @@ def blind_cartpole() -> gym.Env:
 # ±4, a scaled input grows only logarithmically. We call that a *soft clip*.
 #
 # In a picture we subtract each pixel's own mean. That removes the game's backdrop, so what changes
-# stands out. Then we divide all pixels by one common number, so that bright things stay brighter.
+# stands out. Then we divide all pixels of a channel by the same number, so bright things stay bright.
 #
 # Fading. Pong's ball is one pale pixel, while the digits of the score are forty bright ones, and a
 # network notices bright things first. So --fade subtracts most of the stack's mean from each frame.
@@ -2669,7 +2669,7 @@ class Rescale(nn.Module):
         if soft_clip and not pixels:  # this setting turns on both of our measures against outliers
             seen = without_outliers(seen)
         span = seen.amax(dim=0) - seen.amin(dim=0)
-        if pixels:  # all pixels of a channel get the same spread, so inputs are within ±6
+        if pixels:  # every pixel's spread is a sixth of the largest span in its channel
             spread = torch.empty_like(span)
             spread[:] = span.amax(dim=(1, 2), keepdim=True) / 6
             fallback = spread.max().item() or 1.0  # for a channel that never changed
@@ -2996,9 +2996,10 @@ def workers(count: int, job: Callable, copied: list, shared: list) -> Generator:
     def work(rank: int, *shared: object) -> Iterator:
         return job(rank, *copied, *shared)
 
-    # A tensor that we pass to a process as an argument is shared with it. But this wrapper sends a
-    # function together with copies of all that the function refers to, such as `copied`.
-    sendable = CloudpickleWrapper(work)  # type: ignore[type-var]
+    # A CloudpickleWrapper lets us send the function `work` to a process. The process gets its own
+    # copy of whatever `work` uses, such as `copied`. We pass `shared` to it separately, and torch
+    # then shares those tensors.
+    sendable = CloudpickleWrapper(work)  # type: ignore[type-var, arg-type]
     with script_hidden():
         arguments = os.getpid(), fresh_seed(), queue, sendable, shared
         team = torch.multiprocessing.spawn(run_worker, arguments, count, join=False)
@@ -3345,7 +3346,9 @@ class Agent(NamedTuple):
     loop: Callable
     network: type[Network]  # for a QNetwork, Part IV gives the loop a ReplayState
     settings: str  # the names of its own flags, in one string; other agents refuse them
-    presets: str = ""  # it gets the defaults of the agent with this name, such as "dqn"
+    # The name under which PRESETS has its defaults. A copy of DQN's row under a new name still has
+    # "dqn" here, and so it keeps DQN's defaults.
+    presets: str = ""
     shares_weights: bool = False  # its processes share the weights, so it cannot use a GPU
     # How many other processes are busy while the main one learns. We leave a core free for each.
     side_processes: Callable[[Config], int] = lambda config: 0
@@ -3730,7 +3733,7 @@ def channels_last(picture: Array) -> Array:
         return np.dstack([channels_last(frame) for frame in picture])
     if picture.ndim < 3:  # it has no axis for channels
         return np.atleast_3d(picture)
-    # Two equal sides are the height and the width. Otherwise, the shorter end is the channels.
+    # The channels are either the first axis or the last, and we guess which from the shape.
     first, middle, last = picture.shape
     if first == middle or last == 1:  # the channels are last already, as in 84×84×3 or 60×80×1
         return picture
@@ -3773,16 +3776,17 @@ def sort_spaces(whole: gym.Space, config: Config) -> tuple[list, list]:
     if config.first_format < 3:
         counts_as_picture = partial(was_picture, first_format=config.first_format)
 
-    # We also use the list of pictures for an observation that is just one small matrix, such as a
-    # board, since we do not want to flatten it. That does not give it a convolutional network.
+    # A board, or any other observation that is a single matrix, should not be flattened. So the
+    # wrappers treat it as they treat a picture.
     if counts_as_picture(whole) or is_grid(whole):
         return [((), whole)], []  # the empty path leads to the whole observation
-    # A user's own network expects one array. So for such a run, `config.split` is False.
     pictures = []
     numbers = []
     for path, space in spaces_in(whole):
         has_fixed_size = space.shape is not None  # unlike text, or a graph
-        if not config.split:  # then everything, even text, goes into one vector
+        # Our networks take pictures and numbers apart. A user's own network cannot, so `split` is
+        # False for it, and everything goes into one flat vector, even text.
+        if not config.split:
             if has_fixed_size or isinstance(space, spaces.Text):
                 numbers.append((path, space))
         elif counts_as_picture(space):
@@ -3980,8 +3984,8 @@ def observation_facts(space: gym.Space, config: Config) -> dict:
         return dict(frame_shape=frame.shape, dtype=frame.dtype.name, numbers=count)
     if not count:
         raise UserError(f"{config.env} has observations with no numbers in them. Add a Box.")
-    # There is no picture, so the frame is one vector of numbers. We make an exception for a Box
-    # such as (2, 5, 5, 5), two channels of a 3-D maze. A user's own network may rely on that shape.
+    # There is no picture, so the frame is one vector of numbers. One exception: a Box such as
+    # (2, 5, 5, 5) is neither a picture nor a matrix, but a user's own network may need its shape.
     keeps_shape = isinstance(space, Box) and len(space.shape) > 3
     return dict(frame_shape=space.shape if keeps_shape else [count])
 
@@ -4335,8 +4339,8 @@ def ale_arguments(game: EnvSpec, config: Config) -> dict:
 # and random play never sees it, so a reward at the flag alone would teach nothing. We pay for each
 # pixel of the way instead. An episode is one life on one level, and being stuck counts as dying.
 #
-# The score is how many pixels Mario has got to the right. Only running counts. If a pipe or a
-# castle's maze moves him somewhere else, that neither adds pixels nor takes any away.
+# The score is Mario's distance from the level's left edge, in pixels. If a pipe or a castle's maze
+# suddenly moves him somewhere else, that leap neither adds pixels nor takes any away.
 
 BUTTONS = "A B select start up down left right".split()  # button i is bit i; A jumps, B runs
 MOVES = {
@@ -4360,8 +4364,11 @@ def mario_reward(
 
 
 class Mario(gym.Env):
-    """One level, with random starts, a few moves and skipped frames. The rewards add up to the
-    distance reached. What a learner is paid is in `info`."""
+    """One level, with random starts, a few moves and skipped frames.
+
+    A step gives two rewards. The ordinary one is his progress, and adds up to the score. The shaped
+    one is in `info`, and the wrapper ShapedReward gives it to the learner.
+    """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 60}
 
@@ -4394,7 +4401,7 @@ class Mario(gym.Env):
         for _ in range(1 + noops):  # at least one step, since only its `info` has Mario's position
             *_, self.info = self.nes.step(0)
         self.place = self.info["x_pos"]  # his position, not counting leaps through pipes
-        self.furthest = 0  # his score so far
+        self.furthest = 0  # the score so far; he starts at x = 40, so the first step adds those 40
         self.stuck = 0  # steps since the last progress
         return self.nes.screen, {"lives": 1}
 
@@ -4631,7 +4638,7 @@ def shows_atari(env: gym.Env) -> bool:
 
 PICTURE_FLAGS = "crop resize grey show_action"
 KINDS = {
-    "vector": Kind(lambda env: True),  # the fallback, which matches every game
+    "vector": Kind(lambda env: True),  # matches every game, so that each has at least one kind
     "continuous": Kind(lambda env: isinstance(env.action_space, Box)),
     "symbols": Kind(has_symbols),
     "grid": Kind(lambda env: is_grid(env.observation_space), PICTURE_FLAGS),
@@ -4753,12 +4760,13 @@ def actions_have_effect(env: gym.Env) -> bool:
 
 
 def rewards_give_hints(env: gym.Env, episodes: list[Episode]) -> bool:
-    """Whether random play's rewards say anything about where to go. A positive reward does. So do
-    costs that depend on the state, unlike a constant −1 for each step. To detect those, we make the
-    same moves from two different starts, and see if the costs differ."""
-    costs = [reward for _, reward in trace(env, 40)]
-    costs_elsewhere = [reward for _, reward in trace(env, 40, seed=1)]
-    return any(episode.peak > 0 for episode in episodes) or costs != costs_elsewhere
+    """Whether random play's rewards say anything about where to go. If they do not, an agent has to
+    explore harder. A constant −1 for each step says nothing. A positive reward is a hint, and so is
+    a reward that depends on the state."""
+    # The same moves, from two different starts:
+    rewards = [reward for _, reward in trace(env, 40)]
+    rewards_elsewhere = [reward for _, reward in trace(env, 40, seed=1)] = [reward for _, reward in trace(env, 40, seed=1)]
+    return any(episode.peak > 0 for episode in episodes) or rewards != rewards_elsewhere
 
 
 class RandomPlay(NamedTuple):
@@ -4809,8 +4817,8 @@ def random_play(env: gym.Env, config: Config) -> RandomPlay:
 
 def reward_unit_of(config: Config, played: RandomPlay) -> float:
     """The size of a small reward. It is 0 if no reward has been seen."""
-    if config.reward_scale or config.clip_rewards:  # the rewards are scaled or clipped already
-        return 1
+    if config.reward_scale or config.clip_rewards:  # a flag has set their scale already
+        return 1  # dividing by this changes nothing
     sizes = [abs(reward) for reward in played.rewards if reward]
     return float(np.quantile(sizes, 0.25)) if sizes else 0
 
@@ -4860,8 +4868,8 @@ def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Te
     # float64.
     may_mask = config.discrete and config.masks is not False
     has_pixels = "pixels" in config.kinds
-    is_numbers = not has_pixels and config.dtype != "uint8"
-    trial_dtype = "float64" if is_numbers else config.dtype
+    may_need_float64 = not has_pixels and config.dtype != "uint8"  # pixels and bytes never do
+    trial_dtype = "float64" if may_need_float64 else config.dtype
     trial = config.changed(default_cap=10**15, masks=may_mask, dtype=trial_dtype)
     make_copy = partial(prepare, game, trial, training=True)
     with make_copy() as env:
@@ -4882,7 +4890,7 @@ def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Te
     if has_pixels and trial_dtype == "uint8" and is_faint(frames):  # try again, with floats
         return try_out(game, config.changed(faint=True, dtype="float32"))
     # Keep float64 if the numbers are huge. A float32's seven digits are too few for a timestamp.
-    if is_numbers and frames.abs().max() > 1e5:
+    if may_need_float64 and frames.abs().max() > 1e5:
         facts["dtype"] = "float64"
     return config.changed(**facts), reward_unit_of(config, played), (frames, numbers)
 
@@ -5010,7 +5018,9 @@ def finish(run: Run) -> str:
         words += f"The best policy {in_words(episodes, judge.source)}."
     else:
         words += "No episode has ended yet, so there is no score."
-    if judge.best and judge.best.episodes and any(episode.out_of_time for episode in episodes):
+    # If time cut those episodes short, their score says little. Then we add the earlier ones'.
+    ran_out_of_time = any(episode.out_of_time for episode in episodes)
+    if ran_out_of_time and judge.best and judge.best.episodes:
         earlier = means_of(judge.best.episodes)["score"]
         words += f" In its earlier evaluations, it averaged {earlier:.5g}."
     if config.random_score is not None:
@@ -5040,6 +5050,7 @@ class Run:
         self.state = new_state(policy.network)
         self.reward_unit = policy.reward_unit  # 0, until a reward has been seen
         self.clock = Clock(began, config.minutes)
+        # A real-time game has no time for looks, so it gets a special judge from Part V.
         self.judge = TrainingJudge(game, config) if config.real_time else Judge(game, config)
         self.metrics = Metrics(folder, config)
         self.saved_best: Contestant | None = None  # the one in best.pt; see the next chapter
@@ -5191,8 +5202,8 @@ class Clock:
 
     @contextmanager
     def saving(self) -> Iterator[None]:
-        """Times a save. A large replay is slow to save, so we wait 30 times as long as that took
-        before we save again."""
+        """Put a save inside this block. A large replay is slow to save, so after a save that took 2
+        seconds, say, we wait 30 × 2 seconds for the next."""
         start = time.time()
         self.next_save = start + SAVE_EVERY
         yield
@@ -5260,8 +5271,8 @@ class Counts(NamedTuple):
 
     copies: int  # side by side
     look: int  # episodes in a look
-    first_test: int  # episodes in the first round of the long test, after which a poor policy fails
-    least_test: int  # episodes in all rounds of that test, before a good policy can pass
+    first_test: int  # the long test starts with this many episodes, and then keeps doubling them
+    least_test: int  # a policy can fail that test at any size, but can pass only with this many
     match: int  # episodes that each side plays in a close match
     match_steps: int  # if episodes are short, each side plays on until it also has this many steps
     most: int  # with this many episodes, a test or a match ends in any case
@@ -5309,7 +5320,8 @@ class Judge:
         self.evaluator = stack.enter_context(closing(Evaluator(self.game, self.config)))
 
     def restore_best(self, policy: Policy, record: dict) -> None:
-        """For a resumed run. The game may have changed since, so the policy has to play again."""
+        """For a resumed run. `record` has the policy's old score, but the game may have changed
+        since. So we ignore that score, and the policy has to play again."""
         self.best = Contestant(policy, episodes=[])
 
     def note(self, episodes: list[Episode]) -> None:
@@ -5811,8 +5823,8 @@ class Policy:
 
     @property
     def outputs(self) -> dict[str, Tensor]:
-        """What the latest action came from, as a batch of one: q_values, or probabilities, or means
-        and spreads. Q-values are multiplied back by the rewards' unit, and means are scaled to the
+        """The network's outputs in the latest call: q_values, or probabilities, or means and spreads.
+        Each is a batch. Q-values are multiplied by the rewards' unit, and means are scaled to the
         game's bounds."""
         if self.output is None:
             return {}
@@ -6376,7 +6388,8 @@ def first_policy(game: Game, config: Config, own_encoder: Callable | None) -> Po
     """The untrained policy. Its config has the facts that random play has shown."""
     with seeded(config.seed):
         config, reward_unit, seen = try_out(game, config)
-        pick_device(config)  # check again: we may have found that we need float64, which mps lacks
+        # The game may have turned out to need float64, which a Mac's GPU ("mps") lacks.
+        pick_device(config)  # raises an error if so
         network = build_network(config, own_encoder, seen)
     if config.init_from:
         shapes = {name: weight.shape for name, weight in network.named_parameters()}
@@ -6902,7 +6915,7 @@ def keep_episode(folder: Path, filmed: FilmedGame, episode: Episode, deadline: f
         try:
             if film:
                 film.shoot(step)
-        except Exception as error:  # a game that cannot draw has still been learned
+        except Exception as error:  # a failed film must not spoil a finished run
             warn(f"No recording: {error}")
             film = None
         if time.time() > deadline:
