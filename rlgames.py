@@ -1236,7 +1236,7 @@ class Episode(NamedTuple):
     length: int = 0
     cut: bool = False  # we stopped it because it went on too long; the game had not ended it
     details: dict = {}  # such as whether Mario reached the flag
-    peak: float = 0  # the largest reward that the learner got in it
+    peak: float = 0  # its largest single reward, as the agent got it; Part IV checks the scale
     no_penalty: bool = False  # none of its rewards was negative
     # A program on the desktop (Part V) can freeze, and it takes us some steps to notice.
     false_steps: int = 0  # the steps played after such a freeze; the replay erases them
@@ -1533,8 +1533,10 @@ class Replay:
         return self.next[rows] != rows
 
     def ages_back(self, rows: Array, steps: int) -> Array:
-        """Walk back from the rows. For each row on the way, count the rows written since."""
-        return (self.written - 1 - walk(rows, self.previous, steps)) % self.size
+        """Walk back from the rows, and give the *age* of each row on the way. The newest row of the
+        ring has age 0, the one written just before it has age 1, and so on."""
+        newest = (self.written - 1) % self.size
+        return (newest - walk(rows, self.previous, steps)) % self.size
 
     def is_usable(self, rows: Array) -> Array:
         """Whether an action was taken at each row, and none of its stack is overwritten."""
@@ -1748,8 +1750,9 @@ def learn_from_replay(
     """
     stats = {}  # of the last update
     has_time = True
-    first_step = max(state.steps - new_steps, config.warmup) + 1  # no updates during the warm-up
-    for step in range(first_step, state.steps + 1):
+    for step in range(state.steps - new_steps + 1, state.steps + 1):
+        if step <= config.warmup:  # the replay is still too empty to learn from
+            continue
         if config.target_every and step % config.target_every == 0:  # the hard update
             state.target.load_state_dict(state.network.state_dict())
         if step % config.update_every == 0 and has_time:
@@ -1817,10 +1820,10 @@ def dqn(config: Config, state: ReplayState, make_envs: Callable) -> Reports:
 #
 # Value histograms. A deep network learns poor features when it regresses on a noisy, moving target,
 # and better ones when it classifies (Farebrother et al., 2024). So with --bins we cut the range of
-# returns into bins, and a softmax gives each a probability p. The TD target y is smeared over the
-# bins near it, as if by Gaussian noise. That is *HL-Gauss*:
+# returns into bins, and a softmax gives each a probability p. The TD target y is turned into a
+# histogram too, by smearing it over the bins near it in the shape of a bell. That is *HL-Gauss*:
 #
-#     Q(s, a) = Σ_i p_i·centre_i      loss = −Σ_i P(y + noise falls in bin i)·log p_i
+#     Q(s, a) = Σ_i p_i·centre_i      loss = −Σ_i (y's share in bin i)·log p_i
 
 BRANCHES = 32
 
@@ -1909,13 +1912,13 @@ class HistogramHead(nn.Linear):
 
 def smeared(values: Tensor, centres: Tensor) -> Tensor:
     """Turn each value into a histogram whose mean is that value. Returns (batch, bins)."""
-    # Cutting a Gaussian into our uneven bins would shift its mean, so we take another way.
     # First make a *bell* for each bin: a histogram that peaks at that bin, and spills a little into
     # the bins on either side.
     bins = torch.arange(len(centres), device=centres.device)
     widths = torch.full_like(centres, 0.01)  # the two end bells have no room to spill
     widths[1:-1] = 0.75  # the standard deviation of the others, counted in bins
-    distances = (bins - bins[:, None]) / widths[:, None]  # (bells, bins)
+    peaks = bins[:, None]  # bell i peaks at bin i
+    distances = (bins - peaks) / widths[:, None]  # (bells, bins)
     # A bell is exp(−distance²/2), divided by its sum. A softmax does both the exp and the division.
     bells = (-distances.square() / 2).softmax(dim=1)
     means = bells @ centres  # with uneven bins, these differ a little from the centres
@@ -2234,9 +2237,7 @@ class PopArt(nn.Linear):
 
     def __init__(self, width: int, value_scale: float) -> None:
         super().__init__(width, 1)
-        # ActorCritic multiplies any critic's output by value_scale. So for V to be 300 with a
-        # value_scale of 30, this layer must give 10.
-        self.value_scale = value_scale
+        self.value_scale = value_scale  # a first guess at the spread of the returns
         self.mean = nn.Buffer(torch.zeros(()))
         self.spread = nn.Buffer(torch.ones(()))
 
@@ -2247,13 +2248,12 @@ class PopArt(nn.Linear):
     def adapt(self, returns: Tensor) -> None:
         """Move the mean and the spread 30% of the way to those of the returns. Then correct the
         weight and the bias, so that the layer's outputs stay exactly as they were."""
-        targets = returns / self.value_scale
+        targets = returns / self.value_scale  # since ActorCritic multiplies our output by it
         new_mean = self.mean.lerp(targets.mean(), 0.3)
         new_spread = self.spread.lerp(targets.std(correction=0), 0.3).clamp(min=0.03)  # never 0
-        # The output is constant + spread·weight·features. Neither of those two terms may change.
-        constant = self.spread * self.bias + self.mean
-        self.bias.copy_((constant - new_mean) / new_spread)
-        self.weight.mul_(self.spread / new_spread)
+        self.weight.mul_(self.spread / new_spread)  # so spread·weight stays the same
+        offset = self.mean + self.spread * self.bias  # and so must this
+        self.bias.copy_((offset - new_mean) / new_spread)
         self.mean.copy_(new_mean)
         self.spread.copy_(new_spread)
 
@@ -2315,8 +2315,9 @@ def ppo(config: Config, state: State, make_envs: Callable) -> Reports:
 #
 #     choose π to maximise  Σ_a π(a|s)·Q(s, a),      with  c_min·β(a|s) ≤ π(a|s) ≤ c_max·β(a|s)
 #
-# The agent plays π. Then β learns from that play, and so moves towards π, which allows the next
-# bounded step. Meanwhile Q learns the value of π, off-policy.
+# π has no head of its own: we compute it from β and Q whenever we need it. As the replay fills with
+# π's actions, β catches up with π, and the next π can go a step further. Meanwhile Q learns the
+# value of π, off-policy.
 #
 # Large rewards need no clipping here, since the network learns h(Q), where h is much like a square
 # root. That is *value rescaling* (Pohlen et al., 2018). The target network's output, Q_target, is
@@ -2463,7 +2464,9 @@ def unroll(network: Network, replay: BehaviourReplay, starts: Array) -> tuple:
     # mean nothing, so we use the output at `last_time` instead. For example, with a sequence of
     # four steps, n = 1 and last_time = 2, we take the outputs at these times:
     #     now:  0 1 2 2        later:  1 2 2 2
-    last_time = replay.has_action(path).sum(axis=0)  # in the example, times 0 and 1 have actions
+    is_at_end = ~replay.has_action(path)  # (time, sequences)
+    first_end = is_at_end.argmax(axis=0)  # argmax finds the first True
+    last_time = np.where(is_at_end.any(axis=0), first_end, length)  # `length` caps nothing
     times = np.arange(config.sequence)[:, None]
     now = outputs_at(output, np.minimum(times, last_time))
     later = outputs_at(output, np.minimum(times + config.n_step, last_time))
@@ -2498,6 +2501,7 @@ def rbi_update(config: Config, state: BehaviourState) -> dict:
     rows = walk(starts, replay.next, length - 1)  # (time, sequences)
     has_action = replay.has_action(rows)  # False once a sequence has passed its episode's end
     batch = replay.batch(rows.ravel(), config.n_step, tensor)
+    # `now` is the network's output at each row, and `later` is its output n steps on.
     if config.lstm:
         now, later = unroll(network, replay, starts)
         with torch.no_grad():
@@ -2509,7 +2513,8 @@ def rbi_update(config: Config, state: BehaviourState) -> dict:
             later_target = state.target(batch.next_obs)
 
     with torch.no_grad():
-        pi = improve(config, later)  # from today's network, and not the π that the replay holds
+        # As in double DQN, the network gives the next policy, and the target network values it.
+        pi = improve(config, later)
         next_value = unscale_value((pi * later_target.q).sum(dim=1))  # (batch,)
         td_target = rescale_value(discounted_sums(batch.rewards, batch.discounts, next_value)[0])
     q = now.q.gather(1, batch.actions).squeeze(1)
@@ -2632,7 +2637,8 @@ def blind_cartpole() -> gym.Env:
 # ±4, a scaled input grows only logarithmically. We call that a *soft clip*.
 #
 # In a picture we subtract each pixel's own mean. That removes the game's backdrop, so what changes
-# stands out. Then we divide all pixels of a channel by the same number, so bright things stay bright.
+# stands out. Then we divide all pixels of a channel by the same number, so bright things stay
+# bright.
 #
 # Fading. Pong's ball is one pale pixel, while the digits of the score are forty bright ones, and a
 # network notices bright things first. So --fade subtracts most of the stack's mean from each frame.
@@ -2647,8 +2653,8 @@ def blind_cartpole() -> gym.Env:
 
 def without_outliers(seen: Tensor) -> Tensor:
     """Pull in the values that lie far outside each input's quartiles. `seen` is (batch, ...)."""
-    # Each distinct value counts only once. Otherwise a frequent 9999 could be the upper quartile,
-    # and would not count as an outlier.
+    # We take the quartiles of the distinct values only. Otherwise, a 9999 that comes very often
+    # would itself be the upper quartile, and would not look like an outlier.
     ordered = seen.sort(dim=0).values
     is_repeat = ordered[1:] == ordered[:-1]
     ordered[1:] = torch.where(is_repeat, math.nan, ordered[1:])  # nanquantile leaves NaN out
@@ -2668,8 +2674,11 @@ class Rescale(nn.Module):
         super().__init__()
         if soft_clip and not pixels:  # this setting turns on both of our measures against outliers
             seen = without_outliers(seen)
-        span = seen.amax(dim=0) - seen.amin(dim=0)
-        if pixels:  # every pixel's spread is a sixth of the largest span in its channel
+        span = seen.amax(dim=0) - seen.amin(dim=0)  # each input's range
+        # `spread` is what we will divide by.
+        if (
+            pixels
+        ):  # the channel's widest range becomes 6; as most pixels stay at 0, that is not big
             spread = torch.empty_like(span)
             spread[:] = span.amax(dim=(1, 2), keepdim=True) / 6
             fallback = spread.max().item() or 1.0  # for a channel that never changed
@@ -2896,7 +2905,8 @@ class Graphs:
     """Records a function's kernels at its first call, and from then on runs that recording.
 
     The function's Python code is not run again. So the function must only compute a result, and
-    only its tensor arguments may differ between calls. Each call overwrites the previous result.
+    only its tensor arguments may differ between calls. Every call returns the same tensors,
+    refilled.
     """
 
     def __init__(self, config: Config) -> None:
@@ -2996,11 +3006,10 @@ def workers(count: int, job: Callable, copied: list, shared: list) -> Generator:
     def work(rank: int, *shared: object) -> Iterator:
         return job(rank, *copied, *shared)
 
-    # A CloudpickleWrapper lets us send the function `work` to a process. The process gets its own
-    # copy of whatever `work` uses, such as `copied`. We pass `shared` to it separately, and torch
-    # then shares those tensors.
+    # CloudpickleWrapper sends `work` to each process, together with a private copy of `copied`.
     sendable = CloudpickleWrapper(work)  # type: ignore[type-var, arg-type]
     with script_hidden():
+        # Tensors that are passed as ordinary arguments, as those in `shared` are, torch shares.
         arguments = os.getpid(), fresh_seed(), queue, sendable, shared
         team = torch.multiprocessing.spawn(run_worker, arguments, count, join=False)
     try:
@@ -3015,7 +3024,7 @@ def workers(count: int, job: Callable, copied: list, shared: list) -> Generator:
     finally:
         for process in team.processes:
             process.kill()
-    # A normal run never gets here, since it closes this generator at the `yield`.
+    # Workers are meant to play for ever. If they have all ended with no error, a game has quit.
     raise ChildProcessError("the workers' games have called sys.exit")
 
 
@@ -3283,15 +3292,14 @@ class Config(Settings):
 
     # The run itself (Part IV)
     own_network: bool = False  # the encoder is the user's
-    split: bool = (
-        True  # Part III splits an observation into pictures and numbers; see `sort_spaces`
-    )
+    split: bool = True  # False if the encoder needs a picture and its numbers in one flat vector
     finished: bool = False  # it was solved, or its budget is spent
     code: str = ""  # a hash of the source that it ran
     device_used: str = "cpu"
     versions: dict = {}  # of Python and the libraries
     format: Literal[3] = 3  # of the run's files
-    # A run that an older release began keeps that release's wrappers and network. This says which.
+    # The format of the files when the run was started. A run from an older release has a lower
+    # number here, and we then give it that release's wrappers and network.
     first_format: int = 3
 
     def changed(self, **changes: object) -> Config:
@@ -3346,8 +3354,7 @@ class Agent(NamedTuple):
     loop: Callable
     network: type[Network]  # for a QNetwork, Part IV gives the loop a ReplayState
     settings: str  # the names of its own flags, in one string; other agents refuse them
-    # The name under which PRESETS has its defaults. A copy of DQN's row under a new name still has
-    # "dqn" here, and so it keeps DQN's defaults.
+    # Whose defaults it gets. If you add an agent "my_dqn", put "dqn" here to start from DQN's.
     presets: str = ""
     shares_weights: bool = False  # its processes share the weights, so it cannot use a GPU
     # How many other processes are busy while the main one learns. We leave a core free for each.
@@ -3504,7 +3511,7 @@ def preset(algo: str, kinds: list[str], given: dict) -> dict:
         defaults["lift_limit"] = True
     if "n_step" in given:
         defaults |= dict(n_step_decay=0, adapts_n=False)
-    if "value_scale" in given:
+    if "value_scale" in given:  # the user wants a fixed scale, and PopArt would change it
         defaults["pop_art"] = False
     if given.get("target_every"):  # after hard updates, the target network would be a poor player
         defaults["target_acts"] = False
@@ -3735,11 +3742,14 @@ def channels_last(picture: Array) -> Array:
         return np.atleast_3d(picture)
     # The channels are either the first axis or the last, and we guess which from the shape.
     first, middle, last = picture.shape
-    if first == middle or last == 1:  # the channels are last already, as in 84×84×3 or 60×80×1
+    if first == middle:  # a square picture such as 84×84×3
         return picture
-    if middle == last or first < last:  # the channels come first, as in 32×8×8 or 3×60×80
+    if last == 1:  # a grey picture such as 60×80×1
+        return picture
+    if middle == last:  # a square picture such as 32×8×8
         return picture.transpose(1, 2, 0)
-    return picture  # as in 60×80×3
+    # Otherwise the channels are the shorter of the two, as in 3×60×80 or 60×80×3.
+    return picture.transpose(1, 2, 0) if first < last else picture
 
 
 def has_small_bounds(space: Box) -> bool:
@@ -3784,8 +3794,8 @@ def sort_spaces(whole: gym.Space, config: Config) -> tuple[list, list]:
     numbers = []
     for path, space in spaces_in(whole):
         has_fixed_size = space.shape is not None  # unlike text, or a graph
-        # Our networks take pictures and numbers apart. A user's own network cannot, so `split` is
-        # False for it, and everything goes into one flat vector, even text.
+        # Our networks have one encoder for pictures and another for numbers. A user's own network
+        # has only one, so `split` is False for it: everything goes into one flat vector, even text.
         if not config.split:
             if has_fixed_size or isinstance(space, spaces.Text):
                 numbers.append((path, space))
@@ -3901,6 +3911,14 @@ class ShrinkPicture(gym.ObservationWrapper):
         return parts
 
 
+def white_of(space: Box, config: Config) -> float:
+    """The value of a white pixel, once a picture of this space has been through SortParts."""
+    if space.dtype == np.uint8 and config.dtype != "uint8":  # its bytes were divided by 255
+        return 1 if config.first_format > 2 else 255  # older releases forgot that
+    brightest = space.high.max()
+    return 1 if np.isinf(brightest) else brightest
+
+
 class ShowAction(gym.Wrapper):
     """Mario jumps only if the button was released in the step before, and no picture shows that.
     So we divide the picture's top row into one *lamp* for each action, and light the last action's.
@@ -3909,12 +3927,7 @@ class ShowAction(gym.Wrapper):
     def __init__(self, env: gym.Env, config: Config) -> None:
         super().__init__(env)
         _, space = find_layers(env, SortParts)[0].pictures[0]
-        self.white = space.high.max()  # the brightness of a lit lamp, which is 255 for bytes
-        became_floats = space.dtype == np.uint8 and config.dtype != "uint8"  # see `joined_pictures`
-        if became_floats and config.first_format > 2:  # runs of older releases keep their 255
-            self.white = 1
-        if np.isinf(self.white):  # the space has no upper bound
-            self.white = 1
+        self.white = white_of(space, config)  # the brightness of a lit lamp
 
     def step(self, action: object) -> tuple:
         parts, *rest = self.env.step(action)
@@ -3950,8 +3963,8 @@ class AddMask(gym.Wrapper):
         self.legal = []
         if mask is None:
             return np.ones(sum(self.choices), bool)
-        in_parts = np.ndim(mask[0]) > 0  # it has an array for each part of an action
-        arrays = mask if in_parts else [mask]
+        is_nested = np.ndim(mask[0]) > 0  # as in [[1, 0, 1], [1, 1]], and not [1, 0, 1, 1, 1]
+        arrays = mask if is_nested else [mask]
         flags = np.concatenate([np.ravel(array) for array in arrays]).astype(bool)
         if len(flags) != sum(self.choices):
             raise UserError(
@@ -3984,8 +3997,8 @@ def observation_facts(space: gym.Space, config: Config) -> dict:
         return dict(frame_shape=frame.shape, dtype=frame.dtype.name, numbers=count)
     if not count:
         raise UserError(f"{config.env} has observations with no numbers in them. Add a Box.")
-    # There is no picture, so the frame is one vector of numbers. One exception: a Box such as
-    # (2, 5, 5, 5) is neither a picture nor a matrix, but a user's own network may need its shape.
+    # There is no picture, so the frame is one vector of numbers. We keep the shape only of a small
+    # 4-D Box, such as (2, 5, 5, 5), because a user's own network may need it.
     keeps_shape = isinstance(space, Box) and len(space.shape) > 3
     return dict(frame_shape=space.shape if keeps_shape else [count])
 
@@ -4141,7 +4154,7 @@ class CutEpisodes(gym.Wrapper):
         self.steps += 1
         self.idle = 0 if reward else self.idle + 1
         if self.steps >= self.most_steps or self.idle >= self.most_idle:
-            self.has_cut = not (terminated or truncated)
+            self.has_cut = not (terminated or truncated)  # unless it has just ended anyway
             truncated = True
         return obs, reward, terminated, truncated, info
 
@@ -4401,7 +4414,9 @@ class Mario(gym.Env):
         for _ in range(1 + noops):  # at least one step, since only its `info` has Mario's position
             *_, self.info = self.nes.step(0)
         self.place = self.info["x_pos"]  # his position, not counting leaps through pipes
-        self.furthest = 0  # the score so far; he starts at x = 40, so the first step adds those 40
+        # The score is the furthest place so far. The first step raises it from 0 to where he
+        # stands.
+        self.furthest = 0
         self.stuck = 0  # steps since the last progress
         return self.nes.screen, {"lives": 1}
 
@@ -4518,16 +4533,17 @@ def factory_of(game: Game, config: Config) -> Callable:
     elif place:
         sys.path.append(os.getcwd())
         names = vars(importlib.import_module(place))
-    # If the file does not define that name, it may have registered it with Gymnasium as an id.
-    return names.get(name) or partial(make, name)
+    if name in names:
+        return names[name]
+    return partial(make, name)  # we take it for an id, which the import may have registered
 
 
 def make_game(factory: Callable, config: Config, draws: bool) -> gym.Env:
-    if draws:  # many games load their sprites only if they are asked for pictures now
+    if draws:  # many games can be filmed only if they were given a render_mode when they were made
         with suppress(Exception), warnings.catch_warnings(action="ignore"):
             arguments = {"render_mode": "rgb_array"} | config.env_args
             return factory(**arguments)
-    return factory(**config.env_args)  # we need no pictures, or asking for them has failed
+    return factory(**config.env_args)  # we need no film, or the game refused that argument
 
 
 def is_users_slip(error: Exception, game: Game, config: Config) -> bool:
@@ -4574,7 +4590,7 @@ def without_normalisers(env: gym.Env, config: Config) -> gym.Env:
 
 def clips_normalised_values(env: gym.Env, config: Config) -> bool:
     """We cannot see what a Transform wrapper does. Around a normaliser, we assume that it clips."""
-    if config.first_format < 3:  # older releases did not check which normaliser is inside
+    if config.first_format < 3:  # a run of an older release keeps its simpler test
         return type(env) in (wrappers.TransformObservation, wrappers.TransformReward)
     if type(env) is wrappers.TransformObservation:
         return bool(find_layers(env, wrappers.NormalizeObservation))
@@ -4638,7 +4654,7 @@ def shows_atari(env: gym.Env) -> bool:
 
 PICTURE_FLAGS = "crop resize grey show_action"
 KINDS = {
-    "vector": Kind(lambda env: True),  # matches every game, so that each has at least one kind
+    "vector": Kind(lambda env: True),  # matches all; we print it for a game with no other kind
     "continuous": Kind(lambda env: isinstance(env.action_space, Box)),
     "symbols": Kind(has_symbols),
     "grid": Kind(lambda env: is_grid(env.observation_space), PICTURE_FLAGS),
@@ -4728,18 +4744,21 @@ def trace_to_an_end(env: gym.Env, most: int) -> list:
 def allows_copies(env: gym.Env, make_copy: Callable) -> bool:
     """Copies spoil each other if they keep their state in one place, such as a global variable."""
     alone = trace(env, 20)
-    with suppress(Exception), make_copy() as twin:
-        if trace_beside(env, twin, 20) == alone:
-            return True
-        # The traces differ. But if they also differ with no twin, the twin is not to blame.
-        is_twin_to_blame = trace(env, 20) == alone
-        return not is_twin_to_blame
-    return False  # a second copy has raised an error
+    try:
+        with make_copy() as twin:
+            if trace_beside(env, twin, 20) == alone:
+                return True
+            # The twin seems to have changed our trace. But perhaps this game's traces always
+            # differ.
+            always_differs = trace(env, 20) != alone
+            return always_differs
+    except Exception:  # a second copy does not even run
+        return False
 
 
 def repeats(env: gym.Env) -> bool:
-    """Whether the same seed always gives the same episode. It does not in a game that moves on to
-    its next level at each reset. Evaluation needs to know, so we compare three traces."""
+    """Whether the same seed always gives the same episode. A game that moves on to its next level
+    at each reset fails this test, and Part IV then evaluates it in another way."""
     began = time.time()
     opening = trace(env, 20)
     is_costly = time.time() > began + 0.1
@@ -4765,7 +4784,7 @@ def rewards_give_hints(env: gym.Env, episodes: list[Episode]) -> bool:
     a reward that depends on the state."""
     # The same moves, from two different starts:
     rewards = [reward for _, reward in trace(env, 40)]
-    rewards_elsewhere = [reward for _, reward in trace(env, 40, seed=1)] = [reward for _, reward in trace(env, 40, seed=1)]
+    rewards_elsewhere = [reward for _, reward in trace(env, 40, seed=1)]
     return any(episode.peak > 0 for episode in episodes) or rewards != rewards_elsewhere
 
 
@@ -4816,7 +4835,8 @@ def random_play(env: gym.Env, config: Config) -> RandomPlay:
 
 
 def reward_unit_of(config: Config, played: RandomPlay) -> float:
-    """The size of a small reward. It is 0 if no reward has been seen."""
+    """The size of a small reward, or 0 if we have seen no reward yet. Part IV will set the
+    learner's `reward_scale` to 1/unit."""
     if config.reward_scale or config.clip_rewards:  # a flag has set their scale already
         return 1  # dividing by this changes nothing
     sizes = [abs(reward) for reward in played.rewards if reward]
@@ -4835,8 +4855,7 @@ def facts_from(config: Config, played: RandomPlay) -> dict:
     longest = max([episode.length for episode in episodes], default=0)
     facts["default_cap"] = max(config.default_cap, 4 * longest)  # well above any real episode
     is_costly = played.seconds > COSTLY_STEP * len(played.rewards)
-    # If steps are costly, evaluation must not take up the run. One evaluation plays 5 episodes, so
-    # we wait for as many steps as 15 episodes have before the next.
+    # If steps are costly, we evaluate less often: at most once in 15 episodes' worth of steps.
     if is_costly and not config.slow:
         facts["eval_pace"] = max(config.eval_pace, 15 * (longest or config.default_cap))
 
@@ -4864,11 +4883,10 @@ def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Te
     """Play at random and run the tests above. Returns the config with all that we found out, the
     rewards' unit, and a batch of observations as (frames, numbers)."""
     # We do not yet know how long the episodes are, whether there are masks, or how large the
-    # numbers get. So the game is made with a generous `trial` config: no default cap, masks on, and
-    # float64.
+    # numbers get. So the game is made with a `trial` config, which allows for all of these.
     may_mask = config.discrete and config.masks is not False
     has_pixels = "pixels" in config.kinds
-    may_need_float64 = not has_pixels and config.dtype != "uint8"  # pixels and bytes never do
+    may_need_float64 = not has_pixels and config.dtype != "uint8"
     trial_dtype = "float64" if may_need_float64 else config.dtype
     trial = config.changed(default_cap=10**15, masks=may_mask, dtype=trial_dtype)
     make_copy = partial(prepare, game, trial, training=True)
@@ -5018,7 +5036,7 @@ def finish(run: Run) -> str:
         words += f"The best policy {in_words(episodes, judge.source)}."
     else:
         words += "No episode has ended yet, so there is no score."
-    # If time cut those episodes short, their score says little. Then we add the earlier ones'.
+    # If time cut those episodes short, their score says little. Then we also report an earlier one.
     ran_out_of_time = any(episode.out_of_time for episode in episodes)
     if ran_out_of_time and judge.best and judge.best.episodes:
         earlier = means_of(judge.best.episodes)["score"]
@@ -5320,8 +5338,8 @@ class Judge:
         self.evaluator = stack.enter_context(closing(Evaluator(self.game, self.config)))
 
     def restore_best(self, policy: Policy, record: dict) -> None:
-        """For a resumed run. `record` has the policy's old score, but the game may have changed
-        since. So we ignore that score, and the policy has to play again."""
+        """For a resumed run. The game may have changed since, so the policy has to play again.
+        (`record` is its old score, which only the judge of Part V uses.)"""
         self.best = Contestant(policy, episodes=[])
 
     def note(self, episodes: list[Episode]) -> None:
@@ -5366,7 +5384,7 @@ class Judge:
         contestant = Contestant(policy, episodes=[])
         if self.config.minutes:  # time may run out, so first make sure of a few whole episodes
             evaluator.add_episodes(contestant, evaluator.counts.look)
-        evaluator.add_episodes(contestant, evaluator.counts.closing - len(contestant.episodes))
+        evaluator.play_until(contestant, evaluator.counts.closing)
         return contestant.episodes
 
 
@@ -5384,7 +5402,7 @@ def might_have_fallen(episode: Episode) -> bool:
     """For an episode that we stopped early: whether its score might have fallen, had it gone on.
     If it has had some reward and no penalty, we trust that playing on would only have added
     more."""
-    return not (episode.score > 0 and episode.no_penalty)
+    return episode.score <= 0 or not episode.no_penalty
 
 
 def clears(episodes: list[Episode], goal: float | None, by: float = 0) -> bool:
@@ -5447,9 +5465,9 @@ def beats(evaluator: Evaluator, challenger: Contestant, best: Contestant) -> boo
 
     # With --eval-episodes 1 we could not measure a spread. So the best, and a challenger that
     # leads, each play until they have at least `counts.look` episodes.
-    evaluator.add_episodes(best, counts.look - len(best.episodes))
+    evaluator.play_until(best, counts.look)
     if leads():
-        evaluator.add_episodes(challenger, counts.look - len(challenger.episodes))
+        evaluator.play_until(challenger, counts.look)
     # The best may have been lucky, and then no later policy could ever beat its score. So if the
     # challenger is only just behind, the best plays a few more episodes, which may lower its mean.
     if is_close(challenger, best) and not leads() and len(best.episodes) < counts.most:
@@ -5529,7 +5547,10 @@ class Evaluator:
 
     def add_episodes(self, contestant: Contestant, count: int) -> None:
         """Have its policy play `count` more, or fewer if time runs out."""
-        wanted = len(contestant.episodes) + count
+        self.play_until(contestant, len(contestant.episodes) + count)
+
+    def play_until(self, contestant: Contestant, wanted: int) -> None:
+        """Have its policy play until it has `wanted` episodes in all, or time runs out."""
         while len(contestant.episodes) < wanted and self.has_time():
             episodes = self.play_round(contestant.policy, wanted - len(contestant.episodes))
             # If time ran out during the round, its scores are unfinished. We then keep them only if
@@ -5823,9 +5844,9 @@ class Policy:
 
     @property
     def outputs(self) -> dict[str, Tensor]:
-        """The network's outputs in the latest call: q_values, or probabilities, or means and spreads.
-        Each is a batch. Q-values are multiplied by the rewards' unit, and means are scaled to the
-        game's bounds."""
+        """The network's outputs in the latest call: q_values, or probabilities, or means and
+        spreads. Each is a batch. Q-values are multiplied by the rewards' unit, and means are scaled
+        to the game's bounds."""
         if self.output is None:
             return {}
         if isinstance(self.network, QNetwork):
@@ -5929,8 +5950,8 @@ def spaces_in_words(config: Config) -> str:
 
 
 def make_env(env: Game | None = None, *, run: str | Path, env_args: dict | None = None) -> gym.Env:
-    """The game as a run prepared it, for a policy from `load`: with its own rewards, and whole
-    episodes. `env` is needed unless the run played a registered id."""
+    """The game as a run prepared it, for a policy from `load`. Its rewards are not shaped or
+    scaled. `env` is needed unless the run played a registered id."""
     game, config = game_of(read_checkpoint(run)["config"], env, env_args)
     return prepare(game, config, draws=True)
 
@@ -6120,10 +6141,10 @@ def config_from_format_1(old: dict) -> dict:
         kinds.insert(0, "pixels")
     # Format 1 stored its flags, but no facts such as `slow`. We get those from today's presets.
     defaults = preset(old["algo"], kinds, {"shaping": old["shaping"]})
-    # But the run should learn as it did, so it gets none of the newer flags and features.
+    # The presets also hold defaults for flags that did not exist then. The run must not get those.
     newer_flags = FLAGS.keys() - old.keys()
     config = {name: value for name, value in defaults.items() if name not in newer_flags}
-    config |= dict(masks=False, split=False, soft_clip=False, player_tau=0)
+    config |= dict(masks=False, split=False, soft_clip=False, player_tau=0)  # newer features: off
     # Last, we copy in every setting that the run did store.
     for name, value in old.items():
         is_set = value not in (None, [], ())
@@ -6398,7 +6419,9 @@ def first_policy(game: Game, config: Config, own_encoder: Callable | None) -> Po
         network.load_state_dict(fitting, strict=False)
         warn(f"{len(fitting)} of {len(shapes)} tensors of weights come from {config.init_from}.")
     if not np.isfinite(np.append(config.low, config.high)).all():
-        warn("An unbounded action is explored with noise of about 1. Bounds would change that.")
+        warn(
+            "An action has no bounds, so we explore it only within about ±1. Bounds set that range."
+        )
     return Policy(network, reward_unit)
 
 
@@ -6454,7 +6477,7 @@ def train_alone(run: Run) -> None:
     with progress_bar(f"{heading}on device {config.device_used}, in {run.folder}", 1) as bar:
 
         def show_progress(spent: float) -> None:
-            was_drawn = bar.update(min(spent, 1) - bar.n)
+            was_drawn = bar.update(min(spent, 1) - bar.n)  # moves it on from its position, `bar.n`
             if was_drawn:  # which is only a few times a second
                 bar.set_postfix({"step": f"{run.state.steps:,}"} | means_of(run.metrics.latest))
 
@@ -6660,7 +6683,8 @@ def code_after_resume(folder: Path, game: Game, config: Config) -> str:
     if callable(game) or config.own_network:
         return config.code
     code = code_hash(game, config)
-    if config.code.endswith(code):  # its latest hash, which comes last, is still right
+    latest_hash = config.code.split(" ")[-1]  # earlier resumes may have joined several
+    if code == latest_hash:
         return config.code
     if not any(folder.glob("*.pt")):  # it has not yet started, so it will run only the new code
         return code
@@ -6783,7 +6807,10 @@ STRIP_HEIGHT = 90  # of the black strip under the game, whose top third has the 
 
 
 class FilmedGame(gym.ObservationWrapper):
-    """Under the game's picture, a bar for each of the policy's outputs. The highest is orange."""
+    """A game that draws the policy's outputs as bars under its picture. The highest is orange.
+
+    To know the outputs, it shows each observation to the policy, and keeps the action as `chosen`.
+    """
 
     def __init__(self, game: Game, config: Config, policy: Policy) -> None:
         has_screen = "DISPLAY" in os.environ or "WAYLAND_DISPLAY" in os.environ
@@ -6803,7 +6830,6 @@ class FilmedGame(gym.ObservationWrapper):
             self.names = dict(enumerate(self.get_wrapper_attr("get_action_meanings")()))
 
     def observation(self, obs: Array) -> Array:
-        # We ask the policy now, before any picture is drawn, so that the bars match that picture.
         self.chosen = self.policy(obs)
         return obs
 
@@ -7041,15 +7067,16 @@ def traits_of(run: Path) -> dict:
     return traits | config.model_dump(include=names)
 
 
-def label_of(traits: dict, everyones: list[dict]) -> str:
+def label_of(traits: dict, all_traits: list[dict]) -> str:
     """An experiment's name, plus just enough traits to tell it from others of that name."""
     label = traits["name"]
-    fitting = [other for other in everyones if other["name"] == label]  # those that the label fits
+    # The experiments that a reader could still confuse with this one, given the label so far:
+    lookalikes = [other for other in all_traits if other["name"] == label]
     for key, value in traits.items():
-        still_fitting = [other for other in fitting if other.get(key) == value]
-        if len(still_fitting) < len(fitting):  # naming this trait rules some of them out
+        remaining = [other for other in lookalikes if other.get(key) == value]
+        if len(remaining) < len(lookalikes):  # naming this trait rules some of them out
             label += f" {key}={value}"
-            fitting = still_fitting
+            lookalikes = remaining
     return label
 
 
@@ -7288,17 +7315,17 @@ def score_seed(run: Path, options: dict) -> dict:
         return means_of(fresh_episodes(path, **options))["score"] if path.exists() else None
 
     config = read_checkpoint(run)["config"]
-    goal = config.goal if config.stop_at in (None, math.inf) else config.stop_at
+    goal = config.goal if config.aim == math.inf else config.aim  # --stop-at inf is no real goal
     row = dict(run=run.as_posix(), seed=config.seed, goal=goal, steps=None, steps_to_goal=None)
     row["best"] = score_of(run)
     has_one_policy = run.is_file() or last_is_best(run)  # `run` may be a single .pt file
     row["last"] = row["best"] if has_one_policy else score_of(run / "last.pt")
     if (run / "metrics.csv").exists():
-        scores = read_curves(run).get("eval_score", {})  # by step; NaN where there was no look
-        steps = [int(step) for step, _ in scores.items()]
-        at_goal = [int(step) for step, x in scores.items() if goal is not None and x >= goal]
-        row["steps"] = max(steps, default=None)
-        row["steps_to_goal"] = min(at_goal, default=None)
+        curves = read_curves(run)  # its index is the step
+        row["steps"] = max(map(int, curves.index), default=None)
+        if goal is not None and "eval_score" in curves:
+            at_goal = curves[curves["eval_score"] >= goal]
+            row["steps_to_goal"] = min(map(int, at_goal.index), default=None)
     return row
 
 
@@ -7353,7 +7380,8 @@ def evaluate_run(run: Names, **options: Any) -> dict:
 
 def text_cell(text: str) -> str:
     """On one line, and with a backslash before each character that Markdown would obey."""
-    return re.sub(r"[\\`*_<>\[\]|&~$]", r"\\\g<0>", " ".join(text.split()))
+    one_line = " ".join(text.split())
+    return "".join("\\" + letter if letter in "\\`*_<>[]|&~$" else letter for letter in one_line)
 
 
 def numbers_cell(values: list) -> str:
