@@ -1236,7 +1236,7 @@ class Episode(NamedTuple):
     length: int = 0
     cut: bool = False  # we stopped it because it went on too long; the game had not ended it
     details: dict = {}  # such as whether Mario reached the flag
-    peak: float = 0  # its largest single reward, as the agent got it; Part IV checks the scale
+    peak: float = 0  # its largest reward; if that is huge, Part IV scales all rewards down
     no_penalty: bool = False  # none of its rewards was negative
     # A program on the desktop (Part V) can freeze, and it takes us some steps to notice.
     false_steps: int = 0  # the steps played after such a freeze; the replay erases them
@@ -1546,6 +1546,12 @@ class Replay:
         is_whole = (ages[1:] >= ages[:-1]).all(axis=0)
         return self.has_action(rows) & is_whole
 
+    def has_past(self, rows: Array, steps: int) -> Array:
+        """Whether each row's episode has that many steps before it. If not, a walk back stays at
+        the episode's first row, and the ages stop growing. RBI's LSTM needs this."""
+        ages = self.ages_back(rows, steps)
+        return np.asarray((ages[1:] > ages[:-1]).all(axis=0))
+
     def draw(self, count: int) -> tuple[Array, Array]:
         """Random rows, and each one's weight in the loss."""
         rows = np.empty(0, int)
@@ -1564,7 +1570,7 @@ class Replay:
         path = walk(rows, self.next, n)  # (n + 1, batch)
         acted_at = path[:-1]
         blunders = self.blunder[acted_at]
-        blunders[0] = False  # we learn Q of the first action, so that one may be a blunder
+        blunders[0] = False  # the first action is the one whose Q we learn, so we always keep it
         is_kept = blunders.cumsum(axis=0) == 0  # True for the steps before any blunder
         steps_kept = is_kept.sum(axis=0)  # (batch,)
         last_rows = path[steps_kept, np.arange(len(rows))]  # where each walk has stopped
@@ -1584,7 +1590,7 @@ class Replay:
 # Each gradient step jolts the learning network's policy. The target network is steadier, and so it
 # plays better. With --target-acts, we make it the `player`: the network that chooses DQN's actions.
 #
-# On Atari and Mario, a player that is steadier still does even better. There the player is a third
+# On Atari and Mario, an even steadier player does better again. There the player is a third
 # network. It gets soft updates just as the target network does, but with a far smaller τ.
 
 
@@ -2233,11 +2239,14 @@ def a3c(config: Config, state: State, make_envs: Callable) -> Reports:
 
 
 class PopArt(nn.Linear):
-    """The critic's last layer, whose output is stretched to its targets' mean and spread."""
+    """The critic's last layer, whose output is stretched to its targets' mean and spread.
+
+    ActorCritic applies its fixed factor on top: V = value_scale·(mean + spread·(weight·x + bias)).
+    """
 
     def __init__(self, width: int, value_scale: float) -> None:
         super().__init__(width, 1)
-        self.value_scale = value_scale  # a first guess at the spread of the returns
+        self.value_scale = value_scale
         self.mean = nn.Buffer(torch.zeros(()))
         self.spread = nn.Buffer(torch.ones(()))
 
@@ -2248,11 +2257,11 @@ class PopArt(nn.Linear):
     def adapt(self, returns: Tensor) -> None:
         """Move the mean and the spread 30% of the way to those of the returns. Then correct the
         weight and the bias, so that the layer's outputs stay exactly as they were."""
-        targets = returns / self.value_scale  # since ActorCritic multiplies our output by it
+        targets = returns / self.value_scale
         new_mean = self.mean.lerp(targets.mean(), 0.3)
         new_spread = self.spread.lerp(targets.std(correction=0), 0.3).clamp(min=0.03)  # never 0
-        self.weight.mul_(self.spread / new_spread)  # so spread·weight stays the same
-        offset = self.mean + self.spread * self.bias  # and so must this
+        self.weight.mul_(self.spread / new_spread)  # keeps spread·weight the same
+        offset = self.mean + self.spread * self.bias  # the new bias keeps this sum the same
         self.bias.copy_((offset - new_mean) / new_spread)
         self.mean.copy_(new_mean)
         self.spread.copy_(new_spread)
@@ -2390,12 +2399,6 @@ class BehaviourReplay(Replay):
     def columns(self) -> dict[str, Array]:
         return super().columns() | dict(pi=self.pi, hidden=self.hidden)
 
-    def has_past(self, rows: Array, steps: int) -> Array:
-        """Whether each row's episode has that many steps before it. If not, a walk back stays at
-        the episode's first row, and the ages stop growing."""
-        ages = self.ages_back(rows, steps)
-        return np.asarray((ages[1:] > ages[:-1]).all(axis=0))
-
 
 class BehaviourState(ReplayState):
     replay: BehaviourReplay
@@ -2466,7 +2469,7 @@ def unroll(network: Network, replay: BehaviourReplay, starts: Array) -> tuple:
     #     now:  0 1 2 2        later:  1 2 2 2
     is_at_end = ~replay.has_action(path)  # (time, sequences)
     first_end = is_at_end.argmax(axis=0)  # argmax finds the first True
-    last_time = np.where(is_at_end.any(axis=0), first_end, length)  # `length` caps nothing
+    last_time = np.where(is_at_end.any(axis=0), first_end, length)  # or `length`, if none ends
     times = np.arange(config.sequence)[:, None]
     now = outputs_at(output, np.minimum(times, last_time))
     later = outputs_at(output, np.minimum(times + config.n_step, last_time))
@@ -2576,7 +2579,8 @@ def rbi(config: Config, state: BehaviourState, make_envs: Callable) -> Reports:
     """The learner: store what an actor has played, learn from the replay, publish, repeat.
 
     The learner makes a fixed number of updates for each rollout, and the actors wait whenever it
-    falls behind. So the ratio of updates to steps is the same on any computer.
+    falls behind, since their queue to it is short. So the ratio of updates to steps is the same on
+    any computer.
     """
     replay = state.replay
     published = copy.deepcopy(state.network).cpu().eval().share_memory()  # which the actors read
@@ -2676,9 +2680,8 @@ class Rescale(nn.Module):
             seen = without_outliers(seen)
         span = seen.amax(dim=0) - seen.amin(dim=0)  # each input's range
         # `spread` is what we will divide by.
-        if (
-            pixels
-        ):  # the channel's widest range becomes 6; as most pixels stay at 0, that is not big
+        if pixels:
+            # The pixel that varies most will have a range of 6, and the others less.
             spread = torch.empty_like(span)
             spread[:] = span.amax(dim=(1, 2), keepdim=True) / 6
             fallback = spread.max().item() or 1.0  # for a channel that never changed
@@ -2693,7 +2696,7 @@ class Rescale(nn.Module):
         self.soft_clip = soft_clip
 
     def forward(self, obs: Tensor) -> Tensor:
-        # We scale a copy in place, which is quick. It has float64 if the game's numbers need that.
+        # We convert to the buffers' type first, which is float64 if the game's numbers need it.
         inputs = obs.to(self.centre.dtype, copy=True)
         inputs = inputs.sub_(self.centre).div_(self.spread).float()
         if self.soft_clip:
@@ -3009,7 +3012,7 @@ def workers(count: int, job: Callable, copied: list, shared: list) -> Generator:
     # CloudpickleWrapper sends `work` to each process, together with a private copy of `copied`.
     sendable = CloudpickleWrapper(work)  # type: ignore[type-var, arg-type]
     with script_hidden():
-        # Tensors that are passed as ordinary arguments, as those in `shared` are, torch shares.
+        # We pass `shared` as an ordinary argument, and torch then shares its tensors.
         arguments = os.getpid(), fresh_seed(), queue, sendable, shared
         team = torch.multiprocessing.spawn(run_worker, arguments, count, join=False)
     try:
@@ -3292,7 +3295,7 @@ class Config(Settings):
 
     # The run itself (Part IV)
     own_network: bool = False  # the encoder is the user's
-    split: bool = True  # False if the encoder needs a picture and its numbers in one flat vector
+    split: bool = True  # pictures and numbers go to separate encoders; False with own_network
     finished: bool = False  # it was solved, or its budget is spent
     code: str = ""  # a hash of the source that it ran
     device_used: str = "cpu"
@@ -3418,9 +3421,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "rbi pixels": dict(gamma=0.97, batch_size=64, update_every=8, warmup=1000, actors=1,
         lr_decay=100_000, tau=0.05, beta=0.4),
 
-    # "ale" is any game in ALE, the Atari emulator, which has a time limit of its own. "atari" is
-    # the usual case, in which the agent sees the screen and not the console's memory.
-    "ale": dict(default_cap=108_000),
+    # "ale" is any game in ALE, the Atari emulator. "atari" is the usual case, in which the agent
+    # sees the screen and not the console's memory.
+    "ale": dict(default_cap=108_000),  # so that our cap does not come before the emulator's limit
     "atari": dict(steps=400_000, eval_pace=30_000, grey=True, skip=4, stack=4, noops=30, fire=True,
         life_ends=True, clip_rewards=True, reward_scale=1, episode_cap=27_000, idle_cap=2500,
         batch_episodes=4, replay_size=200_000, slow=True, skips_itself=True),
@@ -3433,7 +3436,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         bins=101, value_limit=100, alpha=0.2, target_acts=True, greedy=0.7, ladder=0.1),
     "rbi lstm=True": dict(bins=0),  # `unroll` does not support histograms
 
-    # A step of Mario has 8 frames and is rewarded at once, so the horizon is shorter still. The
+    # Mario is paid for every step that he moves forwards, so a very short horizon is enough. The
     # emulator is slow, so we replay each step more often.
     "mario": dict(steps=150_000, eval_pace=5000, crop=(32, 8, 0, 0), skip=8, show_action=True,
         noops=30, shaping="score", reward_scale=0.1, episode_cap=27_000, gamma=0.93, copies=4,
@@ -3997,10 +4000,11 @@ def observation_facts(space: gym.Space, config: Config) -> dict:
         return dict(frame_shape=frame.shape, dtype=frame.dtype.name, numbers=count)
     if not count:
         raise UserError(f"{config.env} has observations with no numbers in them. Add a Box.")
-    # There is no picture, so the frame is one vector of numbers. We keep the shape only of a small
-    # 4-D Box, such as (2, 5, 5, 5), because a user's own network may need it.
-    keeps_shape = isinstance(space, Box) and len(space.shape) > 3
-    return dict(frame_shape=space.shape if keeps_shape else [count])
+    # Only numbers are left. A Box with four or more axes gets here if it is too small to be a
+    # picture. It keeps its shape, which a user's own network may need.
+    if isinstance(space, Box) and len(space.shape) > 3:
+        return dict(frame_shape=space.shape)
+    return dict(frame_shape=[count])  # one vector
 
 
 # == Packing ======================================================================================
@@ -4014,7 +4018,8 @@ def observation_facts(space: gym.Space, config: Config) -> dict:
 #
 # A picture must stay in bytes, or a replay would be four times as large. But a byte cannot hold a
 # number such as 0.3. So each number beside a picture is split into the four bytes of its float32,
-# which take four places in the vector. (For simplicity we do so even if the picture is in floats.)
+# which take four places in the vector. If the vector holds floats, each byte is stored as a float
+# between 0 and 255, and converted back later.
 
 BYTES_PER_NUMBER = 4
 
@@ -4367,11 +4372,11 @@ MOVES = {
 def mario_reward(
     shaping: str | None, moved: int, points: int, seconds: int, won: bool, lost: bool
 ) -> float:
-    """The learner's reward, by one of two recipes, which --shaping names. Both reward the pixels
-    moved and the points on the screen, and punish time and death. The second also rewards the flag.
-    """
+    """The learner's reward, for --shaping progress or --shaping score. Both reward the pixels moved
+    and the points on the screen, and punish time and death."""
     if shaping == "progress":
         return moved / 2 + min(0.5, points / 1000) - seconds / 100 - (1 if lost else 0)
+    # --shaping score also rewards the flag.
     ending = 350 if won else -50 if lost else 0
     return (moved + points / 40 - seconds + ending) / 10
 
@@ -4654,7 +4659,7 @@ def shows_atari(env: gym.Env) -> bool:
 
 PICTURE_FLAGS = "crop resize grey show_action"
 KINDS = {
-    "vector": Kind(lambda env: True),  # matches all; we print it for a game with no other kind
+    "vector": Kind(lambda env: True),  # every game; it has no wrappers and no defaults of its own
     "continuous": Kind(lambda env: isinstance(env.action_space, Box)),
     "symbols": Kind(has_symbols),
     "grid": Kind(lambda env: is_grid(env.observation_space), PICTURE_FLAGS),
@@ -4748,10 +4753,10 @@ def allows_copies(env: gym.Env, make_copy: Callable) -> bool:
         with make_copy() as twin:
             if trace_beside(env, twin, 20) == alone:
                 return True
-            # The twin seems to have changed our trace. But perhaps this game's traces always
-            # differ.
-            always_differs = trace(env, 20) != alone
-            return always_differs
+            # The trace has changed. If it changes with no twin too, the test proves nothing, and
+            # we give the game the benefit of the doubt.
+            is_twin_innocent = trace(env, 20) != alone
+            return is_twin_innocent
     except Exception:  # a second copy does not even run
         return False
 
@@ -4886,6 +4891,7 @@ def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Te
     # numbers get. So the game is made with a `trial` config, which allows for all of these.
     may_mask = config.discrete and config.masks is not False
     has_pixels = "pixels" in config.kinds
+    # Huge numbers, such as timestamps, need float64. Pixels do not, and nor does a board of bytes.
     may_need_float64 = not has_pixels and config.dtype != "uint8"
     trial_dtype = "float64" if may_need_float64 else config.dtype
     trial = config.changed(default_cap=10**15, masks=may_mask, dtype=trial_dtype)
@@ -5184,8 +5190,8 @@ class Run:
         try:
             policy.save(self.folder / "last.pt", state=state, progress=self.metrics.progress())
         finally:  # save best.pt even if last.pt could not be written
-            # Before the first look, best.pt simply follows the current policy. Later, `look` writes
-            # it, and we only make up for a write that has failed.
+            # Before the first look, best.pt simply follows the current policy. After that, `look`
+            # writes it. We write it here only if `look` had to skip it because the file was in use.
             if self.judge.best is None or self.saved_best is not self.judge.best:
                 self.save_best()
         with unless_in_use():
@@ -5252,8 +5258,8 @@ def raise_exit(number: int, _: object) -> None:
 def on_signals(handler: Callable | signal.Handlers, leave: tuple = (signal.SIG_IGN,)) -> Iterator:
     """Inside the block, `handler` gets Ctrl-C, SIGTERM, a closed terminal and Ctrl-Break.
 
-    We do not touch a signal whose present handler is in `leave`. SIG_IGN means that the signal is
-    ignored, as it is in a command that was started with nohup.
+    A signal is skipped if its present handler is listed in `leave`. So by default, a signal that is
+    being ignored (SIG_IGN) stays ignored.
     """
     with ExitStack() as stack:
         for number in signal.Signals:
@@ -5290,7 +5296,7 @@ class Counts(NamedTuple):
     copies: int  # side by side
     look: int  # episodes in a look
     first_test: int  # the long test starts with this many episodes, and then keeps doubling them
-    least_test: int  # a policy can fail that test at any size, but can pass only with this many
+    least_test: int  # the fewest episodes with which a policy can pass that test
     match: int  # episodes that each side plays in a close match
     match_steps: int  # if episodes are short, each side plays on until it also has this many steps
     most: int  # with this many episodes, a test or a match ends in any case
@@ -5444,7 +5450,7 @@ def is_close(one: Contestant, other: Contestant) -> bool:
 
 
 def beats(evaluator: Evaluator, challenger: Contestant, best: Contestant) -> bool:
-    """The match. A challenger that leads clearly wins at once. If its lead is narrow, both play
+    """The match. A challenger with a clear lead wins at once. If its lead is narrow, both play
     more episodes, and it wins if it is still ahead at the end."""
     counts = evaluator.counts
     if not best.episodes:
@@ -5524,7 +5530,8 @@ def counts_for(make_copy: Callable, config: Config) -> Counts:
         if repeats(env):
             return counts
     # Here the same seed does not give the same episode. The game may move to its next level at each
-    # reset, and new copies would all start at level 1. So we use one copy, and more episodes.
+    # reset. Twenty copies would then all play the same level. So we let one copy play many episodes
+    # in a row, which takes it through the levels.
     return counts._replace(copies=1, look=counts.closing, match=counts.closing)
 
 
@@ -5775,9 +5782,9 @@ class EpisodeFile:
 
 # == Policies =====================================================================================
 #
-# Once it is trained, an agent is only a network, with no optimiser and no ε. That is what
-# the judge plays, what best.pt holds, and what `load` gives a user. A policy is of no use on the
-# raw game, as it has only ever seen the prepared one. So `make_env` prepares it in the same way.
+# Once it is trained, an agent is only a network, with no optimiser and no ε. We call that a Policy.
+# The judge scores one, best.pt holds one, and `load` gives one to the user. A policy has only ever
+# seen the prepared game, and is of no use on the raw one. So `make_env` adds the same wrappers.
 
 
 class Policy:
@@ -5965,7 +5972,7 @@ def make_env(env: Game | None = None, *, run: str | Path, env_args: dict | None 
 
 
 def warn(text: str) -> None:
-    tqdm.write(text, file=sys.stderr)  # clear of the progress bar
+    tqdm.write(text, file=sys.stderr)  # like print, but it does not garble the progress bar
 
 
 def say(text: str) -> None:
@@ -6152,7 +6159,9 @@ def config_from_format_1(old: dict) -> dict:
             config[name] = value
     config |= dict(format=2, kinds=kinds, code=str(old.get("code")))
     config["rules"] = 1  # `from_format_2` will rename this to `first_format`
-    if old["minutes"]:  # with a budget in time, steps=None is a real value, which means no limit
+    # We skipped every None just now. But with --minutes, steps=None means "no limit", and must
+    # stay.
+    if old["minutes"]:
         config["steps"] = old["steps"]
     if "reward_unit" in old:  # the unit was measured, so no scale was given
         config["reward_scale"] = None
@@ -6340,8 +6349,8 @@ def settings_for(config: Config) -> list[str]:
 def registered_goal(raw: gym.Env) -> float | None:
     """The game's threshold, unless a wrapper may have changed its rewards."""
     for wrapper in find_layers(raw, gym.Wrapper):
-        # A user's wrapper may change the rewards if it overrides `step`. If it does not, its `step`
-        # is the inherited one, which was defined in one of Gymnasium's modules.
+        # Any wrapper with a `step` of the user's own might change the rewards. A `step` that is
+        # merely inherited was defined in one of Gymnasium's modules.
         defined_in = type(wrapper).step.__module__
         has_own_step = not defined_in.startswith("gymnasium")
         if isinstance(wrapper, gym.RewardWrapper) or has_own_step:
@@ -6581,7 +6590,7 @@ def resumed_config(folder: Path, env: Game | None, given: dict) -> tuple[Game, C
     if (folder / "best.pt").exists():  # read env_args from there, as JSON turns tuples into lists
         stored = stored.changed(env_args=read_checkpoint(folder)["config"].env_args)
     has_new_budget = "steps" in given or "minutes" in given
-    if has_new_budget:  # it takes the place of the whole old one
+    if has_new_budget:  # it erases both the old --steps and the old --minutes
         given = dict(steps=None, minutes=None) | given
     config = checked(dict(stored) | given)
     for name in given:
@@ -6786,7 +6795,7 @@ def train_seeds(
                 while not futures.wait([pending], timeout=0.5).done:
                     bar.update(progress_of(folders) - bar.n)
         finally:
-            lock.release()  # which tells the jobs to save and stop
+            lock.release()  # after Ctrl-C, this tells the jobs to save and stop
     results = pending.result()
     for folder, result in zip(folders, results):
         (folder / ".progress").unlink(missing_ok=True)
@@ -6869,7 +6878,7 @@ class FilmedGame(gym.ObservationWrapper):
             colour = "orange" if bar == max(legal.values()) else "slategrey"
             pen.rectangle((room * i, upper, room * (i + 0.8), lower), colour)
             if room > 40:
-                letters = int(room / 6.5)  # that fit
+                letters = int(room / 6.5)  # a letter is about 6.5 pixels wide
                 name = self.names.get(i, "")[:letters]
                 pen.text((room * i, game.height), f"{name}\n{bar:.3g}", font=self.font)
         return picture
@@ -7330,7 +7339,8 @@ def score_seed(run: Path, options: dict) -> dict:
 
 
 def score_experiment(experiment: Experiment, options: dict) -> dict:
-    """A *group*, as `eval --json` prints it: for most keys, a list with a value for each seed."""
+    """One experiment's scores, which `eval --json` calls a "group". Most values are lists, with an
+    entry for each seed."""
     rows = [score_seed(run, options) for run in experiment.runs]
     group = {name: [row[name] for row in rows] for name in rows[0]}
     group["runs"] = group.pop("run")
@@ -7347,7 +7357,8 @@ def summary_of(episodes: list[Episode]) -> dict:
     result |= dict(std=np.std(scores).item(), returns=scores)
     result["lengths"] = [episode.length for episode in episodes]
     result["cut"] = sum(episode.cut for episode in episodes)
-    for name in "completed", "mishaps":  # these details are counted, where the others are averaged
+    # For Mario's flags and a desktop game's failures, we turn the mean back into a count.
+    for name in "completed", "mishaps":
         if name in result:
             result[name] = round(result[name] * len(episodes))
     if "game_score" in result:
