@@ -1414,7 +1414,7 @@ class State:
 
     def __init__(self, network: Network) -> None:
         self.network = network
-        self.player = network  # the network that is evaluated and saved; in DQN it also acts
+        self.player = network  # the network that is evaluated and saved
         self.optimiser = Adam(network)
         self.steps = 0  # so far, over all the copies
 
@@ -1513,13 +1513,14 @@ class Replay:
         self.reward[rows] = step.reward
         self.discount[rows] = self.config.gamma * ~step.terminated  # a time-out still has a future
         self.priorities.set(rows, self.priorities.highest)  # new rows should be drawn soon
+        acting_rows = next_rows.copy()
         for i, episode in zip(step.done.nonzero()[0], step.episodes):
-            next_rows[i] = self.begin(step.obs[i : i + 1])[0]  # a new episode, with no links yet
+            acting_rows[i] = self.begin(step.obs[i : i + 1])[0]  # this copy has a new episode
             row = rows[i]
             for _ in range(episode.false_steps):  # if the game hung, forget its last steps
                 self.clear(row)
                 row = self.previous[row]
-        return next_rows
+        return acting_rows
 
     def stacks(self, rows: Array) -> Array:
         """The stack of frames at each row. At an episode's start, its first frame is repeated."""
@@ -1588,10 +1589,10 @@ class Replay:
 # the way. Its weights are then a running mean of the network's.
 #
 # Each gradient step jolts the learning network's policy. The target network is steadier, and so it
-# plays better. With --target-acts, we make it the `player`: the network that chooses DQN's actions.
+# plays better. With --target-acts, DQN therefore plays with the target network.
 #
-# On Atari and Mario, an even steadier player does better again. There the player is a third
-# network. It gets soft updates just as the target network does, but with a far smaller τ.
+# On Atari and Mario, we also keep a third network. It gets soft updates too, but with a far smaller
+# τ, so it plays best of all. That is the one that we evaluate and save.
 
 
 class ReplayState(State):
@@ -1604,11 +1605,14 @@ class ReplayState(State):
         self.target_weights = list(self.target.parameters())
         self.replay = network.make_replay()
         self.graphs = Graphs(config)  # see the chapter On a GPU
+        if config.target_acts:
+            self.player = self.target
+        self.explorer = self.player  # the network that chooses DQN's actions in training
         self.has_third_network = config.target_acts and config.player_tau > 0
         if self.has_third_network:
             self.player = copy.deepcopy(network)
-        elif config.target_acts:
-            self.player = self.target
+        if config.player_explores:  # as in Mario, where any slip is fatal
+            self.explorer = self.player
         self.player_weights = list(self.player.parameters())
 
 
@@ -1784,13 +1788,13 @@ HEAVY_PENALTY = 2  # a random action that costs more is a blunder; ordinary rewa
 
 def dqn(config: Config, state: ReplayState, make_envs: Callable) -> Reports:
     """Choose actions, learn from the replay while the games take them, store the step, repeat."""
-    player = state.player
+    explorer = state.explorer
     with closing(make_envs(config.copies)) as envs:
         obs = envs.reset()
         rows = state.replay.begin(obs)  # each copy's latest row
         while True:
             with torch.no_grad():
-                output = state.graphs.call(player, player.tensor(obs))
+                output = state.graphs.call(explorer, explorer.tensor(obs))
             epsilon = exploration(config, state.steps)
             greedy_actions = output.q.argmax(dim=1).cpu()
             random_actions = torch.multinomial(output.legal.float().cpu(), 1).squeeze(1)
@@ -1917,7 +1921,10 @@ class HistogramHead(nn.Linear):
 
 
 def smeared(values: Tensor, centres: Tensor) -> Tensor:
-    """Turn each value into a histogram whose mean is that value. Returns (batch, bins)."""
+    """Turn each value into a histogram whose mean is that value. Returns (batch, bins).
+
+    To get that mean exactly, we blend two ready-made histograms whose means we know.
+    """
     # First make a *bell* for each bin: a histogram that peaks at that bin, and spills a little into
     # the bins on either side.
     bins = torch.arange(len(centres), device=centres.device)
@@ -1927,7 +1934,7 @@ def smeared(values: Tensor, centres: Tensor) -> Tensor:
     distances = (bins - peaks) / widths[:, None]  # (bells, bins)
     # A bell is exp(−distance²/2), divided by its sum. A softmax does both the exp and the division.
     bells = (-distances.square() / 2).softmax(dim=1)
-    means = bells @ centres  # with uneven bins, these differ a little from the centres
+    means = bells @ centres  # of each bell
     # Then blend the two bells whose means lie on either side of the value. If those means are 2 and
     # 4, a value of 2.5 gets 3/4 of the first bell and 1/4 of the second.
     upper = torch.searchsorted(means, values).clamp(1, len(bins) - 1)
@@ -2241,7 +2248,8 @@ def a3c(config: Config, state: State, make_envs: Callable) -> Reports:
 class PopArt(nn.Linear):
     """The critic's last layer, whose output is stretched to its targets' mean and spread.
 
-    ActorCritic applies its fixed factor on top: V = value_scale·(mean + spread·(weight·x + bias)).
+    ActorCritic still multiplies by value_scale, so that V has a sensible size from the first step.
+    In all, V = value_scale·(mean + spread·(weight·x + bias)).
     """
 
     def __init__(self, width: int, value_scale: float) -> None:
@@ -2260,9 +2268,10 @@ class PopArt(nn.Linear):
         targets = returns / self.value_scale
         new_mean = self.mean.lerp(targets.mean(), 0.3)
         new_spread = self.spread.lerp(targets.std(correction=0), 0.3).clamp(min=0.03)  # never 0
-        self.weight.mul_(self.spread / new_spread)  # keeps spread·weight the same
-        offset = self.mean + self.spread * self.bias  # the new bias keeps this sum the same
-        self.bias.copy_((offset - new_mean) / new_spread)
+        # We want  new_mean + new_spread·(weight·x + bias)  to equal the old output, for every x.
+        self.weight.copy_(self.weight * (self.spread / new_spread))
+        output_at_zero = self.mean + self.spread * self.bias  # the old output where x is 0
+        self.bias.copy_((output_at_zero - new_mean) / new_spread)
         self.mean.copy_(new_mean)
         self.spread.copy_(new_spread)
 
@@ -2329,8 +2338,8 @@ def ppo(config: Config, state: State, make_envs: Callable) -> Reports:
 # value of π, off-policy.
 #
 # Large rewards need no clipping here, since the network learns h(Q), where h is much like a square
-# root. That is *value rescaling* (Pohlen et al., 2018). The target network's output, Q_target, is
-# rescaled too. So the TD target undoes h, adds the rewards, and applies h again:
+# root. That is *value rescaling* (Pohlen et al., 2018). Below, Q_target stands for the target
+# network's rescaled output. So the TD target undoes h, adds the rewards, and applies h again:
 #
 #     h( r[t] + ... + γⁿ⁻¹·r[t+n−1] + γⁿ·h⁻¹(Σ_a π(a)·Q_target(s[t+n], a)) )
 #
@@ -2421,8 +2430,8 @@ def max_reroute(beta: Tensor, q: Tensor, c_min: float, c_max: float) -> Tensor:
 def smooth(policy: Tensor, epsilon: float | Tensor, legal: Tensor) -> Tensor:
     """Mix the policy with the uniform one. With ε = 0.3, (1, 0, 0, 0) becomes (0.7, 0.1, 0.1, 0.1).
 
-    So ε is the chance of a *different* action. To get that among 4 actions, the uniform policy
-    needs a share of ε·4/3 in the mix, which is 0.4 here.
+    So ε is the chance of a *different* action. A uniform draw among 4 actions differs only 3 times
+    in 4, so the uniform policy needs a share of ε·4/3 in the mix.
     """
     count = legal.float().sum(dim=-1, keepdim=True)
     uniform = legal / count
@@ -2463,9 +2472,10 @@ def unroll(network: Network, replay: BehaviourReplay, starts: Array) -> tuple:
     length = config.sequence + config.n_step
     path = walk(starts, replay.next, length - 1)  # (length, sequences), with the start included
     output = network(network.tensor(replay.stacks(path)), hidden)  # (time, sequences, actions)
-    # An episode may end in the middle of a sequence, at `last_time`. The LSTM's outputs after that
-    # mean nothing, so we use the output at `last_time` instead. For example, with a sequence of
-    # four steps, n = 1 and last_time = 2, we take the outputs at these times:
+    # An episode may end in the middle of a sequence. Say that its last row comes at `last_time`.
+    # After that the LSTM's outputs mean nothing, so we repeat the last row's. (The loss ignores
+    # those rows anyway.) With four steps, n = 1 and last_time = 2, we take the outputs at these
+    # times:
     #     now:  0 1 2 2        later:  1 2 2 2
     is_at_end = ~replay.has_action(path)  # (time, sequences)
     first_end = is_at_end.argmax(axis=0)  # argmax finds the first True
@@ -2586,9 +2596,9 @@ def rbi(config: Config, state: BehaviourState, make_envs: Callable) -> Reports:
     published = copy.deepcopy(state.network).cpu().eval().share_memory()  # which the actors read
     # Tells the actors whether the weights are trained. In a resumed run they are, from the start.
     has_learned = torch.tensor(state.steps > config.warmup).share_memory_()
-    # Each actor gets a private copy of the network, and reloads it from the shared weights.
     shared = [published.state_dict(), has_learned]
-    team = workers(config.actors, rbi_actor, copied=[published, make_envs], shared=shared)
+    template = copy.deepcopy(published)  # each actor gets its own, and loads shared weights into it
+    team = workers(config.actors, rbi_actor, copied=[template, make_envs], shared=shared)
     new_steps = config.rollout * config.copies
     rows: dict[int, Array] = {}  # for each actor, the latest row of each of its copies
     last_heard: dict[int, int] = {}  # for each actor, the replay's count of rows at its last report
@@ -2681,7 +2691,8 @@ class Rescale(nn.Module):
         span = seen.amax(dim=0) - seen.amin(dim=0)  # each input's range
         # `spread` is what we will divide by.
         if pixels:
-            # The pixel that varies most will have a range of 6, and the others less.
+            # One divisor for each channel. Most of a picture never changes, and becomes 0. So we
+            # can let the few pixels that do change be large: up to 6.
             spread = torch.empty_like(span)
             spread[:] = span.amax(dim=(1, 2), keepdim=True) / 6
             fallback = spread.max().item() or 1.0  # for a channel that never changed
@@ -2712,7 +2723,8 @@ def shifted(pictures: Tensor, most: int) -> Tensor:
     padded = nn.functional.pad(pictures, [most] * 4)  # with zeros, at all four edges
     # We cut each padded picture back to its old size. `unfold` gives all the windows that we could
     # cut, without copying them, and then we pick one at random for each picture.
-    windows = padded.unfold(2, height, 1).unfold(3, width, 1)
+    windows = padded.unfold(2, height, step=1).unfold(3, width, step=1)
+    # That is (picture, channels, top edge, left edge, height, width). We move the channels back.
     windows = windows.movedim(1, 3)  # (picture, top edge, left edge, channels, height, width)
     top, left = torch.randint(2 * most + 1, (2, count), device=pictures.device)
     return windows[torch.arange(count, device=pictures.device), top, left]
@@ -3006,10 +3018,11 @@ def workers(count: int, job: Callable, copied: list, shared: list) -> Generator:
     """
     queue = multiprocessing.get_context("spawn").Queue(count)
 
-    def work(rank: int, *shared: object) -> Iterator:
-        return job(rank, *copied, *shared)
+    def work(rank: int, *shared_things: object) -> Iterator:
+        return job(rank, *copied, *shared_things)
 
-    # CloudpickleWrapper sends `work` to each process, together with a private copy of `copied`.
+    # CloudpickleWrapper can send `work` to a process. Since `work` uses `copied`, a private copy of
+    # that goes along.
     sendable = CloudpickleWrapper(work)  # type: ignore[type-var, arg-type]
     with script_hidden():
         # We pass `shared` as an ordinary argument, and torch then shares its tensors.
@@ -3087,7 +3100,7 @@ def path_as_text(path: object) -> object:
 Share = Annotated[float, Field(ge=0, le=1)]
 Amount = Annotated[FiniteFloat, Field(ge=0)]
 Positive = Annotated[Amount, Field(gt=0)]
-Natural = Annotated[int, Field(ge=0), BeforeValidator(float)]  # "1e5" becomes 100000.0, then an int
+Natural = Annotated[int, Field(ge=0), BeforeValidator(float)]  # accepts 1e5 as well as 100000
 Count = Annotated[Natural, Field(ge=1)]
 Margins = Annotated[tuple[Natural, Natural, Natural, Natural], BeforeValidator(comma_list)]
 Schedule = Annotated[list[tuple[Natural, Share]], BeforeValidator(schedule_points)]
@@ -3282,7 +3295,8 @@ class Config(Settings):
     soft_clip: bool = True  # tame inputs that go far beyond those of random play
     lift_limit: bool = False  # remove the game's own time limit
     adapts_n: bool = False  # Part III may lower n_step to suit the game
-    player_tau: Share = 0  # if not 0, the τ of a third network that plays; see ReplayState
+    player_tau: Share = 0  # if not 0, the τ of a third network that we keep; see ReplayState
+    player_explores: bool = False  # that third network also chooses the actions in training
     pop_art: bool = False  # PPO's critic follows the size of the returns
     lasting_noise: Share = 0  # for continuous actions; see `exploration_noises`
 
@@ -3427,9 +3441,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "atari": dict(steps=400_000, eval_pace=30_000, grey=True, skip=4, stack=4, noops=30, fire=True,
         life_ends=True, clip_rewards=True, reward_scale=1, episode_cap=27_000, idle_cap=2500,
         batch_episodes=4, replay_size=200_000, slow=True, skips_itself=True),
-    # Shifts keep the network from memorising screens. n falls from 10 to 3 by step 35,000.
-    "dqn atari": dict(encoder="fine", shift=2, bins=51, prioritized=True, alpha=0.5, beta=0.5,
-        lr=5e-4, tau=0.1, player_tau=0.003, epsilon="0:1,8000:0.01", n_step=10, n_step_decay=5000),
+    # Shifts and weight decay keep the network from memorising screens.
+    "dqn atari": dict(encoder="fine", shift=1, weight_decay=0.1, bins=51, prioritized=True,
+        alpha=0.5, beta=0.5, tau=0.05, player_tau=0.003),
     # RBI rescales its values, so its rewards need no clipping. With its paper's settings it
     # improves too slowly for a budget of minutes, so we give it more greed and less ε.
     "rbi atari": dict(encoder="fine", fade=0.8, shift=1, weight_decay=0.1, clip_rewards=False,
@@ -3445,7 +3459,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "mario shaping=progress": dict(reward_scale=0.02, stuck=300),
     # One random action may kill Mario, so he needs a tiny ε to reach a level's later parts.
     "dqn mario": dict(gamma=0.95, epsilon="0:1,3000:0.004", warmup=500, lr=5e-4, lr_decay=30_000,
-        n_step=8, shift=1, player_tau=0.002),
+        n_step=8, shift=1, player_tau=0.002, player_explores=True),
     "ppo mario": dict(copies=8),
     "rbi mario": dict(gamma=0.95, copies=2, actors=2),
 
@@ -3706,8 +3720,8 @@ class GuardTorchSeed(gym.Wrapper):
 #
 # An observation may be a vector, a choice, a picture, or a Dict or Tuple of those. We sort its
 # parts into two kinds. *Pictures* keep their shape. If there are several, we join them as extra
-# channels. All else is flattened into *numbers*, where a choice goes one-hot. Our own networks
-# cannot read text, so they get none.
+# channels. Vectors and choices are flattened into *numbers*, where a choice goes one-hot. If a game
+# also gives text, we drop that part.
 #
 # A part is found by its *path*, the keys that lead to it: obs["arm"][1] has the path ("arm", 1).
 
@@ -3749,7 +3763,7 @@ def channels_last(picture: Array) -> Array:
         return picture
     if last == 1:  # a grey picture such as 60×80×1
         return picture
-    if middle == last:  # a square picture such as 32×8×8
+    if middle == last:  # a square picture with its channels first, such as 3×64×64
         return picture.transpose(1, 2, 0)
     # Otherwise the channels are the shorter of the two, as in 3×60×80 or 60×80×3.
     return picture.transpose(1, 2, 0) if first < last else picture
@@ -4000,8 +4014,8 @@ def observation_facts(space: gym.Space, config: Config) -> dict:
         return dict(frame_shape=frame.shape, dtype=frame.dtype.name, numbers=count)
     if not count:
         raise UserError(f"{config.env} has observations with no numbers in them. Add a Box.")
-    # Only numbers are left. A Box with four or more axes gets here if it is too small to be a
-    # picture. It keeps its shape, which a user's own network may need.
+    # The game has no picture and no matrix. If it shows one small Box with four or more axes, we
+    # keep that shape, since a user's own network may need it.
     if isinstance(space, Box) and len(space.shape) > 3:
         return dict(frame_shape=space.shape)
     return dict(frame_shape=[count])  # one vector
@@ -4018,8 +4032,7 @@ def observation_facts(space: gym.Space, config: Config) -> dict:
 #
 # A picture must stay in bytes, or a replay would be four times as large. But a byte cannot hold a
 # number such as 0.3. So each number beside a picture is split into the four bytes of its float32,
-# which take four places in the vector. If the vector holds floats, each byte is stored as a float
-# between 0 and 255, and converted back later.
+# which take four places in the vector.
 
 BYTES_PER_NUMBER = 4
 
@@ -4419,9 +4432,7 @@ class Mario(gym.Env):
         for _ in range(1 + noops):  # at least one step, since only its `info` has Mario's position
             *_, self.info = self.nes.step(0)
         self.place = self.info["x_pos"]  # his position, not counting leaps through pipes
-        # The score is the furthest place so far. The first step raises it from 0 to where he
-        # stands.
-        self.furthest = 0
+        self.furthest = 0  # the furthest place that has been paid for
         self.stuck = 0  # steps since the last progress
         return self.nes.screen, {"lives": 1}
 
@@ -4480,6 +4491,7 @@ def seeded(*numbers: int) -> Iterator[None]:
     seed = hash(numbers) % 2**32  # any few numbers make one seed
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(gpus), ExitStack() as stack:  # fork_rng restores torch's generators
+        # An ExitStack runs its callbacks when the block ends. These two restore today's states.
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         random.seed(seed)
@@ -4597,6 +4609,7 @@ def clips_normalised_values(env: gym.Env, config: Config) -> bool:
     """We cannot see what a Transform wrapper does. Around a normaliser, we assume that it clips."""
     if config.first_format < 3:  # a run of an older release keeps its simpler test
         return type(env) in (wrappers.TransformObservation, wrappers.TransformReward)
+    # It must be of the same sort as the normaliser: for observations, or for rewards.
     if type(env) is wrappers.TransformObservation:
         return bool(find_layers(env, wrappers.NormalizeObservation))
     if type(env) in (wrappers.TransformReward, wrappers.ClipReward):
@@ -4659,7 +4672,7 @@ def shows_atari(env: gym.Env) -> bool:
 
 PICTURE_FLAGS = "crop resize grey show_action"
 KINDS = {
-    "vector": Kind(lambda env: True),  # every game; it has no wrappers and no defaults of its own
+    "vector": Kind(lambda env: True),  # the base kind, named after the simplest games; all match it
     "continuous": Kind(lambda env: isinstance(env.action_space, Box)),
     "symbols": Kind(has_symbols),
     "grid": Kind(lambda env: is_grid(env.observation_space), PICTURE_FLAGS),
@@ -4751,12 +4764,12 @@ def allows_copies(env: gym.Env, make_copy: Callable) -> bool:
     alone = trace(env, 20)
     try:
         with make_copy() as twin:
-            if trace_beside(env, twin, 20) == alone:
+            beside_twin = trace_beside(env, twin, 20)
+            if beside_twin == alone:
                 return True
-            # The trace has changed. If it changes with no twin too, the test proves nothing, and
-            # we give the game the benefit of the doubt.
-            is_twin_innocent = trace(env, 20) != alone
-            return is_twin_innocent
+            alone_again = trace(env, 20)  # the twin takes no steps this time
+            # If even that differs, the game is unpredictable anyway, and we do not blame the twin.
+            return alone_again != alone
     except Exception:  # a second copy does not even run
         return False
 
@@ -4765,7 +4778,7 @@ def repeats(env: gym.Env) -> bool:
     """Whether the same seed always gives the same episode. A game that moves on to its next level
     at each reset fails this test, and Part IV then evaluates it in another way."""
     began = time.time()
-    opening = trace(env, 20)
+    opening = trace(env, 20)  # to be compared below; it also shows how slow the game is
     is_costly = time.time() > began + 0.1
     # Two levels might differ only near their ends. So if steps are cheap, we make longer traces.
     most = 20 if is_costly else 200
@@ -4857,7 +4870,7 @@ def facts_from(config: Config, played: RandomPlay) -> dict:
     horizon = 1 / max(1 - config.gamma, 1 / LONGEST_HORIZON)
     facts["highest_value"] = max(1, largest_reward) * horizon
 
-    longest = max([episode.length for episode in episodes], default=0)
+    longest = max([episode.length for episode in episodes], default=0)  # 0 if none has ended
     facts["default_cap"] = max(config.default_cap, 4 * longest)  # well above any real episode
     is_costly = played.seconds > COSTLY_STEP * len(played.rewards)
     # If steps are costly, we evaluate less often: at most once in 15 episodes' worth of steps.
@@ -4913,7 +4926,7 @@ def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Te
     frames, numbers = unpack(trial, torch.as_tensor(played.seen))
     if has_pixels and trial_dtype == "uint8" and is_faint(frames):  # try again, with floats
         return try_out(game, config.changed(faint=True, dtype="float32"))
-    # Keep float64 if the numbers are huge. A float32's seven digits are too few for a timestamp.
+    # With no picture, the frames are the game's numbers. If they are huge, we keep float64.
     if may_need_float64 and frames.abs().max() > 1e5:
         facts["dtype"] = "float64"
     return config.changed(**facts), reward_unit_of(config, played), (frames, numbers)
@@ -5127,10 +5140,11 @@ class Run:
 
     def change_unit(self, prize: float) -> None:
         """Change the unit, and rescale the replay's rewards. The network must then adapt."""
-        games_own_prize = (self.reward_unit or 1) * prize  # `prize` was divided by the old unit
-        self.reward_unit = games_own_prize / PRIZE_IN_NEW_UNITS
+        old_unit = self.reward_unit or 1
+        unscaled_prize = old_unit * prize  # as the game paid it
+        self.reward_unit = unscaled_prize / PRIZE_IN_NEW_UNITS
         if isinstance(self.state, ReplayState):
-            self.state.replay.reward *= PRIZE_IN_NEW_UNITS / prize
+            self.state.replay.reward *= PRIZE_IN_NEW_UNITS / prize  # which is old unit / new unit
         self.stop_agent()  # it starts again, with environments that pay in the new unit
 
     def check_weights(self) -> None:
@@ -5404,19 +5418,18 @@ def rank(episodes: list[Episode]) -> tuple[float, float]:
     return flag_share(episodes), means_of(episodes).get("score", -math.inf)
 
 
-def might_have_fallen(episode: Episode) -> bool:
-    """For an episode that we stopped early: whether its score might have fallen, had it gone on.
-    If it has had some reward and no penalty, we trust that playing on would only have added
-    more."""
-    return episode.score <= 0 or not episode.no_penalty
+def could_only_rise(episode: Episode) -> bool:
+    """For an episode that we stopped early. If it has had some reward and no penalty, we trust that
+    playing on would not have lowered its score."""
+    return episode.score > 0 and episode.no_penalty
 
 
 def clears(episodes: list[Episode], goal: float | None, by: float = 0) -> bool:
     """Whether their mean is at least goal + by·(standard error)."""
     if goal is None or not episodes:
         return False
-    if any(episode.cut and might_have_fallen(episode) for episode in episodes):
-        return False
+    if any(episode.cut and not could_only_rise(episode) for episode in episodes):
+        return False  # its unfinished score may flatter the policy
     margin = by * standard_error(episodes) if by else 0
     return means_of(episodes)["score"] - margin >= goal
 
@@ -5443,7 +5456,8 @@ def is_close(one: Contestant, other: Contestant) -> bool:
     if flag_share(one.episodes) != flag_share(other.episodes):  # only in Mario; then flags decide
         results_a = [episode.details.get("completed", 0) for episode in one.episodes]
         results_b = [episode.details.get("completed", 0) for episode in other.episodes]
-    # A few episodes may all score the same by chance, so we take the larger spread for both.
+    # A few episodes may score the same by chance, and a spread of 0 would make any lead look
+    # certain. So we use the larger of the two spreads for both.
     spread = max(np.std(results_a), np.std(results_b))
     error = spread * math.sqrt(1 / len(results_a) + 1 / len(results_b))  # of the difference
     return abs(np.mean(results_a) - np.mean(results_b)) <= SURE * error
@@ -5457,7 +5471,7 @@ def beats(evaluator: Evaluator, challenger: Contestant, best: Contestant) -> boo
         return False  # the run was resumed, and time ran out before the best could play again
     if any(episode.out_of_time for episode in best.episodes):
         return False  # the deadline cut the best's episodes, so we cannot compare fairly
-    if any(episode.out_of_time and might_have_fallen(episode) for episode in challenger.episodes):
+    if any(episode.out_of_time and not could_only_rise(episode) for episode in challenger.episodes):
         return False  # the deadline cut the challenger's episodes, which may have flattered it
 
     def leads() -> bool:
@@ -5591,7 +5605,8 @@ class Evaluator:
                 continue
             # The predicted return includes rewards that would come after a time-out. So for a fair
             # comparison, the real return bootstraps at a time-out. At a true end, `discounts` is 0.
-            real = returns + discounts * np.nan_to_num(policy.values(obs))
+            last_values = np.nan_to_num(policy.values(obs))  # REINFORCE has none, and gives NaN
+            real = returns + discounts * last_values
             for i, episode in ended.items():
                 facts = dict(seed=seeds[i], value=predicted[i], real_return=real[i])
                 episodes.append(episode._replace(**facts))
@@ -6349,8 +6364,8 @@ def settings_for(config: Config) -> list[str]:
 def registered_goal(raw: gym.Env) -> float | None:
     """The game's threshold, unless a wrapper may have changed its rewards."""
     for wrapper in find_layers(raw, gym.Wrapper):
-        # Any wrapper with a `step` of the user's own might change the rewards. A `step` that is
-        # merely inherited was defined in one of Gymnasium's modules.
+        # A wrapper whose `step` the user wrote might change the rewards. We can tell who wrote it
+        # by the name of its module.
         defined_in = type(wrapper).step.__module__
         has_own_step = not defined_in.startswith("gymnasium")
         if isinstance(wrapper, gym.RewardWrapper) or has_own_step:
@@ -7039,7 +7054,8 @@ class Experiment(NamedTuple):
 
 def runs_in(name: str) -> list[Path]:
     """The runs in a folder, or those that match a pattern, since Windows does not expand runs/*."""
-    matches = glob.glob(glob.escape(name)) or glob.glob(name)  # a real name may have a [ in it
+    # We try the name as it is first. Only if there is no such path do we take it for a pattern.
+    matches = glob.glob(glob.escape(name)) or glob.glob(name)
     paths = [Path(match) for match in matches]
     runs = {path for path in paths if path.suffix == ".pt"}
     for path in paths:
@@ -7224,7 +7240,8 @@ def draw_experiment(panel: Axes, tables: list, column: str, smooth: int, colour:
 
 
 def columns_to_plot(asked: str | Sequence[str], tables: list) -> list[str]:
-    recorded = {name for table in tables for name in table.dropna(axis=1, how="all")}
+    # The columns that have at least one value, in any table:
+    recorded = {name for table in tables for name in table.columns if table[name].notna().any()}
     if not recorded:
         raise UserError("these runs have recorded nothing yet.")
     columns = [asked] if isinstance(asked, str) else list(asked)
@@ -7324,7 +7341,8 @@ def score_seed(run: Path, options: dict) -> dict:
         return means_of(fresh_episodes(path, **options))["score"] if path.exists() else None
 
     config = read_checkpoint(run)["config"]
-    goal = config.goal if config.aim == math.inf else config.aim  # --stop-at inf is no real goal
+    # The goal is --stop-at, or else the game's threshold. --stop-at inf only means "train on".
+    goal = config.goal if config.stop_at in (None, math.inf) else config.stop_at
     row = dict(run=run.as_posix(), seed=config.seed, goal=goal, steps=None, steps_to_goal=None)
     row["best"] = score_of(run)
     has_one_policy = run.is_file() or last_is_best(run)  # `run` may be a single .pt file
