@@ -1367,7 +1367,8 @@ class Network(nn.Module):
         raise NotImplementedError
 
     def act(self, obs: Tensor, hidden: Tensor) -> tuple:
-        """What a trained policy calls. An actor-critic overrides it, to skip its critic."""
+        """Like `forward`, but for playing only. An actor-critic overrides it, to skip its
+        critic."""
         return self(obs, hidden)
 
     def tensor(self, array: object) -> Tensor:
@@ -1588,11 +1589,12 @@ class Replay:
 # default is a *soft* update: after every gradient step, the target network moves a small share τ of
 # the way. Its weights are then a running mean of the network's.
 #
-# Each gradient step jolts the learning network's policy. The target network is steadier, and so it
-# plays better. With --target-acts, DQN therefore plays with the target network.
+# Two jobs are left. The `explorer` chooses the actions in training, and the `player` is what we
+# evaluate and save. The learning network can do both. But each gradient step jolts its policy, so
+# with --target-acts the steadier target network does both instead.
 #
-# On Atari and Mario, we also keep a third network. It gets soft updates too, but with a far smaller
-# τ, so it plays best of all. That is the one that we evaluate and save.
+# On Atari and Mario the player is a third network. It gets soft updates too, but with a far smaller
+# τ, and so it plays better still.
 
 
 class ReplayState(State):
@@ -1605,15 +1607,12 @@ class ReplayState(State):
         self.target_weights = list(self.target.parameters())
         self.replay = network.make_replay()
         self.graphs = Graphs(config)  # see the chapter On a GPU
-        if config.target_acts:
-            self.player = self.target
-        self.explorer = self.player  # the network that chooses DQN's actions in training
+        steady = self.target if config.target_acts else network
         self.has_third_network = config.target_acts and config.player_tau > 0
-        if self.has_third_network:
-            self.player = copy.deepcopy(network)
-        if config.player_explores:  # as in Mario, where any slip is fatal
-            self.explorer = self.player
+        self.player = copy.deepcopy(network) if self.has_third_network else steady
         self.player_weights = list(self.player.parameters())
+        # In Mario any slip is fatal, so there the player also explores.
+        self.explorer = self.player if config.player_explores else steady
 
 
 # Try: python rlgames.py train --algo dqn --steps 30000 --stop-at inf --n-step 1
@@ -2473,9 +2472,8 @@ def unroll(network: Network, replay: BehaviourReplay, starts: Array) -> tuple:
     path = walk(starts, replay.next, length - 1)  # (length, sequences), with the start included
     output = network(network.tensor(replay.stacks(path)), hidden)  # (time, sequences, actions)
     # An episode may end in the middle of a sequence. Say that its last row comes at `last_time`.
-    # After that the LSTM's outputs mean nothing, so we repeat the last row's. (The loss ignores
-    # those rows anyway.) With four steps, n = 1 and last_time = 2, we take the outputs at these
-    # times:
+    # After that the LSTM's outputs mean nothing. A target that looks past the end must bootstrap
+    # from that last row instead. So with --sequence 4, n = 1 and last_time = 2, we use the times:
     #     now:  0 1 2 2        later:  1 2 2 2
     is_at_end = ~replay.has_action(path)  # (time, sequences)
     first_end = is_at_end.argmax(axis=0)  # argmax finds the first True
@@ -2691,8 +2689,7 @@ class Rescale(nn.Module):
         span = seen.amax(dim=0) - seen.amin(dim=0)  # each input's range
         # `spread` is what we will divide by.
         if pixels:
-            # One divisor for each channel. Most of a picture never changes, and becomes 0. So we
-            # can let the few pixels that do change be large: up to 6.
+            # One divisor for each channel: a sixth of its widest range, which has worked well.
             spread = torch.empty_like(span)
             spread[:] = span.amax(dim=(1, 2), keepdim=True) / 6
             fallback = spread.max().item() or 1.0  # for a channel that never changed
@@ -2724,7 +2721,7 @@ def shifted(pictures: Tensor, most: int) -> Tensor:
     # We cut each padded picture back to its old size. `unfold` gives all the windows that we could
     # cut, without copying them, and then we pick one at random for each picture.
     windows = padded.unfold(2, height, step=1).unfold(3, width, step=1)
-    # That is (picture, channels, top edge, left edge, height, width). We move the channels back.
+    # That is (picture, channels, top edge, left edge, height, width).
     windows = windows.movedim(1, 3)  # (picture, top edge, left edge, channels, height, width)
     top, left = torch.randint(2 * most + 1, (2, count), device=pictures.device)
     return windows[torch.arange(count, device=pictures.device), top, left]
@@ -2920,8 +2917,7 @@ class Graphs:
     """Records a function's kernels at its first call, and from then on runs that recording.
 
     The function's Python code is not run again. So the function must only compute a result, and
-    only its tensor arguments may differ between calls. Every call returns the same tensors,
-    refilled.
+    only its tensor arguments may differ between calls. A result is valid only until the next call.
     """
 
     def __init__(self, config: Config) -> None:
@@ -3021,8 +3017,8 @@ def workers(count: int, job: Callable, copied: list, shared: list) -> Generator:
     def work(rank: int, *shared_things: object) -> Iterator:
         return job(rank, *copied, *shared_things)
 
-    # CloudpickleWrapper can send `work` to a process. Since `work` uses `copied`, a private copy of
-    # that goes along.
+    # CloudpickleWrapper packs up a function with all the variables that it uses. So each process
+    # gets `work`, and inside it a private copy of everything in `copied`.
     sendable = CloudpickleWrapper(work)  # type: ignore[type-var, arg-type]
     with script_hidden():
         # We pass `shared` as an ordinary argument, and torch then shares its tensors.
@@ -3119,7 +3115,9 @@ class RunSettings(Group):
 
     steps: Count | None = option(1_000_000, "the budget, in steps over all parallel environments")
     minutes: Positive | None = option(None, "a budget in time, for each seed of this command")
-    stop_at: float | None = option(None, "the goal, if not the game's own threshold; inf trains on")
+    stop_at: float | None = option(
+        None, "stop at this score; left out, the game's own goal; inf: never"
+    )
     device: str = option("auto", "cpu, cuda, cuda:N or mps; auto takes cuda for a large network")
     label: str | None = option(None, "what plots and tables call this experiment")
     log: Logs = option([], "also log to tensorboard, wandb or notebook")
@@ -3324,7 +3322,7 @@ class Config(Settings):
 
     @property
     def in_processes(self) -> bool:
-        """Whether each copy of the game gets a process. With a GPU, an emulator's copies always do,
+        """Whether each copy of the game gets a process. With a GPU, those of a slow game always do,
         so that they play while it learns. That is only on Linux, where processes start quickly."""
         beside_gpu = self.device_used != "cpu" and self.slow and sys.platform == "linux"
         return self.processes or beside_gpu
@@ -3370,7 +3368,7 @@ class Config(Settings):
 class Agent(NamedTuple):
     loop: Callable
     network: type[Network]  # for a QNetwork, Part IV gives the loop a ReplayState
-    settings: str  # the names of its own flags, in one string; other agents refuse them
+    settings: str  # the flags that it accepts, beyond those that every agent does
     # Whose defaults it gets. If you add an agent "my_dqn", put "dqn" here to start from DQN's.
     presets: str = ""
     shares_weights: bool = False  # its processes share the weights, so it cannot use a GPU
@@ -3723,6 +3721,9 @@ class GuardTorchSeed(gym.Wrapper):
 # channels. Vectors and choices are flattened into *numbers*, where a choice goes one-hot. If a game
 # also gives text, we drop that part.
 #
+# One special case: if the whole observation is a single matrix, such as a board or a table, we do
+# not flatten it. It takes the same route as a picture, but gets no convolutions.
+#
 # A part is found by its *path*, the keys that lead to it: obs["arm"][1] has the path ("arm", 1).
 
 
@@ -3803,9 +3804,7 @@ def sort_spaces(whole: gym.Space, config: Config) -> tuple[list, list]:
     if config.first_format < 3:
         counts_as_picture = partial(was_picture, first_format=config.first_format)
 
-    # A board, or any other observation that is a single matrix, should not be flattened. So the
-    # wrappers treat it as they treat a picture.
-    if counts_as_picture(whole) or is_grid(whole):
+    if counts_as_picture(whole) or is_grid(whole):  # is_grid is the special case of a single matrix
         return [((), whole)], []  # the empty path leads to the whole observation
     pictures = []
     numbers = []
@@ -3844,7 +3843,8 @@ def checked_box(part: object, space: Box) -> Array:
 def checked_choice(part: Any, space: gym.Space) -> Array:
     """Check a discrete part of an observation, and return it as a one-hot vector."""
     if part not in space:
-        is_whole = space.shape is not None and np.array_equal(part, np.round(part))
+        is_text = space.shape is None
+        is_whole = not is_text and np.array_equal(part, np.round(part))
         if is_whole:  # the game may have given 3.0 for 3
             part = np.reshape(part, space.shape or ()).astype(np.int64)
         if part not in space:
@@ -3930,8 +3930,9 @@ class ShrinkPicture(gym.ObservationWrapper):
 
 def white_of(space: Box, config: Config) -> float:
     """The value of a white pixel, once a picture of this space has been through SortParts."""
-    if space.dtype == np.uint8 and config.dtype != "uint8":  # its bytes were divided by 255
-        return 1 if config.first_format > 2 else 255  # older releases forgot that
+    is_divided_by_255 = space.dtype == np.uint8 and config.dtype != "uint8"
+    if is_divided_by_255 and config.first_format > 2:  # older releases always used `space.high`
+        return 1
     brightest = space.high.max()
     return 1 if np.isinf(brightest) else brightest
 
@@ -3943,7 +3944,8 @@ class ShowAction(gym.Wrapper):
 
     def __init__(self, env: gym.Env, config: Config) -> None:
         super().__init__(env)
-        _, space = find_layers(env, SortParts)[0].pictures[0]
+        sorter = find_layers(env, SortParts)[0]
+        _path, space = sorter.pictures[0]  # of the first picture
         self.white = white_of(space, config)  # the brightness of a lit lamp
 
     def step(self, action: object) -> tuple:
@@ -3951,7 +3953,7 @@ class ShowAction(gym.Wrapper):
         lamps = np.array(spaces.flatten(self.action_space, action))  # one-hot
         width = parts.picture.shape[2]
         lamp_of_pixel = np.arange(width) * len(lamps) // width  # 6 pixels, 3 lamps: 0 0 1 1 2 2
-        parts.picture[:, 0] = self.white * lamps[lamp_of_pixel]
+        parts.picture[:, 0, :] = self.white * lamps[lamp_of_pixel]  # (channels, top row, width)
         return parts, *rest
 
 
@@ -4014,8 +4016,8 @@ def observation_facts(space: gym.Space, config: Config) -> dict:
         return dict(frame_shape=frame.shape, dtype=frame.dtype.name, numbers=count)
     if not count:
         raise UserError(f"{config.env} has observations with no numbers in them. Add a Box.")
-    # The game has no picture and no matrix. If it shows one small Box with four or more axes, we
-    # keep that shape, since a user's own network may need it.
+    # A rare case: a Box with four or more axes that `is_picture` has rejected, such as a 3-D maze.
+    # We keep its shape, since a user's own network may need it.
     if isinstance(space, Box) and len(space.shape) > 3:
         return dict(frame_shape=space.shape)
     return dict(frame_shape=[count])  # one vector
@@ -4064,7 +4066,8 @@ def unpack(config: Config, obs: Tensor) -> tuple[Tensor, Tensor]:
     if not config.numbers:
         return frames, torch.empty(len(obs), 0)
     numbers_end = frame_end + BYTES_PER_NUMBER * config.numbers
-    as_bytes = packed[..., frame_end:numbers_end].flatten(1).to(torch.uint8, copy=True)
+    as_bytes = packed[..., frame_end:numbers_end].flatten(1)
+    as_bytes = as_bytes.to(torch.uint8, copy=True)  # beside a float picture, they became floats
     return frames, as_bytes.view(torch.float32)
 
 
@@ -4339,7 +4342,8 @@ def atari(env: Any, config: Config) -> gym.Env:
     buttons = console.get_action_meanings()
     height, width = env.observation_space.shape[:2]
     is_grey = len(env.observation_space.shape) == 2
-    # We turn the emulator's own frame skip off, but a user who makes the game may have left it on.
+    # For an id, `ale_arguments` below turns the emulator's own frame skip off. But if the user has
+    # called gym.make, it may be on.
     skips_already = console._frameskip != 1
     env = wrappers.AtariPreprocessing(
         env,
@@ -4432,7 +4436,9 @@ class Mario(gym.Env):
         for _ in range(1 + noops):  # at least one step, since only its `info` has Mario's position
             *_, self.info = self.nes.step(0)
         self.place = self.info["x_pos"]  # his position, not counting leaps through pipes
-        self.furthest = 0  # the furthest place that has been paid for
+        # The score counts from x = 0, as in other programs. So the first step pays for his start too.
+        self.furthest = 0
+        )
         self.stuck = 0  # steps since the last progress
         return self.nes.screen, {"lives": 1}
 
@@ -4567,7 +4573,8 @@ def is_users_slip(error: Exception, game: Game, config: Config) -> bool:
     """Whether the error came from the user's own code, which deserves its traceback."""
     files = [Path(frame.filename).name for frame in traceback.extract_tb(error.__traceback__)]
     place = Path(config.env.rpartition(":")[0]).name  # as in mine.py:Game or mine:Game
-    return callable(game) or place in files or f"{place}.py" in files
+    is_users_function = callable(game)
+    return is_users_function or place in files or f"{place}.py" in files
 
 
 def cannot_make(error: Exception, config: Config) -> UserError:
@@ -4759,19 +4766,16 @@ def trace_to_an_end(env: gym.Env, most: int) -> list:
     return steps
 
 
-def allows_copies(env: gym.Env, make_copy: Callable) -> bool:
+def copies_interfere(env: gym.Env, make_copy: Callable) -> bool:
     """Copies spoil each other if they keep their state in one place, such as a global variable."""
     alone = trace(env, 20)
     try:
         with make_copy() as twin:
-            beside_twin = trace_beside(env, twin, 20)
-            if beside_twin == alone:
-                return True
-            alone_again = trace(env, 20)  # the twin takes no steps this time
-            # If even that differs, the game is unpredictable anyway, and we do not blame the twin.
-            return alone_again != alone
+            differs_beside_twin = trace_beside(env, twin, 20) != alone
+            # That proves the twin's influence only if the trace is the same whenever we play alone.
+            return differs_beside_twin and trace(env, 20) == alone
     except Exception:  # a second copy does not even run
-        return False
+        return True
 
 
 def repeats(env: gym.Env) -> bool:
@@ -4800,10 +4804,11 @@ def rewards_give_hints(env: gym.Env, episodes: list[Episode]) -> bool:
     """Whether random play's rewards say anything about where to go. If they do not, an agent has to
     explore harder. A constant −1 for each step says nothing. A positive reward is a hint, and so is
     a reward that depends on the state."""
-    # The same moves, from two different starts:
+    has_positive_reward = any(episode.peak > 0 for episode in episodes)
+    # If the same moves earn other rewards from another start, the rewards depend on the state.
     rewards = [reward for _, reward in trace(env, 40)]
     rewards_elsewhere = [reward for _, reward in trace(env, 40, seed=1)]
-    return any(episode.peak > 0 for episode in episodes) or rewards != rewards_elsewhere
+    return has_positive_reward or rewards != rewards_elsewhere
 
 
 class RandomPlay(NamedTuple):
@@ -4873,7 +4878,7 @@ def facts_from(config: Config, played: RandomPlay) -> dict:
     longest = max([episode.length for episode in episodes], default=0)  # 0 if none has ended
     facts["default_cap"] = max(config.default_cap, 4 * longest)  # well above any real episode
     is_costly = played.seconds > COSTLY_STEP * len(played.rewards)
-    # If steps are costly, we evaluate less often: at most once in 15 episodes' worth of steps.
+    # If steps are costly, we make the wait between evaluations as long as 15 episodes.
     if is_costly and not config.slow:
         facts["eval_pace"] = max(config.eval_pace, 15 * (longest or config.default_cap))
 
@@ -4900,21 +4905,21 @@ def is_faint(frames: Tensor) -> bool:
 def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Tensor]]:
     """Play at random and run the tests above. Returns the config with all that we found out, the
     rewards' unit, and a batch of observations as (frames, numbers)."""
-    # We do not yet know how long the episodes are, whether there are masks, or how large the
-    # numbers get. So the game is made with a `trial` config, which allows for all of these.
-    may_mask = config.discrete and config.masks is not False
+    # The game is made with a `trial` config, which allows for what we do not yet know.
+    trial = config.changed(default_cap=10**15)  # its episodes may be long, so in effect no cap
+    may_have_masks = config.discrete and config.masks is not False
+    trial = trial.changed(masks=may_have_masks)
     has_pixels = "pixels" in config.kinds
-    # Huge numbers, such as timestamps, need float64. Pixels do not, and nor does a board of bytes.
-    may_need_float64 = not has_pixels and config.dtype != "uint8"
-    trial_dtype = "float64" if may_need_float64 else config.dtype
-    trial = config.changed(default_cap=10**15, masks=may_mask, dtype=trial_dtype)
+    may_be_huge = not has_pixels and config.dtype != "uint8"  # its numbers, as timestamps are
+    if may_be_huge:
+        trial = trial.changed(dtype="float64")
     make_copy = partial(prepare, game, trial, training=True)
     with make_copy() as env:
         if not config.slow:  # the slow kinds are known to us, and to probe them would take long
             check_api(env.unwrapped)
         played = random_play(env, config)
         facts = facts_from(config, played)
-        if not config.slow and not allows_copies(env, make_copy):
+        if not config.slow and copies_interfere(env, make_copy):
             facts |= dict(one_instance=True, copies=1)
         # If an action does not affect later states, an n-step target only adds noise.
         if not config.slow and config.adapts_n and not actions_have_effect(env):
@@ -4924,10 +4929,10 @@ def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Te
         if config.lasting_noise and (config.slow or rewards_give_hints(env, played.episodes)):
             facts["lasting_noise"] = 0
     frames, numbers = unpack(trial, torch.as_tensor(played.seen))
-    if has_pixels and trial_dtype == "uint8" and is_faint(frames):  # try again, with floats
+    if has_pixels and config.dtype == "uint8" and is_faint(frames):  # try again, with floats
         return try_out(game, config.changed(faint=True, dtype="float32"))
     # With no picture, the frames are the game's numbers. If they are huge, we keep float64.
-    if may_need_float64 and frames.abs().max() > 1e5:
+    if may_be_huge and frames.abs().max() > 1e5:
         facts["dtype"] = "float64"
     return config.changed(**facts), reward_unit_of(config, played), (frames, numbers)
 
@@ -5072,8 +5077,8 @@ def finish(run: Run) -> str:
 HUGE_PRIZE = 1000
 PRIZE_IN_NEW_UNITS = 10
 
-# Training uses seeded(seed, step), and a look uses seeded(seed, step, FOR_EVALUATION). Any third
-# number would do: it gives the look different random numbers.
+# Training uses seeded(seed, step), and a look uses seeded(seed, step, FOR_EVALUATION). `seeded`
+# hashes all its arguments, so having this third one is enough to give the look another seed.
 FOR_EVALUATION = 0
 
 
@@ -5219,8 +5224,9 @@ SAVE_EVERY = 20  # seconds
 class Clock:
     """Keeps a run's deadlines, and says when to save.
 
-    The learning stops once --minutes are over. Closing then gets some *overtime*: a tenth of
-    --minutes (but at least 10 seconds), less 5 seconds for starting Python and for saving.
+    The learning stops once --minutes are over, and closing then gets some *overtime*. The whole
+    command may overrun by a tenth of --minutes, or by 10 seconds if that is more. We keep 5 of
+    those seconds back for what this clock does not see, such as starting Python.
     """
 
     def __init__(self, began: float, minutes: float | None) -> None:
@@ -5543,9 +5549,9 @@ def counts_for(make_copy: Callable, config: Config) -> Counts:
     with seeded(), make_copy() as env:
         if repeats(env):
             return counts
-    # Here the same seed does not give the same episode. The game may move to its next level at each
-    # reset. Twenty copies would then all play the same level. So we let one copy play many episodes
-    # in a row, which takes it through the levels.
+    # This game does not repeat, so it may move to its next level at each reset. Twenty new copies
+    # would all start at level 1, and we would judge only that level. So we let one copy play many
+    # episodes in a row, which takes it through the levels.
     return counts._replace(copies=1, look=counts.closing, match=counts.closing)
 
 
@@ -5916,7 +5922,7 @@ def build_network(config: Config, own_encoder: Callable | None, seen: tuple = ()
 
 
 def load(run: str | Path, *, network: Callable | None = None) -> Policy:
-    """The best policy of a run, or the one in a .pt file. Nothing in the run is executed.
+    """The best policy of a run, or the one in a .pt file. Loading it can run no stored code.
 
     `network` is the factory that `train` was given, if any.
     """
@@ -6444,7 +6450,7 @@ def first_policy(game: Game, config: Config, own_encoder: Callable | None) -> Po
         warn(f"{len(fitting)} of {len(shapes)} tensors of weights come from {config.init_from}.")
     if not np.isfinite(np.append(config.low, config.high)).all():
         warn(
-            "An action has no bounds, so we explore it only within about ±1. Bounds set that range."
+            "An action has no bounds, so we explore it only within about ±1. For more, add bounds."
         )
     return Policy(network, reward_unit)
 
@@ -6722,8 +6728,8 @@ def code_after_resume(folder: Path, game: Game, config: Config) -> str:
 # == Several seeds ================================================================================
 #
 # Two runs that differ only in their seed may differ more than two algorithms do, so a result needs
-# several. With --seeds, each gets a folder with its config.json at once. Then joblib trains them,
-# as many at a time as there are cores for.
+# several. With --seeds, each gets a folder with its config.json at once. Then the library joblib
+# trains them, as many at a time as there are cores for.
 #
 # With the library Dask, joblib can also send the seeds to other computers that share our disk. Our
 # Ctrl-C would not reach them there. So each seed's job talks to us through files. It writes its
@@ -6903,7 +6909,7 @@ class FilmedGame(gym.ObservationWrapper):
 
 
 def episode_steps(filmed: FilmedGame, seed: int, env: gym.Env | None = None) -> Iterator[dict]:
-    """Play one episode, and yield for each step what was seen, thought, done and paid.
+    """Play one episode. Yields each step's observation, the policy's outputs, action and reward.
 
     To show it in a window, pass as `env` a wrapper around `filmed`. The game is closed at the end.
     """
@@ -6914,11 +6920,11 @@ def episode_steps(filmed: FilmedGame, seed: int, env: gym.Env | None = None) -> 
         terminated = truncated = False
         while not (terminated or truncated):
             action = filmed.chosen
-            thoughts = {
+            outputs = {
                 name: batch[0].cpu().numpy() for name, batch in filmed.policy.outputs.items()
             }
             next_obs, reward, terminated, truncated, _ = env.step(action)
-            yield dict(observations=obs, **thoughts, actions=action, rewards=reward)
+            yield dict(observations=obs, **outputs, actions=action, rewards=reward)
             obs = next_obs
 
 
