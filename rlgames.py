@@ -1404,6 +1404,7 @@ class Network(nn.Module):
     def masks(self, obs: Tensor) -> Sequence[Tensor]:
         """For each part of an action, whether each of its choices is legal."""
         choices = self.config.choices
+        # An observation with a mask is one flat vector, and the mask is at its end.
         return obs[..., -sum(choices) :].bool().split(choices, dim=-1)
 
 
@@ -1589,12 +1590,15 @@ class Replay:
 # default is a *soft* update: after every gradient step, the target network moves a small share τ of
 # the way. Its weights are then a running mean of the network's.
 #
-# Two jobs are left. The `explorer` chooses the actions in training, and the `player` is what we
-# evaluate and save. The learning network can do both. But each gradient step jolts its policy, so
-# with --target-acts the steadier target network does both instead.
+# DQN needs a network to choose its actions in training, which we call the `explorer`. It also needs
+# one to evaluate and to save, the `player`. Each gradient step jolts the learning network's policy,
+# so a network that follows it slowly plays better. These are the cases:
 #
-# On Atari and Mario the player is a third network. It gets soft updates too, but with a far smaller
-# τ, and so it plays better still.
+#                           explorer            player
+#     by default            learning network    learning network
+#     with --target-acts    target network      target network
+#     ...on Atari           target network      a third network, which follows with a far smaller τ
+#     ...on Mario           the third network   the third network
 
 
 class ReplayState(State):
@@ -1611,7 +1615,6 @@ class ReplayState(State):
         self.has_third_network = config.target_acts and config.player_tau > 0
         self.player = copy.deepcopy(network) if self.has_third_network else steady
         self.player_weights = list(self.player.parameters())
-        # In Mario any slip is fatal, so there the player also explores.
         self.explorer = self.player if config.player_explores else steady
 
 
@@ -1801,6 +1804,7 @@ def dqn(config: Config, state: ReplayState, make_envs: Callable) -> Reports:
             actions = torch.where(explores, random_actions, greedy_actions)  # ε-greedy
 
             envs.send(actions)
+            # While the games take this step, we make the updates that are due for the previous one.
             stats = learn_from_replay(config, state, dqn_update, config.copies, envs.must_receive)
             step = envs.receive()
 
@@ -2247,8 +2251,8 @@ def a3c(config: Config, state: State, make_envs: Callable) -> Reports:
 class PopArt(nn.Linear):
     """The critic's last layer, whose output is stretched to its targets' mean and spread.
 
-    ActorCritic still multiplies by value_scale, so that V has a sensible size from the first step.
-    In all, V = value_scale·(mean + spread·(weight·x + bias)).
+    Its output is mean + spread·(weight·x + bias). ActorCritic multiplies that by the fixed
+    value_scale, as it does for any critic. So `adapt` divides the returns by value_scale first.
     """
 
     def __init__(self, width: int, value_scale: float) -> None:
@@ -2276,8 +2280,8 @@ class PopArt(nn.Linear):
 
 
 def ppo_loss(config: Config, output: PolicyOutput, batch: Rollout, spread: float = 1) -> tuple:
-    """The loss, and the numbers that are worth a curve. Dividing by PopArt's `spread` keeps
-    the critic's loss from growing with the returns."""
+    """The loss, and the numbers that are worth a curve. We divide the critic's error by PopArt's
+    `spread`, so that its loss does not grow as the returns do."""
     ratio = (output.pi.log_prob(batch.actions) - batch.old_log_probs).exp()  # (batch,)
     clipped = ratio.clamp(1 - config.clip, 1 + config.clip)
     policy_loss = -torch.min(ratio * batch.advantages, clipped * batch.advantages).mean()
@@ -2429,12 +2433,13 @@ def max_reroute(beta: Tensor, q: Tensor, c_min: float, c_max: float) -> Tensor:
 def smooth(policy: Tensor, epsilon: float | Tensor, legal: Tensor) -> Tensor:
     """Mix the policy with the uniform one. With ε = 0.3, (1, 0, 0, 0) becomes (0.7, 0.1, 0.1, 0.1).
 
-    So ε is the chance of a *different* action. A uniform draw among 4 actions differs only 3 times
-    in 4, so the uniform policy needs a share of ε·4/3 in the mix.
+    Unlike in ε-greedy, ε is here the chance of a *different* action. So the uniform policy's share
+    in the mix is a little more than ε. In the example it is 0.4.
     """
     count = legal.float().sum(dim=-1, keepdim=True)
     uniform = legal / count
-    share = epsilon * count / (count - 1).clamp(min=1)
+    others = (count - 1).clamp(min=1)  # a uniform draw picks one of these with chance others/count
+    share = epsilon * count / others
     return policy.lerp(uniform, share)
 
 
@@ -2471,10 +2476,9 @@ def unroll(network: Network, replay: BehaviourReplay, starts: Array) -> tuple:
     length = config.sequence + config.n_step
     path = walk(starts, replay.next, length - 1)  # (length, sequences), with the start included
     output = network(network.tensor(replay.stacks(path)), hidden)  # (time, sequences, actions)
-    # An episode may end in the middle of a sequence. Say that its last row comes at `last_time`.
-    # After that the LSTM's outputs mean nothing. A target that looks past the end must bootstrap
-    # from that last row instead. So with --sequence 4, n = 1 and last_time = 2, we use the times:
-    #     now:  0 1 2 2        later:  1 2 2 2
+    # An episode may end in the middle of a sequence, and the LSTM's later outputs then mean
+    # nothing. So wherever we would need an output from after the episode's last row, we take that
+    # row's.
     is_at_end = ~replay.has_action(path)  # (time, sequences)
     first_end = is_at_end.argmax(axis=0)  # argmax finds the first True
     last_time = np.where(is_at_end.any(axis=0), first_end, length)  # or `length`, if none ends
@@ -2536,7 +2540,7 @@ def rbi_update(config: Config, state: BehaviourState) -> dict:
     row_weights = tensor(np.where(has_action, weights, 0))  # (time, sequences)
     loss = (row_weights.ravel() * (q_losses + beta_losses)).mean()
 
-    # The priorities are relative: an error of 1 matters more where V is 2 than where it is 200.
+    # The priorities are relative: the same error matters more where the state's value is small.
     value = (actor_pi * now.q).sum(dim=1)
     row_errors = ((td_target - q).abs() + 0.01) / (value.abs() + 0.01)
     errors = sequence_errors(row_errors.detach().view(rows.shape), tensor(has_action))
@@ -2684,7 +2688,7 @@ class Rescale(nn.Module):
 
     def __init__(self, seen: Tensor, soft_clip: bool, pixels: bool = False) -> None:
         super().__init__()
-        if soft_clip and not pixels:  # this setting turns on both of our measures against outliers
+        if soft_clip and not pixels:  # runs with no soft clip do not treat outliers at all
             seen = without_outliers(seen)
         span = seen.amax(dim=0) - seen.amin(dim=0)  # each input's range
         # `spread` is what we will divide by.
@@ -2889,7 +2893,8 @@ class Adam:
             lr=lr,
             weight_decay=self.config.weight_decay,
             fused=True,  # all in one call, which is quicker
-            # The rest are the defaults of torch's class.
+            # The rest are the defaults of torch's class. Unlike Part I's A3C, we keep the usual
+            # eps: a fused update writes both means at once, so workers very seldom see them differ.
             beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, max_exp_avg_sqs=[], maximize=False,
         )  # fmt: skip
         return lr
@@ -3207,7 +3212,7 @@ class ValueSettings(Group):
     epsilon: Schedule = option(
         [(0, 1), (8000, 0.05)], "a random action's chance, as step:chance,..."
     )
-    epsilon_decay: Natural = option(0, "if not 0, epsilon falls to its last chance as exp(-step/N)")
+    epsilon_decay: Natural = option(0, "if not 0, epsilon nears its final value as exp(-step/N)")
     n_step: Count = option(5, "real rewards in a TD target before it bootstraps")
     n_step_decay: Natural = option(0, "if not 0, n falls by one every N steps, until it is 3")
     double: bool = option(True, "the network chooses the next action, and the target values it")
@@ -3721,8 +3726,8 @@ class GuardTorchSeed(gym.Wrapper):
 # channels. Vectors and choices are flattened into *numbers*, where a choice goes one-hot. If a game
 # also gives text, we drop that part.
 #
-# One special case: if the whole observation is a single matrix, such as a board or a table, we do
-# not flatten it. It takes the same route as a picture, but gets no convolutions.
+# One special case: the whole observation may be a matrix that is no picture, such as a board. It
+# keeps its shape, so the wrappers treat it as a picture. But the network gives it no convolutions.
 #
 # A part is found by its *path*, the keys that lead to it: obs["arm"][1] has the path ("arm", 1).
 
@@ -3811,7 +3816,8 @@ def sort_spaces(whole: gym.Space, config: Config) -> tuple[list, list]:
     for path, space in spaces_in(whole):
         has_fixed_size = space.shape is not None  # unlike text, or a graph
         # Our networks have one encoder for pictures and another for numbers. A user's own network
-        # has only one, so `split` is False for it: everything goes into one flat vector, even text.
+        # has only one, so `split` is False for it. All parts of a Dict then go into one flat
+        # vector.
         if not config.split:
             if has_fixed_size or isinstance(space, spaces.Text):
                 numbers.append((path, space))
@@ -3930,6 +3936,7 @@ class ShrinkPicture(gym.ObservationWrapper):
 
 def white_of(space: Box, config: Config) -> float:
     """The value of a white pixel, once a picture of this space has been through SortParts."""
+    # If the game gives bytes but our frames are floats, `joined_pictures` has divided by 255.
     is_divided_by_255 = space.dtype == np.uint8 and config.dtype != "uint8"
     if is_divided_by_255 and config.first_format > 2:  # older releases always used `space.high`
         return 1
@@ -3991,7 +3998,8 @@ class AddMask(gym.Wrapper):
                 "choice, or use --no-masks."
             )
         for part in np.split(flags, np.cumsum(self.choices)[:-1]):
-            # At a game's end, no choice may be legal. A max needs at least one, so we allow all.
+            # At a game's end, there might be no legal choice. A max needs at least one, so we allow
+            # all.
             self.legal.append(part if part.any() else np.ones_like(part))
         return np.concatenate(self.legal)
 
@@ -4066,8 +4074,9 @@ def unpack(config: Config, obs: Tensor) -> tuple[Tensor, Tensor]:
     if not config.numbers:
         return frames, torch.empty(len(obs), 0)
     numbers_end = frame_end + BYTES_PER_NUMBER * config.numbers
-    as_bytes = packed[..., frame_end:numbers_end].flatten(1)
-    as_bytes = as_bytes.to(torch.uint8, copy=True)  # beside a float picture, they became floats
+    # If the picture has floats, then so has the whole vector, and we turn this part back into
+    # bytes.
+    as_bytes = packed[..., frame_end:numbers_end].flatten(1).to(torch.uint8, copy=True)
     return frames, as_bytes.view(torch.float32)
 
 
@@ -4342,8 +4351,8 @@ def atari(env: Any, config: Config) -> gym.Env:
     buttons = console.get_action_meanings()
     height, width = env.observation_space.shape[:2]
     is_grey = len(env.observation_space.shape) == 2
-    # For an id, `ale_arguments` below turns the emulator's own frame skip off. But if the user has
-    # called gym.make, it may be on.
+    # Usually `ale_arguments`, below, has turned the emulator's own frame skip off. It has not if
+    # the user gave us a function that makes the game.
     skips_already = console._frameskip != 1
     env = wrappers.AtariPreprocessing(
         env,
@@ -4436,9 +4445,8 @@ class Mario(gym.Env):
         for _ in range(1 + noops):  # at least one step, since only its `info` has Mario's position
             *_, self.info = self.nes.step(0)
         self.place = self.info["x_pos"]  # his position, not counting leaps through pipes
-        # The score counts from x = 0, as in other programs. So the first step pays for his start too.
+        # He starts at x = 40. The score counts from x = 0, so his first reward includes those 40.
         self.furthest = 0
-        )
         self.stuck = 0  # steps since the last progress
         return self.nes.screen, {"lives": 1}
 
@@ -4497,7 +4505,8 @@ def seeded(*numbers: int) -> Iterator[None]:
     seed = hash(numbers) % 2**32  # any few numbers make one seed
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(gpus), ExitStack() as stack:  # fork_rng restores torch's generators
-        # An ExitStack runs its callbacks when the block ends. These two restore today's states.
+        # An ExitStack runs its callbacks when the block ends. These two restore the other
+        # generators.
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         random.seed(seed)
@@ -4653,7 +4662,7 @@ def raw_env(game: Game, config: Config, draws: bool = False) -> gym.Env:
 
 class Kind(NamedTuple):
     matches: Callable  # matches(env) gets the game before we wrap it
-    settings: str = ""  # the names of its own flags, in one string; other kinds refuse them
+    settings: str = ""  # extra flags that a game of this kind accepts
     wrap: Callable = lambda env, config: env  # adds this kind's wrappers, in evaluation too
     amend: Callable = lambda episode, info: episode  # corrects an Episode, from its last `info`
 
@@ -4663,11 +4672,12 @@ def has_picture(env: gym.Env) -> bool:
 
 
 def has_symbols(env: gym.Env) -> bool:
-    """An observation is one or more choices, such as the number of a square."""
+    """An observation is one or more choices, such as "square 7"."""
     space = env.observation_space
-    parts = [part for _, part in spaces_in(space) if part.shape is not None]
-    whole_numbers = all(np.issubdtype(part.dtype, np.integer) for part in parts)
-    return whole_numbers and not (isinstance(space, Box) or has_picture(env))
+    if isinstance(space, Box) or has_picture(env):  # these hold amounts, even as whole numbers
+        return False
+    parts = [part for _, part in spaces_in(space) if part.shape is not None]  # all but text
+    return all(np.issubdtype(part.dtype, np.integer) for part in parts)
 
 
 def shows_atari(env: gym.Env) -> bool:
@@ -4910,7 +4920,8 @@ def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Te
     may_have_masks = config.discrete and config.masks is not False
     trial = trial.changed(masks=may_have_masks)
     has_pixels = "pixels" in config.kinds
-    may_be_huge = not has_pixels and config.dtype != "uint8"  # its numbers, as timestamps are
+    # It may show huge numbers, such as timestamps, for which float32 has too few digits.
+    may_be_huge = not has_pixels and config.dtype != "uint8"
     if may_be_huge:
         trial = trial.changed(dtype="float64")
     make_copy = partial(prepare, game, trial, training=True)
@@ -5209,8 +5220,8 @@ class Run:
         try:
             policy.save(self.folder / "last.pt", state=state, progress=self.metrics.progress())
         finally:  # save best.pt even if last.pt could not be written
-            # Before the first look, best.pt simply follows the current policy. After that, `look`
-            # writes it. We write it here only if `look` had to skip it because the file was in use.
+            # Normally `look` writes best.pt. We write it here in two cases: no policy has been
+            # judged yet, or `look` could not write it because the file was in use.
             if self.judge.best is None or self.saved_best is not self.judge.best:
                 self.save_best()
         with unless_in_use():
@@ -5234,7 +5245,8 @@ class Clock:
         self.deadline = began + 60 * (minutes or math.inf)
         overtime = max(10, 60 * (minutes or 0) / 10) - 5  # seconds
         self.end = self.deadline + overtime  # of the whole command
-        # If a look is under way at the deadline, it may go on into the overtime until this time.
+        # A look may be under way when the deadline comes. It is then the last look, and gets that
+        # look's share of the overtime.
         self.deadline_of_looks = self.deadline + SHARE_OF_LOOK * overtime
         self.next_save = time.time() + SAVE_EVERY
 
@@ -5552,7 +5564,7 @@ def counts_for(make_copy: Callable, config: Config) -> Counts:
     # This game does not repeat, so it may move to its next level at each reset. Twenty new copies
     # would all start at level 1, and we would judge only that level. So we let one copy play many
     # episodes in a row, which takes it through the levels.
-    return counts._replace(copies=1, look=counts.closing, match=counts.closing)
+    return counts._replace(copies=1, look=20, match=20)
 
 
 class Evaluator:
@@ -5909,7 +5921,8 @@ def build_network(config: Config, own_encoder: Callable | None, seen: tuple = ()
     """
     if bool(own_encoder) != config.own_network:
         raise UserError("a run needs the same network= that it began with, or none if it had none.")
-    frames, numbers = seen or unpack(config, torch.zeros(2, *config.obs_shape))
+    dummies = torch.zeros(2, *config.obs_shape)  # two, since a standard deviation needs two
+    frames, numbers = seen or unpack(config, dummies)
     frames = frames.double() if config.dtype == "float64" else frames.float()
     encoder = own_encoder(tuple(frames.shape[1:])) if own_encoder else make_encoder(config, frames)
     features = encoder.eval()(frames[:1].float())  # of one observation, to see how many there are
@@ -6202,7 +6215,8 @@ def spaces_from_format_1(stored: dict, stack: int) -> dict:
         numbers = 0
     choices = np.array(stored["action"])
     no_bounds = [np.zeros_like(choices), np.zeros_like(choices)]  # for discrete actions
-    low, high = np.array(stored.get("bounds", no_bounds), stored.get("dtype"))
+    bounds = stored.get("bounds", no_bounds)
+    low, high = np.array(bounds, dtype=stored.get("dtype"))
     actions = dict(choices=choices.ravel().tolist(), low=low.tolist(), high=high.tolist())
     return dict(shown=frame_shape, numbers=numbers) | actions  # `shown` is today's `frame_shape`
 
@@ -6232,7 +6246,8 @@ def from_format_2(saved: dict) -> dict:
     config["first_format"] = config.pop("rules")
     if config.get("slow"):  # format 2 took this score from too few episodes to trust
         config["random_score"] = None
-    if replay := saved.get("state", {}).get("replay"):  # drop its empty columns, and "time"
+    # Its replay had some empty columns, and one called "time" that nothing read. We drop them.
+    if replay := saved.get("state", {}).get("replay"):
         columns = replay["columns"].items()
         replay["columns"] = {name: c for name, c in columns if c.numel() and name != "time"}
         replay["highest"] = replay.get("highest") or 1.0
@@ -7229,6 +7244,7 @@ def draw_experiment(panel: Axes, tables: list, column: str, smooth: int, colour:
 
     curves = pd.concat([smoothed(table, column, smooth) for table in tables], axis=1)
     # Seeds have their rows at different steps, so we fill each one's gaps with straight lines.
+    # "index" spaces the points by their steps, and "inside" fills nothing beyond a curve's ends.
     curves = curves.sort_index().interpolate("index", limit_area="inside")
     curves = curves.dropna()  # this leaves only the steps that every seed has reached
     mean = curves.mean(axis=1)
