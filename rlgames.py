@@ -1256,7 +1256,8 @@ class Step(NamedTuple):
 
     reward: Array
     next_obs: Array  # s': the observation that the action led to
-    # With --life-ends, a lost life is `terminated` but not `done`: the copy plays on.
+    # Unlike in Part I, `terminated` can be true without `done`: with --life-ends, a lost life stops
+    # the bootstrapping, but the copy plays on.
     terminated: Array  # do not bootstrap from s': the game is over, or a life was lost
     done: Array  # the copy starts a new episode: the game is over, or it was truncated
     obs: Array  # what to act on next: the same as next_obs, unless a new episode has started
@@ -1286,7 +1287,7 @@ class Envs:
     def reset(self, seeds: Sequence[int | None] = ()) -> Array:
         """Start an episode in every copy, with fresh seeds unless some are given."""
         copies = self.vector.num_envs
-        self.playing = np.ones(copies, bool)  # a copy's flag turns False when its episode ends
+        self.playing = np.ones(copies, bool)  # becomes False for a copy when its episode ends
         obs, _ = self.vector.reset(seed=list(seeds or fresh_seeds(copies)))
         return obs
 
@@ -1495,7 +1496,7 @@ class Replay:
         self.priorities.set(rows, 0)
 
     def begin(self, obs: Array) -> Array:
-        """Give each observation a row, and return the rows' numbers."""
+        """Give each observation a new row, with no links yet. Returns the rows' numbers."""
         rows = (self.written + np.arange(len(obs))) % self.size
         self.clear(rows)
         self.previous[rows] = rows
@@ -1594,11 +1595,11 @@ class Replay:
 # one to evaluate and to save, the `player`. Each gradient step jolts the learning network's policy,
 # so a network that follows it slowly plays better. These are the cases:
 #
-#                           explorer            player
-#     by default            learning network    learning network
-#     with --target-acts    target network      target network
-#     ...on Atari           target network      a third network, which follows with a far smaller τ
-#     ...on Mario           the third network   the third network
+#                                explorer            player
+#     without --target-acts      learning network    learning network
+#     with it                    target network      target network
+#     with it, on Atari          target network      a third network, with a far smaller τ
+#     with it, on Mario          the third network   the third network
 
 
 class ReplayState(State):
@@ -1611,11 +1612,16 @@ class ReplayState(State):
         self.target_weights = list(self.target.parameters())
         self.replay = network.make_replay()
         self.graphs = Graphs(config)  # see the chapter On a GPU
-        steady = self.target if config.target_acts else network
         self.has_third_network = config.target_acts and config.player_tau > 0
-        self.player = copy.deepcopy(network) if self.has_third_network else steady
+        self.explorer: Network
+        if self.has_third_network:
+            self.player = copy.deepcopy(network)
+            self.explorer = self.player if config.player_explores else self.target
+        elif config.target_acts:
+            self.player = self.explorer = self.target
+        else:
+            self.player = self.explorer = network
         self.player_weights = list(self.player.parameters())
-        self.explorer = self.player if config.player_explores else steady
 
 
 # Try: python rlgames.py train --algo dqn --steps 30000 --stop-at inf --n-step 1
@@ -1881,8 +1887,9 @@ class Priorities:
             edges = level[groups].cumsum(axis=1)  # (count, 32)
             darts = torch.rand(count, 1).numpy() * edges[:, -1:]
             hit = (edges <= darts).sum(axis=1)
-            groups = BRANCHES * groups + hit  # in the level below; at the bottom, the rows' numbers
-        return groups
+            entries = BRANCHES * groups + hit
+            groups = entries  # entry i of this level stands for group i of the level below
+        return entries  # those of the bottom level are rows
 
     def weights(self, rows: Array, written: int) -> Array:
         """The importance-sampling weights. β rises to 1 as rows are written."""
@@ -1901,7 +1908,7 @@ def priority_of(config: Config, td_errors: Tensor) -> Array:
 
 def bin_centres(config: Config, device: torch.device | None = None) -> Tensor:
     """Evenly spaced in sign(y)·log(1 + |y|), and so finest near 0, where most values lie."""
-    limit = config.value_limit or config.highest_value
+    limit = config.value_limit or config.highest_value  # the flag, or else Part III's estimate
     grid = torch.linspace(-1, 1, config.bins, device=device) * math.log1p(limit)
     return grid.sign() * grid.abs().expm1()
 
@@ -1931,10 +1938,10 @@ def smeared(values: Tensor, centres: Tensor) -> Tensor:
     # First make a *bell* for each bin: a histogram that peaks at that bin, and spills a little into
     # the bins on either side.
     bins = torch.arange(len(centres), device=centres.device)
-    widths = torch.full_like(centres, 0.01)  # the two end bells have no room to spill
-    widths[1:-1] = 0.75  # the standard deviation of the others, counted in bins
+    stds = torch.full_like(centres, 0.01)  # of each bell; the two at the ends have no room to spill
+    stds[1:-1] = 0.75  # counted in bins
     peaks = bins[:, None]  # bell i peaks at bin i
-    distances = (bins - peaks) / widths[:, None]  # (bells, bins)
+    distances = (bins - peaks) / stds[:, None]  # (bells, bins)
     # A bell is exp(−distance²/2), divided by its sum. A softmax does both the exp and the division.
     bells = (-distances.square() / 2).softmax(dim=1)
     means = bells @ centres  # of each bell
@@ -1983,7 +1990,7 @@ class SoftmaxHeads(nn.Module):
         logits = logits.masked_fill(self.is_spare, ILLEGAL)
         for part, legal in enumerate(masks):
             n_choices = legal.shape[-1]
-            logits[..., part, :n_choices].masked_fill_(~legal, ILLEGAL)
+            logits[..., part, :n_choices].masked_fill_(~legal, ILLEGAL)  # in place
         return Categorical(logits=logits, validate_args=False)
 
 
@@ -2165,7 +2172,8 @@ def rollouts(config: Config, network: Network, envs: Envs) -> Iterator[tuple]:
             # At the end of an episode, or of a life, a discount of 0 stops the sum of rewards.
             discount = config.gamma * tensor(~(step.done | step.terminated))
             reward = tensor(step.reward)
-            # A time-out also gets that 0, yet it should bootstrap. So we add γ·V(s') to its reward.
+            # The sum stops at a time-out too. To bootstrap there, we add γ·V(s') to the last
+            # reward.
             timed_out = step.done & ~step.terminated
             if timed_out.any():
                 next_value = network(tensor(step.next_obs), output.hidden).value
@@ -2344,7 +2352,7 @@ def ppo(config: Config, state: State, make_envs: Callable) -> Reports:
 # root. That is *value rescaling* (Pohlen et al., 2018). Below, Q_target stands for the target
 # network's rescaled output. So the TD target undoes h, adds the rewards, and applies h again:
 #
-#     h( r[t] + ... + γⁿ⁻¹·r[t+n−1] + γⁿ·h⁻¹(Σ_a π(a)·Q_target(s[t+n], a)) )
+#     TD target = h( r[t] + ... + γⁿ⁻¹·r[t+n−1] + γⁿ·h⁻¹(Σ_a π(a)·Q_target(s[t+n], a)) )
 #
 # Worker processes play, and send their steps to one learner. By custom they are called *actors*,
 # though this has nothing to do with actor-critics. The learner has a prioritized replay. Each copy
@@ -2438,8 +2446,8 @@ def smooth(policy: Tensor, epsilon: float | Tensor, legal: Tensor) -> Tensor:
     """
     count = legal.float().sum(dim=-1, keepdim=True)
     uniform = legal / count
-    others = (count - 1).clamp(min=1)  # a uniform draw picks one of these with chance others/count
-    share = epsilon * count / others
+    others = (count - 1).clamp(min=1)
+    share = epsilon * count / others  # in the example, 0.3·4/3
     return policy.lerp(uniform, share)
 
 
@@ -2540,7 +2548,7 @@ def rbi_update(config: Config, state: BehaviourState) -> dict:
     row_weights = tensor(np.where(has_action, weights, 0))  # (time, sequences)
     loss = (row_weights.ravel() * (q_losses + beta_losses)).mean()
 
-    # The priorities are relative: the same error matters more where the state's value is small.
+    # RBI's priorities are relative errors. Otherwise states with large values would get all draws.
     value = (actor_pi * now.q).sum(dim=1)
     row_errors = ((td_target - q).abs() + 0.01) / (value.abs() + 0.01)
     errors = sequence_errors(row_errors.detach().view(rows.shape), tensor(has_action))
@@ -2688,7 +2696,7 @@ class Rescale(nn.Module):
 
     def __init__(self, seen: Tensor, soft_clip: bool, pixels: bool = False) -> None:
         super().__init__()
-        if soft_clip and not pixels:  # runs with no soft clip do not treat outliers at all
+        if soft_clip and not pixels:
             seen = without_outliers(seen)
         span = seen.amax(dim=0) - seen.amin(dim=0)  # each input's range
         # `spread` is what we will divide by.
@@ -2867,7 +2875,8 @@ class Adam:
         return {"loss": loss.item(), "lr": lr}
 
     def gradients(self, loss: Tensor, gradients_of: list | None = None) -> dict[int, Tensor]:
-        """The gradient of each weight that is not frozen, under its index in `self.weights`.
+        """Each weight's gradient, under its index in `self.weights`. (A user's own network may have
+        frozen weights, which get none.)
 
         An A3C worker gets its loss from a copy of the network, and passes that copy's weights.
         """
@@ -2894,7 +2903,7 @@ class Adam:
             weight_decay=self.config.weight_decay,
             fused=True,  # all in one call, which is quicker
             # The rest are the defaults of torch's class. Unlike Part I's A3C, we keep the usual
-            # eps: a fused update writes both means at once, so workers very seldom see them differ.
+            # eps: a fused update writes both means at once, so one is very seldom out of date.
             beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, max_exp_avg_sqs=[], maximize=False,
         )  # fmt: skip
         return lr
@@ -3203,7 +3212,7 @@ class ReplaySettings(Group):
     prioritized: bool = option(False, "replay more often the transitions with large TD errors")
     alpha: Share = option(0.6, "how much priorities count: 0 draws all transitions alike")
     beta: Share = option(0.4, "how much of the priorities' bias is corrected at first")
-    beta_steps: Natural = option(1_000_000, "beta rises to 1 while N rows are stored; 0 holds it")
+    beta_steps: Natural = option(1_000_000, "beta rises to 1 over the first N rows; 0 holds it")
 
 
 class ValueSettings(Group):
@@ -3249,7 +3258,7 @@ class RbiSettings(Group):
     c_max: Annotated[FiniteFloat, Field(ge=1)] = option(2.0, "and it gets at most this multiple")
     greedy: Share = option(0.1, "the policy's share for the best action, whatever c_max says")
     smoothing: Share = option(0.00164, "a little randomness in the behaviour, so no chance is 0")
-    ladder: Share = option(0.4, "the environments' epsilons fall from this to its eighth power")
+    ladder: Share = option(0.4, "the copies' epsilons range from this to its eighth power")
     publish_every: Count = option(64, "steps between new weights for the actors")
     sequence: Count = option(8, "with --lstm, the steps in a replayed sequence")
     burn_in: Natural = option(4, "with --lstm, steps before a sequence that refresh the memory")
@@ -3312,7 +3321,7 @@ class Config(Settings):
 
     # The run itself (Part IV)
     own_network: bool = False  # the encoder is the user's
-    split: bool = True  # pictures and numbers go to separate encoders; False with own_network
+    split: bool = True  # how Part III sorts an observation's parts; see `sort_spaces`
     finished: bool = False  # it was solved, or its budget is spent
     code: str = ""  # a hash of the source that it ran
     device_used: str = "cpu"
@@ -3373,7 +3382,7 @@ class Config(Settings):
 class Agent(NamedTuple):
     loop: Callable
     network: type[Network]  # for a QNetwork, Part IV gives the loop a ReplayState
-    settings: str  # the flags that it accepts, beyond those that every agent does
+    settings: str  # the names of the extra flags that it accepts, with spaces between them
     # Whose defaults it gets. If you add an agent "my_dqn", put "dqn" here to start from DQN's.
     presets: str = ""
     shares_weights: bool = False  # its processes share the weights, so it cannot use a GPU
@@ -3726,8 +3735,8 @@ class GuardTorchSeed(gym.Wrapper):
 # channels. Vectors and choices are flattened into *numbers*, where a choice goes one-hot. If a game
 # also gives text, we drop that part.
 #
-# One special case: the whole observation may be a matrix that is no picture, such as a board. It
-# keeps its shape, so the wrappers treat it as a picture. But the network gives it no convolutions.
+# A game may also show nothing but a small matrix, such as a board. We keep that in the place of a
+# picture, so that it is not flattened either.
 #
 # A part is found by its *path*, the keys that lead to it: obs["arm"][1] has the path ("arm", 1).
 
@@ -3814,16 +3823,14 @@ def sort_spaces(whole: gym.Space, config: Config) -> tuple[list, list]:
     pictures = []
     numbers = []
     for path, space in spaces_in(whole):
-        has_fixed_size = space.shape is not None  # unlike text, or a graph
         # Our networks have one encoder for pictures and another for numbers. A user's own network
-        # has only one, so `split` is False for it. All parts of a Dict then go into one flat
-        # vector.
-        if not config.split:
-            if has_fixed_size or isinstance(space, spaces.Text):
-                numbers.append((path, space))
-        elif counts_as_picture(space):
+        # has only one, so `split` is False for it, and its pictures are flattened with the rest.
+        if config.split and counts_as_picture(space):
             pictures.append((path, space))
-        elif has_fixed_size:
+            continue
+        has_fixed_size = space.shape is not None  # unlike text or a graph, which we drop
+        is_text_for_user = isinstance(space, spaces.Text) and not config.split  # who may read it
+        if has_fixed_size or is_text_for_user:
             numbers.append((path, space))
     return pictures, numbers
 
@@ -3849,8 +3856,7 @@ def checked_box(part: object, space: Box) -> Array:
 def checked_choice(part: Any, space: gym.Space) -> Array:
     """Check a discrete part of an observation, and return it as a one-hot vector."""
     if part not in space:
-        is_text = space.shape is None
-        is_whole = not is_text and np.array_equal(part, np.round(part))
+        is_whole = not isinstance(part, str) and np.array_equal(part, np.round(part))
         if is_whole:  # the game may have given 3.0 for 3
             part = np.reshape(part, space.shape or ()).astype(np.int64)
         if part not in space:
@@ -4040,9 +4046,9 @@ def observation_facts(space: gym.Space, config: Config) -> dict:
 #
 #     | the frame | the numbers beside a picture | the action mask |
 #
-# A picture must stay in bytes, or a replay would be four times as large. But a byte cannot hold a
-# number such as 0.3. So each number beside a picture is split into the four bytes of its float32,
-# which take four places in the vector.
+# Most pictures come in bytes, and as floats they would fill four times the memory. But a byte
+# cannot hold a number such as 0.3. So each number beside a picture is split into the four bytes of
+# its float32, which take four places in the vector.
 
 BYTES_PER_NUMBER = 4
 
@@ -4074,8 +4080,7 @@ def unpack(config: Config, obs: Tensor) -> tuple[Tensor, Tensor]:
     if not config.numbers:
         return frames, torch.empty(len(obs), 0)
     numbers_end = frame_end + BYTES_PER_NUMBER * config.numbers
-    # If the picture has floats, then so has the whole vector, and we turn this part back into
-    # bytes.
+    # `Pack` stored each number as four values from 0 to 255. As bytes, they form its float32 again.
     as_bytes = packed[..., frame_end:numbers_end].flatten(1).to(torch.uint8, copy=True)
     return frames, as_bytes.view(torch.float32)
 
@@ -4351,8 +4356,8 @@ def atari(env: Any, config: Config) -> gym.Env:
     buttons = console.get_action_meanings()
     height, width = env.observation_space.shape[:2]
     is_grey = len(env.observation_space.shape) == 2
-    # Usually `ale_arguments`, below, has turned the emulator's own frame skip off. It has not if
-    # the user gave us a function that makes the game.
+    # We make Atari games with the emulator's own frame skip off. A game that the user has made in
+    # Python may still have it on, and then we must not skip a second time.
     skips_already = console._frameskip != 1
     env = wrappers.AtariPreprocessing(
         env,
@@ -4583,7 +4588,8 @@ def is_users_slip(error: Exception, game: Game, config: Config) -> bool:
     files = [Path(frame.filename).name for frame in traceback.extract_tb(error.__traceback__)]
     place = Path(config.env.rpartition(":")[0]).name  # as in mine.py:Game or mine:Game
     is_users_function = callable(game)
-    return is_users_function or place in files or f"{place}.py" in files
+    file_name = place if place.endswith(".py") else f"{place}.py"
+    return is_users_function or file_name in files
 
 
 def cannot_make(error: Exception, config: Config) -> UserError:
@@ -4868,10 +4874,9 @@ def random_play(env: gym.Env, config: Config) -> RandomPlay:
 
 
 def reward_unit_of(config: Config, played: RandomPlay) -> float:
-    """The size of a small reward, or 0 if we have seen no reward yet. Part IV will set the
-    learner's `reward_scale` to 1/unit."""
-    if config.reward_scale or config.clip_rewards:  # a flag has set their scale already
-        return 1  # dividing by this changes nothing
+    """The size of a small reward, or 0 if we have seen no reward yet."""
+    if config.reward_scale or config.clip_rewards:  # a flag has set their scale, so we use no unit
+        return 1
     sizes = [abs(reward) for reward in played.rewards if reward]
     return float(np.quantile(sizes, 0.25)) if sizes else 0
 
@@ -4920,7 +4925,8 @@ def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Te
     may_have_masks = config.discrete and config.masks is not False
     trial = trial.changed(masks=may_have_masks)
     has_pixels = "pixels" in config.kinds
-    # It may show huge numbers, such as timestamps, for which float32 has too few digits.
+    # A game of numbers may show huge ones, such as timestamps, for which float32 has too few
+    # digits.
     may_be_huge = not has_pixels and config.dtype != "uint8"
     if may_be_huge:
         trial = trial.changed(dtype="float64")
@@ -4928,7 +4934,7 @@ def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Te
     with make_copy() as env:
         if not config.slow:  # the slow kinds are known to us, and to probe them would take long
             check_api(env.unwrapped)
-        played = random_play(env, config)
+        played = random_play(env, config)  # from here on we go by the real config again
         facts = facts_from(config, played)
         if not config.slow and copies_interfere(env, make_copy):
             facts |= dict(one_instance=True, copies=1)
@@ -5082,9 +5088,8 @@ def finish(run: Run) -> str:
 
 
 # The learner's rewards are divided by a *unit*, which random play has measured. But random play may
-# never have found the game's big prize. So if the learner ever gets a reward above HUGE_PRIZE, we
-# enlarge the unit until that reward is only PRIZE_IN_NEW_UNITS. If random play saw no reward at
-# all, the first reward sets the unit in the same way.
+# never have found the game's big prize. So if a reward is above 1,000 even after that division, we
+# choose a new unit in which it is only 10. If random play saw no reward, the first one becomes 10.
 HUGE_PRIZE = 1000
 PRIZE_IN_NEW_UNITS = 10
 
@@ -5235,15 +5240,15 @@ SAVE_EVERY = 20  # seconds
 class Clock:
     """Keeps a run's deadlines, and says when to save.
 
-    The learning stops once --minutes are over, and closing then gets some *overtime*. The whole
-    command may overrun by a tenth of --minutes, or by 10 seconds if that is more. We keep 5 of
-    those seconds back for what this clock does not see, such as starting Python.
+    The learning stops once --minutes are over, and closing then gets some *overtime*.
     """
 
     def __init__(self, began: float, minutes: float | None) -> None:
         self.began = began
         self.deadline = began + 60 * (minutes or math.inf)
-        overtime = max(10, 60 * (minutes or 0) / 10) - 5  # seconds
+        # We promise to overrun --minutes by at most a tenth, or by 10 seconds if that is more.
+        promised = max(10, 60 * (minutes or 0) / 10)
+        overtime = promised - 5  # starting Python and saving take about 5 more seconds
         self.end = self.deadline + overtime  # of the whole command
         # A look may be under way when the deadline comes. It is then the last look, and gets that
         # look's share of the overtime.
@@ -5290,8 +5295,8 @@ def raise_exit(number: int, _: object) -> None:
 def on_signals(handler: Callable | signal.Handlers, leave: tuple = (signal.SIG_IGN,)) -> Iterator:
     """Inside the block, `handler` gets Ctrl-C, SIGTERM, a closed terminal and Ctrl-Break.
 
-    A signal is skipped if its present handler is listed in `leave`. So by default, a signal that is
-    being ignored (SIG_IGN) stays ignored.
+    We do not replace a handler that is listed in `leave`. So by default, if our caller has chosen
+    to ignore a signal, it stays ignored.
     """
     with ExitStack() as stack:
         for number in signal.Signals:
@@ -5483,7 +5488,8 @@ def is_close(one: Contestant, other: Contestant) -> bool:
 
 def beats(evaluator: Evaluator, challenger: Contestant, best: Contestant) -> bool:
     """The match. A challenger with a clear lead wins at once. If its lead is narrow, both play
-    more episodes, and it wins if it is still ahead at the end."""
+    more episodes, and it wins if it is still ahead at the end. If it is narrowly behind, it gets a
+    second chance."""
     counts = evaluator.counts
     if not best.episodes:
         return False  # the run was resumed, and time ran out before the best could play again
@@ -5809,7 +5815,8 @@ class EpisodeFile:
         self.count = count
         if self.path.exists():
             table = read_table(self.path, rows=count)
-            table = table[table["episode"] <= count].astype(dict(episode=int, step=int, length=int))
+            table = table[table["episode"] <= count]  # in case the user has deleted earlier rows
+            table = table.astype(dict(episode=int, step=int, length=int))
             write(self.path, table.to_csv(index=False, lineterminator="\n").encode())
 
 
@@ -6060,6 +6067,7 @@ def write(path: Path, data: bytes | Callable) -> None:
             time.sleep(0.1)
     except (OSError, RuntimeError) as error:  # torch.save calls a full disk a RuntimeError
         raise UserError(f"cannot write {path}: {error.__context__ or error}") from error
+    # We get here only if all those tries have failed.
     raise FileInUse(f"cannot replace {path}, which is in use. Its new version is {draft.name}.")
 
 
@@ -6216,7 +6224,7 @@ def spaces_from_format_1(stored: dict, stack: int) -> dict:
     choices = np.array(stored["action"])
     no_bounds = [np.zeros_like(choices), np.zeros_like(choices)]  # for discrete actions
     bounds = stored.get("bounds", no_bounds)
-    low, high = np.array(bounds, dtype=stored.get("dtype"))
+    low, high = np.array(bounds, dtype=stored.get("dtype"))  # the actions' type
     actions = dict(choices=choices.ravel().tolist(), low=low.tolist(), high=high.tolist())
     return dict(shown=frame_shape, numbers=numbers) | actions  # `shown` is today's `frame_shape`
 
@@ -7081,7 +7089,8 @@ def runs_in(name: str) -> list[Path]:
     runs = {path for path in paths if path.suffix == ".pt"}
     for path in paths:
         runs |= {file.parent for file in [*path.rglob("metrics.csv"), *path.rglob("best.pt")]}
-    # The shell turns runs/* into many names, and one may be a chart. A stray file is no error.
+    # A Linux shell expands runs/* itself, so we may be given a file such as runs/plot.png. We skip
+    # it.
     is_stray_file = any(path.is_file() for path in paths)
     if not (runs or is_stray_file):
         raise UserError(f"there is no run in {name}. Name the folder of one that has started.")
