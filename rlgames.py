@@ -1593,7 +1593,8 @@ class Replay:
 #
 # DQN needs a network to choose its actions in training, which we call the `explorer`. It also needs
 # one to evaluate and to save, the `player`. Each gradient step jolts the learning network's policy,
-# so a network that follows it slowly plays better. These are the cases:
+# so a network that follows it slowly plays better. The flag --target-acts asks for that. The
+# presets for Atari and Mario go further: they set `player_tau`, which adds a third network.
 #
 #                                explorer            player
 #     without --target-acts      learning network    learning network
@@ -1938,8 +1939,8 @@ def smeared(values: Tensor, centres: Tensor) -> Tensor:
     # First make a *bell* for each bin: a histogram that peaks at that bin, and spills a little into
     # the bins on either side.
     bins = torch.arange(len(centres), device=centres.device)
-    stds = torch.full_like(centres, 0.01)  # of each bell; the two at the ends have no room to spill
-    stds[1:-1] = 0.75  # counted in bins
+    stds = torch.full_like(centres, 0.01)
+    stds[1:-1] = 0.75  # in bins; only the two bells at the ends stay narrow, for lack of room
     peaks = bins[:, None]  # bell i peaks at bin i
     distances = (bins - peaks) / stds[:, None]  # (bells, bins)
     # A bell is exp(−distance²/2), divided by its sum. A softmax does both the exp and the division.
@@ -2144,7 +2145,7 @@ def exploration_noises(config: Config, tensor: Callable) -> Iterator[Tensor]:
     spread from 0 to `config.lasting_noise`.
     """
     kept = tensor(torch.linspace(0, config.lasting_noise, config.copies)[:, None])
-    fresh = (1 - kept**2).sqrt()  # so that the variance settles at 1
+    fresh = (1 - kept**2).sqrt()  # variances add, so kept² + fresh² = 1 keeps it at 1
     noise = tensor(torch.zeros(config.copies, len(config.choices)))
     while True:
         noise = kept * noise + fresh * torch.randn_like(noise)
@@ -2259,8 +2260,7 @@ def a3c(config: Config, state: State, make_envs: Callable) -> Reports:
 class PopArt(nn.Linear):
     """The critic's last layer, whose output is stretched to its targets' mean and spread.
 
-    Its output is mean + spread·(weight·x + bias). ActorCritic multiplies that by the fixed
-    value_scale, as it does for any critic. So `adapt` divides the returns by value_scale first.
+    Its output is mean + spread·(weight·x + bias).
     """
 
     def __init__(self, width: int, value_scale: float) -> None:
@@ -2276,7 +2276,7 @@ class PopArt(nn.Linear):
     def adapt(self, returns: Tensor) -> None:
         """Move the mean and the spread 30% of the way to those of the returns. Then correct the
         weight and the bias, so that the layer's outputs stay exactly as they were."""
-        targets = returns / self.value_scale
+        targets = returns / self.value_scale  # what ActorCritic wants from this layer
         new_mean = self.mean.lerp(targets.mean(), 0.3)
         new_spread = self.spread.lerp(targets.std(correction=0), 0.3).clamp(min=0.03)  # never 0
         # We want  new_mean + new_spread·(weight·x + bias)  to equal the old output, for every x.
@@ -2439,16 +2439,15 @@ def max_reroute(beta: Tensor, q: Tensor, c_min: float, c_max: float) -> Tensor:
 
 
 def smooth(policy: Tensor, epsilon: float | Tensor, legal: Tensor) -> Tensor:
-    """Mix the policy with the uniform one. With ε = 0.3, (1, 0, 0, 0) becomes (0.7, 0.1, 0.1, 0.1).
+    """Each action gives away a share ε of its chance, in equal parts to the other legal actions.
 
-    Unlike in ε-greedy, ε is here the chance of a *different* action. So the uniform policy's share
-    in the mix is a little more than ε. In the example it is 0.4.
+    With ε = 0.3, the policy (1, 0, 0, 0) becomes (0.7, 0.1, 0.1, 0.1).
     """
     count = legal.float().sum(dim=-1, keepdim=True)
     uniform = legal / count
-    others = (count - 1).clamp(min=1)
-    share = epsilon * count / others  # in the example, 0.3·4/3
-    return policy.lerp(uniform, share)
+    # That is a mix with the uniform policy. In the example: 0.6·(1, 0, 0, 0) + 0.4·(¼, ¼, ¼, ¼)
+    uniform_share = epsilon * count / (count - 1).clamp(min=1)
+    return policy.lerp(uniform, uniform_share)
 
 
 def improve(config: Config, output: BehaviourOutput) -> Tensor:
@@ -2484,9 +2483,9 @@ def unroll(network: Network, replay: BehaviourReplay, starts: Array) -> tuple:
     length = config.sequence + config.n_step
     path = walk(starts, replay.next, length - 1)  # (length, sequences), with the start included
     output = network(network.tensor(replay.stacks(path)), hidden)  # (time, sequences, actions)
-    # An episode may end in the middle of a sequence, and the LSTM's later outputs then mean
-    # nothing. So wherever we would need an output from after the episode's last row, we take that
-    # row's.
+    # An episode may end in the middle of a sequence, at `last_time`. The walk then stays at that
+    # row, but the LSTM's outputs keep changing. So for any later time, we use the output at
+    # `last_time`.
     is_at_end = ~replay.has_action(path)  # (time, sequences)
     first_end = is_at_end.argmax(axis=0)  # argmax finds the first True
     last_time = np.where(is_at_end.any(axis=0), first_end, length)  # or `length`, if none ends
@@ -2616,9 +2615,8 @@ def rbi(config: Config, state: BehaviourState, make_envs: Callable) -> Reports:
         for rank, transitions in team:
             episodes = []
             for obs, actions, pi, hidden, step in transitions:
-                # An actor needs new rows at its first report. It also does if it has been so slow
-                # that the other actors have refilled half the ring, and may soon overwrite its
-                # rows.
+                # Normally we link each step to the copy's previous row. There is none at an actor's
+                # first report. And after a very slow report, that row may soon be overwritten.
                 if rank not in rows or replay.written - last_heard[rank] > replay.size / 2:
                     rows[rank] = replay.begin(obs)
                 replay.pi[rows[rank]] = pi
@@ -2679,7 +2677,9 @@ def without_outliers(seen: Tensor) -> Tensor:
     """Pull in the values that lie far outside each input's quartiles. `seen` is (batch, ...)."""
     # We take the quartiles of the distinct values only. Otherwise, a 9999 that comes very often
     # would itself be the upper quartile, and would not look like an outlier.
-    ordered = seen.sort(dim=0).values
+    ordered = seen.sort(
+        dim=0
+    ).values  # equal values are now neighbours, so repeats are easy to find
     is_repeat = ordered[1:] == ordered[:-1]
     ordered[1:] = torch.where(is_repeat, math.nan, ordered[1:])  # nanquantile leaves NaN out
     low, high = ordered.nanquantile(seen.new_tensor([0.25, 0.75]), dim=0, interpolation="lower")
@@ -2732,8 +2732,8 @@ def shifted(pictures: Tensor, most: int) -> Tensor:
     padded = nn.functional.pad(pictures, [most] * 4)  # with zeros, at all four edges
     # We cut each padded picture back to its old size. `unfold` gives all the windows that we could
     # cut, without copying them, and then we pick one at random for each picture.
-    windows = padded.unfold(2, height, step=1).unfold(3, width, step=1)
-    # That is (picture, channels, top edge, left edge, height, width).
+    windows = padded.unfold(2, height, step=1)  # a window for each possible top edge
+    windows = windows.unfold(3, width, step=1)  # and for each possible left edge
     windows = windows.movedim(1, 3)  # (picture, top edge, left edge, channels, height, width)
     top, left = torch.randint(2 * most + 1, (2, count), device=pictures.device)
     return windows[torch.arange(count, device=pictures.device), top, left]
@@ -2902,8 +2902,8 @@ class Adam:
             lr=lr,
             weight_decay=self.config.weight_decay,
             fused=True,  # all in one call, which is quicker
-            # The rest are the defaults of torch's class. Unlike Part I's A3C, we keep the usual
-            # eps: a fused update writes both means at once, so one is very seldom out of date.
+            # The rest are the defaults of torch's class. (Part I's A3C needed a larger eps, as its
+            # workers could catch each other in mid-update. A fused update makes that very rare.)
             beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, max_exp_avg_sqs=[], maximize=False,
         )  # fmt: skip
         return lr
@@ -3002,41 +3002,17 @@ def script_hidden() -> Iterator[None]:
         sys.modules["__main__"] = script
 
 
-def run_worker(
-    rank: int,
-    parent: int,
-    seed: int,
-    queue: multiprocessing.Queue,
-    sendable: CloudpickleWrapper,
-    shared: list,
-) -> None:
-    work: Callable = sendable.fn  # the function in the wrapper; see `workers`, below
-    tie_to_parent(parent)
-    torch.set_num_threads(1)
-    torch.manual_seed(seed + rank)
-    try:
-        for result in work(rank, *shared):
-            queue.put(result)  # which waits while the queue is full
-    except (UserError, OutOfTime, KeyboardInterrupt) as error:  # these need no traceback
-        queue.put(error)
-
-
 def workers(count: int, job: Callable, copied: list, shared: list) -> Generator:
     """Run the generator `job(rank, *copied, *shared)` in processes, and yield what they yield.
 
     Each gets its own copy of all that is in `copied`. Tensors in `shared` are the same in all.
     """
     queue = multiprocessing.get_context("spawn").Queue(count)
-
-    def work(rank: int, *shared_things: object) -> Iterator:
-        return job(rank, *copied, *shared_things)
-
-    # CloudpickleWrapper packs up a function with all the variables that it uses. So each process
-    # gets `work`, and inside it a private copy of everything in `copied`.
-    sendable = CloudpickleWrapper(work)  # type: ignore[type-var, arg-type]
+    # Tensors that we pass to a process directly end up shared. So `job` and `copied` travel in a
+    # parcel instead. Each worker opens it by calling it, and gets copies of its own.
+    parcel = CloudpickleWrapper(lambda: (job, copied))  # type: ignore[type-var]
     with script_hidden():
-        # We pass `shared` as an ordinary argument, and torch then shares its tensors.
-        arguments = os.getpid(), fresh_seed(), queue, sendable, shared
+        arguments = os.getpid(), fresh_seed(), queue, parcel, shared
         team = torch.multiprocessing.spawn(run_worker, arguments, count, join=False)
     try:
         # `join` is true once all workers have ended, and it raises the error of one that crashed.
@@ -3052,6 +3028,21 @@ def workers(count: int, job: Callable, copied: list, shared: list) -> Generator:
             process.kill()
     # Workers are meant to play for ever. If they have all ended with no error, a game has quit.
     raise ChildProcessError("the workers' games have called sys.exit")
+
+
+def run_worker(
+    rank: int, parent: int, seed: int, queue: multiprocessing.Queue, parcel: Callable, shared: list
+) -> None:
+    """What each of those processes does."""
+    tie_to_parent(parent)
+    torch.set_num_threads(1)
+    torch.manual_seed(seed + rank)
+    job, copied = parcel()
+    try:
+        for result in job(rank, *copied, *shared):
+            queue.put(result)  # which waits while the queue is full
+    except (UserError, OutOfTime, KeyboardInterrupt) as error:  # these need no traceback
+        queue.put(error)
 
 
 def worker_envs(config: Config, make_envs: Callable) -> Envs:
@@ -3321,7 +3312,7 @@ class Config(Settings):
 
     # The run itself (Part IV)
     own_network: bool = False  # the encoder is the user's
-    split: bool = True  # how Part III sorts an observation's parts; see `sort_spaces`
+    split: bool = True  # if a game shows both a picture and numbers, each gets its own encoder
     finished: bool = False  # it was solved, or its budget is spent
     code: str = ""  # a hash of the source that it ran
     device_used: str = "cpu"
@@ -3545,8 +3536,9 @@ def preset(algo: str, kinds: list[str], given: dict) -> dict:
     if given.get("target_every"):  # after hard updates, the target network would be a poor player
         defaults["target_acts"] = False
     turns_clipping_off = given.get("clip_rewards") is False and defaults.get("clip_rewards")
-    if turns_clipping_off:  # rewards may now have any size, so measure it, and use no bins
-        defaults |= dict(reward_scale=None, bins=0)
+    if turns_clipping_off:  # the rewards may now have any size
+        defaults["reward_scale"] = None  # which means: measure it in random play
+        defaults["bins"] = 0  # the returns might not fit into the bins
     if given.get("lstm"):  # shifted pictures of a sequence would jitter, which looks like motion
         defaults["shift"] = 0
     return defaults
@@ -3735,8 +3727,8 @@ class GuardTorchSeed(gym.Wrapper):
 # channels. Vectors and choices are flattened into *numbers*, where a choice goes one-hot. If a game
 # also gives text, we drop that part.
 #
-# A game may also show nothing but a small matrix, such as a board. We keep that in the place of a
-# picture, so that it is not flattened either.
+# A game may also show nothing but a small matrix, such as a board. That should not be flattened
+# either, so these wrappers handle it just as they handle a picture.
 #
 # A part is found by its *path*, the keys that lead to it: obs["arm"][1] has the path ("arm", 1).
 
@@ -3818,7 +3810,7 @@ def sort_spaces(whole: gym.Space, config: Config) -> tuple[list, list]:
     if config.first_format < 3:
         counts_as_picture = partial(was_picture, first_format=config.first_format)
 
-    if counts_as_picture(whole) or is_grid(whole):  # is_grid is the special case of a single matrix
+    if counts_as_picture(whole) or is_grid(whole):  # the whole observation is one picture or board
         return [((), whole)], []  # the empty path leads to the whole observation
     pictures = []
     numbers = []
@@ -3828,9 +3820,10 @@ def sort_spaces(whole: gym.Space, config: Config) -> tuple[list, list]:
         if config.split and counts_as_picture(space):
             pictures.append((path, space))
             continue
-        has_fixed_size = space.shape is not None  # unlike text or a graph, which we drop
-        is_text_for_user = isinstance(space, spaces.Text) and not config.split  # who may read it
-        if has_fixed_size or is_text_for_user:
+        has_fixed_size = space.shape is not None  # unlike text or a graph
+        # Our networks cannot use text, but the user's own network might.
+        keeps_text = isinstance(space, spaces.Text) and not config.split
+        if has_fixed_size or keeps_text:
             numbers.append((path, space))
     return pictures, numbers
 
@@ -4680,7 +4673,7 @@ def has_picture(env: gym.Env) -> bool:
 def has_symbols(env: gym.Env) -> bool:
     """An observation is one or more choices, such as "square 7"."""
     space = env.observation_space
-    if isinstance(space, Box) or has_picture(env):  # these hold amounts, even as whole numbers
+    if isinstance(space, Box) or has_picture(env):  # a Box measures amounts, and names no choices
         return False
     parts = [part for _, part in spaces_in(space) if part.shape is not None]  # all but text
     return all(np.issubdtype(part.dtype, np.integer) for part in parts)
@@ -4753,7 +4746,7 @@ def random_steps(env: gym.Env, seed: int, moves_seed: int) -> Iterator[tuple]:
 def trace(env: gym.Env, count: int, seed: int = 0, moves_seed: int = 0) -> list:
     """Play `count` random steps, and list what each one saw and earned. The tests below compare
     such *traces*."""
-    with seeded():  # with no numbers, this is always the same seed
+    with seeded():  # so that a game which uses the global generators also repeats
         steps = islice(random_steps(env, seed, moves_seed), count)
         return [(hash(obs.tobytes()), reward) for obs, reward, _ in steps]
 
@@ -4892,8 +4885,9 @@ def facts_from(config: Config, played: RandomPlay) -> dict:
 
     longest = max([episode.length for episode in episodes], default=0)  # 0 if none has ended
     facts["default_cap"] = max(config.default_cap, 4 * longest)  # well above any real episode
+    # If steps are costly, we make the wait between evaluations as long as 15 episodes. (Emulators,
+    # which are marked as `slow`, have their wait from the presets.)
     is_costly = played.seconds > COSTLY_STEP * len(played.rewards)
-    # If steps are costly, we make the wait between evaluations as long as 15 episodes.
     if is_costly and not config.slow:
         facts["eval_pace"] = max(config.eval_pace, 15 * (longest or config.default_cap))
 
@@ -4920,7 +4914,8 @@ def is_faint(frames: Tensor) -> bool:
 def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Tensor]]:
     """Play at random and run the tests above. Returns the config with all that we found out, the
     rewards' unit, and a batch of observations as (frames, numbers)."""
-    # The game is made with a `trial` config, which allows for what we do not yet know.
+    # The game is made with a `trial` config, which allows for what we do not yet know. What we find
+    # out goes into the real `config`.
     trial = config.changed(default_cap=10**15)  # its episodes may be long, so in effect no cap
     may_have_masks = config.discrete and config.masks is not False
     trial = trial.changed(masks=may_have_masks)
@@ -4934,7 +4929,7 @@ def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Te
     with make_copy() as env:
         if not config.slow:  # the slow kinds are known to us, and to probe them would take long
             check_api(env.unwrapped)
-        played = random_play(env, config)  # from here on we go by the real config again
+        played = random_play(env, config)
         facts = facts_from(config, played)
         if not config.slow and copies_interfere(env, make_copy):
             facts |= dict(one_instance=True, copies=1)
@@ -5089,7 +5084,8 @@ def finish(run: Run) -> str:
 
 # The learner's rewards are divided by a *unit*, which random play has measured. But random play may
 # never have found the game's big prize. So if a reward is above 1,000 even after that division, we
-# choose a new unit in which it is only 10. If random play saw no reward, the first one becomes 10.
+# choose a new unit in which it is only 10. If random play saw no reward at all, we do the same for
+# the first reward in training.
 HUGE_PRIZE = 1000
 PRIZE_IN_NEW_UNITS = 10
 
@@ -5250,8 +5246,7 @@ class Clock:
         promised = max(10, 60 * (minutes or 0) / 10)
         overtime = promised - 5  # starting Python and saving take about 5 more seconds
         self.end = self.deadline + overtime  # of the whole command
-        # A look may be under way when the deadline comes. It is then the last look, and gets that
-        # look's share of the overtime.
+        # A look that is under way at the deadline may use the first 40% of the overtime.
         self.deadline_of_looks = self.deadline + SHARE_OF_LOOK * overtime
         self.next_save = time.time() + SAVE_EVERY
 
@@ -5488,8 +5483,7 @@ def is_close(one: Contestant, other: Contestant) -> bool:
 
 def beats(evaluator: Evaluator, challenger: Contestant, best: Contestant) -> bool:
     """The match. A challenger with a clear lead wins at once. If its lead is narrow, both play
-    more episodes, and it wins if it is still ahead at the end. If it is narrowly behind, it gets a
-    second chance."""
+    more episodes, and it wins if it is still ahead at the end."""
     counts = evaluator.counts
     if not best.episodes:
         return False  # the run was resumed, and time ran out before the best could play again
@@ -5815,7 +5809,7 @@ class EpisodeFile:
         self.count = count
         if self.path.exists():
             table = read_table(self.path, rows=count)
-            table = table[table["episode"] <= count]  # in case the user has deleted earlier rows
+            table = table[table["episode"] <= count]  # a file with missing rows reaches further
             table = table.astype(dict(episode=int, step=int, length=int))
             write(self.path, table.to_csv(index=False, lineterminator="\n").encode())
 
@@ -6472,9 +6466,7 @@ def first_policy(game: Game, config: Config, own_encoder: Callable | None) -> Po
         network.load_state_dict(fitting, strict=False)
         warn(f"{len(fitting)} of {len(shapes)} tensors of weights come from {config.init_from}.")
     if not np.isfinite(np.append(config.low, config.high)).all():
-        warn(
-            "An action has no bounds, so we explore it only within about ±1. For more, add bounds."
-        )
+        warn("We explore an unbounded action only within about ±1. For another range, add bounds.")
     return Policy(network, reward_unit)
 
 
@@ -6568,8 +6560,8 @@ def usable_gpus() -> list[str]:
     """The CUDA GPUs that torch can use. A card, or its driver, may be too old for torch's build."""
     if not torch.cuda.is_available():
         return []
-    # A card's generation is called its *capability*, such as 7.5. A build of torch lists the
-    # generations that it supports, and writes that one as "sm_75".
+    # A card's generation is called its *capability*. A build of torch lists the generations that it
+    # supports, with names such as "sm_75" for capability 7.5.
     built_for = [re.match(r"sm_(\d+)(\d)", name) for name in torch.cuda.get_arch_list()]
     oldest = min([(int(match[1]), int(match[2])) for match in built_for if match], default=(0, 0))
     cards = range(torch.cuda.device_count())
