@@ -1274,7 +1274,7 @@ class Envs:
         deadline: float,  # after this time, a step raises OutOfTime
         copies: int,
         processes: bool = False,  # each copy runs in a process of its own
-        one_episode: bool = False,  # a copy whose episode is done waits for the next `reset`
+        one_episode: bool = False,  # if True, a copy does not restart, but idles until `reset`
     ) -> None:
         def make() -> gym.Env:
             return OneEpisode(make_copy()) if one_episode else make_copy()
@@ -1399,7 +1399,7 @@ class Network(nn.Module):
             hidden = torch.cat([output, cell], dim=1)
             if dones is not None:
                 hidden = hidden * ~dones[t, :, None]  # a new episode has no past
-        # The heads get the sum of both, so they see the present frame as well as the memory.
+        # We add the LSTM's output to the features, so the heads see both the past and the present.
         return features + torch.stack(outputs).view_as(features), hidden
 
     def masks(self, obs: Tensor) -> Sequence[Tensor]:
@@ -1545,8 +1545,8 @@ class Replay:
     def is_usable(self, rows: Array) -> Array:
         """Whether an action was taken at each row, and none of its stack is overwritten."""
         ages = self.ages_back(rows, self.config.stack - 1)  # (stack, batch)
-        # Going back through an episode, the ages should grow: 5, 13, 21, 29. If one falls instead,
-        # the ring has come round and overwritten that frame with a new one.
+        # Going back through an episode, the ages never fall: 5, 13, 21, 21. If one does fall, the
+        # ring has come round and overwritten that frame with a new one.
         is_whole = (ages[1:] >= ages[:-1]).all(axis=0)
         return self.has_action(rows) & is_whole
 
@@ -1598,9 +1598,9 @@ class Replay:
 #
 #                                explorer            player
 #     without --target-acts      learning network    learning network
-#     with it                    target network      target network
-#     with it, on Atari          target network      a third network, with a far smaller τ
-#     with it, on Mario          the third network   the third network
+#     with --target-acts         target network      target network
+#     on Atari, by default       target network      a third network, with a far smaller τ
+#     on Mario, by default       the third network   the third network
 
 
 class ReplayState(State):
@@ -1767,6 +1767,7 @@ def learn_from_replay(
 
     A real-time game cannot wait. Once its `must_stop()` is true, the remaining updates are skipped.
     """
+    weights = state.optimiser.weights  # those of the learning network
     stats = {}  # of the last update
     has_time = True
     for step in range(state.steps - new_steps + 1, state.steps + 1):
@@ -1777,9 +1778,9 @@ def learn_from_replay(
         if step % config.update_every == 0 and has_time:
             stats = update(config, state)
             if not config.target_every:
-                soft_update(state.target_weights, state.optimiser.weights, config.tau)
+                soft_update(state.target_weights, weights, config.tau)
             if state.has_third_network:
-                soft_update(state.player_weights, state.optimiser.weights, config.player_tau)
+                soft_update(state.player_weights, weights, config.player_tau)
             has_time = not must_stop()
     return stats
 
@@ -1803,7 +1804,7 @@ def dqn(config: Config, state: ReplayState, make_envs: Callable) -> Reports:
         rows = state.replay.begin(obs)  # each copy's latest row
         while True:
             with torch.no_grad():
-                output = state.graphs.call(explorer, explorer.tensor(obs))
+                output = state.graphs.call(explorer, explorer.tensor(obs))  # explorer(obs)
             epsilon = exploration(config, state.steps)
             greedy_actions = output.q.argmax(dim=1).cpu()
             random_actions = torch.multinomial(output.legal.float().cpu(), 1).squeeze(1)
@@ -1939,8 +1940,10 @@ def smeared(values: Tensor, centres: Tensor) -> Tensor:
     # First make a *bell* for each bin: a histogram that peaks at that bin, and spills a little into
     # the bins on either side.
     bins = torch.arange(len(centres), device=centres.device)
+    # A bell's standard deviation is 0.75 bins. The first and the last bell cannot spill outwards,
+    # so we let them spill nowhere.
     stds = torch.full_like(centres, 0.01)
-    stds[1:-1] = 0.75  # in bins; only the two bells at the ends stay narrow, for lack of room
+    stds[1:-1] = 0.75
     peaks = bins[:, None]  # bell i peaks at bin i
     distances = (bins - peaks) / stds[:, None]  # (bells, bins)
     # A bell is exp(−distance²/2), divided by its sum. A softmax does both the exp and the division.
@@ -2145,7 +2148,7 @@ def exploration_noises(config: Config, tensor: Callable) -> Iterator[Tensor]:
     spread from 0 to `config.lasting_noise`.
     """
     kept = tensor(torch.linspace(0, config.lasting_noise, config.copies)[:, None])
-    fresh = (1 - kept**2).sqrt()  # variances add, so kept² + fresh² = 1 keeps it at 1
+    fresh = (1 - kept**2).sqrt()  # with kept² + fresh² = 1, the noise's variance stays at 1
     noise = tensor(torch.zeros(config.copies, len(config.choices)))
     while True:
         noise = kept * noise + fresh * torch.randn_like(noise)
@@ -2260,7 +2263,9 @@ def a3c(config: Config, state: State, make_envs: Callable) -> Reports:
 class PopArt(nn.Linear):
     """The critic's last layer, whose output is stretched to its targets' mean and spread.
 
-    Its output is mean + spread·(weight·x + bias).
+    Its output is mean + spread·(weight·x + bias). As with a plain critic, ActorCritic then
+    multiplies the output by value_scale. That factor sets V's size at the start, and PopArt adapts
+    it later.
     """
 
     def __init__(self, width: int, value_scale: float) -> None:
@@ -2276,7 +2281,7 @@ class PopArt(nn.Linear):
     def adapt(self, returns: Tensor) -> None:
         """Move the mean and the spread 30% of the way to those of the returns. Then correct the
         weight and the bias, so that the layer's outputs stay exactly as they were."""
-        targets = returns / self.value_scale  # what ActorCritic wants from this layer
+        targets = returns / self.value_scale
         new_mean = self.mean.lerp(targets.mean(), 0.3)
         new_spread = self.spread.lerp(targets.std(correction=0), 0.3).clamp(min=0.03)  # never 0
         # We want  new_mean + new_spread·(weight·x + bias)  to equal the old output, for every x.
@@ -2301,7 +2306,7 @@ def ppo_loss(config: Config, output: PolicyOutput, batch: Rollout, spread: float
         "policy_loss": policy_loss,
         "value_loss": value_loss,
         "entropy": entropy,
-        "kl": (ratio - 1 - ratio.log()).mean(),  # an estimate that is never negative
+        "kl": (ratio - 1 - ratio.log()).mean(),  # a well-known estimate of it, from the ratios
         "clipped_share": (clipped != ratio).float().mean(),
     }
 
@@ -2354,9 +2359,9 @@ def ppo(config: Config, state: State, make_envs: Callable) -> Reports:
 #
 #     TD target = h( r[t] + ... + γⁿ⁻¹·r[t+n−1] + γⁿ·h⁻¹(Σ_a π(a)·Q_target(s[t+n], a)) )
 #
-# Worker processes play, and send their steps to one learner. By custom they are called *actors*,
-# though this has nothing to do with actor-critics. The learner has a prioritized replay. Each copy
-# of the game explores with its own ε. That design comes from Ape-X (Horgan et al., 2018).
+# Worker processes play, and send their steps to one learner. As in A3C, they are called *actors*.
+# The learner has a prioritized replay, and each copy of the game explores with its own ε. That
+# design comes from Ape-X (Horgan et al., 2018).
 #
 # With --lstm it replays *sequences*, and needs the LSTM's hidden state at the start of each. R2D2
 # (Kapturowski et al., 2019) stores that state in the replay. But older weights made it, so the
@@ -2470,7 +2475,9 @@ def burnt_in(network: Network, replay: BehaviourReplay, starts: Array) -> Tensor
         return stored
     path = walk(starts, replay.previous, network.config.burn_in)[::-1]  # oldest first
     earlier = path[:-1]  # (time, sequences)
-    refreshed = network(tensor(replay.stacks(earlier)), tensor(replay.hidden[earlier[0]])).hidden
+    earlier_obs = tensor(replay.stacks(earlier))
+    oldest_hidden = tensor(replay.hidden[earlier[0]])
+    refreshed = network(earlier_obs, oldest_hidden).hidden
     # Near an episode's start there are too few earlier steps. There we keep the stored state.
     has_past = replay.has_past(starts, network.config.burn_in)
     return torch.where(tensor(has_past[:, None]), refreshed, stored)
@@ -2483,9 +2490,9 @@ def unroll(network: Network, replay: BehaviourReplay, starts: Array) -> tuple:
     length = config.sequence + config.n_step
     path = walk(starts, replay.next, length - 1)  # (length, sequences), with the start included
     output = network(network.tensor(replay.stacks(path)), hidden)  # (time, sequences, actions)
-    # An episode may end in the middle of a sequence, at `last_time`. The walk then stays at that
-    # row, but the LSTM's outputs keep changing. So for any later time, we use the output at
-    # `last_time`.
+    # An episode may end in the middle of a sequence, at `last_time`. From then on the LSTM is fed
+    # the same last frame again and again, which makes no sense. So for any later time, we use the
+    # output at `last_time`.
     is_at_end = ~replay.has_action(path)  # (time, sequences)
     first_end = is_at_end.argmax(axis=0)  # argmax finds the first True
     last_time = np.where(is_at_end.any(axis=0), first_end, length)  # or `length`, if none ends
@@ -2543,7 +2550,7 @@ def rbi_update(config: Config, state: BehaviourState) -> dict:
     q_losses = td_losses(config, q, td_target, now.logits, batch.actions)
     actor_pi = tensor(replay.pi[rows.ravel()])  # the π that the actor had, which β should imitate
     beta_losses = -(actor_pi * now.log_beta).sum(dim=1)  # the cross-entropy
-    # Each row gets its sequence's weight, and a row with no action gets 0.
+    # Each row gets its sequence's importance-sampling weight, and a row with no action gets 0.
     row_weights = tensor(np.where(has_action, weights, 0))  # (time, sequences)
     loss = (row_weights.ravel() * (q_losses + beta_losses)).mean()
 
@@ -2566,9 +2573,9 @@ def rbi_actor(
     config = network.config
     # A copy with a small ε gets far into the game, and one with a large ε finds new things. So the
     # copies get a ladder of values, from 0.4⁸ up to 0.4. The flag --ladder sets that 0.4.
-    powers = torch.linspace(8, 1, config.actors * config.copies)
-    own_powers = powers[rank :: config.actors]  # they are dealt to the actors in turn
-    epsilons = config.ladder ** own_powers[:, None]  # (copies, 1)
+    exponents = torch.linspace(8, 1, config.actors * config.copies)
+    own_exponents = exponents[rank :: config.actors]  # they are dealt to the actors in turn
+    epsilons = config.ladder ** own_exponents[:, None]  # (copies, 1)
     hidden = torch.zeros(config.copies, network.hidden_size)
     envs = worker_envs(config, make_envs)
     obs = envs.reset()
@@ -2616,7 +2623,8 @@ def rbi(config: Config, state: BehaviourState, make_envs: Callable) -> Reports:
             episodes = []
             for obs, actions, pi, hidden, step in transitions:
                 # Normally we link each step to the copy's previous row. There is none at an actor's
-                # first report. And after a very slow report, that row may soon be overwritten.
+                # first report. And if other actors have written half the ring since its last
+                # report, they may soon overwrite that row. In both cases we start on new rows.
                 if rank not in rows or replay.written - last_heard[rank] > replay.size / 2:
                     rows[rank] = replay.begin(obs)
                 replay.pi[rows[rank]] = pi
@@ -2659,8 +2667,7 @@ def blind_cartpole() -> gym.Env:
 # ±4, a scaled input grows only logarithmically. We call that a *soft clip*.
 #
 # In a picture we subtract each pixel's own mean. That removes the game's backdrop, so what changes
-# stands out. Then we divide all pixels of a channel by the same number, so bright things stay
-# bright.
+# stands out. Then we divide all pixels of a channel by the same number.
 #
 # Fading. Pong's ball is one pale pixel, while the digits of the score are forty bright ones, and a
 # network notices bright things first. So --fade subtracts most of the stack's mean from each frame.
@@ -2901,9 +2908,8 @@ class Adam:
             state_steps=list(counts),
             lr=lr,
             weight_decay=self.config.weight_decay,
-            fused=True,  # all in one call, which is quicker
-            # The rest are the defaults of torch's class. (Part I's A3C needed a larger eps, as its
-            # workers could catch each other in mid-update. A fused update makes that very rare.)
+            fused=True,  # all in one call: quicker, and so A3C's workers seldom collide in it
+            # The rest are the defaults of torch's class.
             beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, max_exp_avg_sqs=[], maximize=False,
         )  # fmt: skip
         return lr
@@ -3008,8 +3014,8 @@ def workers(count: int, job: Callable, copied: list, shared: list) -> Generator:
     Each gets its own copy of all that is in `copied`. Tensors in `shared` are the same in all.
     """
     queue = multiprocessing.get_context("spawn").Queue(count)
-    # Tensors that we pass to a process directly end up shared. So `job` and `copied` travel in a
-    # parcel instead. Each worker opens it by calling it, and gets copies of its own.
+    # Tensors that we pass to a process directly end up shared. CloudpickleWrapper instead turns a
+    # function, and all that it returns here, into plain bytes. So each worker gets its own copies.
     parcel = CloudpickleWrapper(lambda: (job, copied))  # type: ignore[type-var]
     with script_hidden():
         arguments = os.getpid(), fresh_seed(), queue, parcel, shared
@@ -3127,7 +3133,7 @@ class RunSettings(Group):
     label: str | None = option(None, "what plots and tables call this experiment")
     log: Logs = option([], "also log to tensorboard, wandb or notebook")
     render: bool = option(False, "play an episode in a window at each evaluation")
-    eval_every: Count | None = option(None, "steps between evaluations; left out, the wait grows")
+    eval_every: Count | None = option(None, "steps between evaluations; left out, ever rarer")
     eval_episodes: Count | None = option(None, "episodes in each evaluation; left out, a few")
     snapshot_every: Natural = option(0, "keep the policy at step 0 and every N steps; 0: never")
 
@@ -3212,7 +3218,7 @@ class ValueSettings(Group):
     epsilon: Schedule = option(
         [(0, 1), (8000, 0.05)], "a random action's chance, as step:chance,..."
     )
-    epsilon_decay: Natural = option(0, "if not 0, epsilon nears its final value as exp(-step/N)")
+    epsilon_decay: Natural = option(0, "if not 0, epsilon falls exponentially, by 63% in N steps")
     n_step: Count = option(5, "real rewards in a TD target before it bootstraps")
     n_step_decay: Natural = option(0, "if not 0, n falls by one every N steps, until it is 3")
     double: bool = option(True, "the network chooses the next action, and the target values it")
@@ -3376,7 +3382,7 @@ class Agent(NamedTuple):
     settings: str  # the names of the extra flags that it accepts, with spaces between them
     # Whose defaults it gets. If you add an agent "my_dqn", put "dqn" here to start from DQN's.
     presets: str = ""
-    shares_weights: bool = False  # its processes share the weights, so it cannot use a GPU
+    shares_weights: bool = False  # its processes share the weights, and we keep it on the CPU
     # How many other processes are busy while the main one learns. We leave a core free for each.
     side_processes: Callable[[Config], int] = lambda config: 0
 
@@ -3473,12 +3479,12 @@ PRESETS: dict[str, dict[str, Any]] = {
         processes=True, details=["late", "mishaps", "false_steps"]),
     "dqn desktop": dict(gamma=0.95, replay_size=300_000, n_step=2, n_step_decay=0,
         epsilon="0:1,6000:0.01", warmup=500, lr=5e-4, weight_decay=0.5),
-    # If REINFORCE were shown its last action, the first thing that it would learn is to repeat it.
+    # We hide REINFORCE's last action from it, or it merely learns to repeat that action.
     "reinforce desktop": dict(lr=7e-4, entropy=0.01, show_action=False),
     "a3c desktop": dict(copies=4),
     "rbi desktop": dict(gamma=0.95),
-    # In a desktop game of the kind "following", the view scrolls with the hero. Part V then adds a
-    # gauge of his speed to each frame, so one frame is enough to show motion.
+    # "following" is a desktop game whose picture we centre on the player's figure. Part V draws the
+    # figure's speed into each frame, so one frame is enough to show motion.
     "following": dict(stack=1),
     # A window that the user has opened is the only copy of its game.
     "window": dict(one_instance=True, copies=1, actors=1, update_every=1, eval_pace=100),
@@ -3935,9 +3941,10 @@ class ShrinkPicture(gym.ObservationWrapper):
 
 def white_of(space: Box, config: Config) -> float:
     """The value of a white pixel, once a picture of this space has been through SortParts."""
-    # If the game gives bytes but our frames are floats, `joined_pictures` has divided by 255.
-    is_divided_by_255 = space.dtype == np.uint8 and config.dtype != "uint8"
-    if is_divided_by_255 and config.first_format > 2:  # older releases always used `space.high`
+    # If a game's bytes are turned into floats from 0 to 1, its white is 1. (Older releases
+    # overlooked that, and their runs keep the old value.)
+    became_floats = space.dtype == np.uint8 and config.dtype != "uint8"
+    if became_floats and config.first_format > 2:
         return 1
     brightest = space.high.max()
     return 1 if np.isinf(brightest) else brightest
@@ -4041,7 +4048,7 @@ def observation_facts(space: gym.Space, config: Config) -> dict:
 #
 # Most pictures come in bytes, and as floats they would fill four times the memory. But a byte
 # cannot hold a number such as 0.3. So each number beside a picture is split into the four bytes of
-# its float32, which take four places in the vector.
+# its float32, which take four places in the vector. We do so whatever type the picture has.
 
 BYTES_PER_NUMBER = 4
 
@@ -4578,11 +4585,12 @@ def make_game(factory: Callable, config: Config, draws: bool) -> gym.Env:
 
 def is_users_slip(error: Exception, game: Game, config: Config) -> bool:
     """Whether the error came from the user's own code, which deserves its traceback."""
-    files = [Path(frame.filename).name for frame in traceback.extract_tb(error.__traceback__)]
+    if callable(game):  # the user's own function
+        return True
     place = Path(config.env.rpartition(":")[0]).name  # as in mine.py:Game or mine:Game
-    is_users_function = callable(game)
-    file_name = place if place.endswith(".py") else f"{place}.py"
-    return is_users_function or file_name in files
+    users_file = place if place.endswith(".py") else f"{place}.py"
+    frames = traceback.extract_tb(error.__traceback__)  # the calls that led to the error
+    return any(Path(frame.filename).name == users_file for frame in frames)
 
 
 def cannot_make(error: Exception, config: Config) -> UserError:
@@ -4620,15 +4628,16 @@ def without_normalisers(env: gym.Env, config: Config) -> gym.Env:
     return env
 
 
-def clips_normalised_values(env: gym.Env, config: Config) -> bool:
+def clips_normalised_values(wrapper: gym.Env, config: Config) -> bool:
     """We cannot see what a Transform wrapper does. Around a normaliser, we assume that it clips."""
     if config.first_format < 3:  # a run of an older release keeps its simpler test
-        return type(env) in (wrappers.TransformObservation, wrappers.TransformReward)
-    # It must be of the same sort as the normaliser: for observations, or for rewards.
-    if type(env) is wrappers.TransformObservation:
-        return bool(find_layers(env, wrappers.NormalizeObservation))
-    if type(env) in (wrappers.TransformReward, wrappers.ClipReward):
-        return bool(find_layers(env, wrappers.NormalizeReward))
+        return type(wrapper) in (wrappers.TransformObservation, wrappers.TransformReward)
+    # A wrapper of observations must have a normaliser of observations inside it, and so for
+    # rewards.
+    if type(wrapper) is wrappers.TransformObservation:
+        return bool(find_layers(wrapper, wrappers.NormalizeObservation))
+    if type(wrapper) in (wrappers.TransformReward, wrappers.ClipReward):
+        return bool(find_layers(wrapper, wrappers.NormalizeReward))
     return False
 
 
@@ -4746,7 +4755,7 @@ def random_steps(env: gym.Env, seed: int, moves_seed: int) -> Iterator[tuple]:
 def trace(env: gym.Env, count: int, seed: int = 0, moves_seed: int = 0) -> list:
     """Play `count` random steps, and list what each one saw and earned. The tests below compare
     such *traces*."""
-    with seeded():  # so that a game which uses the global generators also repeats
+    with seeded(0):  # so that a game which uses the global generators also repeats
         steps = islice(random_steps(env, seed, moves_seed), count)
         return [(hash(obs.tobytes()), reward) for obs, reward, _ in steps]
 
@@ -4755,7 +4764,7 @@ def trace_beside(env: gym.Env, twin: gym.Env, count: int) -> list:
     """The same as `trace`, but a second copy of the game takes a step after each of ours."""
     twin_steps = random_steps(twin, seed=1, moves_seed=1)
     steps: list[tuple] = []
-    with seeded():
+    with seeded(0):
         for obs, reward, _ in islice(random_steps(env, 0, 0), count):
             steps.append((hash(obs.tobytes()), reward))
             # The twin gets random numbers of its own, so that it cannot use up any of ours.
@@ -4767,7 +4776,7 @@ def trace_beside(env: gym.Env, twin: gym.Env, count: int) -> list:
 def trace_to_an_end(env: gym.Env, most: int) -> list:
     """A trace of at least 20 steps. It then goes on until an episode ends, or it has `most`."""
     steps: list[tuple] = []
-    with seeded():
+    with seeded(0):
         for obs, reward, episode in islice(random_steps(env, 0, 0), most):
             steps.append((hash(obs.tobytes()), reward))
             if episode and len(steps) >= 20:
@@ -4781,7 +4790,7 @@ def copies_interfere(env: gym.Env, make_copy: Callable) -> bool:
     try:
         with make_copy() as twin:
             differs_beside_twin = trace_beside(env, twin, 20) != alone
-            # That proves the twin's influence only if the trace is the same whenever we play alone.
+            # Some games differ in every trace, twin or no twin. So we also play alone once more.
             return differs_beside_twin and trace(env, 20) == alone
     except Exception:  # a second copy does not even run
         return True
@@ -4791,14 +4800,15 @@ def repeats(env: gym.Env) -> bool:
     """Whether the same seed always gives the same episode. A game that moves on to its next level
     at each reset fails this test, and Part IV then evaluates it in another way."""
     began = time.time()
-    opening = trace(env, 20)  # to be compared below; it also shows how slow the game is
+    first = trace(env, 20)
     is_costly = time.time() > began + 0.1
     # Two levels might differ only near their ends. So if steps are cheap, we make longer traces.
     most = 20 if is_costly else 200
-    whole = trace_to_an_end(env, most)
-    env.reset()  # in a game that repeats, an extra reset in between must make no difference either
-    whole_again = trace_to_an_end(env, most)
-    return whole[:20] == opening and whole_again == whole
+    second = trace_to_an_end(env, most)
+    if second[:20] != first:
+        return False
+    env.reset()  # in a game that repeats, an extra reset in between makes no difference either
+    return trace_to_an_end(env, most) == second
 
 
 def actions_have_effect(env: gym.Env) -> bool:
@@ -4914,9 +4924,9 @@ def is_faint(frames: Tensor) -> bool:
 def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Tensor]]:
     """Play at random and run the tests above. Returns the config with all that we found out, the
     rewards' unit, and a batch of observations as (frames, numbers)."""
-    # The game is made with a `trial` config, which allows for what we do not yet know. What we find
-    # out goes into the real `config`.
-    trial = config.changed(default_cap=10**15)  # its episodes may be long, so in effect no cap
+    # We do not know the game yet. So we make it with a `trial` config that lifts our cap on
+    # episodes, looks for masks and keeps all digits. What we find out goes into the real `config`.
+    trial = config.changed(default_cap=10**15)
     may_have_masks = config.discrete and config.masks is not False
     trial = trial.changed(masks=may_have_masks)
     has_pixels = "pixels" in config.kinds
@@ -4943,7 +4953,7 @@ def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Te
     frames, numbers = unpack(trial, torch.as_tensor(played.seen))
     if has_pixels and config.dtype == "uint8" and is_faint(frames):  # try again, with floats
         return try_out(game, config.changed(faint=True, dtype="float32"))
-    # With no picture, the frames are the game's numbers. If they are huge, we keep float64.
+    # If the game's frames do hold huge values, the run keeps float64.
     if may_be_huge and frames.abs().max() > 1e5:
         facts["dtype"] = "float64"
     return config.changed(**facts), reward_unit_of(config, played), (frames, numbers)
