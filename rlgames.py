@@ -2263,9 +2263,8 @@ def a3c(config: Config, state: State, make_envs: Callable) -> Reports:
 class PopArt(nn.Linear):
     """The critic's last layer, whose output is stretched to its targets' mean and spread.
 
-    Its output is mean + spread·(weight·x + bias). As with a plain critic, ActorCritic then
-    multiplies the output by value_scale. That factor sets V's size at the start, and PopArt adapts
-    it later.
+    Its output is mean + spread·(weight·x + bias). ActorCritic multiplies any critic's output by the
+    constant value_scale. So the targets of this layer are the returns divided by that constant.
     """
 
     def __init__(self, width: int, value_scale: float) -> None:
@@ -2359,7 +2358,7 @@ def ppo(config: Config, state: State, make_envs: Callable) -> Reports:
 #
 #     TD target = h( r[t] + ... + γⁿ⁻¹·r[t+n−1] + γⁿ·h⁻¹(Σ_a π(a)·Q_target(s[t+n], a)) )
 #
-# Worker processes play, and send their steps to one learner. As in A3C, they are called *actors*.
+# Worker processes play, and send their steps to one learner. RBI's paper calls them *actors*.
 # The learner has a prioritized replay, and each copy of the game explores with its own ε. That
 # design comes from Ape-X (Horgan et al., 2018).
 #
@@ -2450,7 +2449,8 @@ def smooth(policy: Tensor, epsilon: float | Tensor, legal: Tensor) -> Tensor:
     """
     count = legal.float().sum(dim=-1, keepdim=True)
     uniform = legal / count
-    # That is a mix with the uniform policy. In the example: 0.6·(1, 0, 0, 0) + 0.4·(¼, ¼, ¼, ¼)
+    # We mix in the uniform policy. That gives a part back to the action itself, so its share must
+    # be more than ε. In the example: 0.6·(1, 0, 0, 0) + 0.4·(¼, ¼, ¼, ¼)
     uniform_share = epsilon * count / (count - 1).clamp(min=1)
     return policy.lerp(uniform, uniform_share)
 
@@ -2496,7 +2496,7 @@ def unroll(network: Network, replay: BehaviourReplay, starts: Array) -> tuple:
     is_at_end = ~replay.has_action(path)  # (time, sequences)
     first_end = is_at_end.argmax(axis=0)  # argmax finds the first True
     last_time = np.where(is_at_end.any(axis=0), first_end, length)  # or `length`, if none ends
-    times = np.arange(config.sequence)[:, None]
+    times = np.arange(config.sequence)[:, None]  # so each minimum below is (time, sequences)
     now = outputs_at(output, np.minimum(times, last_time))
     later = outputs_at(output, np.minimum(times + config.n_step, last_time))
     return now, later
@@ -2739,11 +2739,10 @@ def shifted(pictures: Tensor, most: int) -> Tensor:
     padded = nn.functional.pad(pictures, [most] * 4)  # with zeros, at all four edges
     # We cut each padded picture back to its old size. `unfold` gives all the windows that we could
     # cut, without copying them, and then we pick one at random for each picture.
-    windows = padded.unfold(2, height, step=1)  # a window for each possible top edge
-    windows = windows.unfold(3, width, step=1)  # and for each possible left edge
-    windows = windows.movedim(1, 3)  # (picture, top edge, left edge, channels, height, width)
+    windows = padded.unfold(2, height, step=1).unfold(3, width, step=1)
+    # Now windows[i, :, top, left] is the window of picture i that has its corner at (top, left).
     top, left = torch.randint(2 * most + 1, (2, count), device=pictures.device)
-    return windows[torch.arange(count, device=pictures.device), top, left]
+    return windows[torch.arange(count, device=pictures.device), :, top, left]
 
 
 class RescalePictures(Rescale):
@@ -2908,8 +2907,10 @@ class Adam:
             state_steps=list(counts),
             lr=lr,
             weight_decay=self.config.weight_decay,
-            fused=True,  # all in one call: quicker, and so A3C's workers seldom collide in it
-            # The rest are the defaults of torch's class.
+            fused=True,  # all in one call, which is quicker
+            # The rest are the defaults of torch's class. Part I's A3C needed a larger eps, because
+            # one worker could see another's half-finished update. With a fused update, that is very
+            # rare.
             beta1=0.9, beta2=0.999, eps=1e-8, amsgrad=False, max_exp_avg_sqs=[], maximize=False,
         )  # fmt: skip
         return lr
@@ -3014,8 +3015,8 @@ def workers(count: int, job: Callable, copied: list, shared: list) -> Generator:
     Each gets its own copy of all that is in `copied`. Tensors in `shared` are the same in all.
     """
     queue = multiprocessing.get_context("spawn").Queue(count)
-    # Tensors that we pass to a process directly end up shared. CloudpickleWrapper instead turns a
-    # function, and all that it returns here, into plain bytes. So each worker gets its own copies.
+    # Tensors that we pass to a process directly end up shared, while CloudpickleWrapper sends
+    # copies. It accepts only a function, so we give it one that returns what we want to send.
     parcel = CloudpickleWrapper(lambda: (job, copied))  # type: ignore[type-var]
     with script_hidden():
         arguments = os.getpid(), fresh_seed(), queue, parcel, shared
@@ -3133,7 +3134,7 @@ class RunSettings(Group):
     label: str | None = option(None, "what plots and tables call this experiment")
     log: Logs = option([], "also log to tensorboard, wandb or notebook")
     render: bool = option(False, "play an episode in a window at each evaluation")
-    eval_every: Count | None = option(None, "steps between evaluations; left out, ever rarer")
+    eval_every: Count | None = option(None, "steps between evaluations; by default, more and more")
     eval_episodes: Count | None = option(None, "episodes in each evaluation; left out, a few")
     snapshot_every: Natural = option(0, "keep the policy at step 0 and every N steps; 0: never")
 
@@ -3382,7 +3383,7 @@ class Agent(NamedTuple):
     settings: str  # the names of the extra flags that it accepts, with spaces between them
     # Whose defaults it gets. If you add an agent "my_dqn", put "dqn" here to start from DQN's.
     presets: str = ""
-    shares_weights: bool = False  # its processes share the weights, and we keep it on the CPU
+    shares_weights: bool = False  # if its processes share the weights, we do not use a GPU
     # How many other processes are busy while the main one learns. We leave a core free for each.
     side_processes: Callable[[Config], int] = lambda config: 0
 
@@ -3626,7 +3627,7 @@ def prepare(game: Game, config: Config, training: bool = False, draws: bool = Fa
 
     # What the learner is paid
     if config.shaping:
-        env = ShapedReward(env)  # Mario's distance alone says nothing of time, death or the flag
+        env = ShapedReward(env)  # for Mario: also pay for speed, for survival and for the flag
     if config.clip_rewards:
         env = wrappers.ClipReward(env, -1, 1)  # one learning rate then suits every game
     if config.life_ends or config.life_reward:
@@ -4048,7 +4049,7 @@ def observation_facts(space: gym.Space, config: Config) -> dict:
 #
 # Most pictures come in bytes, and as floats they would fill four times the memory. But a byte
 # cannot hold a number such as 0.3. So each number beside a picture is split into the four bytes of
-# its float32, which take four places in the vector. We do so whatever type the picture has.
+# its float32, which take four places in the vector.
 
 BYTES_PER_NUMBER = 4
 
@@ -4118,7 +4119,8 @@ def game_actions(config: Config, chosen: Tensor) -> Array:
     """A batch of a network's actions, in the game's own numbers."""
     actions = chosen.cpu().numpy()
     if actions.ndim == 1:  # a Q network gives one index for the whole combination of choices
-        actions = np.array(np.unravel_index(actions, config.choices)).T  # (batch, parts)
+        parts = np.unravel_index(actions, config.choices)  # with choices [3, 2], 5 becomes (2, 1)
+        actions = np.stack(parts, axis=1)  # (batch, parts)
     low = np.asarray(config.low)
     actions = actions.reshape(-1, *low.shape)  # `low` has the shape of one of the game's actions
     if config.discrete:
@@ -4294,9 +4296,8 @@ class ReportToEnvs(gym.Wrapper):
 class OneEpisode(gym.Wrapper):
     """Envs adds this for REINFORCE and for evaluation, which want one episode from each copy.
 
-    A vector environment restarts a finished copy automatically, and this wrapper prevents that. The
-    automatic reset has no seed, while our own `Envs.reset` has one. So after a reset with no seed,
-    the copy stays idle and shows zeros.
+    A vector environment restarts a finished copy automatically. This wrapper ignores such a reset,
+    and idles. It recognises one by its missing seed, since `Envs.reset` always gives a seed.
     """
 
     def __init__(self, env: gym.Env) -> None:
@@ -4525,7 +4526,7 @@ def seeded(*numbers: int) -> Iterator[None]:
 def registered(game: Game) -> Game:
     """For an id, Gymnasium's record of it. Any other game stays as it is.
 
-    We hand that record to new processes, which may not know an id that the user has registered.
+    The record is better than the id, since a new process may not know an id that the user added.
     """
     is_unknown = isinstance(game, str) and game not in gym.registry
     if is_unknown or is_ale(game):
@@ -4596,7 +4597,7 @@ def is_users_slip(error: Exception, game: Game, config: Config) -> bool:
 def cannot_make(error: Exception, config: Config) -> UserError:
     message = f"cannot make {config.env} (see --env and --env-arg in train --help): {error}"
     place, _, name = config.env.rpartition(":")
-    is_package = hasattr(sys.modules.get(place), "__path__")
+    is_package = hasattr(sys.modules.get(place), "__path__")  # which only packages have
     if is_package and isinstance(error, gym.error.UnregisteredEnv):
         message += f" If a submodule registers it, name that one: {place}.SUBMODULE:{name}"
     return UserError(message)
@@ -4632,8 +4633,7 @@ def clips_normalised_values(wrapper: gym.Env, config: Config) -> bool:
     """We cannot see what a Transform wrapper does. Around a normaliser, we assume that it clips."""
     if config.first_format < 3:  # a run of an older release keeps its simpler test
         return type(wrapper) in (wrappers.TransformObservation, wrappers.TransformReward)
-    # A wrapper of observations must have a normaliser of observations inside it, and so for
-    # rewards.
+    # It counts as a clip only if the normaliser inside it works on the same thing as it does.
     if type(wrapper) is wrappers.TransformObservation:
         return bool(find_layers(wrapper, wrappers.NormalizeObservation))
     if type(wrapper) in (wrappers.TransformReward, wrappers.ClipReward):
@@ -4744,7 +4744,7 @@ def random_steps(env: gym.Env, seed: int, moves_seed: int) -> Iterator[tuple]:
         action = actions.sample()
         if maskers and maskers[0].legal:
             chosen = [actions.np_random.choice(np.flatnonzero(part)) for part in maskers[0].legal]
-            action = np.reshape(chosen, np.shape(action)) + lowest
+            action = np.reshape(chosen, np.shape(action)) + lowest  # choices may not start at 0
         obs, reward, terminated, truncated, info = env.step(action)
         if terminated or truncated:
             seed += 1
@@ -4789,9 +4789,11 @@ def copies_interfere(env: gym.Env, make_copy: Callable) -> bool:
     alone = trace(env, 20)
     try:
         with make_copy() as twin:
-            differs_beside_twin = trace_beside(env, twin, 20) != alone
-            # Some games differ in every trace, twin or no twin. So we also play alone once more.
-            return differs_beside_twin and trace(env, 20) == alone
+            if trace_beside(env, twin, 20) == alone:
+                return False
+            # Some games differ in every trace anyway. We blame the twin only if this one does not.
+            repeats_alone = trace(env, 20) == alone
+            return repeats_alone
     except Exception:  # a second copy does not even run
         return True
 
@@ -4807,12 +4809,13 @@ def repeats(env: gym.Env) -> bool:
     second = trace_to_an_end(env, most)
     if second[:20] != first:
         return False
-    env.reset()  # in a game that repeats, an extra reset in between makes no difference either
+    env.reset()  # skips a level, so that a game with two levels in turn cannot pass by luck
     return trace_to_an_end(env, most) == second
 
 
 def actions_have_effect(env: gym.Env) -> bool:
-    """Whether an action changes what is seen next, unlike in a quiz or a stock market."""
+    """Whether an action changes what is seen next. In a quiz it does not: the next question is the
+    same whatever we answer."""
     seen = [obs for obs, _ in trace(env, 40)]
     seen_with_other_moves = [obs for obs, _ in trace(env, 40, moves_seed=1)]
     is_still = len(set(seen)) == 1  # if the observation never changed, we cannot tell, and say yes
@@ -4878,7 +4881,9 @@ def random_play(env: gym.Env, config: Config) -> RandomPlay:
 
 def reward_unit_of(config: Config, played: RandomPlay) -> float:
     """The size of a small reward, or 0 if we have seen no reward yet."""
-    if config.reward_scale or config.clip_rewards:  # a flag has set their scale, so we use no unit
+    if (
+        config.reward_scale or config.clip_rewards
+    ):  # a flag sets their scale, so we divide by just 1
         return 1
     sizes = [abs(reward) for reward in played.rewards if reward]
     return float(np.quantile(sizes, 0.25)) if sizes else 0
@@ -4895,8 +4900,8 @@ def facts_from(config: Config, played: RandomPlay) -> dict:
 
     longest = max([episode.length for episode in episodes], default=0)  # 0 if none has ended
     facts["default_cap"] = max(config.default_cap, 4 * longest)  # well above any real episode
-    # If steps are costly, we make the wait between evaluations as long as 15 episodes. (Emulators,
-    # which are marked as `slow`, have their wait from the presets.)
+    # Now and then, training pauses to evaluate the policy on whole episodes. If steps are costly,
+    # we make such pauses rarer: one in 15 episodes. (For `slow` games, the presets have done that.)
     is_costly = played.seconds > COSTLY_STEP * len(played.rewards)
     if is_costly and not config.slow:
         facts["eval_pace"] = max(config.eval_pace, 15 * (longest or config.default_cap))
@@ -4925,7 +4930,7 @@ def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Te
     """Play at random and run the tests above. Returns the config with all that we found out, the
     rewards' unit, and a batch of observations as (frames, numbers)."""
     # We do not know the game yet. So we make it with a `trial` config that lifts our cap on
-    # episodes, looks for masks and keeps all digits. What we find out goes into the real `config`.
+    # episodes, looks for masks and uses float64. What we find out goes into the real `config`.
     trial = config.changed(default_cap=10**15)
     may_have_masks = config.discrete and config.masks is not False
     trial = trial.changed(masks=may_have_masks)
