@@ -1405,7 +1405,8 @@ class Network(nn.Module):
     def masks(self, obs: Tensor) -> Sequence[Tensor]:
         """For each part of an action, whether each of its choices is legal."""
         choices = self.config.choices
-        # An observation with a mask is one flat vector, and the mask is at its end.
+        # If there is a mask, Part III flattens the observation, even a picture, and appends the
+        # mask.
         return obs[..., -sum(choices) :].bool().split(choices, dim=-1)
 
 
@@ -1545,7 +1546,7 @@ class Replay:
     def is_usable(self, rows: Array) -> Array:
         """Whether an action was taken at each row, and none of its stack is overwritten."""
         ages = self.ages_back(rows, self.config.stack - 1)  # (stack, batch)
-        # Going back through an episode, the ages never fall: 5, 13, 21, 21. If one does fall, the
+        # Going back through an episode, the ages never fall: 5, 13, 21, 29. If one does fall, the
         # ring has come round and overwritten that frame with a new one.
         is_whole = (ages[1:] >= ages[:-1]).all(axis=0)
         return self.has_action(rows) & is_whole
@@ -1577,7 +1578,7 @@ class Replay:
         blunders[0] = False  # the first action is the one whose Q we learn, so we always keep it
         is_kept = blunders.cumsum(axis=0) == 0  # True for the steps before any blunder
         steps_kept = is_kept.sum(axis=0)  # (batch,)
-        last_rows = path[steps_kept, np.arange(len(rows))]  # where each walk has stopped
+        last_rows = path[steps_kept, np.arange(len(rows))]  # after k steps, a walk is at path[k]
         return Batch(
             obs=tensor(self.stacks(rows)),
             actions=tensor(self.action[rows, None]),
@@ -1986,8 +1987,8 @@ class SoftmaxHeads(nn.Module):
     def __init__(self, width: int, choices: list[int]) -> None:
         super().__init__()
         self.layer = nn.Linear(width, len(choices) * max(choices))
-        is_spare = torch.arange(max(choices)) >= torch.tensor(choices)[:, None]
-        self.is_spare = nn.Buffer(is_spare, persistent=False)  # (parts, choices)
+        is_spare = [[choice >= count for choice in range(max(choices))] for count in choices]
+        self.is_spare = nn.Buffer(torch.tensor(is_spare), persistent=False)  # (parts, choices)
 
     def forward(self, features: Tensor, masks: Sequence[Tensor]) -> Distribution:
         logits = self.layer(features).unflatten(-1, self.is_spare.shape)  # (batch, parts, choices)
@@ -2449,8 +2450,8 @@ def smooth(policy: Tensor, epsilon: float | Tensor, legal: Tensor) -> Tensor:
     """
     count = legal.float().sum(dim=-1, keepdim=True)
     uniform = legal / count
-    # We mix in the uniform policy. That gives a part back to the action itself, so its share must
-    # be more than ε. In the example: 0.6·(1, 0, 0, 0) + 0.4·(¼, ¼, ¼, ¼)
+    # We mix in the uniform policy. That gives a part back to the action itself, so the mix needs
+    # more than ε of it. In the example: 0.6·(1, 0, 0, 0) + 0.4·(¼, ¼, ¼, ¼)
     uniform_share = epsilon * count / (count - 1).clamp(min=1)
     return policy.lerp(uniform, uniform_share)
 
@@ -2496,7 +2497,7 @@ def unroll(network: Network, replay: BehaviourReplay, starts: Array) -> tuple:
     is_at_end = ~replay.has_action(path)  # (time, sequences)
     first_end = is_at_end.argmax(axis=0)  # argmax finds the first True
     last_time = np.where(is_at_end.any(axis=0), first_end, length)  # or `length`, if none ends
-    times = np.arange(config.sequence)[:, None]  # so each minimum below is (time, sequences)
+    times = np.arange(config.sequence)[:, None]  # (time, 1), while last_time is (sequences,)
     now = outputs_at(output, np.minimum(times, last_time))
     later = outputs_at(output, np.minimum(times + config.n_step, last_time))
     return now, later
@@ -2548,7 +2549,9 @@ def rbi_update(config: Config, state: BehaviourState) -> dict:
         td_target = rescale_value(discounted_sums(batch.rewards, batch.discounts, next_value)[0])
     q = now.q.gather(1, batch.actions).squeeze(1)
     q_losses = td_losses(config, q, td_target, now.logits, batch.actions)
-    actor_pi = tensor(replay.pi[rows.ravel()])  # the π that the actor had, which β should imitate
+    actor_pi = tensor(
+        replay.pi[rows.ravel()]
+    )  # the π stored when the row was played; β imitates it
     beta_losses = -(actor_pi * now.log_beta).sum(dim=1)  # the cross-entropy
     # Each row gets its sequence's importance-sampling weight, and a row with no action gets 0.
     row_weights = tensor(np.where(has_action, weights, 0))  # (time, sequences)
@@ -2959,7 +2962,8 @@ class Graphs:
                 result = function(*arguments)
             self.recorded[key] = graph, tensors, result
         graph, inputs, result = self.recorded[key]
-        for recorded_input, tensor in zip(inputs, tensors):  # a graph always reads the same memory
+        # A graph always reads the tensors of its first call, so we copy the new values into those.
+        for recorded_input, tensor in zip(inputs, tensors):
             recorded_input.copy_(tensor)
         graph.replay()  # torch's word for running it
         return result
@@ -3480,7 +3484,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         processes=True, details=["late", "mishaps", "false_steps"]),
     "dqn desktop": dict(gamma=0.95, replay_size=300_000, n_step=2, n_step_decay=0,
         epsilon="0:1,6000:0.01", warmup=500, lr=5e-4, weight_decay=0.5),
-    # We hide REINFORCE's last action from it, or it merely learns to repeat that action.
+    # With show_action, REINFORCE's noisy gradient soon teaches it merely to repeat its last action.
     "reinforce desktop": dict(lr=7e-4, entropy=0.01, show_action=False),
     "a3c desktop": dict(copies=4),
     "rbi desktop": dict(gamma=0.95),
@@ -3791,7 +3795,7 @@ def is_picture(space: gym.Space) -> bool:
     """Large enough to be worth a convolution, and not a table of data, such as prices."""
     if not isinstance(space, Box) or not 2 <= len(space.shape) <= 4:
         return False
-    height, width, _ = channels_last(space.low).shape
+    height, width, _ = channels_last(np.zeros(space.shape, bool)).shape
     if min(height, width) <= 16:
         return False
     has_channels = len(space.shape) > 2
@@ -3942,8 +3946,8 @@ class ShrinkPicture(gym.ObservationWrapper):
 
 def white_of(space: Box, config: Config) -> float:
     """The value of a white pixel, once a picture of this space has been through SortParts."""
-    # If a game's bytes are turned into floats from 0 to 1, its white is 1. (Older releases
-    # overlooked that, and their runs keep the old value.)
+    # `joined_pictures` may turn a game's bytes into floats from 0 to 1, and then white is 1. Runs
+    # of older releases went on using 255.
     became_floats = space.dtype == np.uint8 and config.dtype != "uint8"
     if became_floats and config.first_format > 2:
         return 1
@@ -4065,6 +4069,7 @@ class Pack(gym.ObservationWrapper):
     def observation(self, parts: Parts) -> Array:
         """A new array, so that a game which reuses its own does no harm."""
         if parts.picture.size:
+            # In a vector of floats, each of these bytes will be stored as a float from 0 to 255.
             as_bytes = [part.astype(np.float32).ravel().view(np.uint8) for part in parts.numbers]
             pieces = [parts.picture, *as_bytes, parts.mask]
         else:
@@ -4529,7 +4534,7 @@ def registered(game: Game) -> Game:
     The record is better than the id, since a new process may not know an id that the user added.
     """
     is_unknown = isinstance(game, str) and game not in gym.registry
-    if is_unknown or is_ale(game):
+    if is_unknown or is_ale(game):  # a new process may have the record, but not yet the emulator
         try:
             import ale_py  # which registers Atari's ids
 
@@ -4791,7 +4796,7 @@ def copies_interfere(env: gym.Env, make_copy: Callable) -> bool:
         with make_copy() as twin:
             if trace_beside(env, twin, 20) == alone:
                 return False
-            # Some games differ in every trace anyway. We blame the twin only if this one does not.
+            # We blame the twin only if the game gives the same trace whenever it plays alone.
             repeats_alone = trace(env, 20) == alone
             return repeats_alone
     except Exception:  # a second copy does not even run
@@ -4809,7 +4814,7 @@ def repeats(env: gym.Env) -> bool:
     second = trace_to_an_end(env, most)
     if second[:20] != first:
         return False
-    env.reset()  # skips a level, so that a game with two levels in turn cannot pass by luck
+    env.reset()  # one more way to catch a game that counts its resets
     return trace_to_an_end(env, most) == second
 
 
@@ -4867,7 +4872,7 @@ def random_play(env: gym.Env, config: Config) -> RandomPlay:
         rewards.append(reward)
         if episode:
             episodes.append(episode)
-        has_masks |= any(masker.legal for masker in maskers)
+        has_masks |= any(len(masker.legal) > 0 for masker in maskers)  # it is [] with no mask
         steps = len(rewards)
         if (steps >= least_steps and len(episodes) >= least_episodes) or steps >= MOST_RANDOM_STEPS:
             break
@@ -4881,10 +4886,8 @@ def random_play(env: gym.Env, config: Config) -> RandomPlay:
 
 def reward_unit_of(config: Config, played: RandomPlay) -> float:
     """The size of a small reward, or 0 if we have seen no reward yet."""
-    if (
-        config.reward_scale or config.clip_rewards
-    ):  # a flag sets their scale, so we divide by just 1
-        return 1
+    if config.reward_scale or config.clip_rewards:
+        return 1  # a flag has already chosen the rewards' scale, and a unit of 1 leaves it alone
     sizes = [abs(reward) for reward in played.rewards if reward]
     return float(np.quantile(sizes, 0.25)) if sizes else 0
 
@@ -4901,7 +4904,8 @@ def facts_from(config: Config, played: RandomPlay) -> dict:
     longest = max([episode.length for episode in episodes], default=0)  # 0 if none has ended
     facts["default_cap"] = max(config.default_cap, 4 * longest)  # well above any real episode
     # Now and then, training pauses to evaluate the policy on whole episodes. If steps are costly,
-    # we make such pauses rarer: one in 15 episodes. (For `slow` games, the presets have done that.)
+    # we make such pauses rarer: it trains for 15 episodes between two. (For `slow` games, the
+    # presets have done that.)
     is_costly = played.seconds > COSTLY_STEP * len(played.rewards)
     if is_costly and not config.slow:
         facts["eval_pace"] = max(config.eval_pace, 15 * (longest or config.default_cap))
