@@ -1379,7 +1379,7 @@ class Network(nn.Module):
     def encode(self, encoder: nn.Module, obs: Tensor) -> Tensor:
         """Observations come as (batch, ...), or in sequences as (time, batch, ...). An encoder
         accepts only batches, so we flatten time and batch into one axis, and restore them after."""
-        if self.config.own_network:  # our encoders accept bytes, but the user's always gets floats
+        if self.config.own_network:  # a user may supply an encoder, which always gets floats
             obs = obs.float()
         if obs.ndim == 1 + self.obs_axes:
             return encoder(obs)
@@ -1627,7 +1627,7 @@ class ReplayState(State):
 
 
 # Try: python rlgames.py train --algo dqn --steps 30000 --stop-at inf --n-step 1
-# and again without the last flag. In curves.png, see how much sooner the predicted return rises.
+# and again with --n-step 5. In curves.png, the predicted return now rises much sooner.
 
 
 # == Double DQN ===================================================================================
@@ -1910,7 +1910,8 @@ def priority_of(config: Config, td_errors: Tensor) -> Array:
 
 
 def bin_centres(config: Config, device: torch.device | None = None) -> Tensor:
-    """Evenly spaced in sign(y)·log(1 + |y|), and so finest near 0, where most values lie."""
+    """We stretch an even grid exponentially. So the bins are finest near 0, where most values
+    lie."""
     limit = config.value_limit or config.highest_value  # the flag, or else Part III's estimate
     grid = torch.linspace(-1, 1, config.bins, device=device) * math.log1p(limit)
     return grid.sign() * grid.abs().expm1()
@@ -2450,8 +2451,7 @@ def smooth(policy: Tensor, epsilon: float | Tensor, legal: Tensor) -> Tensor:
     """
     count = legal.float().sum(dim=-1, keepdim=True)
     uniform = legal / count
-    # We mix in the uniform policy. That gives a part back to the action itself, so the mix needs
-    # more than ε of it. In the example: 0.6·(1, 0, 0, 0) + 0.4·(¼, ¼, ¼, ¼)
+    # In the example, the result is 0.6·(1, 0, 0, 0) + 0.4·(¼, ¼, ¼, ¼), and 0.4 is ε·4/3.
     uniform_share = epsilon * count / (count - 1).clamp(min=1)
     return policy.lerp(uniform, uniform_share)
 
@@ -2549,9 +2549,7 @@ def rbi_update(config: Config, state: BehaviourState) -> dict:
         td_target = rescale_value(discounted_sums(batch.rewards, batch.discounts, next_value)[0])
     q = now.q.gather(1, batch.actions).squeeze(1)
     q_losses = td_losses(config, q, td_target, now.logits, batch.actions)
-    actor_pi = tensor(
-        replay.pi[rows.ravel()]
-    )  # the π stored when the row was played; β imitates it
+    actor_pi = tensor(replay.pi[rows.ravel()])  # the π of that time, which β should imitate
     beta_losses = -(actor_pi * now.log_beta).sum(dim=1)  # the cross-entropy
     # Each row gets its sequence's importance-sampling weight, and a row with no action gets 0.
     row_weights = tensor(np.where(has_action, weights, 0))  # (time, sequences)
@@ -2625,9 +2623,8 @@ def rbi(config: Config, state: BehaviourState, make_envs: Callable) -> Reports:
         for rank, transitions in team:
             episodes = []
             for obs, actions, pi, hidden, step in transitions:
-                # Normally we link each step to the copy's previous row. There is none at an actor's
-                # first report. And if other actors have written half the ring since its last
-                # report, they may soon overwrite that row. In both cases we start on new rows.
+                # We start on new rows at an actor's first report. We also do if the actor has been
+                # silent while half the ring was written, as its old rows will soon be overwritten.
                 if rank not in rows or replay.written - last_heard[rank] > replay.size / 2:
                     rows[rank] = replay.begin(obs)
                 replay.pi[rows[rank]] = pi
@@ -2687,9 +2684,7 @@ def without_outliers(seen: Tensor) -> Tensor:
     """Pull in the values that lie far outside each input's quartiles. `seen` is (batch, ...)."""
     # We take the quartiles of the distinct values only. Otherwise, a 9999 that comes very often
     # would itself be the upper quartile, and would not look like an outlier.
-    ordered = seen.sort(
-        dim=0
-    ).values  # equal values are now neighbours, so repeats are easy to find
+    ordered = seen.sort(dim=0).values  # so that equal values are neighbours
     is_repeat = ordered[1:] == ordered[:-1]
     ordered[1:] = torch.where(is_repeat, math.nan, ordered[1:])  # nanquantile leaves NaN out
     low, high = ordered.nanquantile(seen.new_tensor([0.25, 0.75]), dim=0, interpolation="lower")
@@ -3138,7 +3133,7 @@ class RunSettings(Group):
     label: str | None = option(None, "what plots and tables call this experiment")
     log: Logs = option([], "also log to tensorboard, wandb or notebook")
     render: bool = option(False, "play an episode in a window at each evaluation")
-    eval_every: Count | None = option(None, "steps between evaluations; by default, more and more")
+    eval_every: Count | None = option(None, "steps between evaluations; by default the gaps grow")
     eval_episodes: Count | None = option(None, "episodes in each evaluation; left out, a few")
     snapshot_every: Natural = option(0, "keep the policy at step 0 and every N steps; 0: never")
 
@@ -3378,7 +3373,7 @@ class Config(Settings):
 # describe a run by some *words*: its agent, its kinds of game, and its --preset. Each flag that is
 # given is a word too, such as "lstm=True". A row applies if the run has every word in the row's
 # name, and later rows override earlier ones. So DQN on Pong gets, among others, the rows "dqn",
-# "pixels", "dqn pixels", "atari" and "dqn atari". No default depends on a game's name.
+# "pixels", "dqn pixels", "atari" and "dqn atari". Defaults go by the kind of game, never by its id.
 
 
 class Agent(NamedTuple):
@@ -3484,7 +3479,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         processes=True, details=["late", "mishaps", "false_steps"]),
     "dqn desktop": dict(gamma=0.95, replay_size=300_000, n_step=2, n_step_decay=0,
         epsilon="0:1,6000:0.01", warmup=500, lr=5e-4, weight_decay=0.5),
-    # With show_action, REINFORCE's noisy gradient soon teaches it merely to repeat its last action.
+    # Shown its last action, REINFORCE learned only to repeat it. So it is not shown that.
     "reinforce desktop": dict(lr=7e-4, entropy=0.01, show_action=False),
     "a3c desktop": dict(copies=4),
     "rbi desktop": dict(gamma=0.95),
@@ -3614,7 +3609,7 @@ def prepare(game: Game, config: Config, training: bool = False, draws: bool = Fa
 
     # What it does
     env = FitActions(env)  # each action gets the type and the bounds that the game expects
-    env = as_in_older_run(env, config)  # adds a wrapper only for runs of our first release
+    env = as_in_older_run(env, config)  # does nothing in a new run; see the chapter Older runs
 
     # A wrapper of your own goes here. It must not change the observation space or the action space.
     # It will apply in evaluation too, and any reward that it changes will change the score.
@@ -3738,8 +3733,8 @@ class GuardTorchSeed(gym.Wrapper):
 # channels. Vectors and choices are flattened into *numbers*, where a choice goes one-hot. If a game
 # also gives text, we drop that part.
 #
-# A game may also show nothing but a small matrix, such as a board. That should not be flattened
-# either, so these wrappers handle it just as they handle a picture.
+# A game may also show nothing but a small matrix, such as a board. A board keeps its shape
+# too, so these wrappers handle it just as they handle a picture.
 #
 # A part is found by its *path*, the keys that lead to it: obs["arm"][1] has the path ("arm", 1).
 
@@ -3956,7 +3951,7 @@ def white_of(space: Box, config: Config) -> float:
 
 
 class ShowAction(gym.Wrapper):
-    """Mario jumps only if the button was released in the step before, and no picture shows that.
+    """If Mario holds the button down, he cannot jump again, and no picture shows the button.
     So we divide the picture's top row into one *lamp* for each action, and light the last action's.
     """
 
@@ -4069,7 +4064,6 @@ class Pack(gym.ObservationWrapper):
     def observation(self, parts: Parts) -> Array:
         """A new array, so that a game which reuses its own does no harm."""
         if parts.picture.size:
-            # In a vector of floats, each of these bytes will be stored as a float from 0 to 255.
             as_bytes = [part.astype(np.float32).ravel().view(np.uint8) for part in parts.numbers]
             pieces = [parts.picture, *as_bytes, parts.mask]
         else:
@@ -4111,7 +4105,7 @@ def action_facts(space: gym.Space) -> dict:
 
 
 def centre_and_radius(config: Config) -> tuple[Array, Array]:
-    """The game gets centre + radius·action, which maps −1 and 1 to its bounds. Where a bound is
+    """The game gets centre + radius·action, which maps −1 and 1 to its bounds. Where one bound is
     missing, the radius is 1, and the centre is the allowed value that is nearest to 0."""
     low, high = np.array([config.low, config.high], float)
     bounded = high - low < 1e18  # games write "no bound" as infinity, or as a huge number
@@ -4156,7 +4150,7 @@ class FitActions(gym.ActionWrapper):
 # An episode that never ends is never scored, so each must end somehow. A cap *truncates* it, as a
 # time-out does: the game could have gone on, so the agent still bootstraps from its last state.
 #
-# For the score, there are two sorts of cap. The flags --episode-cap and --score-cap change the
+# Whether the score is final depends on the cap. The flags --episode-cap and --score-cap change the
 # rules of the game, so a score at such an end is final. Our safety caps, in CutEpisodes, only save
 # time. An episode that they stop is *cut*, and evaluation (Part IV) treats its score as unfinished.
 
@@ -4302,7 +4296,7 @@ class OneEpisode(gym.Wrapper):
     """Envs adds this for REINFORCE and for evaluation, which want one episode from each copy.
 
     A vector environment restarts a finished copy automatically. This wrapper ignores such a reset,
-    and idles. It recognises one by its missing seed, since `Envs.reset` always gives a seed.
+    and idles. Only `Envs.reset` gives a seed, so a reset with no seed is an automatic one.
     """
 
     def __init__(self, env: gym.Env) -> None:
@@ -4534,7 +4528,8 @@ def registered(game: Game) -> Game:
     The record is better than the id, since a new process may not know an id that the user added.
     """
     is_unknown = isinstance(game, str) and game not in gym.registry
-    if is_unknown or is_ale(game):  # a new process may have the record, but not yet the emulator
+    # An unknown id may be Atari's. And a new process may have a record, but not yet the emulator.
+    if is_unknown or is_ale(game):
         try:
             import ale_py  # which registers Atari's ids
 
@@ -4635,10 +4630,11 @@ def without_normalisers(env: gym.Env, config: Config) -> gym.Env:
 
 
 def clips_normalised_values(wrapper: gym.Env, config: Config) -> bool:
-    """We cannot see what a Transform wrapper does. Around a normaliser, we assume that it clips."""
+    """Gymnasium's Transform wrappers apply a function that we cannot see into. If one wraps a
+    normaliser, we assume that its function is a clip."""
     if config.first_format < 3:  # a run of an older release keeps its simpler test
         return type(wrapper) in (wrappers.TransformObservation, wrappers.TransformReward)
-    # It counts as a clip only if the normaliser inside it works on the same thing as it does.
+    # The two must match: both for observations, or both for rewards.
     if type(wrapper) is wrappers.TransformObservation:
         return bool(find_layers(wrapper, wrappers.NormalizeObservation))
     if type(wrapper) in (wrappers.TransformReward, wrappers.ClipReward):
@@ -4814,7 +4810,9 @@ def repeats(env: gym.Env) -> bool:
     second = trace_to_an_end(env, most)
     if second[:20] != first:
         return False
-    env.reset()  # one more way to catch a game that counts its resets
+    # The third trace comes after an extra reset. Without it, a game that alternates between two
+    # levels would pass whenever each trace happens to reset twice.
+    env.reset()
     return trace_to_an_end(env, most) == second
 
 
@@ -4896,15 +4894,16 @@ def facts_from(config: Config, played: RandomPlay) -> dict:
     episodes = played.episodes
     facts: dict = {"masks": played.has_masks}
 
-    # An agent that got the largest reward at every step would have a return of reward/(1 − γ).
-    largest_reward = max(map(abs, played.rewards)) / (reward_unit_of(config, played) or 1)
+    unit = reward_unit_of(config, played) or 1
+    largest_reward = max(map(abs, played.rewards)) / unit  # as the learner will get it
+    # An agent that got this reward at every step would have a return of reward/(1 − γ).
     horizon = 1 / max(1 - config.gamma, 1 / LONGEST_HORIZON)
     facts["highest_value"] = max(1, largest_reward) * horizon
 
     longest = max([episode.length for episode in episodes], default=0)  # 0 if none has ended
     facts["default_cap"] = max(config.default_cap, 4 * longest)  # well above any real episode
     # Now and then, training pauses to evaluate the policy on whole episodes. If steps are costly,
-    # we make such pauses rarer: it trains for 15 episodes between two. (For `slow` games, the
+    # we make such pauses rarer, with 15 episodes of training after each. (For `slow` games, the
     # presets have done that.)
     is_costly = played.seconds > COSTLY_STEP * len(played.rewards)
     if is_costly and not config.slow:
@@ -4933,14 +4932,13 @@ def is_faint(frames: Tensor) -> bool:
 def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Tensor]]:
     """Play at random and run the tests above. Returns the config with all that we found out, the
     rewards' unit, and a batch of observations as (frames, numbers)."""
-    # We do not know the game yet. So we make it with a `trial` config that lifts our cap on
-    # episodes, looks for masks and uses float64. What we find out goes into the real `config`.
-    trial = config.changed(default_cap=10**15)
+    # We make the game with a `trial` config, which is changed in three ways so that we miss
+    # nothing. What we find out goes into the real `config`.
+    trial = config.changed(default_cap=10**15)  # 1. An episode may be very long.
     may_have_masks = config.discrete and config.masks is not False
-    trial = trial.changed(masks=may_have_masks)
+    trial = trial.changed(masks=may_have_masks)  # 2. The game may give an action mask.
     has_pixels = "pixels" in config.kinds
-    # A game of numbers may show huge ones, such as timestamps, for which float32 has too few
-    # digits.
+    # 3. Its numbers may be huge, such as timestamps, for which float32 has too few digits.
     may_be_huge = not has_pixels and config.dtype != "uint8"
     if may_be_huge:
         trial = trial.changed(dtype="float64")
@@ -4956,11 +4954,11 @@ def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Te
         if not config.slow and config.adapts_n and not actions_have_effect(env):
             facts["n_step"] = 1
         # PPO's lasting noise (see `exploration_noises`) explores further, but biases the gradient.
-        # So we keep it only if the rewards give no hints. A slow game is not tested, and gets none.
+        # So we turn it off if the rewards give hints, or if the game is too slow for that test.
         if config.lasting_noise and (config.slow or rewards_give_hints(env, played.episodes)):
             facts["lasting_noise"] = 0
     frames, numbers = unpack(trial, torch.as_tensor(played.seen))
-    if has_pixels and config.dtype == "uint8" and is_faint(frames):  # try again, with floats
+    if has_pixels and config.dtype == "uint8" and is_faint(frames):  # too dark for bytes
         return try_out(game, config.changed(faint=True, dtype="float32"))
     # If the game's frames do hold huge values, the run keeps float64.
     if may_be_huge and frames.abs().max() > 1e5:
