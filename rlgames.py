@@ -1634,7 +1634,7 @@ class ReplayState(State):
 #
 # To plain DQN this adds parallel environments, that replay, and a *dueling* network (Wang et al.,
 # 2016). Its head gives a state's value V and each action's advantage A, so that all actions share
-# what any of them teaches about the state. The TD target is the same as before:
+# what any of them teaches about the state. Q is new, and the TD target is the same as before:
 #
 #     Q(s, a)   = V(s) + A(s, a) − mean A(s, ·)
 #     TD target = r[t] + ... + γⁿ⁻¹·r[t+n−1] + γⁿ·Q_target(s[t+n], argmax Q(s[t+n], ·))
@@ -2556,7 +2556,7 @@ def rbi_update(config: Config, state: BehaviourState) -> dict:
     loss = (row_weights.ravel() * (q_losses + beta_losses)).mean()
 
     # RBI's priorities are relative errors. Otherwise states with large values would get all draws.
-    value = (actor_pi * now.q).sum(dim=1)
+    value = (actor_pi * now.q).sum(dim=1)  # V(s), to which the error is compared
     row_errors = ((td_target - q).abs() + 0.01) / (value.abs() + 0.01)
     errors = sequence_errors(row_errors.detach().view(rows.shape), tensor(has_action))
     priorities = priority_of(config, errors)  # (sequences,)
@@ -2703,10 +2703,13 @@ class Rescale(nn.Module):
         super().__init__()
         if soft_clip and not pixels:
             seen = without_outliers(seen)
-        span = seen.amax(dim=0) - seen.amin(dim=0)  # each input's range
+        span = seen.amax(dim=0) - seen.amin(
+            dim=0
+        )  # each input's range; for a picture, each pixel's
         # `spread` is what we will divide by.
         if pixels:
-            # One divisor for each channel: a sixth of its widest range, which has worked well.
+            # One divisor for each channel: a sixth of its pixels' widest range, which has worked
+            # well.
             spread = torch.empty_like(span)
             spread[:] = span.amax(dim=(1, 2), keepdim=True) / 6
             fallback = spread.max().item() or 1.0  # for a channel that never changed
@@ -4528,7 +4531,8 @@ def registered(game: Game) -> Game:
     The record is better than the id, since a new process may not know an id that the user added.
     """
     is_unknown = isinstance(game, str) and game not in gym.registry
-    # An unknown id may be Atari's. And a new process may have a record, but not yet the emulator.
+    # An unknown id may be Atari's. And a new process may have a record, but has not imported
+    # ale_py.
     if is_unknown or is_ale(game):
         try:
             import ale_py  # which registers Atari's ids
@@ -4634,7 +4638,7 @@ def clips_normalised_values(wrapper: gym.Env, config: Config) -> bool:
     normaliser, we assume that its function is a clip."""
     if config.first_format < 3:  # a run of an older release keeps its simpler test
         return type(wrapper) in (wrappers.TransformObservation, wrappers.TransformReward)
-    # The two must match: both for observations, or both for rewards.
+    # The wrapper and the normaliser must match: both for observations, or both for rewards.
     if type(wrapper) is wrappers.TransformObservation:
         return bool(find_layers(wrapper, wrappers.NormalizeObservation))
     if type(wrapper) in (wrappers.TransformReward, wrappers.ClipReward):
@@ -4810,8 +4814,8 @@ def repeats(env: gym.Env) -> bool:
     second = trace_to_an_end(env, most)
     if second[:20] != first:
         return False
-    # The third trace comes after an extra reset. Without it, a game that alternates between two
-    # levels would pass whenever each trace happens to reset twice.
+    # A trace resets at its start and at an episode's end. With two levels that alternate, the next
+    # trace would then start on the same level, and pass. An extra reset prevents that.
     env.reset()
     return trace_to_an_end(env, most) == second
 
@@ -4954,7 +4958,7 @@ def try_out(game: Game, config: Config) -> tuple[Config, float, tuple[Tensor, Te
         if not config.slow and config.adapts_n and not actions_have_effect(env):
             facts["n_step"] = 1
         # PPO's lasting noise (see `exploration_noises`) explores further, but biases the gradient.
-        # So we turn it off if the rewards give hints, or if the game is too slow for that test.
+        # So we turn it off if the rewards give hints, or if the game is too slow to find that out.
         if config.lasting_noise and (config.slow or rewards_give_hints(env, played.episodes)):
             facts["lasting_noise"] = 0
     frames, numbers = unpack(trial, torch.as_tensor(played.seen))
