@@ -1405,8 +1405,8 @@ class Network(nn.Module):
     def masks(self, obs: Tensor) -> Sequence[Tensor]:
         """For each part of an action, whether each of its choices is legal."""
         choices = self.config.choices
-        # If there is a mask, Part III flattens the observation, even a picture, and appends the
-        # mask.
+        # An observation with a mask comes as one flat vector, which ends in the mask. (The encoder
+        # restores a picture's shape; see the class Unpacking.)
         return obs[..., -sum(choices) :].bool().split(choices, dim=-1)
 
 
@@ -2703,9 +2703,7 @@ class Rescale(nn.Module):
         super().__init__()
         if soft_clip and not pixels:
             seen = without_outliers(seen)
-        span = seen.amax(dim=0) - seen.amin(
-            dim=0
-        )  # each input's range; for a picture, each pixel's
+        span = seen.amax(dim=0) - seen.amin(dim=0)  # the range of each input, or of each pixel
         # `spread` is what we will divide by.
         if pixels:
             # One divisor for each channel: a sixth of its pixels' widest range, which has worked
@@ -3221,7 +3219,7 @@ class ValueSettings(Group):
     epsilon: Schedule = option(
         [(0, 1), (8000, 0.05)], "a random action's chance, as step:chance,..."
     )
-    epsilon_decay: Natural = option(0, "if not 0, epsilon falls exponentially, by 63% in N steps")
+    epsilon_decay: Natural = option(0, "if not 0, epsilon falls in proportion to exp(-step/N)")
     n_step: Count = option(5, "real rewards in a TD target before it bootstraps")
     n_step_decay: Natural = option(0, "if not 0, n falls by one every N steps, until it is 3")
     double: bool = option(True, "the network chooses the next action, and the target values it")
