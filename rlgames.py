@@ -2671,7 +2671,7 @@ def blind_cartpole() -> gym.Env:
 #
 # Fading. Pong's ball is one pale pixel, while the digits of the score are forty bright ones, and a
 # network notices bright things first. So --fade subtracts most of the stack's mean from each frame.
-# That dims whatever stands still, and leaves what moves. Only RBI on Atari has it on by default.
+# That dims whatever stands still, and leaves what moves. It is on by default for Atari.
 #
 # Shifts. With few pictures to learn from, a network learns them by heart. So --shift moves each one
 # by a random pixel or two before the network learns from it (DrQ: Kostrikov et al., 2021).
@@ -3452,8 +3452,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         life_ends=True, clip_rewards=True, reward_scale=1, episode_cap=27_000, idle_cap=2500,
         batch_episodes=4, replay_size=200_000, slow=True, skips_itself=True),
     # Shifts and weight decay keep the network from memorising screens.
-    "dqn atari": dict(encoder="fine", shift=1, weight_decay=0.1, bins=51, prioritized=True,
-        alpha=0.5, beta=0.5, tau=0.05, player_tau=0.003),
+    "dqn atari": dict(encoder="fine", fade=0.8, shift=1, weight_decay=0.1, bins=51,
+        prioritized=True, alpha=0.5, beta=0.5, tau=0.05, player_tau=0.003),
     # RBI rescales its values, so its rewards need no clipping. With its paper's settings it
     # improves too slowly for a budget of minutes, so we give it more greed and less ε.
     "rbi atari": dict(encoder="fine", fade=0.8, shift=1, weight_decay=0.1, clip_rewards=False,
