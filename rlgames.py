@@ -1517,14 +1517,12 @@ class Replay:
         self.reward[rows] = step.reward
         self.discount[rows] = self.config.gamma * ~step.terminated  # a time-out still has a future
         self.priorities.set(rows, self.priorities.highest)  # new rows should be drawn soon
-        acting_rows = next_rows.copy()
+        # The links are written. A copy that is done now needs another row, for its new episode.
         for i, episode in zip(step.done.nonzero()[0], step.episodes):
-            acting_rows[i] = self.begin(step.obs[i : i + 1])[0]  # this copy has a new episode
-            row = rows[i]
-            for _ in range(episode.false_steps):  # if the game hung, forget its last steps
-                self.clear(row)
-                row = self.previous[row]
-        return acting_rows
+            next_rows[i] = self.begin(step.obs[i : i + 1])[0]
+            if episode.false_steps:  # the game hung, so forget this row and those just before it
+                self.clear(walk(rows[i], self.previous, episode.false_steps - 1))
+        return next_rows
 
     def stacks(self, rows: Array) -> Array:
         """The stack of frames at each row. At an episode's start, its first frame is repeated."""
@@ -2072,7 +2070,7 @@ def reinforce(config: Config, state: State, make_envs: Callable) -> Reports:
     with closing(make_envs(copies, one_episode=True)) as envs:
         obs = envs.reset()
         while True:
-            playing = envs.playing.copy()  # which copies take part in this step
+            playing = envs.playing  # which copies take part in this step
             with torch.no_grad():
                 action = network(network.tensor(obs)).pi.sample().cpu()
             step = envs.step(action)
@@ -2286,7 +2284,7 @@ class PopArt(nn.Linear):
         new_mean = self.mean.lerp(targets.mean(), 0.3)
         new_spread = self.spread.lerp(targets.std(correction=0), 0.3).clamp(min=0.03)  # never 0
         # We want  new_mean + new_spread·(weight·x + bias)  to equal the old output, for every x.
-        self.weight.copy_(self.weight * (self.spread / new_spread))
+        self.weight.mul_(self.spread / new_spread)
         output_at_zero = self.mean + self.spread * self.bias  # the old output where x is 0
         self.bias.copy_((output_at_zero - new_mean) / new_spread)
         self.mean.copy_(new_mean)
@@ -2494,9 +2492,7 @@ def unroll(network: Network, replay: BehaviourReplay, starts: Array) -> tuple:
     # An episode may end in the middle of a sequence, at `last_time`. From then on the LSTM is fed
     # the same last frame again and again, which makes no sense. So for any later time, we use the
     # output at `last_time`.
-    is_at_end = ~replay.has_action(path)  # (time, sequences)
-    first_end = is_at_end.argmax(axis=0)  # argmax finds the first True
-    last_time = np.where(is_at_end.any(axis=0), first_end, length)  # or `length`, if none ends
+    last_time = replay.has_action(path).sum(axis=0)  # after k actions, a walk is at time k
     times = np.arange(config.sequence)[:, None]  # (time, 1), while last_time is (sequences,)
     now = outputs_at(output, np.minimum(times, last_time))
     later = outputs_at(output, np.minimum(times + config.n_step, last_time))
@@ -2613,9 +2609,9 @@ def rbi(config: Config, state: BehaviourState, make_envs: Callable) -> Reports:
     published = copy.deepcopy(state.network).cpu().eval().share_memory()  # which the actors read
     # Tells the actors whether the weights are trained. In a resumed run they are, from the start.
     has_learned = torch.tensor(state.steps > config.warmup).share_memory_()
+    # Each actor gets a private copy of the network, and reloads it from the shared weights.
     shared = [published.state_dict(), has_learned]
-    template = copy.deepcopy(published)  # each actor gets its own, and loads shared weights into it
-    team = workers(config.actors, rbi_actor, copied=[template, make_envs], shared=shared)
+    team = workers(config.actors, rbi_actor, copied=[published, make_envs], shared=shared)
     new_steps = config.rollout * config.copies
     rows: dict[int, Array] = {}  # for each actor, the latest row of each of its copies
     last_heard: dict[int, int] = {}  # for each actor, the replay's count of rows at its last report
@@ -2922,7 +2918,7 @@ class Adam:
 #
 # - An ordinary copy to the GPU waits until the queue is empty. A copy from *pinned* memory, which
 #   the system may never move, just joins the queue.
-# - DQN's loss and its gradient take some 300 tiny kernels, and Python needs longer to queue one
+# - DQN's loss and its gradient take very many tiny kernels, and Python needs longer to queue one
 #   than the GPU needs to run it. A *CUDA graph* records them once, and then queues all in one go.
 # - The copies of a slow game get processes of their own, so that they play while the GPU learns.
 
@@ -3424,7 +3420,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         tau=0.15, prioritized=True, beta=1),
 
     # Continuous actions give noisier gradients, so we use more copies. Such games also have large
-    # returns, which is what PopArt is for.
+    # returns, which is what PopArt is for. We set no max_grad_norm, since a large gradient in the
+    # critic would then shrink the actor's too.
     "ppo continuous": dict(copies=32, value_scale=30, value_weight=0.001, pop_art=True,
         max_grad_norm=None, lasting_noise=0.95),
 
@@ -6708,13 +6705,9 @@ def with_own_imports(path: Path) -> list[Path]:
     """List a Python file and all that it imports, directly or through others. We look only in the
     importing file's folder and the one above, where the user's own code is."""
     found = [path]
-    unread = deque([path])
-    while unread:
-        file = unread.popleft()
+    for file in found:  # the list grows as we go, so each new file is read in its turn
         for name, folder in itertools.product(imported_names(file), file.parents[:2]):
-            new = [other for other in files_of_import(name, folder) if other not in found]
-            found += new
-            unread += new
+            found += [other for other in files_of_import(name, folder) if other not in found]
     return found
 
 
@@ -7252,8 +7245,7 @@ def heading_of(column: str, x: str, smooth: int) -> str:
 
 def smoothed(table: DataFrame, column: str, smooth: int) -> Series:
     """Each point is the mean of itself and those just before. A missing column has no points."""
-    if column not in table:
-        table = table.assign(**{column: math.nan})
+    table = table.reindex(columns=[column])  # which adds the column, empty, if it is missing
     values = table[column].dropna()
     return values.rolling(smooth, min_periods=1).mean()
 
