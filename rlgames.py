@@ -3844,7 +3844,7 @@ def checked_box(part: object, space: Box) -> Array:
     as_bytes = array.astype(np.uint8)
     errors = np.abs(array - as_bytes)
     does_not_fit = errors.max() > 1
-    would_turn_black = array.max() <= 1 and errors.any()
+    would_turn_black = array.max() < 2 and errors.any()
     if does_not_fit or would_turn_black:
         raise ValueError(f"bytes cannot hold {array.flat[errors.argmax()]:g}")
     return as_bytes
