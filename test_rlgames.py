@@ -1318,6 +1318,7 @@ def test_frames_are_cropped_greyed_averaged_down_stacked_and_show_the_last_actio
         (dict(seen=Box(0, 1, (3,))), "does not fit"),
         (dict(seen=PICTURE, show=lambda game: spot(game, top=512, dtype=int)), "cannot hold 512"),
         (dict(seen=PICTURE, show=lambda game: spot(game, top=0.8, dtype=float)), "cannot hold 0.8"),
+        (dict(seen=PICTURE, show=lambda game: spot(game, top=1.2, dtype=float)), "cannot hold 1.2"),
         (dict(seen=Box(0, 1), show=lambda game: [math.nan]), "NaN"),
         (dict(pay=lambda *_: math.inf), "one finite number"),
         (dict(pay=lambda *_: [1, 2]), "one finite number"),
