@@ -305,7 +305,7 @@ TUNING = "Asterix Boxing Breakout DemonAttack Frostbite MsPacman Pong Qbert".spl
 
 
 def protocol_scores(run: str) -> list[tuple[float, bool]]:
-    """The last policy's score in 30 episodes at an ε of 0.001, and whether our cap cut each."""
+    """The last policy's score in 30 episodes at an ε of 0.001, and whether the cap cut each."""
     import torch
 
     import rlgames
@@ -320,7 +320,8 @@ def protocol_scores(run: str) -> list[tuple[float, bool]]:
 
     last = rlgames.load(Path(run, "last.pt"))
     player = rlgames.Contestant(Straying(last.network, last.reward_unit), [])
-    with closing(rlgames.Evaluator(*rlgames.game_of(last.config, None))) as evaluator:
+    config = last.config.changed(idle_cap=0)  # the protocol's only cap is that of 27,000 steps
+    with closing(rlgames.Evaluator(*rlgames.game_of(config, None))) as evaluator:
         evaluator.add_episodes(player, 30)
     return [(episode.score, episode.cut) for episode in player.episodes]
 
